@@ -1,0 +1,32 @@
+//! What a handler works with.
+
+use bytes::Bytes;
+use rutile_types::{Entry, Hash, Str, Txn};
+
+use crate::{Host, Result, Session};
+
+pub struct Call<'a, 't> {
+    pub txn: &'a mut Txn<'t>,
+    pub session: &'a mut Session,
+    pub host: &'a dyn Host,
+}
+
+/// Lookups in the selected database. The typed ones refuse a key of another type.
+impl Call<'_, '_> {
+    pub(crate) fn entry(&mut self, key: &Bytes) -> Result<Entry> {
+        Ok(Entry::open(self.txn, self.session.db, key)?)
+    }
+
+    pub(crate) fn string(&mut self, key: &Bytes) -> Result<Str> {
+        Ok(Str::open(self.txn, self.session.db, key)?)
+    }
+
+    pub(crate) fn hash(&mut self, key: &Bytes) -> Result<Hash> {
+        Ok(Hash::open(self.txn, self.session.db, key)?)
+    }
+
+    /// The transaction's time in Unix milliseconds.
+    pub(crate) fn now_ms(&self) -> i64 {
+        self.txn.now_ms() as i64
+    }
+}

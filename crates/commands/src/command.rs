@@ -1,0 +1,213 @@
+//! The description of a command, which drives dispatch, scheduling, COMMAND and the reference.
+
+use bytes::Bytes;
+use rutile_resp::Reply;
+
+use crate::args::Args;
+use crate::{Call, Host, Result, Session};
+
+pub type DataFn = fn(&mut Call, &mut Args) -> Result<Reply>;
+pub type SessionFn = fn(&mut Session, &dyn Host, &mut Args) -> Result<Reply>;
+
+#[derive(Clone, Copy)]
+pub enum Handler {
+    /// Reads data. It may still be run as a write, to delete what it finds expired.
+    Read(DataFn),
+    Write(DataFn),
+    /// Needs no data, and changes nothing but the session.
+    Local(SessionFn),
+    /// Acts on the server, so it runs exactly once: inside MULTI, after the commit.
+    Effect(SessionFn),
+    /// Steers how requests become units, and is never queued.
+    Control(Control),
+    /// Only its subcommands run.
+    Container,
+}
+
+#[derive(Clone, Copy)]
+pub enum Control {
+    Multi,
+    Exec,
+    Discard,
+    Quit,
+}
+
+bitflags::bitflags! {
+    /// Redis's command flags.
+    #[derive(Clone, Copy, PartialEq, Eq)]
+    pub struct Flags: u32 {
+        const WRITE = 1;
+        const READONLY = 1 << 1;
+        /// Refused while the disk is nearly full.
+        const DENYOOM = 1 << 2;
+        const ADMIN = 1 << 3;
+        const NOSCRIPT = 1 << 4;
+        const BLOCKING = 1 << 5;
+        const LOADING = 1 << 6;
+        const STALE = 1 << 7;
+        const SKIP_MONITOR = 1 << 8;
+        const SKIP_SLOWLOG = 1 << 9;
+        const FAST = 1 << 10;
+        const NO_AUTH = 1 << 11;
+        const NO_MULTI = 1 << 12;
+        const ALLOW_BUSY = 1 << 13;
+    }
+
+    /// Redis's ACL categories, less those that follow from the flags.
+    #[derive(Clone, Copy, PartialEq, Eq)]
+    pub struct Categories: u32 {
+        const KEYSPACE = 1;
+        const SET = 1 << 1;
+        const SORTEDSET = 1 << 2;
+        const LIST = 1 << 3;
+        const HASH = 1 << 4;
+        const STRING = 1 << 5;
+        const DANGEROUS = 1 << 6;
+        const CONNECTION = 1 << 7;
+        const TRANSACTION = 1 << 8;
+    }
+
+    /// What a command does to a key, in the terms of Redis's key specifications.
+    #[derive(Clone, Copy, PartialEq, Eq)]
+    pub struct KeyUse: u16 {
+        const RO = 1;
+        const RW = 1 << 1;
+        const OW = 1 << 2;
+        const RM = 1 << 3;
+        const ACCESS = 1 << 4;
+        const UPDATE = 1 << 5;
+        const INSERT = 1 << 6;
+        const DELETE = 1 << 7;
+    }
+}
+
+/// The usual combinations, for the table's entries.
+pub mod uses {
+    use super::{Flags, KeyUse};
+
+    pub const INSPECT: KeyUse = KeyUse::RO;
+    pub const READ: KeyUse = KeyUse::RO.union(KeyUse::ACCESS);
+    pub const UPDATE: KeyUse = KeyUse::RW.union(KeyUse::UPDATE);
+    pub const READ_UPDATE: KeyUse = UPDATE.union(KeyUse::ACCESS);
+    pub const INSERT: KeyUse = KeyUse::RW.union(KeyUse::INSERT);
+    pub const DELETE: KeyUse = KeyUse::RW.union(KeyUse::DELETE);
+    pub const READ_DELETE: KeyUse = DELETE.union(KeyUse::ACCESS);
+    pub const OVERWRITE: KeyUse = KeyUse::OW.union(KeyUse::UPDATE);
+    pub const CREATE: KeyUse = KeyUse::OW.union(KeyUse::INSERT);
+    pub const REMOVE: KeyUse = KeyUse::RM.union(KeyUse::DELETE);
+
+    pub const FAST: Flags = Flags::FAST;
+    pub const GROWS: Flags = Flags::DENYOOM;
+    pub const GROWS_FAST: Flags = GROWS.union(FAST);
+    /// Runs whatever state the data is in.
+    pub const ANYTIME: Flags = Flags::LOADING.union(Flags::STALE);
+}
+
+/// Where a run of keys is among a command's arguments. The command's name is argument 0.
+#[derive(Clone, Copy)]
+pub enum Keys {
+    At(usize, KeyUse),
+    /// From `first` to the end, in steps.
+    Every {
+        first: usize,
+        step: usize,
+        usage: KeyUse,
+    },
+}
+
+impl Keys {
+    pub const fn all_from(first: usize, usage: KeyUse) -> Self {
+        Self::Every { first, step: 1, usage }
+    }
+
+    /// The keys in `words`. Those of a malformed command are whichever can be found.
+    pub fn find(self, words: &[Bytes]) -> impl Iterator<Item = &Bytes> {
+        let (first, step, count) = match self {
+            Self::At(index, _) => (index, 1, 1),
+            Self::Every { first, step, .. } => (first, step, usize::MAX),
+        };
+        words.iter().skip(first).step_by(step).take(count)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Command {
+    /// In lower case. A subcommand's is `container|name`.
+    pub name: &'static str,
+    /// The number of words, the name included, or minus the least number.
+    pub arity: i32,
+    pub handler: Handler,
+    pub keys: &'static [Keys],
+    pub flags: Flags,
+    pub categories: Categories,
+    /// The family's name.
+    pub group: &'static str,
+    pub syntax: &'static str,
+    pub summary: &'static str,
+    /// How it differs from Redis, if it does.
+    pub difference: &'static str,
+}
+
+impl Command {
+    pub const fn new(name: &'static str, arity: i32, handler: Handler) -> Self {
+        let (flags, categories) = (Flags::empty(), Categories::empty());
+        Self {
+            name,
+            arity,
+            handler,
+            keys: &[],
+            flags,
+            categories,
+            group: "",
+            syntax: "",
+            summary: "",
+            difference: "",
+        }
+    }
+
+    pub const fn read(name: &'static str, arity: i32, run: DataFn) -> Self {
+        Self::new(name, arity, Handler::Read(run)).flags(Flags::READONLY)
+    }
+
+    pub const fn write(name: &'static str, arity: i32, run: DataFn) -> Self {
+        Self::new(name, arity, Handler::Write(run)).flags(Flags::WRITE)
+    }
+
+    pub const fn local(name: &'static str, arity: i32, run: SessionFn) -> Self {
+        Self::new(name, arity, Handler::Local(run))
+    }
+
+    pub const fn keys(self, keys: &'static [Keys]) -> Self {
+        Self { keys, ..self }
+    }
+
+    pub const fn flags(self, flags: Flags) -> Self {
+        Self { flags: self.flags.union(flags), ..self }
+    }
+
+    /// Replaces the family's categories.
+    pub const fn categories(self, categories: Categories) -> Self {
+        Self { categories, ..self }
+    }
+
+    /// `syntax` follows the name: `[optional]`, `<one | other>`, `KEYWORD`, and `x [x ...]`.
+    pub const fn about(self, syntax: &'static str, summary: &'static str) -> Self {
+        Self { syntax, summary, ..self }
+    }
+
+    pub const fn differs(self, difference: &'static str) -> Self {
+        Self { difference, ..self }
+    }
+
+    pub fn accepts(&self, words: usize) -> bool {
+        let arity = self.arity.unsigned_abs() as usize;
+        if self.arity < 0 { words >= arity } else { words == arity }
+    }
+}
+
+/// Commands that share a file, a section of the reference and, by default, their categories.
+pub struct Family {
+    pub group: &'static str,
+    pub categories: Categories,
+    pub commands: &'static [Command],
+}

@@ -1,0 +1,69 @@
+//! How a command fails. Clients match these texts, so they are Redis's to the letter.
+
+use bytes::Bytes;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug)]
+pub enum Error {
+    /// An error reply. The transaction goes on.
+    Reply(Bytes),
+    /// The command could not finish, and its whole unit must be undone.
+    Txn(rutile_types::Error),
+    /// Close the connection without a reply.
+    HangUp,
+}
+
+/// How much of a client's text an error repeats.
+pub const MAX_ECHO_BYTES: usize = 128;
+
+impl Error {
+    pub(crate) const SYNTAX: Self = Self::fixed("ERR syntax error");
+    pub(crate) const WRONG_TYPE: Self =
+        Self::fixed("WRONGTYPE Operation against a key holding the wrong kind of value");
+    pub(crate) const NOT_INTEGER: Self = Self::fixed("ERR value is not an integer or out of range");
+    pub(crate) const NOT_FLOAT: Self = Self::fixed("ERR value is not a valid float");
+    pub(crate) const OUT_OF_RANGE: Self = Self::fixed("ERR value is out of range");
+    pub(crate) const OVERFLOW: Self = Self::fixed("ERR increment or decrement would overflow");
+    pub(crate) const NOT_FINITE: Self = Self::fixed("ERR increment would produce NaN or Infinity");
+    pub(crate) const NO_SUCH_KEY: Self = Self::fixed("ERR no such key");
+    pub(crate) const NO_SUCH_DB: Self = Self::fixed("ERR DB index is out of range");
+
+    /// `text` starts with the error's code.
+    pub(crate) const fn fixed(text: &'static str) -> Self {
+        Self::Reply(Bytes::from_static(text.as_bytes()))
+    }
+
+    /// An error with the code `ERR`.
+    pub fn other(message: impl std::fmt::Display) -> Self {
+        Self::Reply(format!("ERR {message}").into())
+    }
+
+    /// An `ERR` that repeats some of the client's text between `before` and `after`.
+    pub fn quoting(before: &str, text: &[u8], after: &str) -> Self {
+        let text = excerpt(text, MAX_ECHO_BYTES);
+        Self::Reply([b"ERR ", before.as_bytes(), text, after.as_bytes()].concat().into())
+    }
+
+    pub(crate) fn arity(command: &str) -> Self {
+        Self::other(format_args!("wrong number of arguments for '{command}' command"))
+    }
+
+    pub(crate) fn expire_time(command: &str) -> Self {
+        Self::other(format_args!("invalid expire time in '{command}' command"))
+    }
+}
+
+/// At most `limit` bytes of `text`, up to its first zero byte, as Redis cuts it.
+pub fn excerpt(text: &[u8], limit: usize) -> &[u8] {
+    &text[..text.iter().take(limit).take_while(|byte| **byte != 0).count()]
+}
+
+impl From<rutile_types::Error> for Error {
+    fn from(error: rutile_types::Error) -> Self {
+        match error {
+            rutile_types::Error::WrongType => Self::WRONG_TYPE,
+            other => Self::Txn(other),
+        }
+    }
+}

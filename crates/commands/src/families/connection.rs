@@ -1,0 +1,138 @@
+//! Commands about the connection itself.
+
+use std::sync::Arc;
+
+use rutile_resp::Protocol;
+
+use super::database::checked_db;
+use super::help;
+use super::prelude::*;
+use crate::REDIS_VERSION;
+use crate::command::Control;
+
+pub const FAMILY: Family =
+    Family { group: "connection", categories: Categories::CONNECTION, commands: COMMANDS };
+
+const CLIENT: Flags = ANYTIME.union(Flags::NOSCRIPT);
+const HANDSHAKE: Flags = CLIENT.union(FAST).union(Flags::NO_AUTH).union(Flags::ALLOW_BUSY);
+
+const COMMANDS: &[Command] = &[
+    Command::new("client", -2, Handler::Container).about("", "Describes and controls connections."),
+    Command::local("client|getname", 2, getname)
+        .flags(CLIENT)
+        .about("", "Tells the connection's name."),
+    Command::local("client|help", 2, help).flags(ANYTIME).about("", "Lists the subcommands."),
+    Command::local("client|id", 2, |session, _, _| Ok(session.id.into()))
+        .flags(CLIENT)
+        .about("", "Tells the connection's number."),
+    Command::local("client|setinfo", 4, setinfo)
+        .flags(CLIENT)
+        .about("<LIB-NAME libname | LIB-VER libver>", "Records which client library is connected."),
+    Command::local("client|setname", 3, |session, _, args| set_name(session, args.bytes()?))
+        .flags(CLIENT)
+        .about("connection-name", "Names the connection."),
+    Command::local("echo", 2, |_, _, args| Ok(args.bytes()?.clone().into()))
+        .flags(ANYTIME.union(FAST))
+        .about("message", "Answers with the message."),
+    Command::local("hello", -1, hello).flags(HANDSHAKE).about(
+        "[protover [AUTH username password] [SETNAME clientname]]",
+        "Chooses the protocol, and describes the server.",
+    ),
+    Command::local("ping", -1, ping)
+        .flags(FAST)
+        .about("[message]", "Answers PONG, or with the message."),
+    Command::new("quit", -1, Handler::Control(Control::Quit))
+        .flags(HANDSHAKE)
+        .about("", "Closes the connection."),
+    Command::local("reset", 1, reset)
+        .flags(HANDSHAKE)
+        .about("", "Puts the connection back as it was when it opened."),
+    Command::local("select", 2, select)
+        .flags(ANYTIME.union(FAST))
+        .about("index", "Switches the connection to another database."),
+];
+
+fn ping(_: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> {
+    match args.rest() {
+        [] => Ok(Reply::status("PONG")),
+        [message] => Ok(message.clone().into()),
+        _ => Err(Error::arity(args.command)),
+    }
+}
+
+fn select(session: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply> {
+    session.db = checked_db(args.int32()?, host)?;
+    Ok(Reply::OK)
+}
+
+fn reset(session: &mut Session, _: &dyn Host, _: &mut Args) -> Result<Reply> {
+    // The library's name and version outlast a reset.
+    *session = Session { labels: Arc::clone(&session.labels), ..Session::new(session.id) };
+    Arc::make_mut(&mut session.labels).name.clear();
+    Ok(Reply::status("RESET"))
+}
+
+fn hello(session: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> {
+    let protocol = match (!args.is_empty()).then(|| args.int()) {
+        None => session.protocol,
+        Some(Ok(2)) => Protocol::Resp2,
+        Some(Ok(3)) => Protocol::Resp3,
+        Some(Ok(_)) => return Err(Error::fixed("NOPROTO unsupported protocol version")),
+        Some(Err(_)) => {
+            return Err(Error::other("Protocol version is not an integer or out of range"));
+        }
+    };
+    let (mut user, mut name) = (None, None);
+    while let Some(option) = args.optional() {
+        match &*Word::new(option) {
+            b"auth" if args.len() >= 2 => user = Some((args.bytes()?, args.bytes()?).0),
+            b"setname" if !args.is_empty() => name = Some(label(args.bytes()?).ok_or(BAD_NAME)?),
+            _ => return Err(Error::quoting("Syntax error in HELLO option '", option, "'")),
+        }
+    }
+    // The only user is the default one, which has no password and so accepts any.
+    if user.is_some_and(|user| user != "default") {
+        return Err(Error::fixed("WRONGPASS invalid username-password pair or user is disabled."));
+    }
+    name.map(|name| set_name(session, &name)).transpose()?;
+    session.protocol = protocol;
+    Ok(Reply::map([
+        ("server", Reply::from("redis")),
+        ("version", REDIS_VERSION.into()),
+        ("proto", (protocol as i64).into()),
+        ("id", session.id.into()),
+        ("mode", "standalone".into()),
+        ("role", "master".into()),
+        ("modules", Reply::Array(Vec::new())),
+    ]))
+}
+
+const BAD_NAME: Error =
+    Error::fixed("ERR Client names cannot contain spaces, newlines or special characters.");
+
+/// A copy of `text`, if it can stand in a line of words.
+fn label(text: &[u8]) -> Option<Bytes> {
+    text.iter().all(u8::is_ascii_graphic).then(|| Bytes::copy_from_slice(text))
+}
+
+fn set_name(session: &mut Session, name: &[u8]) -> Result<Reply> {
+    Arc::make_mut(&mut session.labels).name = label(name).ok_or(BAD_NAME)?;
+    Ok(Reply::OK)
+}
+
+fn getname(session: &mut Session, _: &dyn Host, _: &mut Args) -> Result<Reply> {
+    Ok(Some(session.labels.name.clone()).filter(|name| !name.is_empty()).into())
+}
+
+fn setinfo(session: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> {
+    let (attribute, labels) = (args.bytes()?, Arc::make_mut(&mut session.labels));
+    let target = match &*Word::new(attribute) {
+        b"lib-name" => &mut labels.library_name,
+        b"lib-ver" => &mut labels.library_version,
+        _ => return Err(Error::quoting("Unrecognized option '", attribute, "'")),
+    };
+    let refusal =
+        || Error::quoting("", attribute, " cannot contain spaces, newlines or special characters.");
+    *target = label(args.bytes()?).ok_or_else(refusal)?;
+    Ok(Reply::OK)
+}

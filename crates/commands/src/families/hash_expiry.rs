@@ -1,0 +1,156 @@
+//! The expiry of a hash's fields. Each command answers with a number for every field named.
+
+use rutile_types::{FieldExpiry, Hash};
+
+use super::prelude::*;
+use super::timing::{Condition, MILLISECONDS, SECONDS, Timing, UNIX_MILLISECONDS, UNIX_SECONDS};
+
+pub const FAMILY: Family =
+    Family { group: "hash", categories: Categories::HASH, commands: COMMANDS };
+
+const COMMANDS: &[Command] = &[
+    Command::write("hexpire", -6, |call, args| hexpire(call, args, SECONDS))
+        .keys(&[Keys::At(1, UPDATE)])
+        .flags(GROWS_FAST)
+        .about(
+            "key seconds [NX | XX | GT | LT] FIELDS numfields field [field ...]",
+            "Makes fields expire after some seconds.",
+        ),
+    Command::write("hexpireat", -6, |call, args| hexpire(call, args, UNIX_SECONDS))
+        .keys(&[Keys::At(1, UPDATE)])
+        .flags(GROWS_FAST)
+        .about(
+            "key unix-time-seconds [NX | XX | GT | LT] FIELDS numfields field [field ...]",
+            "Makes fields expire at a Unix time in seconds.",
+        ),
+    Command::write("hpexpire", -6, |call, args| hexpire(call, args, MILLISECONDS))
+        .keys(&[Keys::At(1, UPDATE)])
+        .flags(GROWS_FAST)
+        .about(
+            "key milliseconds [NX | XX | GT | LT] FIELDS numfields field [field ...]",
+            "Makes fields expire after some milliseconds.",
+        ),
+    Command::write("hpexpireat", -6, |call, args| hexpire(call, args, UNIX_MILLISECONDS))
+        .keys(&[Keys::At(1, UPDATE)])
+        .flags(GROWS_FAST)
+        .about(
+            "key unix-time-milliseconds [NX | XX | GT | LT] FIELDS numfields field [field ...]",
+            "Makes fields expire at a Unix time in milliseconds.",
+        ),
+    Command::read("httl", -5, |call, args| httl(call, args, SECONDS))
+        .keys(&[Keys::At(1, READ)])
+        .flags(FAST)
+        .about(
+            "key FIELDS numfields field [field ...]",
+            "Tells how many seconds fields have left.",
+        ),
+    Command::read("hpttl", -5, |call, args| httl(call, args, MILLISECONDS))
+        .keys(&[Keys::At(1, READ)])
+        .flags(FAST)
+        .about(
+            "key FIELDS numfields field [field ...]",
+            "Tells how many milliseconds fields have left.",
+        ),
+    Command::read("hexpiretime", -5, |call, args| httl(call, args, UNIX_SECONDS))
+        .keys(&[Keys::At(1, READ)])
+        .flags(FAST)
+        .about(
+            "key FIELDS numfields field [field ...]",
+            "Tells when fields expire, in Unix seconds.",
+        ),
+    Command::read("hpexpiretime", -5, |call, args| httl(call, args, UNIX_MILLISECONDS))
+        .keys(&[Keys::At(1, READ)])
+        .flags(FAST)
+        .about(
+            "key FIELDS numfields field [field ...]",
+            "Tells when fields expire, in Unix milliseconds.",
+        ),
+    Command::write("hpersist", -5, hpersist)
+        .keys(&[Keys::At(1, UPDATE)])
+        .flags(FAST)
+        .about("key FIELDS numfields field [field ...]", "Stops fields from expiring."),
+];
+
+/// The latest time that Redis takes for a field.
+const MAX_DEADLINE_MS: i64 = (1 << 46) - 1;
+
+const NO_FIELD: i64 = -2;
+const NO_EXPIRY: i64 = -1;
+const UNCHANGED: i64 = 0;
+const CHANGED: i64 = 1;
+const DELETED: i64 = 2;
+
+const BAD_COUNT: &str = "Number of fields must be a positive integer";
+
+/// Parses `FIELDS numfields field...`, and answers for each field that exists with `visit`.
+fn for_fields(
+    call: &mut Call,
+    mut hash: Hash,
+    args: &mut Args,
+    bad_count: &str,
+    mut visit: impl FnMut(&mut Call, &mut Hash, &Bytes, FieldExpiry) -> Result<i64>,
+) -> Result<Reply> {
+    if !args.accept("fields") {
+        return Err(Error::other(
+            "Mandatory argument FIELDS is missing or not at the right position",
+        ));
+    }
+    let count = args.int_in(1..=i64::MAX).map_err(|_| Error::other(bad_count))?;
+    let fields = args.rest();
+    if count != fields.len() as i64 {
+        return Err(Error::other("The `numfields` parameter must match the number of arguments"));
+    }
+    hash.prefetch(call.txn, fields)?;
+    let mut answers = Vec::with_capacity(fields.len());
+    for field in fields {
+        answers.push(match hash.describe(call.txn, field)? {
+            Some((_, expiry)) => visit(call, &mut hash, field, expiry)?,
+            None => NO_FIELD,
+        });
+    }
+    hash.save(call.txn)?;
+    Ok(Reply::array(answers))
+}
+
+fn hexpire(call: &mut Call, args: &mut Args, timing: Timing) -> Result<Reply> {
+    let (hash, amount) = (call.hash(args.bytes()?)?, args.int()?);
+    if amount < 0 {
+        return Err(Error::other("invalid expire time, must be >= 0"));
+    }
+    let deadline = timing.deadline(amount, call).filter(|deadline| *deadline <= MAX_DEADLINE_MS);
+    let deadline = deadline.ok_or_else(|| Error::expire_time(args.command))?;
+    let condition = args.clone().word().and_then(|word| Condition::of_option(&word));
+    if condition.is_some() {
+        args.bytes()?;
+    }
+    let bad_count = "Parameter `numFields` should be greater than 0";
+    for_fields(call, hash, args, bad_count, |call, hash, field, expiry| {
+        if condition.is_some_and(|condition| !condition.allows(expiry, deadline)) {
+            return Ok(UNCHANGED);
+        }
+        if deadline <= call.now_ms() {
+            hash.remove(call.txn, field)?;
+            return Ok(DELETED);
+        }
+        hash.set_expiry(call.txn, field, Some(deadline as u64))?;
+        Ok(CHANGED)
+    })
+}
+
+fn httl(call: &mut Call, args: &mut Args, timing: Timing) -> Result<Reply> {
+    let hash = call.hash(args.bytes()?)?;
+    for_fields(call, hash, args, BAD_COUNT, |call, _, _, expiry| {
+        Ok(expiry.map_or(NO_EXPIRY, |deadline| timing.amount(deadline, 999, call)))
+    })
+}
+
+fn hpersist(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let hash = call.hash(args.bytes()?)?;
+    for_fields(call, hash, args, BAD_COUNT, |call, hash, field, expiry| {
+        if expiry.is_none() {
+            return Ok(NO_EXPIRY);
+        }
+        hash.set_expiry(call.txn, field, None)?;
+        Ok(CHANGED)
+    })
+}

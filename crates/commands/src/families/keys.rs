@@ -1,0 +1,170 @@
+//! Commands for keys of any type.
+
+use rutile_types::{Db, Entry, keyspace};
+
+use super::database::checked_db;
+use super::prelude::*;
+use super::{help, scanning};
+
+pub const FAMILY: Family =
+    Family { group: "generic", categories: Categories::KEYSPACE, commands: COMMANDS };
+
+const COMMANDS: &[Command] = &[
+    Command::write("copy", -3, copy).keys(&[Keys::At(1, READ), Keys::At(2, OVERWRITE)]).flags(GROWS)
+        .about("source destination [DB destination-db] [REPLACE]", "Copies a value and its expiry to another key."),
+    Command::write("del", -2, del).keys(&[Keys::all_from(1, REMOVE)])
+        .about("key [key ...]", "Deletes keys, in a time that does not depend on their size."),
+    Command::read("exists", -2, exists).keys(&[Keys::all_from(1, INSPECT)]).flags(FAST)
+        .about("key [key ...]", "Counts how many of the keys exist."),
+    Command::read("keys", 2, keys).categories(Categories::KEYSPACE.union(Categories::DANGEROUS))
+        .about("pattern", "Lists the keys that match a pattern, reading the whole database."),
+    Command::write("move", 3, move_key).keys(&[Keys::At(1, READ_UPDATE)]).flags(FAST)
+        .about("key db", "Moves a key to another database, unless it exists there."),
+    Command::new("object", -2, Handler::Container).about("", "Describes how a key is held."),
+    Command::read("object|encoding", 3, object_encoding).keys(&[Keys::At(2, INSPECT)])
+        .about("key", "Names the encoding that Redis would use for the value.")
+        .differs("The name follows Redis's default thresholds, and says nothing of how the value is stored."),
+    Command::read("object|freq", 3, object_freq).keys(&[Keys::At(2, INSPECT)])
+        .about("key", "Fails for any key that exists, as in a Redis that does not evict."),
+    Command::local("object|help", 2, help).flags(ANYTIME).about("", "Lists the subcommands."),
+    Command::read("object|idletime", 3, |call, args| if_exists(call, args, 0)).keys(&[Keys::At(2, INSPECT)])
+        .about("key", "Tells how long a key has gone unused.")
+        .differs("Always 0: recording each access would turn every read into a write."),
+    Command::read("object|refcount", 3, |call, args| if_exists(call, args, 1)).keys(&[Keys::At(2, INSPECT)])
+        .about("key", "Counts the references to a value.")
+        .differs("Always 1, as no value is shared."),
+    Command::read("randomkey", 1, |call, _| Ok(keyspace::random_key(call.txn, call.session.db)?.into()))
+        .about("", "Picks a key at random."),
+    Command::write("rename", 3, |call, args| rename(call, args, true).map(|_| Reply::OK)).keys(&[Keys::At(1, READ_DELETE), Keys::At(2, OVERWRITE)])
+        .about("key newkey", "Renames a key, replacing whatever has the new name."),
+    Command::write("renamenx", 3, |call, args| rename(call, args, false).map(Reply::from)).keys(&[Keys::At(1, READ_DELETE), Keys::At(2, CREATE)]).flags(FAST)
+        .about("key newkey", "Renames a key, unless the new name is taken."),
+    Command::read("scan", -2, scan)
+        .about("cursor [MATCH pattern] [COUNT count] [TYPE type]", "Walks the database a page at a time.")
+        .differs("No key is returned twice, and a cursor stays valid after a restart."),
+    Command::read("touch", -2, exists).keys(&[Keys::all_from(1, INSPECT)]).flags(FAST)
+        .about("key [key ...]", "Counts how many of the keys exist.")
+        .differs("Access times are not kept."),
+    Command::read("type", 2, key_type).keys(&[Keys::At(1, INSPECT)]).flags(FAST)
+        .about("key", "Names the type of a key's value."),
+    Command::write("unlink", -2, del).keys(&[Keys::all_from(1, REMOVE)]).flags(FAST)
+        .about("key [key ...]", "The same as DEL."),
+];
+
+/// KEYS reads this many records at a time, so that its memory follows its matches.
+const KEYS_PAGE_LEN: usize = 1000;
+
+const SAME_OBJECT: Error = Error::fixed("ERR source and destination objects are the same");
+
+fn del(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let deleted = args.rest().iter().map(|key| Ok(i64::from(call.entry(key)?.delete(call.txn)?)));
+    deleted.sum::<Result<i64>>().map(Reply::from)
+}
+
+fn exists(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let found = args.rest().iter().map(|key| Ok(i64::from(call.entry(key)?.exists())));
+    found.sum::<Result<i64>>().map(Reply::from)
+}
+
+fn key_type(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    Ok(Reply::status(call.entry(args.bytes()?)?.kind().map_or("none", |kind| kind.name())))
+}
+
+/// The source and the target of a move or copy between different keys, if it is to go ahead.
+fn ends(
+    call: &mut Call,
+    key: &Bytes,
+    to: (Db, &Bytes),
+    replace: bool,
+) -> Result<Option<(Entry, Entry)>> {
+    if (call.session.db, key) == to {
+        return Err(SAME_OBJECT);
+    }
+    let (source, target) = (call.entry(key)?, Entry::open(call.txn, to.0, to.1)?);
+    Ok((source.exists() && (replace || !target.exists())).then_some((source, target)))
+}
+
+fn relocate(call: &mut Call, key: &Bytes, to: (Db, &Bytes), replace: bool) -> Result<bool> {
+    let Some((mut source, mut target)) = ends(call, key, to, replace)? else { return Ok(false) };
+    source.move_to(call.txn, &mut target)?;
+    Ok(true)
+}
+
+fn rename(call: &mut Call, args: &mut Args, replace: bool) -> Result<bool> {
+    let (key, new_key) = (args.bytes()?, args.bytes()?);
+    if !call.entry(key)?.exists() {
+        return Err(Error::NO_SUCH_KEY);
+    }
+    Ok(key != new_key && relocate(call, key, (call.session.db, new_key), replace)?)
+}
+
+fn move_key(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let (key, db) = (args.bytes()?, checked_db(args.int32()?, call.host)?);
+    relocate(call, key, (db, key), false).map(Reply::from)
+}
+
+fn copy(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let (key, new_key, mut db, mut replace) =
+        (args.bytes()?, args.bytes()?, call.session.db, false);
+    while let Some(word) = args.word() {
+        match &*word {
+            b"replace" => replace = true,
+            b"db" => db = checked_db(args.int32()?, call.host)?,
+            _ => return Err(Error::SYNTAX),
+        }
+    }
+    let Some((source, mut target)) = ends(call, key, (db, new_key), replace)? else {
+        return Ok(false.into());
+    };
+    source.copy_to(call.txn, &mut target)?;
+    Ok(true.into())
+}
+
+fn keys(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let (pattern, mut found, mut cursor) = (args.bytes()?, Vec::new(), 0);
+    loop {
+        let (page, next) = keyspace::scan(call.txn, call.session.db, cursor, KEYS_PAGE_LEN)?;
+        for (name, _) in page {
+            if scanning::matches(call, pattern, &name)? {
+                found.push(name.into());
+            }
+        }
+        if next == 0 {
+            return Ok(Reply::Array(found));
+        }
+        cursor = next;
+    }
+}
+
+fn scan(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let cursor = scanning::cursor(args)?;
+    let options = scanning::Options::parse(args, scanning::Target::Keys)?;
+    let (page, next) = keyspace::scan(call.txn, call.session.db, cursor, options.count)?;
+    let mut found = Vec::new();
+    for (name, kind) in page {
+        let is_of_kind =
+            options.kind.as_deref().is_none_or(|wanted| wanted == kind.name().as_bytes());
+        if is_of_kind && options.selects(call, &name)? {
+            found.push(name.into());
+        }
+    }
+    Ok(scanning::reply(next, found))
+}
+
+fn object_encoding(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    Ok(call.entry(args.bytes()?)?.encoding().map(|encoding| encoding.name()).into())
+}
+
+fn object_freq(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    if !call.entry(args.bytes()?)?.exists() {
+        return Ok(Reply::Null);
+    }
+    Err(Error::other(
+        "An LFU maxmemory policy is not selected, access frequency not tracked. Please note that when \
+         switching between policies at runtime LRU and LFU data will take some time to adjust.",
+    ))
+}
+
+fn if_exists(call: &mut Call, args: &mut Args, answer: i64) -> Result<Reply> {
+    Ok(call.entry(args.bytes()?)?.exists().then_some(answer).into())
+}

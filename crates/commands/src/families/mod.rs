@@ -1,0 +1,58 @@
+//! The commands, a family to a file. Each file's table entries stand above its handlers.
+
+mod connection;
+mod database;
+mod expiry;
+mod hash;
+mod hash_expiry;
+mod keys;
+mod lcs;
+mod sampling;
+mod scanning;
+mod server;
+mod string;
+mod timing;
+mod transaction;
+
+use rutile_resp::Reply;
+
+use crate::args::Args;
+use crate::command::Family;
+use crate::{Host, Result, Session, table};
+
+pub const FAMILIES: &[Family] = &[
+    string::FAMILY,
+    hash::FAMILY,
+    hash_expiry::FAMILY,
+    keys::FAMILY,
+    expiry::FAMILY,
+    database::FAMILY,
+    transaction::FAMILY,
+    connection::FAMILY,
+    server::FAMILY,
+];
+
+/// What every family's file needs.
+mod prelude {
+    pub use bytes::Bytes;
+    pub use rutile_resp::Reply;
+
+    pub use crate::args::{Args, Word};
+    pub use crate::command::uses::*;
+    pub use crate::command::{Categories, Command, Family, Flags, Handler, Keys};
+    pub use crate::{Call, Error, Host, Result, Session};
+}
+
+/// The HELP subcommand of any container, written from the table.
+fn help(_: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> {
+    let container = args.command.trim_end_matches("|help");
+    let subcommands = table::find(container.as_bytes()).map_or(&[][..], |node| &node.subcommands);
+    let mut lines =
+        vec![format!("{} <subcommand> [<arg> ...]. Subcommands are:", container.to_uppercase())];
+    for command in subcommands {
+        let name = command.name[container.len() + 1..].to_uppercase();
+        lines.push(format!("{name} {}", command.syntax).trim_end().to_owned());
+        lines.push(format!("    {}", command.summary));
+    }
+    Ok(Reply::array(lines.into_iter().map(|line| Reply::Status(line.into()))))
+}

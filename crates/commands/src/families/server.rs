@@ -1,0 +1,106 @@
+//! Commands about the server.
+
+use rutile_types::keyspace;
+
+use super::help;
+use super::prelude::*;
+use crate::{InfoSection, glob};
+
+pub const FAMILY: Family =
+    Family { group: "server", categories: Categories::empty(), commands: COMMANDS };
+
+const ADMIN: Flags = ANYTIME.union(Flags::ADMIN).union(Flags::NOSCRIPT);
+
+const COMMANDS: &[Command] = &[
+    Command::new("config", -2, Handler::Container).about("", "Reads and changes options."),
+    Command::new("config|get", -3, Handler::Effect(config_get))
+        .flags(ADMIN)
+        .about("parameter [parameter ...]", "Reads the options that match any of the patterns.")
+        .differs("The options are those of [configuration.md](configuration.md)."),
+    Command::local("config|help", 2, help).flags(ANYTIME).about("", "Lists the subcommands."),
+    Command::new("config|set", -4, Handler::Effect(config_set))
+        .flags(ADMIN)
+        .about("parameter value [parameter value ...]", "Changes all of the options, or none."),
+    Command::new("info", -1, Handler::Read(info))
+        .flags(ANYTIME)
+        .categories(Categories::DANGEROUS)
+        .about("[section [section ...]]", "Describes the server and its data.")
+        .differs("It has fewer fields, and `avg_ttl` is always 0."),
+    Command::new("shutdown", -1, Handler::Effect(shutdown))
+        .flags(ADMIN.union(Flags::NO_MULTI).union(Flags::ALLOW_BUSY))
+        .about(
+            "[NOSAVE | SAVE] [NOW] [FORCE] [ABORT]",
+            "Finishes the commands under way, and stops the server.",
+        )
+        .differs("The options change nothing, as the data is on disk already."),
+    Command::local("time", 1, time)
+        .flags(ANYTIME.union(FAST))
+        .about("", "Tells the server's time, in Unix seconds and microseconds."),
+];
+
+fn time(_: &mut Session, host: &dyn Host, _: &mut Args) -> Result<Reply> {
+    let now = host.now();
+    Ok(Reply::array([now.as_secs().to_string(), now.subsec_micros().to_string()]))
+}
+
+fn info(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let asked: Vec<Word> = args.rest().iter().map(|section| Word::new(section)).collect();
+    let is_asked =
+        |title: &str| asked.iter().any(|word| word.eq_ignore_ascii_case(title.as_bytes()));
+    let everything = asked.is_empty() || ["default", "all", "everything"].into_iter().any(is_asked);
+
+    let mut sections = call.host.info();
+    if everything || is_asked("keyspace") {
+        let fields = keyspace::counts(call.txn)?.into_iter().map(|(db, counts)| {
+            (
+                format!("db{db}"),
+                format!("keys={},expires={},avg_ttl=0", counts.keys, counts.expiring),
+            )
+        });
+        sections.push(InfoSection { title: "Keyspace", fields: fields.collect() });
+    }
+    let texts =
+        sections.iter().filter(|section| everything || is_asked(section.title)).map(|section| {
+            let lines = section
+                .fields
+                .iter()
+                .map(|(name, value)| format!("{name}:{}\r\n", value.replace(['\r', '\n'], " ")));
+            format!("# {}\r\n{}", section.title, lines.collect::<String>())
+        });
+    Ok(Reply::Verbatim(texts.collect::<Vec<_>>().join("\r\n").into()))
+}
+
+fn config_get(_: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply> {
+    let patterns = args.rest();
+    let found = host.options().into_iter().filter_map(|(name, value)| {
+        let asked = patterns
+            .iter()
+            .find(|pattern| glob::matches(&pattern.to_ascii_lowercase(), name.as_bytes()))?;
+        // An option asked for by name comes back spelled as it was asked.
+        let is_by_name = asked.eq_ignore_ascii_case(name.as_bytes());
+        Some((if is_by_name { asked.clone() } else { Bytes::from(name) }, value))
+    });
+    Ok(Reply::map(found))
+}
+
+fn config_set(_: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply> {
+    host.set_options(args.pairs().map_err(|_| Error::SYNTAX)?)?;
+    Ok(Reply::OK)
+}
+
+fn shutdown(_: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply> {
+    let words: Vec<Word> = args.rest().iter().map(|option| Word::new(option)).collect();
+    let count = |option: &str| words.iter().filter(|word| ***word == *option.as_bytes()).count();
+    let [save, nosave, now, force, abort] = ["save", "nosave", "now", "force", "abort"].map(count);
+    if save + nosave + now + force + abort < words.len()
+        || save.min(nosave) > 0
+        || (1..words.len()).contains(&abort)
+    {
+        return Err(Error::SYNTAX);
+    }
+    if abort > 0 {
+        return Err(Error::other("No shutdown in progress."));
+    }
+    host.shut_down();
+    Err(Error::HangUp)
+}

@@ -1,0 +1,263 @@
+//! Strings.
+
+use rutile_resp::{MAX_BULK_BYTES, parse_int};
+use rutile_types::{Encoding, Entry, Str};
+
+use super::lcs::lcs;
+use super::prelude::*;
+use super::timing::{MILLISECONDS, SECONDS, Timing};
+use crate::args::{int, int_bytes};
+use crate::long_double::{LongDouble, MAX_TEXT_BYTES};
+
+pub const FAMILY: Family =
+    Family { group: "string", categories: Categories::STRING, commands: COMMANDS };
+
+const COMMANDS: &[Command] = &[
+    Command::write("append", 3, append).keys(&[Keys::At(1, INSERT)]).flags(GROWS_FAST)
+        .about("key value", "Adds bytes to the end of a string, creating it if need be."),
+    Command::write("decr", 2, |call, args| add(call, args.bytes()?, -1)).keys(&[Keys::At(1, READ_UPDATE)]).flags(GROWS_FAST)
+        .about("key", "Subtracts one from an integer, counting a missing key as zero."),
+    Command::write("decrby", 3, decrby).keys(&[Keys::At(1, READ_UPDATE)]).flags(GROWS_FAST)
+        .about("key decrement", "Subtracts from an integer, counting a missing key as zero."),
+    Command::read("get", 2, get).keys(&[Keys::At(1, READ)]).flags(FAST)
+        .about("key", "Reads a string."),
+    Command::write("getdel", 2, getdel).keys(&[Keys::At(1, READ_DELETE)]).flags(FAST)
+        .about("key", "Reads a string and deletes it."),
+    Command::write("getex", -2, getex).keys(&[Keys::At(1, READ_UPDATE)]).flags(FAST)
+        .about("key [EX seconds | PX milliseconds | EXAT unix-time-seconds | PXAT unix-time-milliseconds | PERSIST]", "Reads a string and changes its expiry."),
+    Command::read("getrange", 4, getrange).keys(&[Keys::At(1, READ)])
+        .about("key start end", "Reads part of a string, both ends included."),
+    Command::write("getset", 3, getset).keys(&[Keys::At(1, READ_UPDATE)]).flags(GROWS_FAST)
+        .about("key value", "Stores a string and gives back the one it replaces."),
+    Command::write("incr", 2, |call, args| add(call, args.bytes()?, 1)).keys(&[Keys::At(1, READ_UPDATE)]).flags(GROWS_FAST)
+        .about("key", "Adds one to an integer, counting a missing key as zero."),
+    Command::write("incrby", 3, |call, args| add(call, args.bytes()?, args.int()?)).keys(&[Keys::At(1, READ_UPDATE)]).flags(GROWS_FAST)
+        .about("key increment", "Adds to an integer, counting a missing key as zero."),
+    Command::write("incrbyfloat", 3, incrbyfloat).keys(&[Keys::At(1, READ_UPDATE)]).flags(GROWS_FAST)
+        .about("key increment", "Adds to a decimal number, counting a missing key as zero."),
+    Command::read("lcs", -3, lcs).keys(&[Keys::At(1, READ), Keys::At(2, READ)])
+        .about("key1 key2 [LEN] [IDX] [MINMATCHLEN min-match-len] [WITHMATCHLEN]", "Finds the longest subsequence that two strings share."),
+    Command::read("mget", -2, mget).keys(&[Keys::all_from(1, READ)]).flags(FAST)
+        .about("key [key ...]", "Reads several strings at one instant."),
+    Command::write("mset", -3, mset).keys(&[Keys::Every { first: 1, step: 2, usage: OVERWRITE }]).flags(GROWS)
+        .about("key value [key value ...]", "Stores several strings in one step."),
+    Command::write("msetnx", -3, msetnx).keys(&[Keys::Every { first: 1, step: 2, usage: CREATE }]).flags(GROWS)
+        .about("key value [key value ...]", "Stores several strings, or none if any of the keys exists."),
+    Command::write("psetex", 4, |call, args| setex(call, args, MILLISECONDS)).keys(&[Keys::At(1, OVERWRITE)]).flags(GROWS)
+        .about("key milliseconds value", "Stores a string that expires after some milliseconds."),
+    Command::write("set", -3, set).keys(&[Keys::At(1, READ_UPDATE)]).flags(GROWS)
+        .about("key value [NX | XX] [GET] [EX seconds | PX milliseconds | EXAT unix-time-seconds | PXAT unix-time-milliseconds | KEEPTTL]", "Stores a string in place of whatever the key holds."),
+    Command::write("setex", 4, |call, args| setex(call, args, SECONDS)).keys(&[Keys::At(1, OVERWRITE)]).flags(GROWS)
+        .about("key seconds value", "Stores a string that expires after some seconds."),
+    Command::write("setnx", 3, msetnx).keys(&[Keys::At(1, CREATE)]).flags(GROWS_FAST)
+        .about("key value", "Stores a string unless the key exists."),
+    Command::write("setrange", 4, setrange).keys(&[Keys::At(1, UPDATE)]).flags(GROWS)
+        .about("key offset value", "Overwrites part of a string, padding it with zero bytes if need be."),
+    Command::read("strlen", 2, |call, args| Ok(call.string(args.bytes()?)?.len().into())).keys(&[Keys::At(1, INSPECT)]).flags(FAST)
+        .about("key", "Counts the bytes of a string."),
+    Command::read("substr", 4, getrange).keys(&[Keys::At(1, READ)])
+        .about("key start end", "An old name for GETRANGE."),
+];
+
+/// The longest string that Redis reports as `embstr`.
+const MAX_EMBSTR_BYTES: usize = 44;
+/// The length of the longest integer, `i64::MIN`.
+const MAX_INTEGER_BYTES: usize = 20;
+
+fn text_encoding(value: &[u8]) -> Encoding {
+    if value.len() <= MAX_EMBSTR_BYTES { Encoding::Embstr } else { Encoding::Raw }
+}
+
+fn store(call: &mut Call, entry: &mut Entry, value: &Bytes, expires_at: Option<u64>) -> Result<()> {
+    let encoding = parse_int(value).map_or_else(|| text_encoding(value), |_| Encoding::Int);
+    Ok(Str::replace(call.txn, entry, value.clone(), encoding, expires_at)?)
+}
+
+fn get(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    Ok(call.string(args.bytes()?)?.get(call.txn)?.into())
+}
+
+fn mget(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let values = args.rest().iter().map(|key| match Str::of(call.entry(key)?) {
+        Ok(string) => Ok(string.get(call.txn)?.into()),
+        Err(_wrong_type) => Ok(Reply::Null),
+    });
+    values.collect::<Result<_>>().map(Reply::Array)
+}
+
+/// The expiry option of SET or GETEX. It may be repeated, but not mixed with another.
+#[derive(Clone, Copy, Default)]
+enum Expiry<'a> {
+    #[default]
+    Absent,
+    /// KEEPTTL or PERSIST.
+    Keyword,
+    Time(Timing, &'a Bytes),
+}
+
+impl<'a> Expiry<'a> {
+    fn parse(&mut self, word: &[u8], keyword: &[u8], args: &mut Args<'a>) -> Result<()> {
+        *self = match (*self, Timing::of_option(word)) {
+            (Self::Absent | Self::Keyword, None) if word == keyword => Self::Keyword,
+            (Self::Absent, Some(timing)) => Self::Time(timing, args.bytes()?),
+            (Self::Time(first, _), Some(timing)) if first == timing => {
+                Self::Time(timing, args.bytes()?)
+            }
+            _ => return Err(Error::SYNTAX),
+        };
+        Ok(())
+    }
+
+    fn deadline(self, call: &Call, command: &str) -> Result<Option<u64>> {
+        let Self::Time(timing, amount) = self else { return Ok(None) };
+        let deadline =
+            Some(int(amount)?).filter(|amount| *amount > 0).and_then(|n| timing.deadline(n, call));
+        deadline.map(|at| Some(at as u64)).ok_or_else(|| Error::expire_time(command))
+    }
+}
+
+fn set(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let (key, value) = (args.bytes()?, args.bytes()?);
+    let (mut must_exist, mut get, mut expiry) = (None, false, Expiry::default());
+    while let Some(word) = args.word() {
+        match &*word {
+            b"nx" if must_exist != Some(true) => must_exist = Some(false),
+            b"xx" if must_exist != Some(false) => must_exist = Some(true),
+            b"get" => get = true,
+            other => expiry.parse(other, b"keepttl", args)?,
+        }
+    }
+    let deadline = expiry.deadline(call, args.command)?;
+    let (mut entry, old) = match call.entry(key)? {
+        entry if get => {
+            let string = Str::of(entry)?;
+            let old = string.get(call.txn)?;
+            (string.entry, Some(old.into()))
+        }
+        entry => (entry, None),
+    };
+    if must_exist.is_some_and(|must_exist| must_exist != entry.exists()) {
+        return Ok(old.unwrap_or(Reply::Null));
+    }
+    let expires_at = if matches!(expiry, Expiry::Keyword) { entry.expires_at() } else { deadline };
+    store(call, &mut entry, value, expires_at)?;
+    Ok(old.unwrap_or(Reply::OK))
+}
+
+fn setex(call: &mut Call, args: &mut Args, timing: Timing) -> Result<Reply> {
+    let (key, amount, value) = (args.bytes()?, args.bytes()?, args.bytes()?);
+    let deadline = Expiry::Time(timing, amount).deadline(call, args.command)?;
+    let mut entry = call.entry(key)?;
+    store(call, &mut entry, value, deadline)?;
+    Ok(Reply::OK)
+}
+
+fn mset(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    for [key, value] in args.pairs()? {
+        let mut entry = call.entry(key)?;
+        store(call, &mut entry, value, None)?;
+    }
+    Ok(Reply::OK)
+}
+
+fn msetnx(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    for [key, _] in args.clone().pairs()? {
+        if call.entry(key)?.exists() {
+            return Ok(false.into());
+        }
+    }
+    mset(call, args).map(|_| true.into())
+}
+
+fn getset(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let mut string = call.string(args.bytes()?)?;
+    let old = string.get(call.txn)?;
+    store(call, &mut string.entry, args.bytes()?, None)?;
+    Ok(old.into())
+}
+
+fn getdel(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let mut string = call.string(args.bytes()?)?;
+    let old = string.get(call.txn)?;
+    string.entry.delete(call.txn)?;
+    Ok(old.into())
+}
+
+fn getex(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let (key, mut expiry) = (args.bytes()?, Expiry::default());
+    while let Some(word) = args.word() {
+        expiry.parse(&word, b"persist", args)?;
+    }
+    let mut string = call.string(key)?;
+    let Some(value) = string.get(call.txn)? else { return Ok(Reply::Null) };
+    match expiry.deadline(call, args.command)? {
+        Some(deadline) if deadline <= call.txn.now_ms() => drop(string.entry.delete(call.txn)?),
+        None if matches!(expiry, Expiry::Absent) || string.entry.expires_at().is_none() => {}
+        deadline => string.entry.set_expiry(call.txn, deadline)?,
+    }
+    Ok(value.into())
+}
+
+fn getrange(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let (key, start, end) = (args.bytes()?, args.int()?, args.int()?);
+    let string = call.string(key)?;
+    if end < start && start < 0 {
+        return Ok(Bytes::new().into());
+    }
+    // Unlike a list's index, one before the start counts as the first byte.
+    let offset =
+        |index: i64| if index < 0 { (index + string.len() as i64).max(0) } else { index } as usize;
+    Ok(string.read(call.txn, offset(start)..offset(end).saturating_add(1))?.into())
+}
+
+fn write(call: &mut Call, string: &mut Str, offset: usize, value: &[u8]) -> Result<Reply> {
+    if offset.saturating_add(value.len()) > MAX_BULK_BYTES {
+        return Err(Error::other("string exceeds maximum allowed size (proto-max-bulk-len)"));
+    }
+    string.write(call.txn, offset, value)?;
+    Ok(string.len().into())
+}
+
+fn setrange(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let (key, offset, value) = (args.bytes()?, args.int()?, args.bytes()?);
+    let offset = usize::try_from(offset).map_err(|_| Error::other("offset is out of range"))?;
+    let mut string = call.string(key)?;
+    if value.is_empty() {
+        return Ok(string.len().into());
+    }
+    write(call, &mut string, offset, value)
+}
+
+fn append(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let (mut string, value) = (call.string(args.bytes()?)?, args.bytes()?);
+    if !string.entry.exists() {
+        store(call, &mut string.entry, value, None)?;
+        return Ok(value.len().into());
+    }
+    let end = string.len();
+    write(call, &mut string, end, value)
+}
+
+fn add(call: &mut Call, key: &Bytes, increment: i64) -> Result<Reply> {
+    let mut string = call.string(key)?;
+    let text = string.read(call.txn, 0..MAX_INTEGER_BYTES + 1)?;
+    let old = if string.entry.exists() { int(&text)? } else { 0 };
+    let new = old.checked_add(increment).ok_or(Error::OVERFLOW)?;
+    string.set(call.txn, int_bytes(new), Encoding::Int)?;
+    Ok(new.into())
+}
+
+fn decrby(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let (key, increment) = (args.bytes()?, args.int()?.checked_neg());
+    add(call, key, increment.ok_or(Error::fixed("ERR decrement would overflow"))?)
+}
+
+fn incrbyfloat(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let mut string = call.string(args.bytes()?)?;
+    let text = string.read(call.txn, 0..MAX_TEXT_BYTES + 1)?;
+    let old = if string.entry.exists() { LongDouble::parse(&text) } else { Some(LongDouble::ZERO) };
+    let (old, increment) = old.zip(LongDouble::parse(args.bytes()?)).ok_or(Error::NOT_FLOAT)?;
+    let new = old.sum_text(increment).ok_or(Error::NOT_FINITE)?;
+    string.set(call.txn, new.clone(), text_encoding(&new))?;
+    Ok(new.into())
+}

@@ -1,0 +1,76 @@
+//! Redis's glob patterns: `*`, `?`, `[a-z]`, `[^a]` and `\`.
+//!
+//! Only the latest `*` is ever retried, so the cost is at most the product of the two lengths.
+
+pub fn matches(pattern: &[u8], text: &[u8]) -> bool {
+    if text.is_empty() {
+        // In Redis not even `**` matches the empty string, but a lone `*` selects everything.
+        return pattern.is_empty() || pattern == b"*";
+    }
+    let (mut pattern, mut text) = (pattern, text);
+    // What follows the latest star, and the text that it has not swallowed yet.
+    let mut retry: Option<(&[u8], &[u8])> = None;
+    while let Some((&byte, text_after)) = text.split_first() {
+        if let [b'*', rest @ ..] = pattern {
+            (pattern, retry) = (rest, Some((rest, text)));
+        } else if let Some(rest) = match_one(pattern, byte) {
+            (pattern, text) = (rest, text_after);
+        } else if let Some((after_star, [_, later @ ..])) = retry {
+            (pattern, text, retry) = (after_star, later, Some((after_star, later)));
+        } else {
+            return false;
+        }
+    }
+    pattern.iter().all(|byte| *byte == b'*')
+}
+
+/// The rest of the pattern, if its first element matches `byte`.
+fn match_one(pattern: &[u8], byte: u8) -> Option<&[u8]> {
+    let (found, rest) = match pattern {
+        [] => return None,
+        [b'?', rest @ ..] => (true, rest),
+        [b'[', b'^', class @ ..] => {
+            let (found, rest) = in_class(class, byte);
+            (!found, rest)
+        }
+        [b'[', class @ ..] => in_class(class, byte),
+        [b'\\', literal, rest @ ..] | [literal, rest @ ..] => (*literal == byte, rest),
+    };
+    found.then_some(rest)
+}
+
+/// A class that is never closed runs to the end of the pattern.
+fn in_class(mut class: &[u8], byte: u8) -> (bool, &[u8]) {
+    let mut found = false;
+    loop {
+        let (one, other, rest) = match class {
+            [b'\\', literal, rest @ ..] => (*literal, *literal, rest),
+            [] => return (found, class),
+            [b']', rest @ ..] => return (found, rest),
+            [one, b'-', other, rest @ ..] => (*one, *other, rest),
+            [literal, rest @ ..] => (*literal, *literal, rest),
+        };
+        // Redis on x86-64 orders the bytes of a range as signed.
+        let (one, other) = (one as i8, other as i8);
+        found |= (one.min(other)..=one.max(other)).contains(&(byte as i8));
+        class = rest;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn patterns() {
+        let matches =
+            |pattern: &str, text: &str| super::matches(pattern.as_bytes(), text.as_bytes());
+        for (pattern, text) in
+            [("a*b*c", "abxbc"), ("[^a]?", "bz"), ("[c-a", "b"), (r"\*\", r"*\"), ("*", "")]
+        {
+            assert!(matches(pattern, text), "{pattern}");
+        }
+        for (pattern, text) in [("a*b", "abc"), ("[]", "]"), (r"\?", "a"), ("?", ""), ("", "a")] {
+            assert!(!matches(pattern, text), "{pattern}");
+        }
+        assert!(!matches(&("a*".repeat(1000) + "b"), &"a".repeat(5000)));
+    }
+}

@@ -1,0 +1,133 @@
+//! Turns a connection's requests into units of work. This is where MULTI's queue lives.
+//!
+//! Nothing here depends on data, so requests are taken in ahead of their execution.
+
+use bytes::Bytes;
+use rutile_resp::Reply;
+
+use crate::args::Word;
+use crate::command::{Control, Flags, Handler};
+use crate::{Error, Host, Invocation, Result, table};
+
+/// The memory that MULTI may hold in queued commands.
+const MAX_QUEUED_BYTES: usize = 1 << 30;
+
+/// What runs as one atomic step, and gives one reply.
+pub enum Unit {
+    Call(Invocation),
+    Exec(Vec<Invocation>),
+    /// A reply that needs no work.
+    Reply(Reply),
+    /// The end of a transaction that does not run. It drops the watches.
+    Abandon(Reply),
+    /// The connection's last unit, with or without a reply.
+    Close(Option<Reply>),
+}
+
+#[derive(Default)]
+struct Queue {
+    commands: Vec<Invocation>,
+    bytes: usize,
+    /// A command was refused, so EXEC will be too.
+    spoiled: bool,
+}
+
+#[derive(Default)]
+pub struct Intake {
+    queue: Option<Queue>,
+}
+
+impl Intake {
+    pub fn take(&mut self, words: Vec<Bytes>, host: &dyn Host) -> Unit {
+        let is_exec = words.first().is_some_and(|name| name.eq_ignore_ascii_case(b"exec"));
+        let refusal = match self.admit(words, host).and_then(|invocation| self.route(invocation)) {
+            Ok(unit) => return unit,
+            Err(Error::Reply(text)) => text,
+            Err(Error::Txn(_) | Error::HangUp) => return Unit::Close(None),
+        };
+        if is_exec {
+            self.queue = None;
+            let cause = refusal.strip_prefix(b"ERR ").unwrap_or(&refusal);
+            let text = [b"EXECABORT Transaction discarded because of: ", cause].concat();
+            return Unit::Abandon(Reply::Error(text.into()));
+        }
+        if let Some(queue) = &mut self.queue {
+            *queue = Queue { spoiled: true, ..Queue::default() };
+        }
+        Unit::Reply(Reply::Error(refusal))
+    }
+
+    fn admit(&self, words: Vec<Bytes>, host: &dyn Host) -> Result<Invocation> {
+        // A web page can make a browser send HTTP here, with commands in its body.
+        let is_http =
+            || words.first().is_some_and(|name| matches!(&*Word::new(name), b"post" | b"host:"));
+        let command = table::resolve(&words)
+            .map_err(|error| if is_http() { Error::HangUp } else { error })?;
+        if !command.accepts(words.len()) {
+            return Err(Error::arity(command.name));
+        }
+        if self.queue.is_some() && command.flags.contains(Flags::NO_MULTI) {
+            return Err(Error::other("Command not allowed inside a transaction"));
+        }
+        if command.flags.contains(Flags::DENYOOM) && host.is_full() {
+            return Err(Error::fixed(
+                "OOM command not allowed when free disk space < 'min-free-space'.",
+            ));
+        }
+        Ok(Invocation { command, words })
+    }
+
+    /// An error from here spoils the transaction. Misplaced control commands do not.
+    fn route(&mut self, invocation: Invocation) -> Result<Unit> {
+        let error = |text: &'static str| Reply::Error(text.into());
+        let command = invocation.command;
+        Ok(match (command.handler, self.queue.take()) {
+            (Handler::Control(Control::Quit), _) => Unit::Close(Some(Reply::OK)),
+            (Handler::Control(Control::Multi), queue) => {
+                let reply = if queue.is_some() {
+                    error("ERR MULTI calls can not be nested")
+                } else {
+                    Reply::OK
+                };
+                self.queue = Some(queue.unwrap_or_default());
+                Unit::Reply(reply)
+            }
+            (Handler::Control(Control::Exec), None) => Unit::Reply(error("ERR EXEC without MULTI")),
+            (Handler::Control(Control::Exec), Some(Queue { spoiled: true, .. })) => {
+                Unit::Abandon(error("EXECABORT Transaction discarded because of previous errors."))
+            }
+            (Handler::Control(Control::Exec), Some(queue)) => Unit::Exec(queue.commands),
+            (Handler::Control(Control::Discard), None) => {
+                Unit::Reply(error("ERR DISCARD without MULTI"))
+            }
+            (Handler::Control(Control::Discard), Some(_)) => Unit::Abandon(Reply::OK),
+            (_, None) => Unit::Call(invocation),
+            (_, Some(_)) if command.name == "reset" => Unit::Call(invocation),
+            (_, Some(queue)) if command.name == "watch" => {
+                self.queue = Some(queue);
+                Unit::Reply(error("ERR WATCH inside MULTI is not allowed"))
+            }
+            (_, Some(queue)) => {
+                self.queue.insert(queue).push(invocation)?;
+                Unit::Reply(Reply::status("QUEUED"))
+            }
+        })
+    }
+}
+
+impl Queue {
+    fn push(&mut self, invocation: Invocation) -> Result<()> {
+        if self.spoiled {
+            return Ok(());
+        }
+        let words = invocation.words.iter().map(|word| size_of::<Bytes>() + word.len());
+        self.bytes += size_of::<Invocation>() + words.sum::<usize>();
+        if self.bytes > MAX_QUEUED_BYTES {
+            return Err(Error::other(format_args!(
+                "the queued commands exceed {MAX_QUEUED_BYTES} bytes"
+            )));
+        }
+        self.commands.push(invocation);
+        Ok(())
+    }
+}

@@ -1,0 +1,26 @@
+//! Redis's commands: one table entry and one synchronous function each.
+//!
+//! A handler sees a transaction and its client's session, and no socket or back end. So the same
+//! function serves a plain call and MULTI, and can run again after a conflict. It validates before
+//! it changes anything, since an error reply undoes nothing.
+
+mod args;
+mod call;
+mod command;
+mod error;
+mod families;
+mod glob;
+mod host;
+mod intake;
+mod long_double;
+mod session;
+mod table;
+
+pub use call::Call;
+pub use command::{Command, Handler};
+pub use error::{Error, Result};
+pub use glob::matches as glob_matches;
+pub use host::{Host, InfoSection, REDIS_VERSION};
+pub use intake::{Intake, Unit};
+pub use session::Session;
+pub use table::Invocation;

@@ -1,0 +1,110 @@
+//! The arithmetic of INCRBYFLOAT and HINCRBYFLOAT.
+//!
+//! Redis on x86-64 adds in 80 bits and prints 17 decimals, which is why 0.1 plus 0.2 is 0.3 there.
+//! Applications see those digits, so the same is done here in software, on every platform.
+
+use bytes::Bytes;
+use num_bigint::BigUint;
+use rustc_apfloat::ieee::X87DoubleExtended;
+use rustc_apfloat::{Float, Round, Status};
+
+/// Longer text is not a number to Redis.
+pub const MAX_TEXT_BYTES: usize = 5 * 1024 - 1;
+const DECIMALS: usize = 17;
+const SIGNIFICAND_BITS: i32 = 64;
+
+#[derive(Clone, Copy)]
+pub struct LongDouble(X87DoubleExtended);
+
+impl LongDouble {
+    pub const ZERO: Self = Self(X87DoubleExtended::ZERO);
+
+    /// Accepts what C's `strtold` takes whole, except NaN and what is out of range.
+    pub fn parse(text: &[u8]) -> Option<Self> {
+        let text = str::from_utf8(text).ok().filter(|text| text.len() <= MAX_TEXT_BYTES)?;
+        let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text).to_ascii_lowercase();
+        let checked = match unsigned.strip_prefix("0x") {
+            Some(digits) => format!("0x{}", checked_hex(digits)?),
+            None if unsigned == "inf" || unsigned == "infinity" => "inf".to_owned(),
+            None if unsigned.starts_with(['+', '-', 'n']) => return None,
+            None => unsigned.parse::<f64>().ok().map(|_| unsigned)?,
+        };
+        let parsed = X87DoubleExtended::from_str_r(&checked, Round::NearestTiesToEven).ok()?;
+        let vanished = parsed.status.contains(Status::UNDERFLOW) && parsed.value.is_zero();
+        let value = if text.starts_with('-') { -parsed.value } else { parsed.value };
+        (!vanished && !parsed.status.contains(Status::OVERFLOW)).then_some(Self(value))
+    }
+
+    pub fn is_finite(self) -> bool {
+        self.0.is_finite()
+    }
+
+    /// The sum as text, unless it is infinite or not a number.
+    pub fn sum_text(self, other: Self) -> Option<Bytes> {
+        let sum = (self.0 + other.0).value;
+        if sum.is_zero() {
+            return Some("0".into());
+        }
+        // The sum is `significand` times two to the power of `exponent`.
+        let exponent = sum.is_finite().then(|| sum.ilogb() - (SIGNIFICAND_BITS - 1))?;
+        let significand = sum.abs().scalbn(-exponent).to_u128(128).value;
+        let scaled = BigUint::from(significand) * 10u64.pow(DECIMALS as u32);
+        let shift = u64::from(exponent.unsigned_abs());
+        let units = if exponent >= 0 {
+            scaled << shift
+        } else {
+            let is_tie = scaled.trailing_zeros() == Some(shift - 1);
+            let round_up = scaled.bit(shift - 1) && (!is_tie || scaled.bit(shift));
+            (scaled >> shift) + u8::from(round_up)
+        };
+        let sign = if sum.is_negative() && units.bits() > 0 { "-" } else { "" };
+        let digits = format!("{units:0>width$}", width = DECIMALS + 1);
+        let (whole, fraction) = digits.split_at(digits.len() - DECIMALS);
+        let fraction = fraction.trim_end_matches('0');
+        let point = if fraction.is_empty() { "" } else { "." };
+        Some(format!("{sign}{whole}{point}{fraction}").into())
+    }
+}
+
+/// Hexadecimal digits with an optional point and exponent, with the exponent spelled out.
+fn checked_hex(text: &str) -> Option<String> {
+    let (digits, exponent) = text.split_once('p').unwrap_or((text, "0"));
+    let bare = digits.replacen('.', "", 1);
+    let exponent: i16 = exponent.parse().ok()?;
+    let is_hex = !bare.is_empty() && bare.bytes().all(|byte| byte.is_ascii_hexdigit());
+    is_hex.then(|| format!("{digits}p{exponent}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::LongDouble;
+
+    #[test]
+    fn sums_print_as_in_redis() {
+        let parse = |text: &str| LongDouble::parse(text.as_bytes());
+        for (one, other, sum) in [
+            ("0.1", "0.2", "0.3"),
+            ("5.0e3", "2.0E2", "5200"),
+            ("-1e-18", "0", "0"),
+            ("0x1.8", "-.5", "1"),
+            ("1000", "1.8", "1001.79999999999999999"),
+        ] {
+            assert_eq!(parse(one).unwrap().sum_text(parse(other).unwrap()).unwrap(), sum);
+        }
+        for text in [
+            "",
+            " 1",
+            "1 ",
+            "1e",
+            "--1",
+            "nan",
+            "0x",
+            "1e5000",
+            "1e-5000",
+            "1e99999999999999999999",
+        ] {
+            assert!(parse(text).is_none(), "{text:?}");
+        }
+        assert!(parse("-Infinity").unwrap().sum_text(LongDouble::ZERO).is_none());
+    }
+}

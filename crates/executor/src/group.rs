@@ -1,0 +1,142 @@
+//! Runs a group's slices in order over one transaction.
+//!
+//! A unit that cannot finish is undone, and the rest of the group goes on without it. If it only
+//! needs another kind of lane, its slice stops there and comes back with the units before it done.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use rutile_commands::Host;
+use rutile_store::Error::NotCached;
+use rutile_types::{Error, Txn};
+
+use crate::slice::{Slice, needs_data};
+use crate::unit::Runner;
+
+/// A slice goes back to its connection once it has this much to send.
+const MAX_OUTPUT_BYTES: usize = 4 << 20;
+/// How often a group starts over to fetch its reads together: enough to walk down a deep tree.
+const MAX_FETCH_ROUNDS: usize = 10;
+
+/// Limits on work, in units of about a microsecond.
+#[derive(Clone, Copy)]
+pub struct Budget {
+    /// A unit that needs more is slow.
+    unit: Option<u64>,
+    /// No further unit starts after this much.
+    group: u64,
+}
+
+impl Budget {
+    pub const SOCKET_THREAD: Self = Self { unit: Some(200), group: 2_000 };
+    pub const SHARED: Self = Self { unit: Some(10_000), group: 100_000 };
+    pub const UNLIMITED: Self = Self { unit: None, group: u64::MAX };
+}
+
+/// Runs the group on a remote store, where the reads of all its commands share round trips.
+pub fn run_batching_reads(
+    txn: &mut Txn,
+    slices: &mut [Box<Slice>],
+    host: &dyn Host,
+    budget: Budget,
+) -> rutile_types::Result<()> {
+    for round in 1.. {
+        txn.defer_reads(round < MAX_FETCH_ROUNDS && slices.iter().all(|slice| slice.job.is_none()));
+        if run(txn, slices, host, budget) {
+            break;
+        }
+        txn.set_budget(None);
+        txn.fetch_and_restart()?;
+    }
+    Ok(())
+}
+
+/// Makes one attempt. Returns `false` if reads were deferred, which voids it.
+pub fn run(txn: &mut Txn, slices: &mut [Box<Slice>], host: &dyn Host, budget: Budget) -> bool {
+    let work_limit = txn.work().saturating_add(budget.group);
+    let mut complete = true;
+    for slice in slices {
+        slice.rewind();
+        if let Some(job) = &mut slice.job {
+            job.failure =
+                isolated(txn, |txn| (job.run)(txn)).err().map(|failure| failure.to_string());
+        }
+        while slice.progress.units < slice.span
+            && !slice.progress.closes
+            && slice.added_output() < MAX_OUTPUT_BYTES
+            && txn.work() < work_limit
+        {
+            txn.set_budget(budget.unit);
+            match run_unit(txn, slice, host) {
+                Ok(()) => {}
+                Err(Error::Store(NotCached)) if txn.is_deferring() => complete = false,
+                Err(error) => {
+                    slice.progress.escalation.write = matches!(error, Error::NeedsWrite);
+                    slice.progress.escalation.alone = matches!(error, Error::OverBudget);
+                    break;
+                }
+            }
+            slice.progress.units += 1;
+        }
+    }
+    complete
+}
+
+/// Runs the slice's next unit. An error means that it has to run again, elsewhere or later.
+fn run_unit(txn: &mut Txn, slice: &mut Slice, host: &dyn Host) -> rutile_types::Result<()> {
+    let Slice { session, output, progress, units, .. } = slice;
+    let (unit, start) = (&units[progress.units], (output.len(), progress.effects.len()));
+    let mut runner = Runner { session, output, progress, host };
+    let Err(failure) = isolated(txn, |txn| runner.run(txn, unit)) else { return Ok(()) };
+    runner.output.truncate(start.0);
+    runner.progress.effects.truncate(start.1);
+    match failure {
+        Failure::Txn(error @ (Error::NeedsWrite | Error::OverBudget | Error::Store(NotCached))) => {
+            Err(error)
+        }
+        failure => {
+            if matches!(failure, Failure::Txn(Error::Corrupt(_))) {
+                tracing::error!("{failure}");
+            }
+            runner.fail(unit, &failure.to_string());
+            Ok(())
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Failure {
+    #[error(transparent)]
+    Txn(Error),
+    #[error("internal error: nothing was changed, and the server's log has the cause")]
+    Panic,
+}
+
+/// Runs `work` so that it changes nothing unless it succeeds.
+fn isolated(
+    txn: &mut Txn,
+    work: impl FnOnce(&mut Txn) -> rutile_types::Result<()>,
+) -> Result<(), Failure> {
+    txn.mark();
+    let result = catch_unwind(AssertUnwindSafe(|| work(txn)));
+    result
+        .map_or(Err(Failure::Panic), |result| result.map_err(Failure::Txn))
+        .inspect_err(|_| txn.roll_back())
+}
+
+/// Runs the planned units that need no data. With a `failure`, the others are answered with it.
+pub fn run_without_data(slice: &mut Slice, host: &dyn Host, failure: Option<&str>) {
+    slice.rewind();
+    let Slice { session, output, progress, units, span, job, .. } = slice;
+    job.iter_mut().for_each(|job| job.failure = failure.map(str::to_owned));
+    let mut runner = Runner { session, output, progress, host };
+    for unit in units.range(..*span) {
+        match failure.filter(|_| needs_data(unit)) {
+            Some(message) => runner.fail(unit, message),
+            None => runner.run_without_data(unit),
+        }
+        runner.progress.units += 1;
+        if runner.progress.closes {
+            break;
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! The group executor: the only path to the store.
+//!
+//! A connection hands over the units that it has read as one [`Slice`]. A *lane* takes the slices
+//! that are waiting, from all connections, and runs them as one *group*: one transaction, one
+//! commit. Replies are released only once that commit is durable. No timer waits for a group to
+//! fill, so a lone client gets a group of one, and groups grow with the load.
+//!
+//! Correctness comes from the store, which fails a commit that conflicts; the group then runs
+//! again. Scheduling only makes conflicts rare.
+
+mod group;
+mod lane;
+mod queue;
+mod slice;
+mod unit;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::thread::JoinHandle;
+
+use parking_lot::Mutex;
+use rutile_commands::{Host, Session};
+use rutile_store::Store;
+use rutile_types::{Directory, KeyId, Layout, Txn};
+
+use self::group::Budget;
+use self::queue::Queue;
+pub use self::slice::Slice;
+use self::slice::{Escalation, Job, Route};
+
+/// Lanes that write. Each uses a slot of its own, counted from the executor's first.
+pub const WRITE_LANES: u32 = 8;
+/// Lanes that read, beyond those that run shared groups.
+const SPARE_READ_LANES: usize = 8;
+/// On a remote store a lane mostly waits, so several run side by side whatever the number of cores.
+const REMOTE_SHARED_GROUPS: usize = 4;
+
+#[derive(Default)]
+pub struct Stats {
+    pub commits: AtomicU64,
+    /// The units in those commits' groups.
+    pub committed_units: AtomicU64,
+    pub conflicts: AtomicU64,
+}
+
+struct Engine {
+    store: Arc<dyn Store>,
+    host: Arc<dyn Host>,
+    layout: Layout,
+    directory: Mutex<Directory>,
+    first_slot: AtomicU32,
+    readers: Queue,
+    writers: Queue,
+    stats: Arc<Stats>,
+}
+
+/// Dropping it finishes the work that is waiting.
+pub struct Executor {
+    engine: Arc<Engine>,
+    lanes: Vec<JoinHandle<()>>,
+}
+
+impl Executor {
+    pub fn start(
+        store: Arc<dyn Store>,
+        layout: Layout,
+        host: Arc<dyn Host>,
+        stats: Arc<Stats>,
+    ) -> std::io::Result<Self> {
+        // On a local store one writing group at a time is fastest: it never conflicts.
+        let (reading, writing) = match store.is_remote() {
+            true => (REMOTE_SHARED_GROUPS, REMOTE_SHARED_GROUPS),
+            false => (std::thread::available_parallelism()?.get(), 1),
+        };
+        let engine = Arc::new(Engine {
+            store,
+            host,
+            layout,
+            directory: Mutex::default(),
+            first_slot: AtomicU32::new(0),
+            readers: Queue::new(reading + SPARE_READ_LANES, reading),
+            writers: Queue::new(WRITE_LANES as usize, writing),
+            stats,
+        });
+        let mut executor = Self { engine, lanes: Vec::new() };
+        executor.spawn("read lane", reading + SPARE_READ_LANES, lane::serve_reads)?;
+        executor.spawn("write lane", WRITE_LANES as usize, lane::serve_writes)?;
+        Ok(executor)
+    }
+
+    fn spawn(&mut self, name: &str, count: usize, serve: fn(&Engine)) -> std::io::Result<()> {
+        for _ in 0..count {
+            let engine = Arc::clone(&self.engine);
+            self.lanes
+                .push(std::thread::Builder::new().name(name.into()).spawn(move || serve(&engine))?);
+        }
+        Ok(())
+    }
+
+    /// Executors that share a store avoid conflicts by using different slots.
+    pub fn set_first_slot(&self, slot: u32) {
+        self.engine.first_slot.store(slot, Ordering::Relaxed);
+    }
+
+    /// Runs some of the slice's units, in order, and adds their replies to its output. Call it
+    /// until the slice is empty.
+    pub async fn advance(&self, mut slice: Box<Slice>) -> Box<Slice> {
+        let engine = &*self.engine;
+        slice = match slice.plan() {
+            Route::Here => {
+                group::run_without_data(&mut slice, &*engine.host, None);
+                slice
+            }
+            Route::Read if self.read_from_memory(&mut slice) => slice,
+            Route::Read => engine.readers.submit(slice, Vec::new()).await,
+            Route::Write => {
+                let keys = slice.key_ids(&engine.layout);
+                engine.writers.submit(slice, keys).await
+            }
+        };
+        slice.settle(&*engine.host);
+        slice
+    }
+
+    /// Serves what is cached on the caller's thread, and returns whether that got anywhere.
+    fn read_from_memory(&self, slice: &mut Box<Slice>) -> bool {
+        let engine = &*self.engine;
+        let Some(snapshot) = engine.store.cached_snapshot().filter(|_| slice.is_unescalated())
+        else {
+            return false;
+        };
+        if let Ok(mut txn) = Txn::new(&*snapshot, engine.layout, None, None) {
+            group::run(&mut txn, std::slice::from_mut(slice), &*engine.host, Budget::SOCKET_THREAD);
+        }
+        slice.progress.escalation.alone = false;
+        slice.progress.units > 0 || slice.progress.escalation.write
+    }
+
+    /// Runs background work in a read-only transaction of its own.
+    pub async fn read<T, F>(&self, work: F) -> Result<T, String>
+    where
+        T: Send + 'static,
+        F: FnMut(&mut Txn) -> rutile_types::Result<T> + Send + 'static,
+    {
+        run_job(&self.engine.readers, Vec::new(), work).await
+    }
+
+    /// Runs background work in a transaction of its own, again after each conflict, and returns
+    /// once it is durable. After an error it may or may not have been applied.
+    pub async fn write<T, F>(&self, keys: Vec<KeyId>, work: F) -> Result<T, String>
+    where
+        T: Send + 'static,
+        F: FnMut(&mut Txn) -> rutile_types::Result<T> + Send + 'static,
+    {
+        run_job(&self.engine.writers, keys, work).await
+    }
+}
+
+async fn run_job<T, F>(queue: &Queue, keys: Vec<KeyId>, mut work: F) -> Result<T, String>
+where
+    T: Send + 'static,
+    F: FnMut(&mut Txn) -> rutile_types::Result<T> + Send + 'static,
+{
+    let result = Arc::new(Mutex::new(None));
+    let latest = Arc::clone(&result);
+    let run = Box::new(move |txn: &mut Txn| work(txn).map(|value| *latest.lock() = Some(value)));
+    let mut slice = Slice::new(Session::default());
+    slice.job = Some(Job { run, failure: None });
+    slice.escalation = Escalation { alone: true, write: false };
+    let failure = queue.submit(slice, keys).await.job.and_then(|job| job.failure);
+    let value = result.lock().take();
+    failure.map_or_else(|| value.ok_or_else(|| "the job did not run".into()), Err)
+}
+
+impl Drop for Executor {
+    fn drop(&mut self) {
+        self.engine.readers.close();
+        self.engine.writers.close();
+        for lane in self.lanes.drain(..) {
+            // A panic has been logged where it happened.
+            let _ = lane.join();
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! Slices waiting for lanes, and which of them make up the next group.
+//!
+//! A slice waits while a running group holds one of its keys, or an earlier slice that is itself
+//! waiting wants one, so that nothing starves. A connection has one slice in flight, so the limit
+//! on connections bounds the queue.
+
+use std::collections::VecDeque;
+
+use foldhash::HashSet;
+use parking_lot::{Condvar, Mutex};
+use rutile_types::KeyId;
+use tokio::sync::oneshot;
+
+use crate::slice::Slice;
+
+/// A group takes no further slice once it has this many units.
+const MAX_GROUP_UNITS: usize = 4096;
+
+struct Waiting {
+    slice: Box<Slice>,
+    keys: Vec<KeyId>,
+    sender: oneshot::Sender<Box<Slice>>,
+}
+
+struct Running {
+    keys: HashSet<KeyId>,
+    /// It may take long, so it does not count as one of the shared groups.
+    apart: bool,
+}
+
+#[derive(Default)]
+pub struct Group {
+    /// The lowest that was free, which keeps the number of slots in use small.
+    pub lane: usize,
+    pub alone: bool,
+    #[allow(clippy::vec_box, reason = "slices are boxed to cross channels cheaply")]
+    pub slices: Vec<Box<Slice>>,
+    senders: Vec<oneshot::Sender<Box<Slice>>>,
+}
+
+impl Group {
+    /// Hands the slices back to their connections.
+    pub fn release(self) {
+        for (slice, sender) in self.slices.into_iter().zip(self.senders) {
+            // The receiver is gone only if the server is stopping.
+            let _ = sender.send(slice);
+        }
+    }
+}
+
+struct State {
+    waiting: VecDeque<Waiting>,
+    lanes: Vec<Option<Running>>,
+    max_shared: usize,
+    closed: bool,
+}
+
+pub struct Queue {
+    state: Mutex<State>,
+    wake: Condvar,
+}
+
+impl Queue {
+    /// Of `lanes`, `max_shared` run shared groups and the others run slow units.
+    pub fn new(lanes: usize, max_shared: usize) -> Self {
+        let lanes = std::iter::repeat_with(|| None).take(lanes).collect();
+        let state = State { waiting: VecDeque::new(), lanes, max_shared, closed: false };
+        Self { state: Mutex::new(state), wake: Condvar::new() }
+    }
+
+    pub async fn submit(&self, slice: Box<Slice>, keys: Vec<KeyId>) -> Box<Slice> {
+        let (sender, receiver) = oneshot::channel();
+        let wake = {
+            let mut state = self.state.lock();
+            let has_room = state.has_room(slice.escalation.alone);
+            state.waiting.push_back(Waiting { slice, keys, sender });
+            has_room
+        };
+        if wake {
+            self.wake.notify_one();
+        }
+        receiver.await.unwrap_or_else(|_lane_panicked| {
+            let mut lost = Box::<Slice>::default();
+            lost.hang_up();
+            lost
+        })
+    }
+
+    /// Frees the lane of the caller's last group, and waits for its next. `None` once closed.
+    pub fn next(&self, finished: Option<usize>) -> Option<Group> {
+        let mut state = self.state.lock();
+        if let Some(lane) = finished {
+            state.lanes[lane] = None;
+        }
+        loop {
+            if let Some(group) = state.form_group() {
+                if state
+                    .waiting
+                    .iter()
+                    .any(|waiting| state.has_room(waiting.slice.escalation.alone))
+                {
+                    self.wake.notify_one();
+                }
+                return Some(group);
+            }
+            if state.closed {
+                return None;
+            }
+            self.wake.wait(&mut state);
+        }
+    }
+
+    /// Records keys that a running group has turned out to need. If it is about to wait for them,
+    /// `apart` lets another shared group start meanwhile.
+    pub fn hold(&self, lane: usize, keys: impl Iterator<Item = KeyId>, apart: bool) {
+        if let Some(running) = &mut self.state.lock().lanes[lane] {
+            running.keys.extend(keys);
+            running.apart |= apart;
+        }
+        self.wake.notify_one();
+    }
+
+    pub fn close(&self) {
+        self.state.lock().closed = true;
+        self.wake.notify_all();
+    }
+}
+
+impl State {
+    fn has_room(&self, apart: bool) -> bool {
+        let limit = if apart { self.lanes.len() - self.max_shared } else { self.max_shared };
+        self.lanes.iter().flatten().filter(|running| running.apart == apart).count() < limit
+    }
+
+    fn form_group(&mut self) -> Option<Group> {
+        let lane = self.lanes.iter().position(Option::is_none)?;
+        let room = [self.has_room(false), self.has_room(true)];
+        let (mut group, mut units) = (Group { lane, ..Group::default() }, 0);
+        let (mut keys, mut wanted_earlier) = (Vec::new(), HashSet::default());
+        for _ in 0..self.waiting.len() {
+            let Some(waiting) = self.waiting.pop_front() else { break };
+            let alone = waiting.slice.escalation.alone;
+            let is_taken = |key| {
+                wanted_earlier.contains(key)
+                    || self.lanes.iter().flatten().any(|running| running.keys.contains(key))
+            };
+            let fits =
+                group.slices.is_empty() || (!alone && !group.alone && units < MAX_GROUP_UNITS);
+            if fits && room[usize::from(alone)] && !waiting.keys.iter().any(is_taken) {
+                units += waiting.slice.span;
+                keys.extend(waiting.keys);
+                group.alone = alone;
+                group.slices.push(waiting.slice);
+                group.senders.push(waiting.sender);
+            } else {
+                wanted_earlier.extend(waiting.keys.iter().copied());
+                self.waiting.push_back(waiting);
+            }
+        }
+        if group.slices.is_empty() {
+            return None;
+        }
+        self.lanes[lane] = Some(Running { keys: keys.into_iter().collect(), apart: group.alone });
+        Some(group)
+    }
+}

@@ -1,0 +1,203 @@
+//! A connection's waiting units, its session and its output, which travel to a lane and back.
+//!
+//! A connection has one slice, so its pipeline stays in order. What an attempt does to a slice is
+//! provisional until the slice comes back and is settled.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+use rutile_commands::{Error, Handler, Host, Invocation, Session, Unit};
+use rutile_resp::Reply;
+use rutile_types::{Db, KeyId, Layout, Txn};
+
+/// What an earlier attempt has shown the next unit to need.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Escalation {
+    pub write: bool,
+    /// It is slow, so it gets a lane to itself.
+    pub alone: bool,
+}
+
+pub enum Route {
+    /// On the connection's own task, with no data.
+    Here,
+    Read,
+    Write,
+}
+
+/// What the current attempt has done.
+#[derive(Default)]
+pub struct Progress {
+    pub units: usize,
+    /// What the unit after those needs.
+    pub escalation: Escalation,
+    /// Commands to run after the commit, and where in the output their replies go.
+    pub effects: Vec<(usize, Invocation)>,
+    pub closes: bool,
+}
+
+pub type JobFn = Box<dyn FnMut(&mut Txn) -> rutile_types::Result<()> + Send>;
+
+/// Background work, which takes the place of units.
+pub struct Job {
+    pub run: JobFn,
+    pub failure: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Slice {
+    /// Encoded replies. The connection takes them off between calls to the executor.
+    pub output: Vec<u8>,
+    pub(crate) session: Session,
+    pub(crate) units: VecDeque<Unit>,
+    pub(crate) job: Option<Job>,
+    /// How many units the planned route may run.
+    pub(crate) span: usize,
+    pub(crate) escalation: Escalation,
+    pub(crate) progress: Progress,
+    /// The session and the length of the output before the attempt.
+    start: (Session, usize),
+    closed: bool,
+}
+
+/// The commands in a unit.
+pub fn invocations(unit: &Unit) -> &[Invocation] {
+    match unit {
+        Unit::Call(invocation) => std::slice::from_ref(invocation),
+        Unit::Exec(invocations) => invocations,
+        Unit::Reply(_) | Unit::Abandon(_) | Unit::Close(_) => &[],
+    }
+}
+
+pub fn needs_data(unit: &Unit) -> bool {
+    match unit {
+        Unit::Call(call) => matches!(call.command.handler, Handler::Read(_) | Handler::Write(_)),
+        other => matches!(other, Unit::Exec(_)),
+    }
+}
+
+impl Slice {
+    pub fn new(session: Session) -> Box<Self> {
+        Box::new(Self { session, ..Self::default() })
+    }
+
+    pub fn push(&mut self, unit: Unit) {
+        self.units.push_back(unit);
+    }
+
+    /// The units that have yet to run.
+    pub fn len(&self) -> usize {
+        self.units.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.units.is_empty()
+    }
+
+    /// Whether the connection is to send the output and close.
+    pub fn is_closed(&self) -> bool {
+        self.closed
+    }
+
+    pub(crate) fn is_unescalated(&self) -> bool {
+        self.escalation == Escalation::default()
+    }
+
+    /// Chooses how many units run next, and where.
+    pub(crate) fn plan(&mut self) -> Route {
+        let (mut reads, mut writes, mut walks) = (false, self.escalation.write, false);
+        self.span = 0;
+        for unit in &self.units {
+            let has = |test: fn(&Handler) -> bool| {
+                invocations(unit).iter().any(|call| test(&call.command.handler))
+            };
+            let unit_writes = has(|handler| matches!(handler, Handler::Write(_)));
+            // A read of a whole keyspace would make a writing group conflict with every other.
+            let unit_walks = matches!(unit, Unit::Call(call)
+                if matches!(call.command.handler, Handler::Read(_)) && call.command.keys.is_empty());
+            if self.span > 0 && (walks || unit_walks) && (writes || unit_writes) {
+                break;
+            }
+            (reads, writes, walks) =
+                (reads || needs_data(unit), writes || unit_writes, walks || unit_walks);
+            self.span += 1;
+            // What follows an effect must see it.
+            if self.escalation.alone || has(|handler| matches!(handler, Handler::Effect(_))) {
+                break;
+            }
+        }
+        self.start = (self.session.clone(), self.output.len());
+        match (reads, writes) {
+            (_, true) => Route::Write,
+            (true, false) => Route::Read,
+            (false, false) => Route::Here,
+        }
+    }
+
+    /// The keys that the planned units name or depend on. The database is a guess, as the units
+    /// may select another.
+    pub(crate) fn keys(&self) -> impl Iterator<Item = (Db, &Bytes)> {
+        let units = self.units.range(..self.span);
+        let has_exec = units.clone().any(|unit| matches!(unit, Unit::Exec(_)));
+        let watched = self
+            .session
+            .watches()
+            .take_while(move |_| has_exec)
+            .map(|watch| (watch.db, &watch.name));
+        let named = units.flat_map(invocations).flat_map(Invocation::keys);
+        named.map(|key| (self.session.db, key)).chain(watched)
+    }
+
+    pub(crate) fn key_ids(&self, layout: &Layout) -> Vec<KeyId> {
+        self.keys().map(|(_, key)| layout.key_id(key)).collect()
+    }
+
+    pub(crate) fn added_output(&self) -> usize {
+        self.output.len() - self.start.1
+    }
+
+    /// Forgets the attempt.
+    pub(crate) fn rewind(&mut self) {
+        if std::mem::take(&mut self.progress).units > 0 {
+            self.session.clone_from(&self.start.0);
+        }
+        self.output.truncate(self.start.1);
+    }
+
+    /// The attempt may or may not have been committed, so nothing true can be said of it.
+    pub(crate) fn hang_up(&mut self) {
+        self.rewind();
+        self.progress.closes = true;
+    }
+
+    /// Makes the attempt final, and runs its effects.
+    pub(crate) fn settle(&mut self, host: &dyn Host) {
+        let Progress { units, escalation, effects, mut closes } =
+            std::mem::take(&mut self.progress);
+        self.units.drain(..units);
+        if units > 0 {
+            self.escalation = Escalation::default();
+        }
+        self.escalation.write |= escalation.write;
+        self.escalation.alone |= escalation.alone;
+
+        let first = effects.first().map_or(self.output.len(), |(offset, _)| *offset);
+        let (tail, mut copied) = (self.output.drain(first..).collect::<Vec<u8>>(), 0);
+        for (offset, invocation) in effects {
+            self.output
+                .extend_from_slice(&tail[std::mem::replace(&mut copied, offset - first)..copied]);
+            match invocation.run_without_data(&mut self.session, host) {
+                Ok(reply) => reply.encode(self.session.protocol, &mut self.output),
+                Err(Error::Reply(text)) => {
+                    Reply::Error(text).encode(self.session.protocol, &mut self.output)
+                }
+                Err(Error::HangUp | Error::Txn(_)) => closes = true,
+            }
+        }
+        self.output.extend_from_slice(&tail[copied..]);
+        if closes {
+            self.closed = true;
+            self.units.clear();
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Runs one unit and encodes its reply.
+
+use bytes::Bytes;
+use rutile_commands::{Call, Error, Handler, Host, Invocation, Session, Unit};
+use rutile_resp::Reply;
+use rutile_store::Error::NotCached;
+use rutile_types::Txn;
+
+use crate::slice::Progress;
+
+/// The parts of a slice that a unit changes.
+pub struct Runner<'a> {
+    pub session: &'a mut Session,
+    pub output: &'a mut Vec<u8>,
+    pub progress: &'a mut Progress,
+    pub host: &'a dyn Host,
+}
+
+impl Runner<'_> {
+    /// After an error the session is as it was, and the caller undoes the rest.
+    pub fn run(&mut self, txn: &mut Txn, unit: &Unit) -> rutile_types::Result<()> {
+        match unit {
+            Unit::Call(invocation) => self.call(Some(txn), invocation).map(drop),
+            Unit::Exec(invocations) => {
+                let before = self.session.clone();
+                self.exec(txn, invocations).inspect_err(|_| *self.session = before)
+            }
+            _ => {
+                self.run_without_data(unit);
+                Ok(())
+            }
+        }
+    }
+
+    pub fn run_without_data(&mut self, unit: &Unit) {
+        match unit {
+            Unit::Call(invocation) => {
+                if let Err(error) = self.call(None, invocation) {
+                    self.fail(unit, &error.to_string());
+                }
+            }
+            Unit::Exec(_) => self.fail(unit, "EXEC needs a transaction"),
+            Unit::Reply(reply) => self.send(reply),
+            Unit::Abandon(reply) => {
+                self.session.unwatch();
+                self.send(reply);
+            }
+            Unit::Close(reply) => {
+                reply.iter().for_each(|reply| self.send(reply));
+                self.progress.closes = true;
+            }
+        }
+    }
+
+    /// Answers a unit that has changed nothing with an error.
+    pub fn fail(&mut self, unit: &Unit, message: &str) {
+        if matches!(unit, Unit::Exec(_)) {
+            self.session.unwatch();
+        }
+        self.send(&Reply::Error(format!("ERR {message}").into()));
+    }
+
+    fn send(&mut self, reply: &Reply) {
+        reply.encode(self.session.protocol, self.output);
+    }
+
+    /// Returns the error that the command answered with, if it did.
+    fn call(
+        &mut self,
+        txn: Option<&mut Txn>,
+        invocation: &Invocation,
+    ) -> rutile_types::Result<Option<Bytes>> {
+        let result = match (invocation.command.handler, txn) {
+            (Handler::Effect(_), _) => {
+                self.progress.effects.push((self.output.len(), invocation.clone()));
+                return Ok(None);
+            }
+            (_, Some(txn)) => {
+                invocation.run(&mut Call { txn, session: self.session, host: self.host })
+            }
+            (_, None) => invocation.run_without_data(self.session, self.host),
+        };
+        match result {
+            Ok(reply) => self.send(&reply),
+            Err(Error::Reply(text)) => {
+                self.send(&Reply::Error(text.clone()));
+                return Ok(Some(text));
+            }
+            Err(Error::HangUp) => self.progress.closes = true,
+            Err(Error::Txn(error)) => return Err(error),
+        }
+        Ok(None)
+    }
+
+    fn exec(&mut self, txn: &mut Txn, invocations: &[Invocation]) -> rutile_types::Result<()> {
+        let held = self.session.watches_hold(txn)?;
+        self.session.unwatch();
+        if !held {
+            self.send(&Reply::NullArray);
+            return Ok(());
+        }
+        let start = (self.session.clone(), self.output.len(), self.progress.effects.len());
+        let rolls_back = self.host.rolls_back();
+        Reply::encode_array_header(invocations.len(), self.output);
+        for (index, invocation) in invocations.iter().enumerate() {
+            txn.charge(1)?;
+            match self.call(Some(txn), invocation) {
+                Ok(Some(cause)) if rolls_back => {
+                    txn.roll_back();
+                    txn.keep_expiries()?;
+                    *self.session = start.0;
+                    self.output.truncate(start.1);
+                    self.progress.effects.truncate(start.2);
+                    let text = [
+                        b"EXECABORT Transaction rolled back because a command failed: ",
+                        &cause[..],
+                    ];
+                    self.send(&Reply::Error(text.concat().into()));
+                    return Ok(());
+                }
+                Ok(_) => {}
+                Err(rutile_types::Error::Store(NotCached)) if txn.is_deferring() => {
+                    self.probe(txn, &invocations[index + 1..]);
+                    return Err(NotCached.into());
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs the rest of a transaction that will start over anyway, to learn what else it reads.
+    fn probe(&mut self, txn: &mut Txn, invocations: &[Invocation]) {
+        txn.roll_back();
+        for invocation in invocations {
+            match self.call(Some(txn), invocation) {
+                Ok(_) => txn.mark(),
+                Err(rutile_types::Error::Store(NotCached)) => txn.roll_back(),
+                Err(_) => return,
+            }
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! Replies, and how each version of the protocol spells them.
+
+use bytes::Bytes;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Protocol {
+    #[default]
+    Resp2 = 2,
+    Resp3 = 3,
+}
+
+/// A reply in RESP3's terms. Under RESP2 each kind falls back as it does in Redis.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Reply {
+    Status(Bytes),
+    /// The text starts with the error's code, such as `ERR`.
+    Error(Bytes),
+    Integer(i64),
+    Bulk(Bytes),
+    /// Text meant for people, which `redis-cli` prints unquoted.
+    Verbatim(Bytes),
+    Null,
+    NullArray,
+    Array(Vec<Reply>),
+    Set(Vec<Reply>),
+    Map(Vec<(Reply, Reply)>),
+    /// An array of two-element arrays in RESP3, and one flat array in RESP2.
+    Pairs(Vec<(Reply, Reply)>),
+}
+
+impl Reply {
+    pub const OK: Self = Self::status("OK");
+
+    pub const fn status(text: &'static str) -> Self {
+        Self::Status(Bytes::from_static(text.as_bytes()))
+    }
+
+    pub fn array<T: Into<Self>>(items: impl IntoIterator<Item = T>) -> Self {
+        Self::Array(items.into_iter().map(Into::into).collect())
+    }
+
+    pub fn map<K: Into<Self>, V: Into<Self>>(pairs: impl IntoIterator<Item = (K, V)>) -> Self {
+        Self::Map(pairs.into_iter().map(|(key, value)| (key.into(), value.into())).collect())
+    }
+
+    pub fn encode(&self, protocol: Protocol, out: &mut Vec<u8>) {
+        let resp3 = protocol == Protocol::Resp3;
+        match self {
+            Self::Status(text) => line(b'+', text, out),
+            Self::Error(text) => line(b'-', text, out),
+            Self::Integer(value) => number(b':', *value, out),
+            Self::Verbatim(text) if resp3 => blob(b'=', b"txt:", text, out),
+            Self::Bulk(bytes) | Self::Verbatim(bytes) => blob(b'$', b"", bytes, out),
+            Self::Null | Self::NullArray if resp3 => out.extend_from_slice(b"_\r\n"),
+            Self::Null => out.extend_from_slice(b"$-1\r\n"),
+            Self::NullArray => out.extend_from_slice(b"*-1\r\n"),
+            Self::Array(items) | Self::Set(items) => {
+                let tag = if resp3 && matches!(self, Self::Set(_)) { b'~' } else { b'*' };
+                number(tag, items.len(), out);
+                items.iter().for_each(|item| item.encode(protocol, out));
+            }
+            Self::Map(pairs) | Self::Pairs(pairs) => {
+                let nested = resp3 && matches!(self, Self::Pairs(_));
+                match (resp3, nested) {
+                    (false, _) => number(b'*', pairs.len() * 2, out),
+                    (true, false) => number(b'%', pairs.len(), out),
+                    (true, true) => number(b'*', pairs.len(), out),
+                }
+                for (first, second) in pairs {
+                    if nested {
+                        number(b'*', 2, out);
+                    }
+                    first.encode(protocol, out);
+                    second.encode(protocol, out);
+                }
+            }
+        }
+    }
+
+    /// Opens an array whose `len` elements the caller encodes next.
+    pub fn encode_array_header(len: usize, out: &mut Vec<u8>) {
+        number(b'*', len, out);
+    }
+}
+
+/// Line breaks become spaces, so that a client's text in an error cannot forge a reply.
+fn line(tag: u8, text: &[u8], out: &mut Vec<u8>) {
+    out.push(tag);
+    out.extend(text.iter().map(|&byte| if matches!(byte, b'\r' | b'\n') { b' ' } else { byte }));
+    out.extend_from_slice(b"\r\n");
+}
+
+fn number(tag: u8, value: impl itoa::Integer, out: &mut Vec<u8>) {
+    out.push(tag);
+    out.extend_from_slice(itoa::Buffer::new().format(value).as_bytes());
+    out.extend_from_slice(b"\r\n");
+}
+
+fn blob(tag: u8, prefix: &[u8], bytes: &[u8], out: &mut Vec<u8>) {
+    number(tag, prefix.len() + bytes.len(), out);
+    out.reserve(prefix.len() + bytes.len() + 2);
+    out.extend_from_slice(prefix);
+    out.extend_from_slice(bytes);
+    out.extend_from_slice(b"\r\n");
+}
+
+impl From<Bytes> for Reply {
+    fn from(bytes: Bytes) -> Self {
+        Self::Bulk(bytes)
+    }
+}
+
+impl From<&'static str> for Reply {
+    fn from(text: &'static str) -> Self {
+        Self::Bulk(text.into())
+    }
+}
+
+impl From<String> for Reply {
+    fn from(text: String) -> Self {
+        Self::Bulk(text.into())
+    }
+}
+
+impl From<i64> for Reply {
+    fn from(value: i64) -> Self {
+        Self::Integer(value)
+    }
+}
+
+impl From<u64> for Reply {
+    fn from(value: u64) -> Self {
+        Self::Integer(value.try_into().unwrap_or(i64::MAX))
+    }
+}
+
+impl From<usize> for Reply {
+    fn from(value: usize) -> Self {
+        (value as u64).into()
+    }
+}
+
+/// Commands answer yes and no with 1 and 0 in both protocols.
+impl From<bool> for Reply {
+    fn from(value: bool) -> Self {
+        Self::Integer(value.into())
+    }
+}
+
+impl<T: Into<Reply>> From<Option<T>> for Reply {
+    fn from(value: Option<T>) -> Self {
+        value.map_or(Self::Null, Into::into)
+    }
+}

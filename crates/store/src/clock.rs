@@ -1,0 +1,40 @@
+//! The source of time, which tests move by hand.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+/// Unix time in milliseconds. Clones share one clock.
+#[derive(Clone, Debug)]
+pub struct Clock {
+    follows_system: bool,
+    offset_ms: Arc<AtomicU64>,
+}
+
+impl Clock {
+    pub fn system() -> Self {
+        Self { follows_system: true, offset_ms: Arc::default() }
+    }
+
+    /// A clock that stands at `unix_ms` until it is advanced.
+    pub fn manual(unix_ms: u64) -> Self {
+        Self { follows_system: false, offset_ms: Arc::new(unix_ms.into()) }
+    }
+
+    pub fn advance(&self, by: Duration) {
+        self.offset_ms.fetch_add(by.as_millis() as u64, Ordering::SeqCst);
+    }
+
+    pub fn now_ms(&self) -> u64 {
+        self.now().as_millis() as u64
+    }
+
+    /// Time since the Unix epoch.
+    pub fn now(&self) -> Duration {
+        let offset = Duration::from_millis(self.offset_ms.load(Ordering::SeqCst));
+        match self.follows_system {
+            true => SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default() + offset,
+            false => offset,
+        }
+    }
+}

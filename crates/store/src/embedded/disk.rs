@@ -1,0 +1,223 @@
+//! The data folder: fjall's files, and a count of commits kept beside them.
+//!
+//! Damage in the middle of fjall's journal makes it drop the later batches without an error. So
+//! every batch carries a count of commits, which is copied to a file of its own after each sync,
+//! and a store that comes up behind that copy is refused.
+
+use std::fs::{self, File};
+use std::io::{Read, Seek, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::{Buf, Bytes};
+use fjall::{CompressionType, Database, Keyspace, KeyspaceCreateOptions, PersistMode, Readable};
+
+use super::Options;
+use super::ledger::Accepted;
+use crate::{Error, Key, Record};
+
+const STORE_FOLDER: &str = "store";
+const COMMITS_FILE: &str = "commits";
+const TALLY_KEY: &[u8] = b"\0tally";
+const PADDING_KEY: &[u8] = b"\0padding";
+/// With one worker, fjall can deadlock on its own queue.
+const MIN_WORKERS: usize = 2;
+const MAX_WORKERS: usize = 4;
+
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error("the folder is in use by another server")]
+    InUse,
+    #[error(
+        "the store holds {found} commits, but {expected} were synced: its journal is damaged or \
+         files are missing. Restore a backup, or delete the file `{COMMITS_FILE}` to accept the loss"
+    )]
+    LostCommits { found: u64, expected: u64 },
+    #[error(
+        "the file `{COMMITS_FILE}` is damaged. Delete it to start without checking for lost commits"
+    )]
+    DamagedCount,
+    #[error("a journal (`{STORE_FOLDER}/*.jnl`) is damaged: {0:?}")]
+    DamagedJournal(fjall::JournalRecoveryError),
+    #[error("the files in `{STORE_FOLDER}` cannot be read: {0}")]
+    Unreadable(fjall::Error),
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+}
+
+impl From<fjall::Error> for OpenError {
+    fn from(error: fjall::Error) -> Self {
+        match error {
+            fjall::Error::Locked => Self::InUse,
+            fjall::Error::Io(error) => Self::Io(error),
+            fjall::Error::JournalRecovery(error) => Self::DamagedJournal(error),
+            other => Self::Unreadable(other),
+        }
+    }
+}
+
+/// The store's own record, written with every batch.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Tally {
+    pub commits: u64,
+    /// Deleted data that compaction may not have removed yet.
+    pub freed_bytes: u64,
+}
+
+pub struct Disk {
+    records: Keyspace,
+    database: Database,
+    commits_file: File,
+    dir: PathBuf,
+}
+
+impl Disk {
+    pub fn open(options: &Options) -> Result<(Self, Tally), OpenError> {
+        let dir = options.dir.clone();
+        fs::create_dir_all(&dir)?;
+        let mut open = File::options();
+        let mut commits_file =
+            open.read(true).write(true).create(true).open(dir.join(COMMITS_FILE))?;
+        commits_file.try_lock().map_err(|error| match error {
+            fs::TryLockError::WouldBlock => OpenError::InUse,
+            fs::TryLockError::Error(error) => error.into(),
+        })?;
+        let expected = read_commit_count(&mut commits_file)?;
+
+        let cores = std::thread::available_parallelism()?.get();
+        let database = Database::builder(dir.join(STORE_FOLDER))
+            .cache_size(options.cache_bytes / 2)
+            .worker_threads(cores.clamp(MIN_WORKERS, MAX_WORKERS))
+            // Recovery checks a compressed entry by compressing it again, which ties a journal to
+            // one version of the compressor.
+            .journal_compression(CompressionType::None)
+            .open()?;
+        let records = database.keyspace("records", || {
+            KeyspaceCreateOptions::default().max_memtable_size(options.memtable_bytes)
+        })?;
+        // The names of a new folder's files must be as durable as their contents.
+        sync_folder(&dir)?;
+        dir.canonicalize()?.parent().map(sync_folder).transpose().ok();
+
+        let tally = records.get(TALLY_KEY)?.and_then(|value| read_pair(&value));
+        let tally = tally.map(|(commits, freed_bytes)| Tally { commits, freed_bytes });
+        let tally = tally.unwrap_or_default();
+        if tally.commits < expected {
+            return Err(OpenError::LostCommits { found: tally.commits, expected });
+        }
+        // What a killed process wrote without syncing is about to be served.
+        database.persist(PersistMode::SyncAll)?;
+        Ok((Self { records, database, commits_file, dir }, tally))
+    }
+
+    /// Consistent only when no batch of records is being written.
+    pub fn snapshot(&self) -> fjall::Snapshot {
+        self.database.snapshot()
+    }
+
+    pub fn get(&self, snapshot: &fjall::Snapshot, key: &[u8]) -> crate::Result<Option<Bytes>> {
+        let value = snapshot.get(&self.records, key).map_err(read_failed)?;
+        // Copied, since a slice would pin its whole block.
+        Ok(value.map(|value| Bytes::copy_from_slice(&value)))
+    }
+
+    pub fn range(
+        &self,
+        snapshot: &fjall::Snapshot,
+        start: &[u8],
+        end: &[u8],
+    ) -> impl Iterator<Item = crate::Result<Record>> + use<> {
+        let records = (start < end).then(|| snapshot.range(&self.records, start..end));
+        records.into_iter().flatten().map(|guard| {
+            let (key, value) = guard.into_inner().map_err(read_failed)?;
+            Ok((Key::from_slice(&key), Bytes::copy_from_slice(&value)))
+        })
+    }
+
+    /// Writes `batches` as one journal entry, in which the last write to a key wins.
+    pub fn write(&self, batches: &[Arc<Accepted>], tally: Tally, sync: bool) -> fjall::Result<()> {
+        let mode = if sync { PersistMode::SyncData } else { PersistMode::Buffer };
+        let mut batch = self.database.batch().durability(Some(mode));
+        batch.insert(&self.records, TALLY_KEY, pair(tally.commits, tally.freed_bytes));
+        for (key, value) in batches.iter().flat_map(|accepted| &accepted.writes) {
+            match value {
+                Some(value) => batch.insert(&self.records, &key[..], &value[..]),
+                None => batch.remove(&self.records, &key[..]),
+            }
+        }
+        batch.commit()?;
+        if sync {
+            // The copy needs no sync of its own: it may lag, but can never be ahead.
+            let mut file = &self.commits_file;
+            file.rewind()?;
+            file.write_all(&pair(tally.commits, !tally.commits))?;
+        }
+        Ok(())
+    }
+
+    /// Lengthens the journal by `bytes` and stores nothing.
+    pub fn pad_journal(&self, bytes: usize) -> fjall::Result<()> {
+        let mut batch = self.database.batch();
+        batch.insert(&self.records, PADDING_KEY, vec![0; bytes]);
+        batch.remove(&self.records, PADDING_KEY);
+        batch.commit()
+    }
+
+    /// Starts a memtable flush, which is also when fjall deletes the files that it no longer needs.
+    pub fn start_flush(&self) -> fjall::Result<()> {
+        self.pad_journal(0)?;
+        self.records.rotate_memtable().map(drop)
+    }
+
+    pub fn is_flushing(&self) -> bool {
+        self.records.sealed_memtable_count() > 0
+    }
+
+    pub fn compact(&self) -> fjall::Result<()> {
+        self.records.major_compact()
+    }
+
+    pub fn table_bytes(&self) -> u64 {
+        self.records.disk_space()
+    }
+
+    /// The journal files' names, which change when fjall moves on to a new one.
+    pub fn journals(&self) -> std::io::Result<Vec<PathBuf>> {
+        let paths = fs::read_dir(self.dir.join(STORE_FOLDER))?.map(|entry| Ok(entry?.path()));
+        let mut paths = paths.collect::<std::io::Result<Vec<_>>>()?;
+        paths.retain(|path| path.extension().is_some_and(|extension| extension == "jnl"));
+        Ok(paths)
+    }
+
+    pub fn has_less_room_than(&self, bytes: u64) -> bool {
+        fs4::available_space(&self.dir).is_ok_and(|room| room < bytes)
+    }
+}
+
+fn read_failed(error: fjall::Error) -> Error {
+    tracing::error!("a read from the store failed: {error}");
+    Error::Failed(format!("the store cannot be read: {error}"))
+}
+
+fn sync_folder(path: &Path) -> std::io::Result<()> {
+    File::open(path)?.sync_all()
+}
+
+fn read_commit_count(file: &mut File) -> Result<u64, OpenError> {
+    let mut bytes = Vec::new();
+    file.take(17).read_to_end(&mut bytes)?;
+    match read_pair(&bytes) {
+        Some((count, check)) if count == !check => Ok(count),
+        // Never written, or lengthened just before a power cut.
+        _ if bytes.iter().all(|byte| *byte == 0) => Ok(0),
+        _ => Err(OpenError::DamagedCount),
+    }
+}
+
+fn pair(first: u64, second: u64) -> [u8; 16] {
+    (u128::from(first) << 64 | u128::from(second)).to_be_bytes()
+}
+
+fn read_pair(mut bytes: &[u8]) -> Option<(u64, u64)> {
+    (bytes.len() == 16).then(|| (bytes.get_u64(), bytes.get_u64()))
+}

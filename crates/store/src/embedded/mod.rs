@@ -1,0 +1,179 @@
+//! The embedded store, on fjall.
+//!
+//! A commit has two stages. It is *accepted* in memory, where it is checked for conflicts and
+//! numbered; from then on new transactions see it. One committer thread then writes what has been
+//! accepted, syncs it, and *publishes* the fjall snapshot that all readers use. So the next
+//! transaction runs while the last one is being synced, and readers never see unsynced data, nor
+//! the half-applied batches that a fjall snapshot taken at any other moment can show.
+
+mod cache;
+mod committer;
+mod disk;
+mod keeper;
+mod ledger;
+#[cfg(test)]
+mod tests;
+mod view;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::thread::{Builder, JoinHandle};
+
+use parking_lot::{Condvar, Mutex};
+
+use self::cache::Cache;
+use self::disk::Disk;
+pub use self::disk::OpenError;
+use self::ledger::Ledger;
+use self::view::{View, Writer};
+use crate::{Clock, Key, Result, Snapshot, Store, Transaction};
+
+/// When commits are synced to disk. All three survive the death of the process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fsync {
+    /// Before they count as durable.
+    Always,
+    /// About once a second.
+    EverySecond,
+    /// When the operating system or a memtable flush does it.
+    No,
+}
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub dir: PathBuf,
+    pub fsync: Fsync,
+    /// Shared evenly between the record cache and fjall's block cache.
+    pub cache_bytes: u64,
+    /// Fixed when the folder is created.
+    pub memtable_bytes: u64,
+    /// The store counts as full while the disk has less room than this.
+    pub min_free_bytes: u64,
+}
+
+impl Options {
+    pub fn new(dir: impl Into<PathBuf>) -> Self {
+        Self {
+            dir: dir.into(),
+            fsync: Fsync::Always,
+            cache_bytes: 256 << 20,
+            memtable_bytes: 16 << 20,
+            min_free_bytes: 256 << 20,
+        }
+    }
+}
+
+/// Dropping the store syncs and closes it.
+pub struct Embedded {
+    shared: Arc<Shared>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+struct Shared {
+    disk: Disk,
+    cache: Cache,
+    clock: Clock,
+    /// The latest time handed out, so that a system clock set back cannot revive expired keys.
+    latest_ms: AtomicU64,
+    ledger: Mutex<Ledger>,
+    /// Wakes the committer.
+    accepted: Condvar,
+    /// Wakes writers: the committer took their batches, or held records were let go.
+    progress: Condvar,
+    /// Wakes the keeper's threads, to stop.
+    closing: Condvar,
+    full: AtomicBool,
+}
+
+impl Shared {
+    fn now_ms(&self) -> u64 {
+        let now = self.clock.now_ms();
+        self.latest_ms.fetch_max(now, Ordering::SeqCst).max(now)
+    }
+}
+
+impl Embedded {
+    pub fn open(options: &Options, clock: Clock) -> std::result::Result<Self, OpenError> {
+        let (disk, tally) = Disk::open(options)?;
+        let shared = Arc::new(Shared {
+            ledger: Mutex::new(Ledger::new(disk.snapshot(), tally, options.fsync)),
+            full: disk.has_less_room_than(options.min_free_bytes).into(),
+            disk,
+            cache: Cache::new(options.cache_bytes / 2),
+            clock,
+            latest_ms: AtomicU64::new(0),
+            accepted: Condvar::new(),
+            progress: Condvar::new(),
+            closing: Condvar::new(),
+        });
+        let mut store = Self { shared, threads: Vec::new() };
+        let floor = options.min_free_bytes;
+        store.spawn("committer", committer::run)?;
+        store.spawn("watchdog", move |shared| keeper::watch(shared, floor))?;
+        store.spawn("reclaimer", keeper::reclaim)?;
+        Ok(store)
+    }
+
+    pub fn set_fsync(&self, fsync: Fsync) {
+        self.shared.ledger.lock().fsync = fsync;
+    }
+
+    fn spawn(
+        &mut self,
+        name: &str,
+        run: impl FnOnce(&Shared) + Send + 'static,
+    ) -> std::io::Result<()> {
+        let shared = Arc::clone(&self.shared);
+        self.threads.push(Builder::new().name(name.into()).spawn(move || run(&shared))?);
+        Ok(())
+    }
+}
+
+impl Store for Embedded {
+    fn snapshot(&self) -> Result<Box<dyn Snapshot + '_>> {
+        Ok(Box::new(View::published(&self.shared, true)))
+    }
+
+    fn cached_snapshot(&self) -> Option<Box<dyn Snapshot + '_>> {
+        Some(Box::new(View::published(&self.shared, false)))
+    }
+
+    fn begin(&self, hold: &[Key]) -> Result<Box<dyn Transaction + '_>> {
+        Ok(Box::new(Writer::begin(&self.shared, hold)))
+    }
+
+    fn when_durable(&self, then: Box<dyn FnOnce() + Send>) {
+        let ready = self.shared.ledger.lock().defer(then);
+        if let Some(then) = ready {
+            then();
+        }
+    }
+
+    fn is_remote(&self) -> bool {
+        false
+    }
+
+    fn is_full(&self) -> bool {
+        self.shared.full.load(Ordering::Relaxed)
+    }
+}
+
+impl Drop for Embedded {
+    fn drop(&mut self) {
+        self.shared.ledger.lock().closed = true;
+        self.shared.accepted.notify_all();
+        self.shared.closing.notify_all();
+        for thread in self.threads.drain(..) {
+            // A panic has been logged where it happened.
+            let _ = thread.join();
+        }
+    }
+}
+
+/// After a failed write or sync, what is on disk is unknown and fjall may hang. Stopping closes
+/// every connection, so no client is told an outcome, and the next start recovers from the journal.
+fn stop_process(cause: impl std::fmt::Display) -> ! {
+    tracing::error!("stopping, as the store can no longer be trusted: {cause}");
+    std::process::exit(1)
+}

@@ -1,0 +1,99 @@
+use std::fs;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use rand::{RngCore, SeedableRng};
+
+use super::*;
+use crate::Batch;
+
+fn open(dir: &Path) -> std::result::Result<Embedded, OpenError> {
+    Embedded::open(&Options::new(dir), Clock::system())
+}
+
+fn commit(store: &Embedded, n: u32, value: Option<Bytes>, freed_bytes: u64) {
+    let writes = vec![(Key::from_slice(format!("k{n}").as_bytes()), value)];
+    store.begin(&[]).unwrap().commit(Batch { writes, guards: vec![], freed_bytes }).unwrap();
+}
+
+#[test]
+fn keeps_the_contract() {
+    for (name, check) in crate::conformance::CHECKS {
+        // Tiny sizes put flushes, compactions and evictions in the middle of commits.
+        for (memtable_bytes, cache_bytes) in [(16 << 20, 64 << 20), (32 << 10, 64 << 10)] {
+            println!("{name}, with a memtable of {memtable_bytes} bytes");
+            let dir = tempfile::tempdir().unwrap();
+            let options = Options { memtable_bytes, cache_bytes, ..Options::new(dir.path()) };
+            check(&Embedded::open(&options, Clock::system()).unwrap());
+        }
+    }
+}
+
+#[test]
+fn a_folder_serves_one_store_at_a_time() {
+    let dir = tempfile::tempdir().unwrap();
+    let first = open(dir.path()).unwrap();
+    assert!(matches!(open(dir.path()), Err(OpenError::InUse)));
+    commit(&first, 1, Some("v".into()), 0);
+    drop(first);
+    assert_eq!(open(dir.path()).unwrap().snapshot().unwrap().get(b"k1").unwrap().unwrap(), "v");
+}
+
+#[test]
+fn a_journal_that_lost_its_tail_is_refused() {
+    let dir = tempfile::tempdir().unwrap();
+    let store = open(dir.path()).unwrap();
+    (0..20).for_each(|n| commit(&store, n, Some(vec![7; 1000].into()), 0));
+    let journal = store.shared.disk.journals().unwrap().remove(0);
+    drop(store);
+    fs::File::options().write(true).open(journal).unwrap().set_len(10_000).unwrap();
+    // Refusing must not make the loss look accepted the next time.
+    for _ in 0..2 {
+        assert!(matches!(open(dir.path()), Err(OpenError::LostCommits { expected: 20, .. })));
+    }
+    fs::write(dir.path().join("commits"), "nonsense").unwrap();
+    assert!(matches!(open(dir.path()), Err(OpenError::DamagedCount)));
+    fs::remove_file(dir.path().join("commits")).unwrap();
+    assert!(open(dir.path()).unwrap().snapshot().unwrap().get(b"k0").unwrap().is_some());
+}
+
+#[test]
+fn a_cached_snapshot_answers_only_what_it_knows() {
+    let dir = tempfile::tempdir().unwrap();
+    let store = open(dir.path()).unwrap();
+    let old = store.cached_snapshot().unwrap();
+    assert!(matches!(old.get(b"k1"), Err(crate::Error::NotCached)));
+    assert_eq!(store.snapshot().unwrap().get(b"k1").unwrap(), None);
+    assert_eq!(old.get(b"k1").unwrap(), None);
+    commit(&store, 1, Some("v".into()), 0);
+    assert!(matches!(old.get(b"k1"), Err(crate::Error::NotCached)));
+}
+
+#[cfg(unix)]
+#[test]
+fn an_idle_store_gives_deleted_space_back() {
+    fn used_bytes(path: &Path) -> u64 {
+        match fs::read_dir(path) {
+            Ok(entries) => entries.flatten().map(|entry| used_bytes(&entry.path())).sum(),
+            Err(_) => {
+                fs::metadata(path).map_or(0, |m| std::os::unix::fs::MetadataExt::blocks(&m) * 512)
+            }
+        }
+    }
+    let dir = tempfile::tempdir().unwrap();
+    let options = Options { memtable_bytes: 4 << 20, ..Options::new(dir.path()) };
+    let store = Embedded::open(&options, Clock::system()).unwrap();
+    let mut value = vec![0; 200_000];
+    rand::rngs::SmallRng::seed_from_u64(1).fill_bytes(&mut value);
+    (0..100).for_each(|n| commit(&store, n, Some(value.clone().into()), 0));
+    assert!(used_bytes(dir.path()) > 19_000_000);
+    (1..100).for_each(|n| commit(&store, n, None, 200_000));
+    let deadline = Instant::now() + Duration::from_secs(120);
+    while used_bytes(dir.path()) > 2_000_000 {
+        assert!(Instant::now() < deadline, "{} bytes are still used", used_bytes(dir.path()));
+        std::thread::sleep(Duration::from_millis(100));
+    }
+    drop(store);
+    assert_eq!(open(dir.path()).unwrap().snapshot().unwrap().get(b"k0").unwrap().unwrap(), value);
+}

@@ -1,0 +1,21 @@
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// After any error but `WrongType` the transaction may hold half an operation, and must be rolled
+/// back to its last mark.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the key holds another type")]
+    WrongType,
+    /// A read-only transaction met something to write, such as an expired key.
+    #[error("the transaction is read-only")]
+    NeedsWrite,
+    /// The work has outgrown its budget, and should run where it holds nobody up.
+    #[error("the work budget is spent")]
+    OverBudget,
+    #[error("the transaction writes more than {} bytes", crate::MAX_TRANSACTION_BYTES)]
+    TooLarge,
+    #[error("stored data is damaged: {0}")]
+    Corrupt(&'static str),
+    #[error(transparent)]
+    Store(#[from] rutile_store::Error),
+}

@@ -1,0 +1,89 @@
+//! Operations on whole databases.
+//!
+//! Walks skip expired keys without deleting them: a walk that wrote would conflict with every
+//! other writer.
+
+use bytes::Bytes;
+use rutile_store::Record;
+
+use crate::blob::Blob;
+use crate::meta::{Kind, Meta};
+use crate::{Counts, Db, Error, Result, Txn, layout, positions};
+
+/// The databases that hold keys, in order. This reads the slots and scans nothing.
+pub fn counts(txn: &mut Txn) -> Result<Vec<(Db, Counts)>> {
+    let census = txn.census()?;
+    let in_use =
+        census.iter().filter_map(|(keyspace, n)| Some((txn.catalog().db_of(keyspace)?, n)));
+    let mut counts: Vec<_> = in_use.collect();
+    counts.sort_unstable_by_key(|(db, _)| *db);
+    Ok(counts)
+}
+
+/// Empties one database, or all of them, by pointing it at a new keyspace.
+pub fn flush(txn: &mut Txn, only: Option<Db>) -> Result<()> {
+    for (db, _) in counts(txn)?.into_iter().filter(|(db, _)| only.is_none_or(|only| only == *db)) {
+        let catalog = txn.edit_catalog()?;
+        let (old, new) = (catalog.binding(db).keyspace, catalog.new_keyspace());
+        catalog.bind(db, new);
+        txn.discard(&layout::metas(old))?;
+        txn.discard(&layout::hints(old))?;
+    }
+    Ok(())
+}
+
+pub fn swap(txn: &mut Txn, first: Db, second: Db) -> Result<()> {
+    if first != second {
+        let catalog = txn.edit_catalog()?;
+        let keyspaces = [second, first].map(|db| catalog.binding(db).keyspace);
+        catalog.bind(first, keyspaces[0]);
+        catalog.bind(second, keyspaces[1]);
+    }
+    Ok(())
+}
+
+/// The live keys among about `count` records from `cursor` on, and the next cursor.
+pub fn scan(txn: &mut Txn, db: Db, cursor: u64, count: usize) -> Result<(Vec<(Bytes, Kind)>, u64)> {
+    txn.guard_everything();
+    let prefix = layout::metas(txn.catalog().binding(db).keyspace);
+    let (records, next) = positions::page(txn, &prefix, cursor, count)?;
+    let mut keys = Vec::with_capacity(records.len());
+    for record in records {
+        if let Some(key) = Live::of(record, txn.now_ms())? {
+            keys.push((key.name(txn)?, key.kind));
+        }
+    }
+    Ok((keys, next))
+}
+
+pub fn random_key(txn: &mut Txn, db: Db) -> Result<Option<Bytes>> {
+    txn.guard_everything();
+    let (prefix, now) = (layout::metas(txn.catalog().binding(db).keyspace), txn.now_ms());
+    positions::pick(txn, &prefix, |record| Live::of(record, now))?
+        .map(|key| key.name(txn))
+        .transpose()
+}
+
+/// A key met on a walk.
+struct Live {
+    record: rutile_store::Key,
+    long_name: Option<Blob>,
+    kind: Kind,
+}
+
+impl Live {
+    fn of((record, value): Record, now_ms: u64) -> Result<Option<Self>> {
+        let meta = Meta::decode(&value)?;
+        let value = meta.value.filter(|value| value.expires_at.is_none_or(|at| at >= now_ms));
+        let long_name = meta.long_name.map(Blob::of_object);
+        Ok(value.map(|value| Self { record, long_name, kind: value.kind }))
+    }
+
+    fn name(&self, txn: &mut Txn) -> Result<Bytes> {
+        match (layout::plain_name(layout::split_meta(&self.record)?.1)?, self.long_name) {
+            (Some(name), _) => Ok(Bytes::copy_from_slice(name)),
+            (None, Some(blob)) => blob.read_all(txn),
+            (None, None) => Err(Error::Corrupt("a key's long name is missing")),
+        }
+    }
+}

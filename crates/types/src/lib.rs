@@ -1,0 +1,43 @@
+//! Redis's data types over a transaction of records. This is the only crate that knows the
+//! layout, which `docs/format.md` gives byte by byte.
+//!
+//! Two rules turn the store's snapshot isolation into serializability:
+//!
+//! - Every change to a key rewrites its meta record, and a transaction that writes guards the meta
+//!   record of every key that it looked up. A key's other records need no guards of their own.
+//! - Every transaction that writes rewrites its slot record. One that reads a whole keyspace guards
+//!   all slots, and one that changes the catalog rewrites them all.
+
+mod blob;
+mod catalog;
+mod codec;
+mod entry;
+mod error;
+mod format;
+mod hash;
+pub mod keyspace;
+mod layout;
+mod meta;
+mod positions;
+mod records;
+mod sample;
+mod string;
+pub mod sweep;
+mod table;
+#[cfg(test)]
+mod tests;
+mod txn;
+mod watch;
+
+pub use catalog::{Counts, Db, MAX_DATABASES};
+pub use entry::Entry;
+pub use error::{Error, Result};
+pub use format::{FORMAT_VERSION, FormatError};
+pub use hash::{FieldExpiry, Hash};
+pub use layout::{KeyId, Layout};
+pub use meta::{Encoding, Kind};
+pub use records::MAX_TRANSACTION_BYTES;
+pub use sample::Picks;
+pub use string::Str;
+pub use txn::{Directory, Txn};
+pub use watch::Watch;

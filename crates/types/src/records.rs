@@ -1,0 +1,308 @@
+//! A write buffer over a snapshot, with an undo log and an account of the work done.
+//!
+//! However often a record changes, it is committed once. On a remote store reads are remembered,
+//! and can be *deferred*: a read that would cost a round trip fails instead and is noted, so that
+//! the reads of many commands can be fetched together before they run again.
+
+use std::collections::BTreeSet;
+use std::ops::Bound;
+
+use bytes::Bytes;
+use foldhash::HashMap;
+use rutile_store::{Batch, Key, Record, Snapshot};
+
+use crate::{Error, Result, layout};
+
+/// The most that one transaction writes. It leaves room for the longest key with the longest value.
+pub const MAX_TRANSACTION_BYTES: usize = 2 << 30;
+/// Remembered reads are dropped when they outgrow this.
+const MAX_REMEMBERED_BYTES: usize = 64 << 20;
+/// The most records asked of the store in one scan.
+const MAX_SCAN_RECORDS: usize = 1024;
+/// What a buffered record costs beyond its bytes.
+const RECORD_OVERHEAD_BYTES: usize = 100;
+/// A unit of work is one record touched, or this many bytes moved: about a microsecond.
+const BYTES_PER_WORK: usize = 1024;
+
+/// What waiting for a remote store counts as.
+const ROUND_TRIP_WORK: u64 = 250;
+
+type Value = Option<Bytes>;
+
+fn size(key: &[u8], value: &Value) -> usize {
+    RECORD_OVERHEAD_BYTES + key.len() + value.as_ref().map_or(0, Bytes::len)
+}
+
+struct Write {
+    value: Value,
+    /// The mark under which the record was last written.
+    mark: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    written_bytes: usize,
+    freed_bytes: u64,
+}
+
+/// Reads from a remote store.
+#[derive(Default)]
+struct Memory {
+    values: HashMap<Key, Value>,
+    scans: HashMap<(Key, Key, usize), Vec<Record>>,
+    bytes: usize,
+}
+
+impl Memory {
+    fn make_room(&mut self, bytes: usize) {
+        if self.bytes > MAX_REMEMBERED_BYTES {
+            *self = Self::default();
+        }
+        self.bytes += bytes;
+    }
+
+    fn remember(&mut self, key: Key, value: Value) {
+        self.make_room(size(&key, &value));
+        self.values.insert(key, value);
+    }
+}
+
+pub struct Records<'a> {
+    snapshot: &'a dyn Snapshot,
+    writable: bool,
+    writes: HashMap<Key, Write>,
+    /// The written keys in order, kept from the first scan on.
+    order: Option<BTreeSet<Key>>,
+    /// How many marks have been set.
+    mark: u64,
+    /// For each record written since the mark, its entry in `writes` before that.
+    undo: Vec<(Key, Option<Write>)>,
+    guards: Vec<Key>,
+    tally: Tally,
+    marked_tally: Tally,
+    memory: Option<Memory>,
+    deferred: Option<Vec<Key>>,
+    work: u64,
+    work_limit: u64,
+}
+
+impl<'a> Records<'a> {
+    pub fn new(snapshot: &'a dyn Snapshot, writable: bool, remote: bool) -> Self {
+        Self {
+            snapshot,
+            writable,
+            writes: HashMap::default(),
+            order: None,
+            undo: Vec::new(),
+            guards: Vec::new(),
+            mark: 0,
+            tally: Tally::default(),
+            marked_tally: Tally::default(),
+            memory: remote.then(Memory::default),
+            deferred: None,
+            work: 0,
+            work_limit: u64::MAX,
+        }
+    }
+
+    pub fn get(&mut self, key: &[u8]) -> Result<Value> {
+        let value = match (self.known(key), &mut self.deferred) {
+            (Some(value), _) => value,
+            (None, Some(deferred)) => {
+                deferred.push(Key::from_slice(key));
+                return Err(rutile_store::Error::NotCached.into());
+            }
+            (None, None) => {
+                let value = self.snapshot.get(key)?;
+                if let Some(memory) = &mut self.memory {
+                    memory.remember(Key::from_slice(key), value.clone());
+                    self.work += ROUND_TRIP_WORK;
+                }
+                value
+            }
+        };
+        self.charge_record(&value)?;
+        Ok(value)
+    }
+
+    /// Fetches records that are about to be read, in one round trip. Free on a local store.
+    pub fn prefetch(&mut self, keys: impl IntoIterator<Item = Key>) -> Result<()> {
+        if self.memory.is_none() {
+            return Ok(());
+        }
+        let mut keys: Vec<Key> = keys.into_iter().filter(|key| self.known(key).is_none()).collect();
+        if keys.is_empty() {
+            return Ok(());
+        }
+        if let Some(deferred) = &mut self.deferred {
+            deferred.append(&mut keys);
+            return Err(rutile_store::Error::NotCached.into());
+        }
+        keys.sort_unstable();
+        keys.dedup();
+        let values = self.snapshot.get_many(&keys)?;
+        let memory = self.memory.get_or_insert_default();
+        memory.make_room(keys.iter().zip(&values).map(|(key, value)| size(key, value)).sum());
+        memory.values.extend(keys.into_iter().zip(values));
+        self.charge(ROUND_TRIP_WORK)
+    }
+
+    /// Turns deferring on or off, and returns the reads deferred so far.
+    pub fn set_deferring(&mut self, on: bool) -> Vec<Key> {
+        let next = (on && self.memory.is_some()).then(Vec::new);
+        std::mem::replace(&mut self.deferred, next).unwrap_or_default()
+    }
+
+    pub fn is_deferring(&self) -> bool {
+        self.deferred.is_some()
+    }
+
+    fn known(&self, key: &[u8]) -> Option<Value> {
+        let written = self.writes.get(key).map(|write| &write.value);
+        written.or_else(|| self.memory.as_ref()?.values.get(key)).cloned()
+    }
+
+    /// The first `limit` records from `start` up to, and not including, `end`.
+    pub fn scan(&mut self, start: &[u8], end: &[u8], limit: usize) -> Result<Vec<Record>> {
+        let (mut found, mut start) = (Vec::new(), Key::from_slice(start));
+        let mut page_len = limit.min(MAX_SCAN_RECORDS);
+        while found.len() < limit && start[..] < *end {
+            let page = self.scan_snapshot(&start, end, page_len)?;
+            self.charge(page.len() as u64)?;
+            let stop = match page.last() {
+                Some((last, _)) if page.len() == page_len => layout::after(last),
+                _ => Key::from_slice(end),
+            };
+            let order = self.order.get_or_insert_with(|| self.writes.keys().cloned().collect());
+            let range = (Bound::Included(&start[..]), Bound::Excluded(&stop[..]));
+            let newer = order
+                .range::<[u8], _>(range)
+                .filter_map(|key| Some((key, &self.writes.get(key)?.value)));
+            let merged = rutile_store::overlay(page.into_iter().map(Ok), newer);
+            let merged: Vec<Record> = merged.take(limit - found.len()).collect::<Result<_>>()?;
+            self.charge_bytes(merged.iter().map(|(_, value)| value.len()).sum())?;
+            found.extend(merged);
+            // A short result means that this transaction has deleted part of the page.
+            (start, page_len) = (stop, (page_len * 2).min(MAX_SCAN_RECORDS));
+        }
+        Ok(found)
+    }
+
+    fn scan_snapshot(&mut self, start: &[u8], end: &[u8], limit: usize) -> Result<Vec<Record>> {
+        let Some(memory) = &mut self.memory else {
+            return Ok(self.snapshot.scan(start, end, limit)?);
+        };
+        let query = (Key::from_slice(start), Key::from_slice(end), limit);
+        if let Some(page) = memory.scans.get(&query) {
+            return Ok(page.clone());
+        }
+        let page = self.snapshot.scan(start, end, limit)?;
+        memory.make_room(page.iter().map(|(key, value)| size(key, &None) + value.len()).sum());
+        memory.scans.insert(query, page.clone());
+        self.work += ROUND_TRIP_WORK;
+        for (key, value) in &page {
+            memory.remember(key.clone(), Some(value.clone()));
+        }
+        Ok(page)
+    }
+
+    pub fn put(&mut self, key: Key, value: impl Into<Bytes>) -> Result<()> {
+        self.write(key, Some(value.into()))
+    }
+
+    /// `value_bytes` is the size of the record's value as far as the caller knows it.
+    pub fn delete(&mut self, key: Key, value_bytes: usize) -> Result<()> {
+        self.tally.freed_bytes += (key.len() + value_bytes) as u64;
+        self.write(key, None)
+    }
+
+    fn write(&mut self, key: Key, value: Value) -> Result<()> {
+        self.require_writable()?;
+        self.charge_record(&value)?;
+        self.tally.written_bytes += size(&key, &value);
+        let replaced = self.writes.insert(Key::from_slice(&key), Write { value, mark: self.mark });
+        match (&replaced, &mut self.order) {
+            (Some(old), _) => self.tally.written_bytes -= size(&key, &old.value),
+            (None, Some(order)) => drop(order.insert(Key::from_slice(&key))),
+            (None, None) => {}
+        }
+        if replaced.as_ref().is_none_or(|old| old.mark != self.mark) {
+            self.undo.push((key, replaced));
+        }
+        if self.tally.written_bytes > MAX_TRANSACTION_BYTES { Err(Error::TooLarge) } else { Ok(()) }
+    }
+
+    pub fn require_writable(&self) -> Result<()> {
+        if self.writable { Ok(()) } else { Err(Error::NeedsWrite) }
+    }
+
+    /// Makes the commit fail if someone else writes `key` first.
+    pub fn guard(&mut self, key: &[u8]) {
+        if self.writable && !self.writes.contains_key(key) {
+            self.guards.push(Key::from_slice(key));
+        }
+    }
+
+    /// Keeps the writes so far: the next rollback comes back to here.
+    pub fn mark(&mut self) {
+        self.mark += 1;
+        self.undo.clear();
+        self.marked_tally = self.tally;
+    }
+
+    /// Guards stay, since what was read may have decided a reply.
+    pub fn roll_back(&mut self) {
+        for (key, replaced) in self.undo.drain(..) {
+            if let Some(write) = replaced {
+                self.writes.insert(key, write);
+                continue;
+            }
+            self.writes.remove(&key);
+            if let Some(order) = &mut self.order {
+                order.remove(&key);
+            }
+        }
+        self.tally = self.marked_tally;
+    }
+
+    /// Forgets all writes, guards and work, but not what has been read.
+    pub fn restart(&mut self) {
+        let (memory, deferred) = (self.memory.take(), self.deferred.take());
+        *self = Self { memory, deferred, ..Self::new(self.snapshot, self.writable, false) };
+    }
+
+    pub fn has_writes(&self) -> bool {
+        !self.writes.is_empty()
+    }
+
+    pub fn into_batch(mut self) -> Batch {
+        self.guards.retain(|key| !self.writes.contains_key(key));
+        self.guards.sort_unstable();
+        self.guards.dedup();
+        let mut writes: Vec<_> =
+            self.writes.into_iter().map(|(key, write)| (key, write.value)).collect();
+        writes.sort_unstable_by(|(a, _), (b, _)| a[..].cmp(&b[..]));
+        Batch { writes, guards: self.guards, freed_bytes: self.tally.freed_bytes }
+    }
+
+    pub fn work(&self) -> u64 {
+        self.work
+    }
+
+    pub fn set_budget(&mut self, budget: Option<u64>) {
+        self.work_limit = budget.map_or(u64::MAX, |budget| self.work.saturating_add(budget));
+    }
+
+    pub fn charge(&mut self, work: u64) -> Result<()> {
+        self.work = self.work.saturating_add(work);
+        if self.work > self.work_limit { Err(Error::OverBudget) } else { Ok(()) }
+    }
+
+    pub fn charge_bytes(&mut self, bytes: usize) -> Result<()> {
+        self.charge(1 + (bytes / BYTES_PER_WORK) as u64)
+    }
+
+    fn charge_record(&mut self, value: &Value) -> Result<()> {
+        self.charge_bytes(value.as_ref().map_or(0, Bytes::len))
+    }
+}

@@ -1,0 +1,245 @@
+//! The transaction that commands run in: records, the time, the catalog and a slot.
+
+use std::sync::Arc;
+
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+use rutile_store::{Batch, Key, Snapshot};
+
+use crate::catalog::{Catalog, Census, Counts, Db, Slot};
+use crate::layout::{self, Id, Keyspace, Layout};
+use crate::records::Records;
+use crate::{Entry, Result};
+
+/// What a transaction has changed outside its records.
+#[derive(Clone, Default)]
+struct Changes {
+    census: Census,
+    catalog: Option<Arc<Catalog>>,
+}
+
+pub struct Txn<'a> {
+    pub(crate) records: Records<'a>,
+    pub(crate) layout: Layout,
+    now_ms: u64,
+    stored_catalog: Catalog,
+    /// The slot's number, and the last id issued from it. A read-only transaction has none.
+    last_id: Id,
+    changes: Changes,
+    marked_changes: Changes,
+    /// The meta records in which something was found expired since the last mark.
+    pub(crate) expired: Vec<Key>,
+    rng: Option<SmallRng>,
+}
+
+impl<'a> Txn<'a> {
+    /// Starts a transaction that writes through `slot`, or only reads if that is `None`.
+    ///
+    /// For a remote store, `expected` holds the records to fetch along with the catalog: see
+    /// [`Directory::meta_key`].
+    pub fn new(
+        snapshot: &'a dyn Snapshot,
+        layout: Layout,
+        slot: Option<u32>,
+        expected: Option<Vec<Key>>,
+    ) -> Result<Self> {
+        let mut records = Records::new(snapshot, slot.is_some(), expected.is_some());
+        if let Some(mut keys) = expected {
+            keys.extend(slot.map(layout::slot).into_iter().chain([layout::CATALOG.into()]));
+            records.prefetch(keys)?;
+        }
+        let stored_catalog = Catalog::decode(records.get(layout::CATALOG)?.as_deref())?;
+        let last_id = match slot {
+            Some(slot) => Id { slot, counter: read_slot(&mut records, slot)?.counter },
+            None => Id::default(),
+        };
+        Ok(Self {
+            records,
+            layout,
+            now_ms: snapshot.now_ms(),
+            stored_catalog,
+            last_id,
+            changes: Changes::default(),
+            marked_changes: Changes::default(),
+            expired: Vec::new(),
+            rng: None,
+        })
+    }
+
+    /// The time, which stands still for the whole transaction.
+    pub fn now_ms(&self) -> u64 {
+        self.now_ms
+    }
+
+    /// A uniformly random number below `bound`, which must not be zero.
+    pub fn random_below(&mut self, bound: u64) -> u64 {
+        self.rng().random_range(0..bound)
+    }
+
+    pub(crate) fn rng(&mut self) -> &mut SmallRng {
+        self.rng.get_or_insert_with(|| SmallRng::from_rng(&mut rand::rng()))
+    }
+
+    /// Fetches the meta records of keys that are about to be looked up, in one round trip.
+    pub fn prefetch<'k>(
+        &mut self,
+        db: Db,
+        names: impl IntoIterator<Item = &'k [u8]>,
+    ) -> Result<()> {
+        let (layout, keyspace) = (self.layout, self.catalog().binding(db).keyspace);
+        self.records
+            .prefetch(names.into_iter().map(|name| layout.named(layout::metas(keyspace), name)))
+    }
+
+    /// Accounts for work that touches no record, in units of about a microsecond.
+    pub fn charge(&mut self, work: u64) -> Result<()> {
+        self.records.charge(work)
+    }
+
+    /// The work done so far.
+    pub fn work(&self) -> u64 {
+        self.records.work()
+    }
+
+    /// Makes operations fail with `OverBudget` after this much further work.
+    pub fn set_budget(&mut self, budget: Option<u64>) {
+        self.records.set_budget(budget);
+    }
+
+    /// While this is on, a point read that needs a round trip fails with `NotCached` instead.
+    pub fn defer_reads(&mut self, on: bool) {
+        self.records.set_deferring(on);
+    }
+
+    pub fn is_deferring(&self) -> bool {
+        self.records.is_deferring()
+    }
+
+    /// Fetches the reads deferred so far, stops deferring, and starts over with nothing written.
+    pub fn fetch_and_restart(&mut self) -> Result<()> {
+        let deferred = self.records.set_deferring(false);
+        self.records.restart();
+        self.changes = Changes::default();
+        self.mark();
+        self.records.prefetch(deferred)
+    }
+
+    /// Keeps the changes so far: the next rollback comes back to here.
+    pub fn mark(&mut self) {
+        self.records.mark();
+        self.marked_changes.clone_from(&self.changes);
+        self.expired.clear();
+    }
+
+    pub fn roll_back(&mut self) {
+        self.records.roll_back();
+        self.changes.clone_from(&self.marked_changes);
+    }
+
+    /// After a rollback, deletes again what was found expired. If a reply has shown it gone, a
+    /// concurrent writer must not be able to bring it back.
+    pub fn keep_expiries(&mut self) -> Result<()> {
+        std::mem::take(&mut self.expired)
+            .into_iter()
+            .try_for_each(|key| Entry::at(self, key).map(drop))
+    }
+
+    /// What to commit, or `None` if nothing has changed.
+    pub fn finish(mut self) -> Result<Option<Batch>> {
+        if !self.records.has_writes() && self.changes.catalog.is_none() {
+            return Ok(None);
+        }
+        self.set_budget(None);
+        self.defer_reads(false);
+        let Id { slot: own, counter } = self.last_id;
+        let rebound = self.changes.catalog.is_some();
+        let mut catalog = self.changes.catalog.map_or(self.stored_catalog, Arc::unwrap_or_clone);
+        let is_new = !catalog.slots.contains(&own);
+        if is_new {
+            catalog.slots.push(own);
+        }
+        if is_new || rebound {
+            self.records.put(layout::CATALOG.into(), catalog.encode())?;
+        }
+        let slots = if rebound { &catalog.slots[..] } else { &[own] };
+        self.records.prefetch(slots.iter().copied().map(layout::slot))?;
+        for &number in slots {
+            let mut slot = read_slot(&mut self.records, number)?;
+            if number == own {
+                slot.counter = counter;
+                slot.census.add_all(&self.changes.census);
+            }
+            if rebound {
+                slot.census.drop_flushed(&catalog);
+            }
+            self.records.put(layout::slot(number), slot.encode())?;
+        }
+        Ok(Some(self.records.into_batch()))
+    }
+
+    /// Where keys were last seen to live, for guessing the next transaction's `expected` records.
+    pub fn directory(&self) -> Directory {
+        Directory(self.stored_catalog.clone())
+    }
+
+    pub(crate) fn catalog(&self) -> &Catalog {
+        self.changes.catalog.as_deref().unwrap_or(&self.stored_catalog)
+    }
+
+    pub(crate) fn edit_catalog(&mut self) -> Result<&mut Catalog> {
+        self.records.require_writable()?;
+        let catalog =
+            self.changes.catalog.get_or_insert_with(|| Arc::new(self.stored_catalog.clone()));
+        Ok(Arc::make_mut(catalog))
+    }
+
+    pub(crate) fn new_id(&mut self) -> Result<Id> {
+        self.records.require_writable()?;
+        self.last_id.counter += 1;
+        Ok(self.last_id)
+    }
+
+    pub(crate) fn count(&mut self, keyspace: Keyspace, change: Counts) {
+        if change != Counts::default() {
+            self.changes.census.add(keyspace, change);
+        }
+    }
+
+    /// Makes the commit fail if anyone else commits first, which a read of all keys needs.
+    pub(crate) fn guard_everything(&mut self) {
+        self.records.guard(layout::CATALOG);
+        self.stored_catalog.slots.iter().for_each(|slot| self.records.guard(&layout::slot(*slot)));
+    }
+
+    /// The counts of every keyspace that is in use and holds keys.
+    pub(crate) fn census(&mut self) -> Result<Census> {
+        self.guard_everything();
+        self.records.prefetch(self.stored_catalog.slots.iter().copied().map(layout::slot))?;
+        let mut census = self.changes.census.clone();
+        for &slot in &self.stored_catalog.slots {
+            census.add_all(&read_slot(&mut self.records, slot)?.census);
+        }
+        census.drop_flushed(self.catalog());
+        Ok(census)
+    }
+
+    /// Leaves all records that start with `prefix` to the sweeper.
+    pub(crate) fn discard(&mut self, prefix: &[u8]) -> Result<()> {
+        self.records.put(layout::timed(layout::GARBAGE, self.now_ms, prefix), prefix.to_vec())
+    }
+}
+
+fn read_slot(records: &mut Records, slot: u32) -> Result<Slot> {
+    Slot::decode(records.get(&layout::slot(slot))?.as_deref())
+}
+
+/// A past transaction's view of which keyspace serves each database.
+#[derive(Clone, Default)]
+pub struct Directory(Catalog);
+
+impl Directory {
+    /// The key's meta record, unless its database has been flushed or swapped since.
+    pub fn meta_key(&self, layout: &Layout, db: Db, name: &[u8]) -> Key {
+        layout.named(layout::metas(self.0.binding(db).keyspace), name)
+    }
+}

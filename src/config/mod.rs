@@ -1,0 +1,232 @@
+//! Options, from the command line, a config file and CONFIG SET. All go through one table.
+
+mod options;
+mod values;
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use rutile_store::embedded::{self, Fsync};
+use tracing::level_filters::LevelFilter;
+
+use self::options::{OPTIONS, Setting};
+use self::values::Bind;
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub(crate) port: u16,
+    pub(crate) bind: Vec<Bind>,
+    pub(crate) dir: PathBuf,
+    pub(crate) databases: u32,
+    pub(crate) fsync: Fsync,
+    pub(crate) transaction_rollback: bool,
+    pub(crate) max_clients: u64,
+    pub(crate) query_buffer_limit: u64,
+    cache_bytes: u64,
+    memtable_bytes: u64,
+    min_free_bytes: u64,
+    log_level: LevelFilter,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ConfigError {
+    #[error("unknown option {0:?}; `rutile --help` lists the options")]
+    Unknown(String),
+    #[error("bad value for `{name}`: {reason}")]
+    Invalid { name: &'static str, reason: String },
+    #[error("{0}")]
+    Other(String),
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let store = embedded::Options::new("rutile-data");
+        Self {
+            port: 6379,
+            bind: Bind::LOOPBACK.to_vec(),
+            dir: store.dir,
+            databases: 16,
+            fsync: store.fsync,
+            transaction_rollback: false,
+            max_clients: 10_000,
+            query_buffer_limit: 1 << 30,
+            cache_bytes: store.cache_bytes,
+            memtable_bytes: store.memtable_bytes,
+            min_free_bytes: store.min_free_bytes,
+            log_level: LevelFilter::INFO,
+        }
+    }
+}
+
+impl Config {
+    /// Reads `[CONFIG_FILE] [--name value]...`, without the program's name. Later settings win.
+    pub fn from_args(args: impl IntoIterator<Item: Into<OsString>>) -> Result<Self, ConfigError> {
+        let text = |arg: OsString| {
+            arg.into_string().map_err(|arg| ConfigError::Other(format!("{arg:?} is not UTF-8")))
+        };
+        let args = args.into_iter().map(|arg| text(arg.into())).collect::<Result<Vec<_>, _>>()?;
+        let (mut config, mut args) = (Self::default(), args.iter().map(String::as_str).peekable());
+        if let Some(file) = args.next_if(|arg| !arg.starts_with("--")) {
+            config.read_file(Path::new(file))?;
+        }
+        while let Some(arg) = args.next() {
+            let option = arg.strip_prefix("--").ok_or_else(|| ConfigError::Unknown(arg.into()))?;
+            let (name, joined) =
+                option.split_once('=').map_or((option, None), |(name, value)| (name, Some(value)));
+            let values = joined
+                .into_iter()
+                .chain(std::iter::from_fn(|| args.next_if(|arg| !arg.starts_with("--"))));
+            config.set_words(name, &values.collect::<Vec<_>>())?;
+        }
+        Ok(config)
+    }
+
+    /// The text of `rutile --help`.
+    pub fn help() -> String {
+        let defaults = Self::default();
+        let options = OPTIONS.iter().map(|option| {
+            format!(
+                "  --{} (default {:?})\n      {}\n",
+                option.name,
+                (option.get)(&defaults),
+                option.help
+            )
+        });
+        format!("Usage: rutile [CONFIG_FILE] [--name value]...\n\n{}", options.collect::<String>())
+    }
+
+    pub fn log_level(&self) -> LevelFilter {
+        self.log_level
+    }
+
+    pub(crate) fn embedded(&self) -> embedded::Options {
+        embedded::Options {
+            dir: self.dir.clone(),
+            fsync: self.fsync,
+            cache_bytes: self.cache_bytes,
+            memtable_bytes: self.memtable_bytes,
+            min_free_bytes: self.min_free_bytes,
+        }
+    }
+
+    pub(crate) fn values(&self) -> Vec<(&'static str, String)> {
+        OPTIONS.iter().map(|option| (option.name, (option.get)(self))).collect()
+    }
+
+    /// A copy with CONFIG SET's changes, or the name at fault and why.
+    pub(crate) fn changed<'a>(
+        &self,
+        changes: &'a [[Bytes; 2]],
+    ) -> Result<Self, (&'a Bytes, ConfigError)> {
+        let (mut config, mut seen) = (self.clone(), Vec::new());
+        for [name, value] in changes {
+            let mut change = || {
+                let option = find(&String::from_utf8_lossy(name))?;
+                if !option.live {
+                    return Err(option.invalid("can't set immutable config"));
+                }
+                if seen.contains(&option.name) {
+                    return Err(option.invalid("duplicate parameter"));
+                }
+                seen.push(option.name);
+                option.apply(&mut config, &String::from_utf8_lossy(value))
+            };
+            change().map_err(|error| (name, error))?;
+        }
+        Ok(config)
+    }
+
+    fn read_file(&mut self, path: &Path) -> Result<(), ConfigError> {
+        let at = |place: String, error: &dyn std::fmt::Display| {
+            ConfigError::Other(format!("{place}: {error}"))
+        };
+        let text = std::fs::read_to_string(path)
+            .map_err(|error| at(format!("cannot read {path:?}"), &error))?;
+        for (index, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {
+            self.read_line(line.trim())
+                .map_err(|error| at(format!("{path:?}, line {}", index + 1), &error))?;
+        }
+        Ok(())
+    }
+
+    fn read_line(&mut self, line: &str) -> Result<(), ConfigError> {
+        if line.starts_with('#') {
+            return Ok(());
+        }
+        let words = rutile_resp::split_line(line.as_bytes());
+        let words = words.ok_or_else(|| ConfigError::Other("unbalanced quotes".into()))?;
+        let words = words.iter().map(|word| str::from_utf8(word)).collect::<Result<Vec<_>, _>>();
+        match words.map_err(|error| ConfigError::Other(error.to_string()))?.split_first() {
+            Some((name, values)) => self.set_words(name, values),
+            None => Ok(()),
+        }
+    }
+
+    fn set_words(&mut self, name: &str, values: &[&str]) -> Result<(), ConfigError> {
+        let option = find(name)?;
+        match values.len() {
+            0 => Err(option.invalid("a value is missing")),
+            2.. if !option.takes_list => {
+                Err(option.invalid("it takes one value; quote one that has spaces"))
+            }
+            _ => option.apply(self, &values.join(" ")),
+        }
+    }
+}
+
+fn find(name: &str) -> Result<&'static Setting, ConfigError> {
+    let option = OPTIONS.iter().find(|option| option.name.eq_ignore_ascii_case(name));
+    option.ok_or_else(|| ConfigError::Unknown(name.into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn from_file(text: &str, args: &[&str]) -> Result<Config, ConfigError> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        Config::from_args([file.path().to_str().unwrap()].iter().chain(args))
+    }
+
+    #[test]
+    fn the_command_line_overrides_a_file_as_people_save_it() {
+        let text = "\u{feff}# it's a comment\r\n\r\n  PORT\t7000 \r\ndir \"a b\"\r\nAppendFsync EVERYSEC\r\ncache-size 1GB";
+        let config = from_file(text, &["--port=7001", "--bind", "::1", "-127.0.0.2"]).unwrap();
+        assert_eq!(
+            (config.port, config.fsync, config.cache_bytes),
+            (7001, Fsync::EverySecond, 1 << 30)
+        );
+        assert_eq!((config.dir, config.bind.len()), ("a b".into(), 2));
+    }
+
+    #[test]
+    fn a_refusal_names_its_cause() {
+        for (text, args, cause) in [
+            (
+                "port 1\nport 70000",
+                &[][..],
+                "line 2: bad value for `port`: argument must be between 0 and 65535",
+            ),
+            ("dir a b", &[], "it takes one value"),
+            ("dir \"a", &[], "line 1: unbalanced quotes"),
+            ("", &["--prot", "1"], "unknown option \"prot\""),
+            ("", &["--port"], "a value is missing"),
+            ("", &["--maxmemory-policy", "allkeys-lru"], "only \"noeviction\""),
+        ] {
+            let message = from_file(text, args).unwrap_err().to_string();
+            assert!(message.contains(cause), "{message}");
+        }
+    }
+
+    #[test]
+    fn every_option_takes_its_own_value_back() {
+        let mut config = Config::default();
+        for (name, value) in Config::default().values() {
+            config.set_words(name, &[&value]).unwrap();
+        }
+        assert_eq!(config.values(), Config::default().values());
+    }
+}

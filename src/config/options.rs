@@ -1,0 +1,147 @@
+//! The table of options.
+
+use rutile_store::embedded::Fsync;
+use tracing::level_filters::LevelFilter;
+
+use super::values::{Bind, Choices, Parsed, YES_NO, choice, integer, name_of, only, size, yes_no};
+use super::{Config, ConfigError};
+
+type Getter = fn(&Config) -> String;
+type Setter = fn(&mut Config, &str) -> Parsed<()>;
+
+pub struct Setting {
+    pub name: &'static str,
+    pub help: &'static str,
+    /// CONFIG SET may change it.
+    pub live: bool,
+    /// Its value may be given as several words.
+    pub takes_list: bool,
+    pub get: Getter,
+    set: Setter,
+}
+
+impl Setting {
+    const fn new(name: &'static str, help: &'static str, get: Getter, set: Setter) -> Self {
+        Self { name, help, live: false, takes_list: false, get, set }
+    }
+
+    const fn live(self) -> Self {
+        Self { live: true, ..self }
+    }
+
+    const fn list(self) -> Self {
+        Self { takes_list: true, ..self }
+    }
+
+    pub fn apply(&self, config: &mut Config, value: &str) -> Result<(), ConfigError> {
+        (self.set)(config, value).map_err(|reason| self.invalid(reason))
+    }
+
+    pub fn invalid(&self, reason: impl Into<String>) -> ConfigError {
+        ConfigError::Invalid { name: self.name, reason: reason.into() }
+    }
+}
+
+/// An option that clients read, and that has one possible value here.
+macro_rules! fixed {
+    ($name:literal, $value:literal, $help:literal) => {
+        Setting::new($name, $help, |_| $value.into(), |_, text| only(text, $value)).live()
+    };
+}
+
+const FSYNC: Choices<Fsync> =
+    &[("everysec", Fsync::EverySecond), ("always", Fsync::Always), ("no", Fsync::No)];
+const LOG_LEVELS: Choices<LevelFilter> = &[
+    ("debug", LevelFilter::TRACE),
+    ("verbose", LevelFilter::DEBUG),
+    ("notice", LevelFilter::INFO),
+    ("warning", LevelFilter::WARN),
+    ("nothing", LevelFilter::OFF),
+];
+const MAX_SIZE: u64 = i64::MAX as u64;
+
+pub const OPTIONS: &[Setting] = &[
+    Setting::new(
+        "port",
+        "The TCP port. With 0 the system picks one, and the log names it.",
+        |config| config.port.to_string(),
+        |config, text| integer(text, 0..=65_535).map(|port| config.port = port),
+    ),
+    Setting::new(
+        "bind",
+        "The IP addresses to listen on. One that starts with `-` is skipped if the machine lacks it.",
+        |config| config.bind.iter().map(Bind::to_string).collect::<Vec<_>>().join(" "),
+        |config, text| text.split_whitespace().map(Bind::parse).collect::<Parsed<_>>().map(|all| config.bind = all),
+    )
+    .list(),
+    Setting::new(
+        "dir",
+        "The folder that holds the data. It is created if need be.",
+        |config| config.dir.display().to_string(),
+        |config, text| (!text.is_empty()).then(|| config.dir = text.into()).ok_or("it is empty".into()),
+    ),
+    Setting::new(
+        "databases",
+        "How many databases SELECT may choose from.",
+        |config| config.databases.to_string(),
+        |config, text| integer(text, 1..=rutile_types::MAX_DATABASES.into()).map(|n| config.databases = n),
+    ),
+    Setting::new(
+        "appendfsync",
+        "When the embedded store syncs: `always` before each reply, `everysec`, or `no`. With the last two a power cut can lose acknowledged writes; a killed process loses none.",
+        |config| name_of(config.fsync, FSYNC),
+        |config, text| choice(text, FSYNC).map(|fsync| config.fsync = fsync),
+    )
+    .live(),
+    Setting::new(
+        "transaction-rollback",
+        "With `yes`, an EXEC in which a command fails changes nothing and answers EXECABORT.",
+        |config| name_of(config.transaction_rollback, YES_NO),
+        |config, text| yes_no(text).map(|on| config.transaction_rollback = on),
+    )
+    .live(),
+    Setting::new(
+        "maxclients",
+        "The most connections at a time.",
+        |config| config.max_clients.to_string(),
+        |config, text| integer(text, 1..=u32::MAX.into()).map(|n| config.max_clients = n),
+    )
+    .live(),
+    Setting::new(
+        "client-query-buffer-limit",
+        "A connection is closed when its input that has yet to run exceeds this size.",
+        |config| config.query_buffer_limit.to_string(),
+        |config, text| size(text, 1 << 20..=MAX_SIZE).map(|n| config.query_buffer_limit = n),
+    )
+    .live(),
+    Setting::new(
+        "cache-size",
+        "The memory in which the embedded store caches records and disk blocks.",
+        |config| config.cache_bytes.to_string(),
+        |config, text| size(text, 64 << 10..=1 << 42).map(|n| config.cache_bytes = n),
+    ),
+    Setting::new(
+        "memtable-size",
+        "How much the embedded store gathers in memory before it writes a table. Fixed when the folder is created.",
+        |config| config.memtable_bytes.to_string(),
+        |config, text| size(text, 16 << 10..=1 << 30).map(|n| config.memtable_bytes = n),
+    ),
+    Setting::new(
+        "min-free-space",
+        "While the embedded store's disk has less room than this, commands that add data are refused.",
+        |config| config.min_free_bytes.to_string(),
+        |config, text| size(text, 0..=MAX_SIZE).map(|n| config.min_free_bytes = n),
+    ),
+    Setting::new(
+        "loglevel",
+        "How much goes to standard error: `debug`, `verbose`, `notice`, `warning` or `nothing`.",
+        |config| name_of(config.log_level, LOG_LEVELS),
+        |config, text| choice(text, LOG_LEVELS).map(|level| config.log_level = level),
+    ),
+    fixed!("appendonly", "yes", "Fixed: every write is logged."),
+    fixed!("save", "", "Fixed: there are no periodic snapshots."),
+    fixed!("maxmemory", "0", "Fixed: the data is on disk. See `cache-size`."),
+    fixed!("maxmemory-policy", "noeviction", "Fixed: no key is ever evicted."),
+    fixed!("proto-max-bulk-len", "536870912", "Fixed: the longest argument or string."),
+    fixed!("timeout", "0", "Fixed: idle connections stay open."),
+];

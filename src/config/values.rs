@@ -1,0 +1,98 @@
+//! The kinds of value that options take. A refusal is worded as Redis words it.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::ops::RangeInclusive;
+
+pub type Parsed<T> = Result<T, String>;
+pub type Choices<T> = &'static [(&'static str, T)];
+
+pub fn integer<T: TryFrom<u64>>(text: &str, range: RangeInclusive<u64>) -> Parsed<T> {
+    let value = rutile_resp::parse_int(text.as_bytes())
+        .ok_or("argument couldn't be parsed into an integer")?;
+    within(value.try_into().ok(), range)
+}
+
+/// A number of bytes. `k`, `m` and `g` count in thousands, and `kb`, `mb` and `gb` in 1024s.
+pub fn size(text: &str, range: RangeInclusive<u64>) -> Parsed<u64> {
+    const UNITS: Choices<u64> = &[
+        ("", 1),
+        ("b", 1),
+        ("k", 1_000),
+        ("kb", 1 << 10),
+        ("m", 1_000_000),
+        ("mb", 1 << 20),
+        ("g", 1_000_000_000),
+        ("gb", 1 << 30),
+    ];
+    let digits = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+    match (digits.parse::<u64>(), choice(&text[digits.len()..], UNITS)) {
+        (Ok(number), Ok(unit)) => within(number.checked_mul(unit), range),
+        _ => Err("argument must be a memory value".into()),
+    }
+}
+
+fn within<T: TryFrom<u64>>(value: Option<u64>, range: RangeInclusive<u64>) -> Parsed<T> {
+    let value = value.filter(|value| range.contains(value)).and_then(|value| value.try_into().ok());
+    value.ok_or_else(|| {
+        format!("argument must be between {} and {} inclusive", range.start(), range.end())
+    })
+}
+
+pub fn choice<T: Copy>(text: &str, choices: Choices<T>) -> Parsed<T> {
+    let found = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
+    found.map(|(_, value)| *value).ok_or_else(|| {
+        let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
+        format!("argument(s) must be one of the following: {}", names.join(", "))
+    })
+}
+
+pub fn name_of<T: PartialEq>(value: T, choices: Choices<T>) -> String {
+    choices.iter().filter(|(_, other)| *other == value).map(|(name, _)| *name).take(1).collect()
+}
+
+pub const YES_NO: Choices<bool> = &[("yes", true), ("no", false)];
+
+pub fn yes_no(text: &str) -> Parsed<bool> {
+    choice(text, YES_NO).map_err(|_| "argument must be 'yes' or 'no'".into())
+}
+
+/// For an option that clients read, and that has one possible value here.
+pub fn only(text: &str, value: &str) -> Parsed<()> {
+    if text.eq_ignore_ascii_case(value) {
+        Ok(())
+    } else {
+        Err(format!("only {value:?} is supported"))
+    }
+}
+
+/// An address to listen on.
+#[derive(Clone, Copy, Debug)]
+pub struct Bind {
+    pub ip: IpAddr,
+    /// Skipped if the machine does not have it.
+    pub optional: bool,
+}
+
+impl Bind {
+    pub const LOOPBACK: [Self; 2] = [
+        Self { ip: IpAddr::V4(Ipv4Addr::LOCALHOST), optional: false },
+        Self { ip: IpAddr::V6(Ipv6Addr::LOCALHOST), optional: true },
+    ];
+
+    pub fn parse(word: &str) -> Parsed<Self> {
+        let ip = match word.trim_start_matches('-') {
+            "*" => Ipv4Addr::UNSPECIFIED.into(),
+            "::*" => Ipv6Addr::UNSPECIFIED.into(),
+            "localhost" => Ipv4Addr::LOCALHOST.into(),
+            text => text.parse().map_err(|_| format!("{text:?} is not an IP address"))?,
+        };
+        Ok(Self { ip, optional: word.starts_with('-') })
+    }
+}
+
+impl fmt::Display for Bind {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}{}", if self.optional { "-" } else { "" }, self.ip)
+    }
+}

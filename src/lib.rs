@@ -1,0 +1,16 @@
+//! Rutile's server: a Redis-compatible database on disk, with ACID transactions over any keys.
+//!
+//! This crate holds sockets, connections, options and background jobs. `docs/architecture.md`
+//! follows a request through the layers below it.
+
+mod config;
+mod connection;
+mod info;
+mod listener;
+mod server;
+mod state;
+mod sweeper;
+
+pub use config::{Config, ConfigError};
+pub use rutile_store::Clock;
+pub use server::Server;

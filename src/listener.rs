@@ -1,0 +1,107 @@
+//! Listening sockets, and admitting connections.
+
+use std::io::ErrorKind;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use anyhow::Context;
+use rutile_executor::Executor;
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::runtime::Runtime;
+use tokio::task::JoinSet;
+
+use crate::state::State;
+use crate::{Config, connection};
+
+const BACKLOG: i32 = 1024;
+/// Silent peers are probed after this long, so that dead ones free their connections.
+const KEEPALIVE_TIME: Duration = Duration::from_secs(300);
+/// Accepting fails when file descriptors run out, and would at once again.
+const ACCEPT_RETRY_TIME: Duration = Duration::from_millis(100);
+
+pub fn bind(config: &Config, runtime: &Runtime) -> anyhow::Result<Vec<TcpListener>> {
+    let _context = runtime.enter();
+    let (mut listeners, mut port) = (Vec::new(), config.port);
+    for bind in &config.bind {
+        let address = SocketAddr::new(bind.ip, port);
+        match listen(address) {
+            Ok(listener) => {
+                port = listener.local_addr()?.port();
+                listeners.push(listener);
+            }
+            Err(error)
+                if bind.optional && (error.kind() != ErrorKind::AddrInUse || config.port == 0) =>
+            {
+                continue;
+            }
+            Err(error) => return Err(error).with_context(|| format!("cannot listen on {address}")),
+        }
+        if !bind.ip.is_loopback() {
+            tracing::warn!("anyone who can reach {address} has full access to the data");
+        }
+    }
+    Ok(listeners)
+}
+
+fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(true)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    TcpListener::from_std(socket.into())
+}
+
+/// Serves connections until the server stops and they have all finished.
+pub async fn accept(listener: TcpListener, state: Arc<State>, executor: Arc<Executor>) {
+    let mut connections = JoinSet::new();
+    loop {
+        tokio::select! {
+            () = state.stopping() => break,
+            Some(_) = connections.join_next() => {}
+            accepted = listener.accept() => match accepted {
+                Ok((stream, _)) => drop(connections.spawn(admit(stream, state.clone(), executor.clone()))),
+                Err(error) => {
+                    tracing::warn!("cannot accept a connection: {error}");
+                    tokio::time::sleep(ACCEPT_RETRY_TIME).await;
+                }
+            },
+        }
+    }
+    drop(listener);
+    while connections.join_next().await.is_some() {}
+}
+
+/// Counts as a connected client until it is dropped.
+struct Seat<'a>(&'a State);
+
+impl Drop for Seat<'_> {
+    fn drop(&mut self) {
+        self.0.counters.connected.fetch_sub(1, Relaxed);
+    }
+}
+
+async fn admit(mut stream: TcpStream, state: Arc<State>, executor: Arc<Executor>) {
+    let (others, seat) = (state.counters.connected.fetch_add(1, Relaxed), Seat(&state));
+    let result = async {
+        if others >= state.config.read().max_clients {
+            drop(seat);
+            state.counters.rejected.fetch_add(1, Relaxed);
+            return connection::refuse(&mut stream, b"-ERR max number of clients reached\r\n")
+                .await;
+        }
+        stream.set_nodelay(true)?;
+        SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE_TIME))?;
+        let id = state.counters.accepted.fetch_add(1, Relaxed) + 1;
+        connection::serve(&mut stream, id, &state, &executor).await
+    };
+    if let Err(error) = result.await {
+        tracing::debug!("a connection ended: {error}");
+    }
+}

@@ -1,0 +1,105 @@
+//! Starting and stopping: puts the store, the executor, the listeners and the jobs together.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use rutile_executor::Executor;
+use rutile_store::embedded::Embedded;
+use rutile_store::{Clock, Store};
+use rutile_types::Layout;
+use tokio::runtime::Runtime;
+use tokio::task::JoinSet;
+
+use crate::state::State;
+use crate::{Config, listener, sweeper};
+
+/// How long a stop waits for clients to take their last replies.
+const DRAIN_TIME: Duration = Duration::from_secs(10);
+/// How long it then waits for running commands and the store, which can hang after a fault.
+const CLOSE_TIME: Duration = Duration::from_secs(30);
+
+/// A running server, with threads of its own. Dropping it finishes the commands under way, sends
+/// their replies and closes the store; so drop it outside any async runtime.
+pub struct Server {
+    address: SocketAddr,
+    state: Arc<State>,
+    parts: Option<Parts>,
+}
+
+/// In the order in which they are dropped.
+struct Parts {
+    tasks: JoinSet<()>,
+    runtime: Runtime,
+    _executor: Arc<Executor>,
+}
+
+impl Server {
+    /// Opens the data and starts listening. Expiry follows `clock`.
+    pub fn start(mut config: Config, clock: Clock) -> anyhow::Result<Self> {
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .thread_name("sockets")
+            .enable_all()
+            .build()?;
+        config.dir = std::path::absolute(&config.dir)?;
+        let cannot_open = || format!("cannot open the data in {:?}", config.dir);
+        let embedded =
+            Arc::new(Embedded::open(&config.embedded(), clock.clone()).with_context(cannot_open)?);
+        let store: Arc<dyn Store> = embedded.clone();
+        let layout = Layout::open(&*store).with_context(cannot_open)?;
+        tracing::info!("Rutile {} keeps its data in {:?}", env!("CARGO_PKG_VERSION"), config.dir);
+
+        let listeners = listener::bind(&config, &runtime)?;
+        let address = listeners
+            .first()
+            .context("none of the addresses in `bind` is available")?
+            .local_addr()?;
+        config.port = address.port();
+        let state = Arc::new(State::new(config, clock, embedded));
+        let executor =
+            Arc::new(Executor::start(store, layout, state.clone(), state.executor.clone())?);
+
+        let mut tasks = JoinSet::new();
+        tasks.spawn_on(sweeper::run(state.clone(), executor.clone()), runtime.handle());
+        for listener in listeners {
+            tracing::info!("listening on {}", listener.local_addr()?);
+            tasks.spawn_on(
+                listener::accept(listener, state.clone(), executor.clone()),
+                runtime.handle(),
+            );
+        }
+        Ok(Self { address, state, parts: Some(Parts { tasks, runtime, _executor: executor }) })
+    }
+
+    /// The first address that the server listens on.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Completes when a client has sent SHUTDOWN.
+    pub async fn shutdown_requested(&self) {
+        self.state.stopping().await;
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        tracing::info!("stopping");
+        self.state.stop();
+        let Some(mut parts) = self.parts.take() else { return };
+        let drain = async { while parts.tasks.join_next().await.is_some() {} };
+        if parts.runtime.block_on(async { tokio::time::timeout(DRAIN_TIME, drain).await }).is_err()
+        {
+            tracing::warn!("closing the connections that are still busy");
+        }
+        let (closed, wait) = std::sync::mpsc::channel::<()>();
+        std::thread::spawn(move || drop((parts, closed)));
+        match wait.recv_timeout(CLOSE_TIME) {
+            Err(std::sync::mpsc::RecvTimeoutError::Timeout) => {
+                tracing::error!("gave up waiting for the store to close")
+            }
+            _ => tracing::info!("stopped"),
+        }
+    }
+}

@@ -1,0 +1,43 @@
+//! The background job that deletes expired keys and garbage, in small transactions.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rutile_executor::Executor;
+use rutile_types::sweep::Sweeper;
+
+use crate::state::State;
+
+const IDLE_PAUSE: Duration = Duration::from_millis(100);
+const ERROR_PAUSE: Duration = Duration::from_secs(1);
+
+pub async fn run(state: Arc<State>, executor: Arc<Executor>) {
+    let mut sweeper = Arc::new(Sweeper::default());
+    loop {
+        let started = Instant::now();
+        let pause = match step(&executor, &mut sweeper).await {
+            // Resting as long as the step took leaves at least half of the store's time to clients.
+            Ok(true) => started.elapsed(),
+            Ok(false) => IDLE_PAUSE,
+            Err(error) => {
+                tracing::warn!("sweeping failed, and will be tried again: {error}");
+                ERROR_PAUSE
+            }
+        };
+        if tokio::time::timeout(pause, state.stopping()).await.is_ok() {
+            return;
+        }
+    }
+}
+
+/// Returns whether there was anything to do.
+async fn step(executor: &Executor, sweeper: &mut Arc<Sweeper>) -> Result<bool, String> {
+    let current = Arc::clone(sweeper);
+    let (chores, next) = executor.read(move |txn| current.look(txn)).await?;
+    let busy = !chores.is_empty();
+    if busy {
+        executor.write(chores.key_ids(), move |txn| chores.run(txn)).await?;
+    }
+    *sweeper = Arc::new(next);
+    Ok(busy)
+}
