@@ -1,0 +1,60 @@
+//! The commands that the differential test sends, one file for each family.
+//!
+//! To add a command, add a [`Form`]; `grammar` explains its template. To add a type, add a file
+//! and list it in [`FAMILIES`].
+
+mod databases;
+pub mod hashes;
+mod keys;
+mod strings;
+
+use anyhow::Result;
+
+use super::check::Check;
+use super::dice::Hole;
+use super::pair::Pair;
+
+pub const FAMILIES: &[Family] = &[strings::FAMILY, hashes::FAMILY, keys::FAMILY, databases::FAMILY];
+
+pub struct Family {
+    pub forms: &'static [Form],
+    /// Holes beyond those in `dice`.
+    pub holes: &'static [Hole],
+    pub data_type: Option<DataType>,
+}
+
+pub struct DataType {
+    /// As TYPE answers.
+    pub name: &'static str,
+    /// Compares all that one key of this type holds.
+    pub audit: fn(&mut Pair, &[u8]) -> Result<()>,
+}
+
+pub struct Form {
+    /// How often it is drawn, relative to the forms of all families.
+    pub weight: usize,
+    pub template: &'static str,
+    pub kind: Kind,
+}
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Call(Check),
+    /// A whole scan, with the cursor in word `cursor_at` and `width` strings to an entry.
+    Walk {
+        cursor_at: usize,
+        width: usize,
+    },
+}
+
+const fn exact(weight: usize, template: &'static str) -> Form {
+    checked(weight, template, Check::EXACT)
+}
+
+const fn checked(weight: usize, template: &'static str, check: Check) -> Form {
+    Form { weight, template, kind: Kind::Call(check) }
+}
+
+const fn walk(weight: usize, template: &'static str, cursor_at: usize, width: usize) -> Form {
+    Form { weight, template, kind: Kind::Walk { cursor_at, width } }
+}

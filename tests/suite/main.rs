@@ -1,0 +1,26 @@
+//! Rutile's black-box tests. They reach the server only over TCP; `docs/testing.md` is the manual.
+//!
+//! The list of tests is built at run time, so that each transcript is a test of its own and so
+//! that a test which needs Redis is reported as ignored, not passed, where there is none.
+
+mod concurrency;
+mod differential;
+mod process;
+mod support;
+mod transcript;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use libtest_mimic::Arguments;
+
+fn main() -> Result<ExitCode> {
+    let arguments = Arguments::from_args();
+    support::redis::check_version()?;
+    // The long tests go first, so that the short ones fill the gaps at the end.
+    let mut trials = process::trials();
+    trials.extend(differential::trials()?);
+    trials.extend(concurrency::trials());
+    trials.extend(transcript::trials()?);
+    Ok(libtest_mimic::run(&arguments, trials).exit_code())
+}

@@ -1,0 +1,112 @@
+//! The one place that knows how to start a database for a test.
+//!
+//! Transcripts, the differential test and the concurrency tests run once for each member of
+//! [`Backend::RUTILE`], and see only a [`Deployment`].
+
+use std::ffi::OsString;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rutiledb::{Clock, Config, Server};
+use tempfile::TempDir;
+
+use super::client::Client;
+use super::redis::Redis;
+
+/// In January 2027, and off a whole second so that rounding shows.
+const MANUAL_CLOCK_START_MS: u64 = 1_800_000_000_250;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Backend {
+    Embedded,
+    /// The reference. Its time is always the system's.
+    Redis,
+}
+
+#[derive(Clone, Copy)]
+pub enum Time {
+    /// Stands still between calls of [`Deployment::advance_clock`].
+    Manual,
+    System,
+}
+
+impl Backend {
+    pub const RUTILE: &[Backend] = &[Backend::Embedded];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Backend::Embedded => "embedded",
+            Backend::Redis => "redis",
+        }
+    }
+
+    /// Starts an empty database. `options` are command-line words, such as `--databases`, `4`.
+    pub fn start(self, time: Time, options: &[String]) -> Result<Box<dyn Deployment>> {
+        let clock = match time {
+            Time::Manual => Clock::manual(MANUAL_CLOCK_START_MS),
+            Time::System => Clock::system(),
+        };
+        Ok(match self {
+            Backend::Embedded => Box::new(Embedded::start(clock, options)?),
+            Backend::Redis => Box::new(Redis::start(options)?),
+        })
+    }
+}
+
+/// One running database. Dropping it stops it and deletes its data.
+pub trait Deployment: Send + Sync {
+    /// One address for each front end.
+    fn addresses(&self) -> Vec<SocketAddr>;
+
+    fn now_ms(&self) -> u64;
+
+    fn advance_clock(&self, by: Duration);
+
+    /// Stops cleanly, then starts on the same data with these options. Addresses may change.
+    fn restart(&mut self, options: &[String]) -> Result<()>;
+
+    /// Connects a test's `n`th client. Clients take the front ends in turn.
+    fn connect(&self, n: usize) -> Result<Client> {
+        let addresses = self.addresses();
+        Client::connect(*addresses.iter().cycle().nth(n).context("no front end is running")?)
+    }
+}
+
+struct Embedded {
+    /// Declared before `folder`, so that it stops before its files go.
+    server: Option<Server>,
+    clock: Clock,
+    folder: TempDir,
+}
+
+impl Embedded {
+    fn start(clock: Clock, options: &[String]) -> Result<Embedded> {
+        let mut embedded = Embedded { server: None, clock, folder: TempDir::new()? };
+        embedded.restart(options)?;
+        Ok(embedded)
+    }
+}
+
+impl Deployment for Embedded {
+    fn addresses(&self) -> Vec<SocketAddr> {
+        self.server.iter().map(Server::address).collect()
+    }
+
+    fn now_ms(&self) -> u64 {
+        self.clock.now_ms()
+    }
+
+    fn advance_clock(&self, by: Duration) {
+        self.clock.advance(by);
+    }
+
+    fn restart(&mut self, options: &[String]) -> Result<()> {
+        self.server = None;
+        let mut args: Vec<OsString> =
+            vec!["--port".into(), "0".into(), "--dir".into(), self.folder.path().into()];
+        args.extend(options.iter().map(OsString::from));
+        self.server = Some(Server::start(Config::from_args(args)?, self.clock.clone())?);
+        Ok(())
+    }
+}

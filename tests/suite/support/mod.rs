@@ -1,0 +1,47 @@
+//! What every kind of test needs: a client, and servers to aim it at.
+
+pub mod backend;
+pub mod child;
+pub mod client;
+pub mod redis;
+pub mod reply;
+pub mod text;
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, ensure};
+use libtest_mimic::Trial;
+
+/// How long anything may take before it counts as hung. It is no claim about speed, so it is
+/// generous enough for an unoptimised build on a busy machine.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// A named test whose error is shown with all its causes.
+pub fn trial(name: impl Into<String>, test: impl FnOnce() -> Result<()> + Send + 'static) -> Trial {
+    Trial::test(name, || test().map_err(|error| format!("{error:#}").into()))
+}
+
+/// Polls until `probe` finds something. `what` completes the sentence "gave up waiting for".
+pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(found) = probe()? {
+            return Ok(found);
+        }
+        ensure!(Instant::now() < deadline, "gave up waiting for {what}");
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// Runs `work(0)` to `work(count - 1)`, each on a thread of its own, and collects the results.
+pub fn in_parallel<T: Send>(
+    count: usize,
+    work: impl Fn(usize) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    let work = &work;
+    thread::scope(|scope| {
+        let threads: Vec<_> = (0..count).map(|n| scope.spawn(move || work(n))).collect();
+        threads.into_iter().map(|t| t.join().map_err(|_| anyhow!("a client panicked"))?).collect()
+    })
+}

@@ -1,0 +1,97 @@
+//! Real Redis 7.4, the reference, from the program that `REDIS_SERVER` names.
+
+use std::ffi::OsString;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, SystemTime};
+use std::{env, thread};
+
+use anyhow::{Context, Result, ensure};
+use libtest_mimic::Trial;
+use tempfile::TempDir;
+
+use super::backend::Deployment;
+use super::child::Child;
+use super::client::words;
+
+/// Redis cannot pick its own port, and another test may take the one picked for it.
+const PORT_ATTEMPTS: usize = 5;
+
+fn program() -> Option<OsString> {
+    env::var_os("REDIS_SERVER").filter(|program| !program.is_empty())
+}
+
+/// Marks a test as ignored when there is no Redis to run it with.
+pub fn required_by(trial: Trial) -> Trial {
+    assert!(trial.name().contains("redis"), "CI picks these tests by name: {}", trial.name());
+    trial.with_ignored_flag(program().is_none())
+}
+
+/// Refuses another version, whose replies would differ for reasons that are not Rutile's.
+pub fn check_version() -> Result<()> {
+    let Some(program) = program() else { return Ok(()) };
+    let output = Command::new(&program)
+        .arg("--version")
+        .output()
+        .with_context(|| format!("cannot run REDIS_SERVER, {program:?}"))?;
+    let version = String::from_utf8_lossy(&output.stdout);
+    ensure!(
+        version.starts_with("Redis server v=7.4."),
+        "REDIS_SERVER must name redis-server 7.4, but {program:?} says {:?}",
+        version.lines().next().unwrap_or_default()
+    );
+    Ok(())
+}
+
+pub struct Redis {
+    child: Child,
+    address: SocketAddr,
+    folder: TempDir,
+}
+
+impl Redis {
+    pub fn start(options: &[String]) -> Result<Redis> {
+        let folder = TempDir::new()?;
+        let (child, address) = launch(folder.path(), options)?;
+        Ok(Redis { child, address, folder })
+    }
+}
+
+fn launch(folder: &Path, options: &[String]) -> Result<(Child, SocketAddr)> {
+    let program = program().context("REDIS_SERVER is not set")?;
+    let attempt = || {
+        let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
+        let mut child = Child::spawn(
+            Command::new(&program)
+                .args(["--bind", "127.0.0.1", "--port", &address.port().to_string()])
+                .args(["--save", "", "--dir"])
+                .arg(folder)
+                .args(options),
+        )?;
+        child.wait_for_log("Ready to accept connections")?;
+        Ok((child, address))
+    };
+    (1..PORT_ATTEMPTS).fold(attempt(), |result, _| result.or_else(|_| attempt()))
+}
+
+impl Deployment for Redis {
+    fn addresses(&self) -> Vec<SocketAddr> {
+        vec![self.address]
+    }
+
+    fn now_ms(&self) -> u64 {
+        SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64)
+    }
+
+    fn advance_clock(&self, by: Duration) {
+        thread::sleep(by);
+    }
+
+    fn restart(&mut self, options: &[String]) -> Result<()> {
+        self.connect(0)?.send(&[words("SHUTDOWN SAVE")])?;
+        ensure!(self.child.wait_for_exit()?.success(), "Redis failed:\n{}", self.child.log()?);
+        (self.child, self.address) = launch(self.folder.path(), options)?;
+        Ok(())
+    }
+}
