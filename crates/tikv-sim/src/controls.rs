@@ -1,0 +1,179 @@
+//! What a test can do to a running simulator. Everything here is synchronous and takes effect
+//! before it returns.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::config::Faults;
+use crate::mvcc::Contents;
+use crate::network::{Call, Counts, Trace, Verdict};
+use crate::world::{Health, World};
+
+/// A handle on a simulator, which other threads and hooks may keep. It does not keep the simulator
+/// running. Methods that take a store id panic if there is no such store.
+#[derive(Clone)]
+pub struct Controls {
+    pub(crate) world: Arc<World>,
+}
+
+/// The shape of the cluster.
+impl Controls {
+    /// PD's address, as `host:port`.
+    pub fn pd_address(&self) -> String {
+        self.world.pd.address.to_string()
+    }
+
+    /// Makes `key` the first key of a region.
+    pub fn split_at(&self, key: impl AsRef<[u8]>) {
+        self.world.cluster.lock().regions.split(key.as_ref());
+    }
+
+    /// Dissolves the region of `key` into the one before it, if there is one.
+    pub fn merge_at(&self, key: impl AsRef<[u8]>) {
+        self.world.cluster.lock().regions.merge(key.as_ref());
+    }
+
+    /// The number of regions.
+    pub fn region_count(&self) -> usize {
+        self.world.cluster.lock().regions.count()
+    }
+
+    /// The store that leads the region of `key`, or `None` during an election.
+    pub fn leader_of(&self, key: impl AsRef<[u8]>) -> Option<u64> {
+        let cluster = self.world.cluster.lock();
+        let region = cluster.regions.containing(key.as_ref());
+        (!region.electing).then_some(region.leader)
+    }
+
+    /// Hands the region of `key` to the next live store and returns it, or `None` without a
+    /// majority. The region loses its pessimistic locks, and refuses the next one-phase or async
+    /// prewrite with `MaxTimestampNotSynced`.
+    pub fn move_leader(&self, key: impl AsRef<[u8]>) -> Option<u64> {
+        let mut cluster = self.world.cluster.lock();
+        let region_id = cluster.regions.containing(key.as_ref()).id;
+        cluster.move_leader(region_id)
+    }
+}
+
+/// Faults.
+impl Controls {
+    /// Closes a store's connections. Its regions get new leaders after the election delay, provided
+    /// that most stores are alive.
+    pub fn kill_store(&self, store: u64) {
+        self.set_store(store, Health::Down);
+    }
+
+    /// Brings a dead store back on its old port.
+    pub fn revive_store(&self, store: u64) {
+        self.set_store(store, Health::Up);
+    }
+
+    fn set_store(&self, store: u64, health: Health) {
+        self.world.node(Some(store)).set_health(health);
+        self.world.cluster.lock().set_alive(store, health == Health::Up);
+        self.after(self.world.election_delay, Self::finish_elections);
+    }
+
+    /// Elects leaders now, without waiting out the election delay.
+    pub fn finish_elections(&self) {
+        self.world.cluster.lock().elect();
+    }
+
+    /// Takes PD down, freezes it, or brings it back.
+    pub fn set_pd(&self, health: Health) {
+        self.world.cluster.lock().pd_reachable = health == Health::Up;
+        self.world.pd.set_health(health);
+    }
+
+    /// Replaces the random faults. An outage under way still runs its course.
+    pub fn set_faults(&self, faults: Faults) {
+        self.world.chaos.lock().faults = faults;
+    }
+
+    /// Replaces the latency that is added to every call.
+    pub fn set_latency(&self, latency: Duration) {
+        self.world.script.lock().latency = latency;
+    }
+
+    /// Lets `hook` decide the fate of each call, in order of arrival. It may use the controls. It
+    /// runs on the simulator's only thread, so it must not block, and a panic fails only the call.
+    pub fn set_hook(&self, hook: impl FnMut(&Call) -> Verdict + Send + 'static) {
+        self.world.script.lock().hook = Some(Arc::new(Mutex::new(hook)));
+    }
+
+    /// Gives `verdict` to the first call that `matches`, and passes all others. Replaces the hook.
+    pub fn once(&self, mut matches: impl FnMut(&Call) -> bool + Send + 'static, verdict: Verdict) {
+        let mut verdict = Some(verdict);
+        self.set_hook(move |call| verdict.take_if(|_| matches(call)).unwrap_or(Verdict::Pass));
+    }
+
+    /// Removes the hook.
+    pub fn clear_hook(&self) {
+        self.world.script.lock().hook = None;
+    }
+
+    /// Loses all further requests from a client and replies to it, PD's too, as if it had died.
+    /// Requests that have already arrived are still served.
+    pub fn cut_off(&self, client: &str) {
+        self.world.script.lock().cut_off.insert(client.into());
+    }
+
+    /// Undoes [`Self::cut_off`].
+    pub fn reconnect(&self, client: &str) {
+        self.world.script.lock().cut_off.remove(client);
+    }
+
+    pub(crate) fn after(&self, delay: Duration, action: impl FnOnce(&Self) + Send + 'static) {
+        let controls = self.clone();
+        self.world.runtime.spawn(async move {
+            tokio::time::sleep(delay).await;
+            action(&controls);
+        });
+    }
+}
+
+/// Time and measurement.
+impl Controls {
+    /// Moves PD's clock forward for good, which ages locks and service safe points.
+    pub fn advance_clock(&self, by: Duration) {
+        self.world.cluster.lock().oracle.advance(by);
+    }
+
+    /// A fresh timestamp, taken without a call.
+    pub fn timestamp(&self) -> u64 {
+        self.world.cluster.lock().oracle.allocate(1)
+    }
+
+    /// The timestamp up to which old versions have been dropped.
+    pub fn gc_safe_point(&self) -> u64 {
+        self.world.cluster.lock().safe_points.current()
+    }
+
+    /// How many keys, versions and locks are stored.
+    pub fn contents(&self) -> Contents {
+        self.world.cluster.lock().engine.contents()
+    }
+
+    /// Totals since the start or [`Self::reset_counts`].
+    pub fn counts(&self) -> Counts {
+        self.world.meter.lock().counts.clone()
+    }
+
+    /// Sets the counts to zero.
+    pub fn reset_counts(&self) {
+        self.world.meter.lock().counts = Counts::default();
+    }
+
+    /// Starts a new trace. Nothing is traced before the first call of this.
+    pub fn reset_trace(&self) {
+        self.world.meter.lock().trace = Some(Trace::default());
+    }
+
+    /// The calls since [`Self::reset_trace`], up to about a million. Panics if that was never
+    /// called, as an empty trace would satisfy any upper bound.
+    pub fn trace(&self) -> Trace {
+        self.world.meter.lock().trace.clone().expect("reset_trace starts the trace")
+    }
+}

@@ -1,0 +1,156 @@
+//! Reads at a timestamp.
+//!
+//! A lock that may yet commit at or below the timestamp fails the read of its key. Nothing compares
+//! the timestamp with the safe point: a read that is too old gets whatever is left.
+
+use std::cmp::Ordering;
+
+use bytes::Bytes;
+use rutile_tikv_proto::kvrpcpb::{
+    BatchGetRequest, BatchGetResponse, Context, GetRequest, GetResponse, KeyError, KvPair,
+    ScanLockRequest, ScanLockResponse, ScanRequest, ScanResponse,
+};
+
+use super::failure::{Failure, Result, abort, fatal, locked};
+use super::record::{History, Intent, Lock};
+use super::txn::Txn;
+
+/// TiKV allocates about a hundred bytes for each row of a scan's limit before it reads any.
+const MAX_SCAN_LIMIT_ROWS: u32 = 1 << 24;
+
+type Read = std::result::Result<Option<Bytes>, Box<KeyError>>;
+
+struct Reader<'a> {
+    ts: u64,
+    resolved: &'a [u64],
+    committed: &'a [u64],
+}
+
+impl<'a> Reader<'a> {
+    fn new(txn: &mut Txn, context: Option<&'a Context>, ts: u64) -> Self {
+        txn.observe(ts);
+        Self {
+            ts,
+            resolved: context.map_or(&[], |context| &context.resolved_locks),
+            committed: context.map_or(&[], |context| &context.committed_locks),
+        }
+    }
+
+    fn get(&self, txn: &Txn, key: &Bytes) -> Result<Option<Bytes>> {
+        self.read(key, txn.lock(key)?, txn.history(key)).map_err(Failure::Key)
+    }
+
+    fn read(&self, key: &Bytes, lock: Option<&Lock>, history: &History) -> Read {
+        match lock.filter(|lock| self.is_blocked_by(key, lock)) {
+            None => Ok(history.value_at(self.ts).cloned()),
+            Some(lock) if self.committed.contains(&lock.start_ts) => match &lock.intent {
+                Intent::Put(value) => Ok(Some(value.clone())),
+                _ => Ok(None),
+            },
+            Some(lock) => Err(Box::new(locked(lock.info(key)))),
+        }
+    }
+
+    fn is_blocked_by(&self, key: &Bytes, lock: &Lock) -> bool {
+        // A primary that is still locked has not committed, so the latest value lies beneath it.
+        let wants_latest = self.ts == u64::MAX && lock.primary == key && !lock.async_commit;
+        matches!(lock.intent, Intent::Put(_) | Intent::Delete)
+            && lock.start_ts <= self.ts
+            && lock.min_commit_ts <= self.ts
+            && !self.resolved.contains(&lock.start_ts)
+            && !wants_latest
+    }
+
+    /// Merges two walks that go the same way, `order` being that of a key and its successor.
+    fn scan<'e>(
+        &self,
+        request: &ScanRequest,
+        locks: impl Iterator<Item = (&'e Bytes, &'e Lock)>,
+        histories: impl Iterator<Item = (&'e Bytes, &'e History)>,
+        order: Ordering,
+    ) -> Vec<KvPair> {
+        let (mut locks, mut histories) = (locks.peekable(), histories.peekable());
+        let mut pairs = Vec::new();
+        while pairs.len() < request.limit as usize {
+            let key = match (locks.peek(), histories.peek()) {
+                (Some(&(locked, _)), Some(&(key, _))) if locked.cmp(key) == order => locked,
+                (_, Some(&(key, _))) | (Some(&(key, _)), None) => key,
+                (None, None) => break,
+            };
+            let lock = locks.next_if(|(next, _)| *next == key).map(|(_, lock)| lock);
+            let history = histories.next_if(|(next, _)| *next == key);
+            let history = history.map_or(History::EMPTY, |(_, history)| history);
+            let mut read = self.read(key, lock, history);
+            if request.key_only {
+                read = read.map(|value| value.map(|_| Bytes::new()));
+            }
+            pairs.extend(pair(key, read));
+        }
+        pairs
+    }
+}
+
+/// A failed pair has no key of its own: the key is in the error.
+fn pair(key: &Bytes, read: Read) -> Option<KvPair> {
+    match read {
+        Ok(value) => Some(KvPair { error: None, key: key.clone(), value: value? }),
+        Err(error) => Some(KvPair { error: Some(error), ..Default::default() }),
+    }
+}
+
+pub fn get(txn: &mut Txn, request: &GetRequest) -> Result<GetResponse> {
+    let reader = Reader::new(txn, request.context.as_ref(), request.version);
+    let value = reader.get(txn, &request.key)?;
+    let not_found = value.is_none();
+    Ok(GetResponse { not_found, value: value.unwrap_or_default(), ..Default::default() })
+}
+
+pub fn batch_get(txn: &mut Txn, request: &BatchGetRequest) -> Result<BatchGetResponse> {
+    let reader = Reader::new(txn, request.context.as_ref(), request.version);
+    let mut pairs = Vec::new();
+    for key in &request.keys {
+        let read = match reader.get(txn, key) {
+            Err(Failure::Key(error)) => Err(error),
+            other => Ok(other?),
+        };
+        pairs.extend(pair(key, read));
+    }
+    Ok(BatchGetResponse { pairs, ..Default::default() })
+}
+
+pub fn scan(txn: &mut Txn, request: &ScanRequest) -> Result<ScanResponse> {
+    if request.limit > MAX_SCAN_LIMIT_ROWS {
+        return Err(fatal("a scan with so large a limit"));
+    }
+    let reader = Reader::new(txn, request.context.as_ref(), request.version);
+    let (low, high) = match request.reverse {
+        true => (&request.end_key, &request.start_key),
+        false => (&request.start_key, &request.end_key),
+    };
+    // Only `end_key` can be open. An empty `start_key` is the smallest key, in either direction.
+    let low_is_open = request.reverse && low.is_empty();
+    let below = !low_is_open && *low < txn.span.start;
+    let above = !txn.span.end.is_empty() && *high > txn.span.end;
+    if below || above {
+        return Err(abort("InvalidReqRange", request.version, low).into());
+    }
+    if request.reverse && high.is_empty() {
+        return Ok(ScanResponse::default());
+    }
+    let span = txn.span.narrow(low, high);
+    let (locks, histories) = (txn.engine.locks(&span), txn.engine.histories(&span));
+    let pairs = match request.reverse {
+        true => reader.scan(request, locks.rev(), histories.rev(), Ordering::Greater),
+        false => reader.scan(request, locks, histories, Ordering::Less),
+    };
+    Ok(ScanResponse { pairs, ..Default::default() })
+}
+
+pub fn scan_lock(txn: &mut Txn, request: &ScanLockRequest) -> Result<ScanLockResponse> {
+    txn.observe(request.max_version);
+    let limit = if request.limit == 0 { usize::MAX } else { request.limit as usize };
+    let span = txn.span.narrow(&request.start_key, &request.end_key);
+    let old = txn.engine.locks(&span).filter(|(_, lock)| lock.start_ts <= request.max_version);
+    let locks = old.take(limit).map(|(key, lock)| lock.info(key)).collect();
+    Ok(ScanLockResponse { locks, ..Default::default() })
+}

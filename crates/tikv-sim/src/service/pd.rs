@@ -1,0 +1,256 @@
+//! PD's service, with one member that is always the leader.
+//!
+//! Every call but `GetMembers` must name the cluster. Other refusals come in the reply's header.
+
+use rutile_tikv_proto::pdpb::pd_server::Pd;
+use rutile_tikv_proto::pdpb::*;
+use rutile_tikv_proto::{errorpb, metapb};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::client_name;
+use crate::cluster::{MAX_BATCH_TIMESTAMPS, Served};
+use crate::controls::Controls;
+use crate::network::{Call, Method, Rpc, Transit, deliver, loss};
+use crate::world::World;
+
+const CLUSTER_ID: u64 = 0x7275_7469_6c65;
+
+/// The release whose behaviour the stores follow.
+const STORE_VERSION: &str = "8.5.1";
+
+/// How many messages of one timestamp stream may be under way before it stops reading.
+const MAX_PIPELINED_MESSAGES: usize = 1024;
+
+type Reply<T> = Result<Response<T>, Status>;
+
+pub struct PdService {
+    pub controls: Controls,
+}
+
+/// A request and the function that answers it.
+struct Query<Q, R>(Q, fn(&World, Q) -> R);
+
+impl<Q: Clone, R> Clone for Query<Q, R> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone(), self.1)
+    }
+}
+
+impl<Q: Clone + Send + 'static, R: Send + 'static> Rpc for Query<Q, R> {
+    type Reply = R;
+
+    async fn serve(self, world: &World) -> Served<R> {
+        Served { reply: self.1(world, self.0), wrote: false }
+    }
+
+    fn refusal(_: errorpb::Error) -> Option<R> {
+        None
+    }
+}
+
+fn call(method: Method, client: String) -> Call {
+    Call { method, client, store: None, keys: Vec::new(), start_ts: 0 }
+}
+
+fn check_cluster(header: Option<RequestHeader>) -> Result<(), Status> {
+    match header.unwrap_or_default().cluster_id {
+        CLUSTER_ID => Ok(()),
+        id => Err(Status::failed_precondition(format!("mismatch cluster id: got {id}"))),
+    }
+}
+
+fn header(refusal: Option<String>) -> Option<ResponseHeader> {
+    let error = refusal.map(|message| Error { r#type: ErrorType::Unknown.into(), message });
+    Some(ResponseHeader { cluster_id: CLUSTER_ID, error })
+}
+
+impl PdService {
+    async fn answer<Q: Clone + Send + 'static, R: Send + 'static>(
+        &self,
+        method: Method,
+        request: Request<Q>,
+        answer: fn(&World, Q) -> R,
+    ) -> Reply<R> {
+        let call = call(method, client_name(&request));
+        deliver(&self.controls, call, Query(request.into_inner(), answer)).await
+    }
+}
+
+#[tonic::async_trait]
+impl Pd for PdService {
+    type TsoStream = ReceiverStream<Result<TsoResponse, Status>>;
+
+    async fn tso(&self, request: Request<Streaming<TsoRequest>>) -> Reply<Self::TsoStream> {
+        // Messages are admitted as they come and served in order, so their latencies overlap.
+        let (admitted, pending) = mpsc::channel(MAX_PIPELINED_MESSAGES);
+        let (replies, stream) = mpsc::channel(MAX_PIPELINED_MESSAGES);
+        tokio::spawn(admit_timestamps(self.controls.clone(), request, admitted));
+        tokio::spawn(serve_timestamps(self.controls.clone(), pending, replies));
+        Ok(Response::new(ReceiverStream::new(stream)))
+    }
+
+    async fn get_members(&self, request: Request<GetMembersRequest>) -> Reply<GetMembersResponse> {
+        self.answer(Method::GetMembers, request, members).await
+    }
+
+    async fn get_region(&self, request: Request<GetRegionRequest>) -> Reply<GetRegionResponse> {
+        check_cluster(request.get_ref().header)?;
+        self.answer(Method::GetRegion, request, region).await
+    }
+
+    async fn get_store(&self, request: Request<GetStoreRequest>) -> Reply<GetStoreResponse> {
+        check_cluster(request.get_ref().header)?;
+        self.answer(Method::GetStore, request, store).await
+    }
+
+    async fn get_all_stores(
+        &self,
+        request: Request<GetAllStoresRequest>,
+    ) -> Reply<GetAllStoresResponse> {
+        check_cluster(request.get_ref().header)?;
+        self.answer(Method::GetAllStores, request, all_stores).await
+    }
+
+    async fn get_gc_safe_point(
+        &self,
+        request: Request<GetGcSafePointRequest>,
+    ) -> Reply<GetGcSafePointResponse> {
+        check_cluster(request.get_ref().header)?;
+        self.answer(Method::GetGcSafePoint, request, safe_point).await
+    }
+
+    async fn update_gc_safe_point(
+        &self,
+        request: Request<UpdateGcSafePointRequest>,
+    ) -> Reply<UpdateGcSafePointResponse> {
+        check_cluster(request.get_ref().header)?;
+        self.answer(Method::UpdateGcSafePoint, request, advance_safe_point).await
+    }
+
+    async fn update_service_gc_safe_point(
+        &self,
+        request: Request<UpdateServiceGcSafePointRequest>,
+    ) -> Reply<UpdateServiceGcSafePointResponse> {
+        check_cluster(request.get_ref().header)?;
+        self.answer(Method::UpdateServiceGcSafePoint, request, hold_safe_point).await
+    }
+}
+
+async fn admit_timestamps(
+    controls: Controls,
+    request: Request<Streaming<TsoRequest>>,
+    admitted: mpsc::Sender<(Transit, TsoRequest)>,
+) {
+    let client = client_name(&request);
+    let mut messages = request.into_inner();
+    while let Ok(Some(message)) = messages.message().await
+        && let Ok(slot) = admitted.reserve().await
+    {
+        slot.send((Transit::admit(&controls, call(Method::Tso, client.clone())), message));
+    }
+}
+
+/// A stream cannot skip a message, so the first failure or loss ends it.
+async fn serve_timestamps(
+    controls: Controls,
+    mut pending: mpsc::Receiver<(Transit, TsoRequest)>,
+    replies: mpsc::Sender<Result<TsoResponse, Status>>,
+) {
+    while let Some((transit, message)) = pending.recv().await {
+        let reply = match transit.complete(Query(message, timestamps)).await {
+            Some(reply) => reply,
+            None => tokio::select! {
+                status = loss(&controls) => Err(status),
+                () = replies.closed() => return,
+            },
+        };
+        let failed = reply.is_err();
+        if replies.send(reply).await.is_err() || failed {
+            return;
+        }
+    }
+}
+
+fn timestamps(world: &World, request: TsoRequest) -> Result<TsoResponse, Status> {
+    check_cluster(request.header)?;
+    let count = request.count;
+    if !(1..=MAX_BATCH_TIMESTAMPS).contains(&count) {
+        return Err(Status::unknown(format!("cannot allocate {count} timestamps at once")));
+    }
+    let highest = world.cluster.lock().oracle.allocate(count);
+    Ok(TsoResponse { header: header(None), count, timestamp: Some(highest.into()) })
+}
+
+fn members(world: &World, _: GetMembersRequest) -> GetMembersResponse {
+    let client_urls = vec![format!("http://{}", world.pd.address)];
+    let member = Member { name: "tikv-sim".into(), member_id: 1, client_urls };
+    GetMembersResponse { header: header(None), members: vec![member.clone()], leader: Some(member) }
+}
+
+fn region(world: &World, request: GetRegionRequest) -> GetRegionResponse {
+    let regions = &world.cluster.lock().regions;
+    let region = regions.containing_encoded(&request.region_key);
+    let leader = Some(region.peer(region.leader));
+    GetRegionResponse { header: header(None), region: Some(regions.describe(region)), leader }
+}
+
+/// Dead stores are listed as up: PD gives up on a store only when an operator removes it.
+fn stores(world: &World) -> impl Iterator<Item = metapb::Store> {
+    (1..).zip(&world.stores).map(|(id, node)| metapb::Store {
+        id,
+        address: node.address.to_string(),
+        state: metapb::StoreState::Up.into(),
+        version: STORE_VERSION.into(),
+    })
+}
+
+fn store(world: &World, request: GetStoreRequest) -> GetStoreResponse {
+    let id = request.store_id;
+    let store = stores(world).find(|store| store.id == id);
+    let refusal = store.is_none().then(|| format!("invalid store ID {id}, not found"));
+    GetStoreResponse { header: header(refusal), store }
+}
+
+fn all_stores(world: &World, _: GetAllStoresRequest) -> GetAllStoresResponse {
+    GetAllStoresResponse { header: header(None), stores: stores(world).collect() }
+}
+
+fn safe_point(world: &World, _: GetGcSafePointRequest) -> GetGcSafePointResponse {
+    let safe_point = world.cluster.lock().safe_points.current();
+    GetGcSafePointResponse { header: header(None), safe_point }
+}
+
+fn advance_safe_point(
+    world: &World,
+    request: UpdateGcSafePointRequest,
+) -> UpdateGcSafePointResponse {
+    let mut cluster = world.cluster.lock();
+    match cluster.safe_points.advance(request.safe_point) {
+        Ok(new_safe_point) => {
+            cluster.engine.collect(new_safe_point);
+            UpdateGcSafePointResponse { header: header(None), new_safe_point }
+        }
+        Err(why) => UpdateGcSafePointResponse { header: header(Some(why)), new_safe_point: 0 },
+    }
+}
+
+fn hold_safe_point(
+    world: &World,
+    request: UpdateServiceGcSafePointRequest,
+) -> UpdateServiceGcSafePointResponse {
+    let mut cluster = world.cluster.lock();
+    let now_secs = (cluster.oracle.now_ms() / 1000) as i64;
+    match cluster.safe_points.hold(&request.service_id, request.safe_point, request.ttl, now_secs) {
+        Ok((service_id, lowest)) => UpdateServiceGcSafePointResponse {
+            header: header(None),
+            service_id,
+            ttl: lowest.expires_at - now_secs,
+            min_safe_point: lowest.safe_point,
+        },
+        Err(why) => {
+            UpdateServiceGcSafePointResponse { header: header(Some(why)), ..Default::default() }
+        }
+    }
+}
