@@ -1,0 +1,92 @@
+//! The public face of the crate.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytes::Bytes;
+
+use crate::error::{CommitError, Result};
+use crate::txn::{self, Cluster};
+use crate::{Config, Mutation, PessimisticTxn, Snapshot, Stats, Timestamp};
+
+/// A connection to a cluster. Clones share it, and are cheap.
+#[derive(Clone)]
+pub struct Client {
+    cluster: Arc<Cluster>,
+}
+
+impl Client {
+    /// Finds PD's leader, trying until the deadline.
+    ///
+    /// Background work runs on the Tokio runtime of this call, which must keep running between
+    /// calls: a runtime that only turns inside `block_on` would let locks expire.
+    pub async fn connect(config: &Config, deadline: Instant) -> Result<Self> {
+        Ok(Self { cluster: Arc::new(Cluster::connect(config, deadline).await?) })
+    }
+
+    /// A new timestamp, at which every commit acknowledged before this call is visible.
+    pub async fn timestamp(&self, deadline: Instant) -> Result<Timestamp> {
+        self.cluster.oracle.fresh(deadline).await
+    }
+
+    /// The data as of `timestamp`, which must not lie in PD's future.
+    ///
+    /// TiKV does not refuse reads below the [safe point](Self::safe_point); it just may have lost
+    /// the versions. A caller that holds a snapshot for long checks that after reading.
+    pub fn snapshot(&self, timestamp: Timestamp) -> Snapshot {
+        Snapshot::new(self.cluster.clone(), timestamp)
+    }
+
+    /// Applies all the mutations or none, and returns the timestamp from which they are visible.
+    /// It is a conflict if one of their keys was written or locked after `start_ts`.
+    ///
+    /// `start_ts` names the transaction, so it must come from [`timestamp`](Self::timestamp) and
+    /// serve one commit only. Of several writes to a key the last counts. With no mutations the
+    /// result is `start_ts`.
+    ///
+    /// Once begun, the commit runs to its end even if this future is dropped. The last quarter of
+    /// the time, or five seconds if that is less, is kept for learning what became of it.
+    pub async fn commit(
+        &self,
+        start_ts: Timestamp,
+        mutations: Vec<Mutation>,
+        deadline: Instant,
+    ) -> Result<Timestamp, CommitError> {
+        txn::commit_optimistic(&self.cluster, start_ts, mutations, deadline).await
+    }
+
+    /// Waits its turn for each of `keys`, and begins a transaction that holds them.
+    pub async fn lock(&self, keys: Vec<Bytes>, deadline: Instant) -> Result<PessimisticTxn> {
+        PessimisticTxn::begin(self.cluster.clone(), keys, deadline).await
+    }
+
+    /// Lets the whole cluster drop versions that no read at or after `target` needs, or as many as
+    /// backups and other services allow. Returns the safe point that results.
+    ///
+    /// Transactions that began before the safe point are ended by force, whoever runs them.
+    pub async fn collect_garbage(&self, target: Timestamp, deadline: Instant) -> Result<Timestamp> {
+        self.cluster.collect_garbage(target, deadline).await
+    }
+
+    /// The oldest timestamp that is still safe to read at.
+    pub async fn safe_point(&self, deadline: Instant) -> Result<Timestamp> {
+        self.cluster.pd.safe_point(deadline).await
+    }
+
+    /// Waits until no commit or cleanup is running. Exiting without this loses nothing, but leaves
+    /// locks that delay others for a few seconds.
+    pub async fn drain(&self, deadline: Instant) -> Result<()> {
+        self.cluster.tasks.drain(deadline).await
+    }
+
+    /// The counters so far.
+    pub fn stats(&self) -> Stats {
+        self.cluster.counters.read()
+    }
+}
+
+impl std::fmt::Debug for Client {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Client").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,107 @@
+//! Failures, sorted by what the caller does next.
+
+use std::path::PathBuf;
+
+use bytes::Bytes;
+use rutile_tikv_proto::kvrpcpb::KeyError;
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    /// The deadline passed; the text is the last obstacle. The same call may work later.
+    #[error("TiKV is unavailable: {0}")]
+    Unavailable(String),
+    /// The request was refused, or its reply made no sense. Repeating it will not help.
+    #[error("TiKV request failed: {0}")]
+    Rejected(String),
+    /// A setting must be corrected.
+    #[error("invalid TiKV settings: {0}")]
+    Config(String),
+    /// A TLS file must be corrected.
+    #[error("cannot use {}: {cause}", path.display())]
+    TlsFile {
+        /// The file at fault.
+        path: PathBuf,
+        /// What is wrong with it.
+        cause: String,
+    },
+}
+
+/// Why a commit was not acknowledged.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum CommitError {
+    /// Another transaction got in the way. Nothing was applied: read again and retry.
+    #[error("write conflict")]
+    Conflict {
+        /// The contested key, if known.
+        key: Option<Bytes>,
+    },
+    /// Nothing was applied, and nothing ever will be.
+    #[error("not committed: {0}")]
+    NotApplied(#[from] Error),
+    /// All of it or none of it is applied, and the cluster could not be asked which.
+    /// Running it again may apply it twice.
+    #[error("the outcome of the commit is unknown: {0}")]
+    Unknown(#[source] Error),
+}
+
+impl From<KeyError> for Error {
+    fn from(error: KeyError) -> Self {
+        Self::Rejected(if error.abort.is_empty() { format!("{error:?}") } else { error.abort })
+    }
+}
+
+/// Why one attempt failed.
+#[derive(Clone)]
+pub(crate) enum Failure<E = Error> {
+    Retry(Setback),
+    Stop(E),
+}
+
+/// An obstacle that may be gone by the next attempt.
+#[derive(Clone)]
+pub(crate) struct Setback {
+    pub cause: String,
+    pub reach: Reach,
+}
+
+/// How far a failed request got.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Reach {
+    /// It never left this process.
+    Unsent,
+    /// It may have been carried out.
+    Sent,
+    /// It may yet be carried out: the server said nothing in time.
+    Unanswered,
+}
+
+impl Failure {
+    pub fn retry(reach: Reach, cause: impl Into<String>) -> Self {
+        Self::Retry(Setback { cause: cause.into(), reach })
+    }
+
+    pub fn rejected(cause: impl Into<String>) -> Self {
+        Self::Stop(Error::Rejected(cause.into()))
+    }
+
+    pub fn widen<E: From<Error>>(self) -> Failure<E> {
+        match self {
+            Self::Retry(setback) => Failure::Retry(setback),
+            Self::Stop(error) => Failure::Stop(error.into()),
+        }
+    }
+}
+
+impl<E: From<Error>> From<Error> for Failure<E> {
+    fn from(error: Error) -> Self {
+        Self::Stop(error.into())
+    }
+}
+
+/// Fails with a reply's error, where the caller expects none.
+pub(crate) fn refuse(error: Option<KeyError>) -> Result<()> {
+    error.map_or(Ok(()), |error| Err(error.into()))
+}

@@ -1,0 +1,234 @@
+//! The placement driver.
+//!
+//! Only PD's leader answers. After any failure the leader is forgotten, and the next caller asks
+//! all known members at once who leads, so a frozen member delays nobody. The cluster's id is fixed
+//! by the first answer: a different cluster that appears at the same address is refused.
+
+mod oracle;
+
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use parking_lot::Mutex;
+use rutile_tikv_proto::pdpb::pd_client::PdClient;
+use rutile_tikv_proto::pdpb::{self, ErrorType, RequestHeader, ResponseHeader};
+use tokio::time::timeout_at;
+use tonic::transport::Channel;
+
+use crate::Timestamp;
+use crate::backoff::{Backoff, within};
+use crate::error::{Error, Failure, Reach, Result};
+use crate::stats::Counters;
+use crate::transport::{self, Transport, host_port};
+
+pub(crate) use oracle::Oracle;
+
+/// Members remembered besides the configured ones. Clusters have three to seven.
+const MAX_LEARNED_MEMBERS: usize = 16;
+
+/// The service whose safe point stands for the collector itself. PD requires it never to expire.
+const GC_SERVICE: Bytes = Bytes::from_static(b"gc_worker");
+
+pub(crate) struct Pd {
+    transport: Transport,
+    counters: Arc<Counters>,
+    configured: Vec<String>,
+    learned: Mutex<Vec<String>>,
+    cluster_id: OnceLock<u64>,
+    leader: Mutex<Option<Arc<Leader>>>,
+    /// Held during a search for the leader, so that one search serves all callers.
+    search: tokio::sync::Mutex<()>,
+}
+
+struct Leader {
+    label: String,
+    stub: PdClient<Channel>,
+    header: Option<RequestHeader>,
+}
+
+/// Makes one attempt at a unary call on the leader.
+macro_rules! ask {
+    ($pd:expr, $deadline:expr, $method:ident, $request:ident { $($fields:tt)* }) => {
+        async {
+            let leader = $pd.leader($deadline).await?;
+            let mut stub = leader.stub.clone();
+            let request = pdpb::$request { header: leader.header, $($fields)* };
+            let call = stub.$method($pd.transport.request(request));
+            $pd.counters.pd_requests.add(1);
+            let until = within($pd.transport.request_timeout, $deadline);
+            transport::reply(&leader.label, until, call)
+                .await
+                .and_then(|reply| check(&leader.label, reply.header.as_ref()).map(|()| reply))
+                .inspect_err(|_| $pd.forget(&leader))
+        }
+    };
+}
+
+impl Pd {
+    pub async fn connect(
+        addresses: &[String],
+        transport: Transport,
+        counters: Arc<Counters>,
+        deadline: Instant,
+    ) -> Result<Self> {
+        if addresses.is_empty() {
+            return Err(Error::Config("no PD address was given".into()));
+        }
+        for address in addresses {
+            transport.channel(address)?;
+        }
+        let pd = Self {
+            transport,
+            counters,
+            configured: addresses.iter().map(|address| host_port(address).into()).collect(),
+            learned: Mutex::default(),
+            cluster_id: OnceLock::new(),
+            leader: Mutex::default(),
+            search: tokio::sync::Mutex::default(),
+        };
+        pd.persist(deadline, || pd.leader(deadline)).await?;
+        Ok(pd)
+    }
+
+    /// One attempt to find the region of a key in encoded form.
+    pub async fn region(
+        &self,
+        region_key: Bytes,
+        deadline: Instant,
+    ) -> Result<pdpb::GetRegionResponse, Failure> {
+        ask!(self, deadline, get_region, GetRegionRequest { region_key }).await
+    }
+
+    /// One attempt to find where a store listens.
+    pub async fn store_address(&self, store_id: u64, deadline: Instant) -> Result<String, Failure> {
+        let reply = ask!(self, deadline, get_store, GetStoreRequest { store_id }).await?;
+        let unknown = || Failure::retry(Reach::Unsent, format!("PD knows no store {store_id}"));
+        reply.store.map(|store| store.address).ok_or_else(unknown)
+    }
+
+    pub async fn safe_point(&self, deadline: Instant) -> Result<Timestamp> {
+        let attempt = || ask!(self, deadline, get_gc_safe_point, GetGcSafePointRequest {});
+        Ok(self.persist(deadline, attempt).await?.safe_point)
+    }
+
+    /// Announces the collector's aim, and returns the oldest timestamp that any service needs.
+    pub async fn propose_safe_point(
+        &self,
+        safe_point: Timestamp,
+        deadline: Instant,
+    ) -> Result<Timestamp> {
+        let attempt = || {
+            ask!(
+                self,
+                deadline,
+                update_service_gc_safe_point,
+                UpdateServiceGcSafePointRequest {
+                    service_id: GC_SERVICE,
+                    ttl: i64::MAX,
+                    safe_point
+                }
+            )
+        };
+        Ok(self.persist(deadline, attempt).await?.min_safe_point)
+    }
+
+    pub async fn publish_safe_point(
+        &self,
+        safe_point: Timestamp,
+        deadline: Instant,
+    ) -> Result<Timestamp> {
+        let attempt =
+            || ask!(self, deadline, update_gc_safe_point, UpdateGcSafePointRequest { safe_point });
+        Ok(self.persist(deadline, attempt).await?.new_safe_point)
+    }
+
+    async fn persist<T, F>(&self, deadline: Instant, attempt: impl Fn() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T, Failure>>,
+    {
+        let mut backoff = Backoff::for_faults(&self.counters, deadline);
+        loop {
+            match attempt().await {
+                Ok(value) => return Ok(value),
+                Err(failure) => backoff.absorb(failure).await?,
+            }
+        }
+    }
+
+    async fn leader(&self, deadline: Instant) -> Result<Arc<Leader>, Failure> {
+        if let Some(leader) = self.leader.lock().clone() {
+            return Ok(leader);
+        }
+        let search = timeout_at(deadline.into(), self.search.lock()).await;
+        let _search = search.map_err(|_| self.silence())?;
+        if let Some(leader) = self.leader.lock().clone() {
+            return Ok(leader);
+        }
+        let members = self.members();
+        let mut answers: FuturesUnordered<_> =
+            members.iter().map(|member| self.ask_who_leads(member, deadline)).collect();
+        let mut causes = Vec::new();
+        while let Some(answer) = answers.next().await {
+            match answer {
+                Ok(leader) => return Ok(self.leader.lock().insert(Arc::new(leader)).clone()),
+                Err(Failure::Retry(setback)) => causes.push(setback.cause),
+                Err(Failure::Stop(error)) => causes.push(error.to_string()),
+            }
+        }
+        Err(Failure::retry(Reach::Unsent, causes.join("; ")))
+    }
+
+    async fn ask_who_leads(&self, member: &str, deadline: Instant) -> Result<Leader, Failure> {
+        let label = format!("PD at {member}");
+        let odd = |what| Failure::retry(Reach::Sent, format!("{label} {what}"));
+        let mut stub = PdClient::new(self.transport.channel(member)?);
+        let call = stub.get_members(self.transport.request(pdpb::GetMembersRequest::default()));
+        self.counters.pd_requests.add(1);
+        let until = within(self.transport.request_timeout, deadline);
+        let reply = transport::reply(&label, until, call).await?;
+        let cluster_id = check(&label, reply.header.as_ref())
+            .map(|()| reply.header.as_ref().map_or(0, |header| header.cluster_id))?;
+        if cluster_id != *self.cluster_id.get_or_init(|| cluster_id) {
+            return Err(odd("belongs to another cluster"));
+        }
+        let url = reply.leader.as_ref().and_then(|leader| leader.client_urls.first());
+        let address = host_port(url.ok_or_else(|| odd("has no leader"))?);
+        if address != member {
+            stub = PdClient::new(self.transport.channel(address)?);
+        }
+        let urls = reply.members.iter().flat_map(|member| member.client_urls.first());
+        *self.learned.lock() =
+            urls.take(MAX_LEARNED_MEMBERS).map(|url| host_port(url).into()).collect();
+        let header = Some(RequestHeader { cluster_id });
+        Ok(Leader { label: format!("PD at {address}"), stub, header })
+    }
+
+    fn members(&self) -> Vec<String> {
+        let mut members = [self.configured.as_slice(), &self.learned.lock()].concat();
+        members.sort();
+        members.dedup();
+        members
+    }
+
+    fn silence(&self) -> Failure {
+        let members = self.members().join(", ");
+        Failure::retry(Reach::Unsent, format!("PD at {members}: no reply in time"))
+    }
+
+    fn forget(&self, failed: &Arc<Leader>) {
+        self.leader.lock().take_if(|leader| Arc::ptr_eq(leader, failed));
+    }
+}
+
+/// PD reports lost leadership under the same type as everything else, so every error is retried.
+fn check(label: &str, header: Option<&ResponseHeader>) -> Result<(), Failure> {
+    let cause = match header.map(|header| &header.error) {
+        Some(Some(error)) if error.r#type != ErrorType::Ok as i32 => &error.message,
+        Some(_) => return Ok(()),
+        None => "a reply without a header",
+    };
+    Err(Failure::retry(Reach::Sent, format!("{label}: {cause}")))
+}
