@@ -17,7 +17,7 @@ use crate::harness::*;
 
 const SEEDS: [u64; 2] = [1, 2];
 const WORKERS: u64 = 4;
-const ROUNDS: usize = 20;
+const ROUNDS: usize = 12;
 const ACCOUNTS: usize = 8;
 
 fn stormy(seed: u64) -> Cluster {

@@ -31,7 +31,9 @@ async fn a_small_commit_takes_a_timestamp_and_one_round_of_prewrites() {
         });
         cluster.sim().reset_trace();
         client.commit(start_ts, puts(&keys, 2), eventually()).await.unwrap();
-        let calls = cluster.sim().trace().filter(|call| call.method != Method::Commit).methods();
+        let background = [Method::Commit, Method::TxnHeartBeat];
+        let calls = cluster.sim().trace().filter(|call| !background.contains(&call.method));
+        let calls = calls.methods();
         assert_eq!(calls, [vec![Method::Tso], vec![Method::Prewrite; prewrites]].concat());
     }
 }

@@ -1,9 +1,10 @@
 //! Mutual TLS, against the simulator behind proxies that demand a client certificate.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
-use rutile_tikv::{Client, Config, Error, Tls};
+use rutile_tikv::{Client, CommitError, Config, Error, Tls};
 use tempfile::TempDir;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::crypto::ring;
@@ -50,6 +51,7 @@ impl Authority {
         roots.add(ca.der().clone()).unwrap();
         let (certificate, key) = issue(server_name);
         let key = PrivatePkcs8KeyDer::from(key.serialize_der());
+        #[allow(deprecated, reason = "rustls favours a provider that is harder to build")]
         let ring = Arc::new(ring::default_provider());
         let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), ring.clone());
         let mut server = ServerConfig::builder_with_provider(ring)
@@ -90,6 +92,19 @@ async fn pd_and_the_stores_are_reached_over_mutual_tls() {
     set(&client, &keys, 1).await;
     assert_eq!(numbers(&client, &keys).await, [1; 3]);
     assert!(proxies[1..].iter().any(|store| store.connections() > 0));
+}
+
+#[tokio::test]
+async fn a_commit_that_could_not_even_connect_is_known_not_to_be_applied() {
+    let (cluster, authority) = (Cluster::simulated(&[]), Authority::new("127.0.0.1"));
+    let proxies = authority.guard(&cluster).await;
+    proxies[1..].iter().for_each(Proxy::fail);
+    let config = config(&proxies[0].address, Some(authority.client.clone()));
+    let client = Client::connect(&config, eventually()).await.unwrap();
+    let deadline = Instant::now() + Duration::from_secs(2);
+    let result = client.commit(now(&client).await, puts(&["a".into()], 1), deadline).await;
+    assert!(matches!(result, Err(CommitError::NotApplied(Error::Unavailable(_)))), "{result:?}");
+    assert!(client.stats().store_requests > 0);
 }
 
 #[tokio::test]
