@@ -11,16 +11,22 @@ use crate::{Error, Result};
 pub enum Kind {
     String = 1,
     Hash = 2,
+    List = 3,
+    Set = 4,
+    SortedSet = 5,
 }
 
 impl Kind {
-    const ALL: &[Self] = &[Self::String, Self::Hash];
+    const ALL: &[Self] = &[Self::String, Self::Hash, Self::List, Self::Set, Self::SortedSet];
 
     /// The name that TYPE gives.
     pub fn name(self) -> &'static str {
         match self {
             Self::String => "string",
             Self::Hash => "hash",
+Self::List => "list",
+Self::Set => "set",
+Self::SortedSet => "zset",
         }
     }
 }
@@ -35,11 +41,14 @@ pub enum Encoding {
     Listpack = 3,
     ListpackEx = 4,
     Hashtable = 5,
+ Intset = 6,
+ Quicklist = 7,
+ Skiplist = 8,
 }
 
 impl Encoding {
     const ALL: &[Self] =
-        &[Self::Raw, Self::Int, Self::Embstr, Self::Listpack, Self::ListpackEx, Self::Hashtable];
+        &[Self::Raw, Self::Int, Self::Embstr, Self::Listpack, Self::ListpackEx, Self::Hashtable, Self::Intset, Self::Quicklist, Self::Skiplist];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -49,6 +58,9 @@ impl Encoding {
             Self::Listpack => "listpack",
             Self::ListpackEx => "listpackex",
             Self::Hashtable => "hashtable",
+Self::Intset => "intset",
+Self::Quicklist => "quicklist",
+Self::Skiplist => "skiplist",
         }
     }
 }
