@@ -4,13 +4,15 @@
 //! are not being taken goes on reading. It stops executing at one bound and closes at another.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::pin::pin;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::BytesMut;
 use rutile_commands::{Intake, Session, Unit};
-use rutile_executor::{Executor, Slice};
+use rutile_executor::{Executor, Probe, Slice};
 use rutile_resp::{Parser, Reply};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -35,6 +37,8 @@ struct Input {
     intake: Intake,
     /// The buffer has held a large request.
     swollen: bool,
+    /// A command that may block has been taken in.
+    may_block: bool,
     /// No further request is to be parsed.
     finished: bool,
 }
@@ -50,6 +54,7 @@ impl Input {
                     Unit::Close(Some(Reply::Error(format!("ERR Protocol error: {error}").into())))
                 }
             };
+            self.may_block |= matches!(&unit, Unit::Call(call) if call.may_block());
             self.finished = matches!(unit, Unit::Close(_));
             slice.push(unit);
             requests += 1;
@@ -93,17 +98,28 @@ pub async fn serve(
     loop {
         input.finished |= slice.is_closed() || stopped;
         input.fill(&mut slice, state);
-        let can_run =
-            |slice: &Slice| !slice.is_empty() && slice.output.len() - sent < MAX_UNSENT_BYTES;
+        if input.may_block && slice.probe.is_none() {
+            slice.probe = Some(probe(reader.as_ref())?);
+        }
+        let can_run = |slice: &Slice| {
+            !slice.is_empty()
+                && slice.blocked.is_none()
+                && slice.output.len() - sent < MAX_UNSENT_BYTES
+        };
         let ran = can_run(&slice);
         if ran {
             slice = executor.advance(slice).await;
         }
         // The buffer may hold further requests, which only the next round can tell.
-        let has_work = can_run(&slice) || (ran && slice.is_empty() && !input.buffer.is_empty());
+        let has_work = can_run(&slice)
+            || (ran && slice.is_empty() && slice.blocked.is_none() && !input.buffer.is_empty());
         let has_output = sent < slice.output.len();
-        if !has_work && !has_output && (at_end || input.finished || slice.is_closed()) {
-            break;
+        match &slice.blocked {
+            Some(blocked) if at_end || stopped => blocked.abandon(),
+            None if !has_work && !has_output && (at_end || input.finished || slice.is_closed()) => {
+                break;
+            }
+            _ => {}
         }
         if input.finished {
             input.buffer.clear();
@@ -117,6 +133,7 @@ pub async fn serve(
             written = writer.write(&slice.output[sent..]), if has_output => {
                 sent = drop_sent(&mut slice.output, sent + written?);
             }
+            Some(ending) = async { Some(slice.blocked.as_ref()?.ending().await) } => slice.unblock(ending),
             () = tokio::task::coop::consume_budget(), if has_work => {}
             read = reader.read_buf(&mut input.buffer), if !has_work && !at_end => at_end = read? == 0,
         }
@@ -125,6 +142,17 @@ pub async fn serve(
         return Ok(());
     }
     close(stream).await
+}
+
+/// A way for a lane to see that the client has left, sooner than this task would notice.
+fn probe(stream: &TcpStream) -> io::Result<Probe> {
+    let socket = std::net::TcpStream::from(stream.as_fd().try_clone_to_owned()?);
+    Ok(Arc::new(move || match socket.peek(&mut [0]) {
+        Ok(bytes) => bytes == 0,
+        Err(error) => {
+            !matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
+        }
+    }))
 }
 
 /// Removes what has been sent when that is cheap, and returns how much of it remains.

@@ -3,6 +3,8 @@
 //! This crate holds sockets, connections, options and background jobs. `docs/architecture.md`
 //! follows a request through the layers below it.
 
+mod backend;
+mod cluster;
 mod config;
 mod connection;
 mod info;

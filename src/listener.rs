@@ -46,7 +46,7 @@ pub fn bind(config: &Config, runtime: &Runtime) -> anyhow::Result<Vec<TcpListene
     Ok(listeners)
 }
 
-fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
+pub fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     if address.is_ipv6() {
         socket.set_only_v6(true)?;
@@ -56,6 +56,11 @@ fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
     TcpListener::from_std(socket.into())
+}
+
+pub fn tune(stream: &TcpStream) -> std::io::Result<()> {
+    stream.set_nodelay(true)?;
+    SockRef::from(stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE_TIME))
 }
 
 /// Serves connections until the server stops and they have all finished.
@@ -96,8 +101,7 @@ async fn admit(mut stream: TcpStream, state: Arc<State>, executor: Arc<Executor>
             return connection::refuse(&mut stream, b"-ERR max number of clients reached\r\n")
                 .await;
         }
-        stream.set_nodelay(true)?;
-        SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE_TIME))?;
+        tune(&stream)?;
         let id = state.counters.accepted.fetch_add(1, Relaxed) + 1;
         connection::serve(&mut stream, id, &state, &executor).await
     };

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use anyhow::Context;
 use rutile_executor::Executor;
-use rutile_store::embedded::Embedded;
-use rutile_store::{Clock, Store};
-use rutile_types::Layout;
+use rutile_store::Clock;
 use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
 
+use crate::backend::Backend;
+use crate::cluster::{self, Membership, link};
 use crate::state::State;
 use crate::{Config, listener, sweeper};
 
@@ -43,25 +43,38 @@ impl Server {
             .enable_all()
             .build()?;
         config.dir = std::path::absolute(&config.dir)?;
-        let cannot_open = || format!("cannot open the data in {:?}", config.dir);
-        let embedded =
-            Arc::new(Embedded::open(&config.embedded(), clock.clone()).with_context(cannot_open)?);
-        let store: Arc<dyn Store> = embedded.clone();
-        let layout = Layout::open(&*store).with_context(cannot_open)?;
-        tracing::info!("Rutile {} keeps its data in {:?}", env!("CARGO_PKG_VERSION"), config.dir);
-
         let listeners = listener::bind(&config, &runtime)?;
         let address = listeners
             .first()
             .context("none of the addresses in `bind` is available")?
             .local_addr()?;
         config.port = address.port();
-        let state = Arc::new(State::new(config, clock, embedded));
-        let executor =
-            Arc::new(Executor::start(store, layout, state.clone(), state.executor.clone())?);
+        let (backend, layout) = Backend::open(&config, &clock)?;
+        let state = Arc::new(State::new(config, clock, &backend));
+        let executor = Executor::start(
+            backend.store(),
+            layout,
+            state.clone(),
+            state.waiters.clone(),
+            state.executor.clone(),
+        );
+        let executor = Arc::new(executor?);
 
         let mut tasks = JoinSet::new();
+        if let Backend::Tikv(store) = backend {
+            let (link, identity) = link::open(&state.config.read(), &runtime)?;
+            runtime.spawn(link::receive(link, identity.secret, state.clone()));
+            runtime.spawn(link::send(state.clone()));
+            let (state, executor) = (state.clone(), executor.clone());
+            let membership =
+                Membership { store: store.clone(), identity, state: state.clone(), executor };
+            membership.renew().context("cannot register this front end")?;
+            tasks.spawn_on(membership.keep(), runtime.handle());
+            tasks.spawn_on(cluster::collect_garbage(store, state), runtime.handle());
+        }
         tasks.spawn_on(sweeper::run(state.clone(), executor.clone()), runtime.handle());
+        let waker = executor.clone();
+        runtime.spawn(async move { waker.wake_waiters().await });
         for listener in listeners {
             tracing::info!("listening on {}", listener.local_addr()?);
             tasks.spawn_on(

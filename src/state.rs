@@ -7,10 +7,14 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use parking_lot::RwLock;
 use rutile_commands::{Error, Host, InfoSection};
+use rutile_executor::Waiters;
+use rutile_resp::Reply;
 use rutile_store::embedded::Embedded;
 use rutile_store::{Clock, Store};
-use tokio::sync::watch;
+use rutile_types::roster::Roster;
+use tokio::sync::{Notify, watch};
 
+use crate::backend::Backend;
 use crate::{Config, ConfigError, info};
 
 #[derive(Default)]
@@ -28,24 +32,47 @@ pub struct State {
     /// Tells this run of the server from any other.
     pub run_id: [u8; 20],
     pub counters: Counters,
+    pub waiters: Arc<Waiters>,
     pub executor: Arc<rutile_executor::Stats>,
+    /// On TiKV, the live front ends, unless the last attempt to read them failed.
+    pub roster: watch::Sender<Option<Roster>>,
+    /// Asks for the roster to be read again now.
+    pub roster_is_stale: Notify,
+    pub on_tikv: bool,
     /// Weak, so that the store closes with the executor.
     embedded: Weak<Embedded>,
     stopping: watch::Sender<bool>,
 }
 
 impl State {
-    pub fn new(config: Config, clock: Clock, embedded: Arc<Embedded>) -> Self {
+    pub fn new(config: Config, clock: Clock, backend: &Backend) -> Self {
         Self {
             config: RwLock::new(config),
             clock,
             started: Instant::now(),
             run_id: rand::random(),
             counters: Counters::default(),
+            waiters: Arc::default(),
             executor: Arc::default(),
-            embedded: Arc::downgrade(&embedded),
+            roster: watch::Sender::new(None),
+            roster_is_stale: Notify::new(),
+            on_tikv: matches!(backend, Backend::Tikv(_)),
+            embedded: match backend {
+                Backend::Embedded(store) => Arc::downgrade(store),
+                Backend::Tikv(_) => Weak::new(),
+            },
             stopping: watch::Sender::new(false),
         }
+    }
+
+    /// Whether the database's background jobs are this server's to run.
+    pub fn runs_jobs(&self) -> bool {
+        !self.on_tikv || self.roster.borrow().as_ref().is_some_and(Roster::runs_jobs)
+    }
+
+    /// Waits, and returns whether the server is still running.
+    pub async fn pause(&self, time: Duration) -> bool {
+        tokio::time::timeout(time, self.stopping()).await.is_err()
     }
 
     pub fn stop(&self) {
@@ -106,6 +133,10 @@ impl Host for State {
             store.set_fsync(config.fsync);
         }
         Ok(())
+    }
+
+    fn unblock(&self, client: u64, reply: &Reply) -> bool {
+        self.waiters.unblock(client, reply)
     }
 
     fn shut_down(&self) {

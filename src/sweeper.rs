@@ -9,22 +9,27 @@ use rutile_types::sweep::Sweeper;
 use crate::state::State;
 
 const IDLE_PAUSE: Duration = Duration::from_millis(100);
+/// On TiKV a look costs a dozen requests.
+const REMOTE_IDLE_PAUSE: Duration = Duration::from_millis(400);
 const ERROR_PAUSE: Duration = Duration::from_secs(1);
 
 pub async fn run(state: Arc<State>, executor: Arc<Executor>) {
     let mut sweeper = Arc::new(Sweeper::default());
     loop {
         let started = Instant::now();
-        let pause = match step(&executor, &mut sweeper).await {
+        let stepped =
+            if state.runs_jobs() { step(&executor, &mut sweeper).await } else { Ok(false) };
+        let pause = match stepped {
             // Resting as long as the step took leaves at least half of the store's time to clients.
             Ok(true) => started.elapsed(),
+            Ok(false) if state.on_tikv => REMOTE_IDLE_PAUSE,
             Ok(false) => IDLE_PAUSE,
             Err(error) => {
                 tracing::warn!("sweeping failed, and will be tried again: {error}");
                 ERROR_PAUSE
             }
         };
-        if tokio::time::timeout(pause, state.stopping()).await.is_ok() {
+        if !state.pause(pause).await {
             return;
         }
     }

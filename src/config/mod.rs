@@ -5,13 +5,17 @@ mod values;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use bytes::Bytes;
 use rutile_store::embedded::{self, Fsync};
+use rutile_store::tikv;
 use tracing::level_filters::LevelFilter;
 
-use self::options::{OPTIONS, Setting};
+use self::options::{OPTIONS, Setting, TIKV_TLS_OPTIONS};
 use self::values::Bind;
+
+const DEFAULT_NAMESPACE: &str = "default";
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -23,6 +27,14 @@ pub struct Config {
     pub(crate) transaction_rollback: bool,
     pub(crate) max_clients: u64,
     pub(crate) query_buffer_limit: u64,
+    pub(crate) pd: Vec<String>,
+    pub(crate) namespace: String,
+    /// The authority's certificate, our own, and its key.
+    tikv_tls: [String; 3],
+    tikv_timeout_seconds: u64,
+    pub(crate) tikv_gc: bool,
+    pub(crate) link_port: u16,
+    pub(crate) link_address: String,
     cache_bytes: u64,
     memtable_bytes: u64,
     min_free_bytes: u64,
@@ -52,6 +64,13 @@ impl Default for Config {
             transaction_rollback: false,
             max_clients: 10_000,
             query_buffer_limit: 1 << 30,
+            pd: Vec::new(),
+            namespace: DEFAULT_NAMESPACE.into(),
+            tikv_tls: Default::default(),
+            tikv_timeout_seconds: 30,
+            tikv_gc: true,
+            link_port: 0,
+            link_address: String::new(),
             cache_bytes: store.cache_bytes,
             memtable_bytes: store.memtable_bytes,
             min_free_bytes: store.min_free_bytes,
@@ -80,6 +99,7 @@ impl Config {
                 .chain(std::iter::from_fn(|| args.next_if(|arg| !arg.starts_with("--"))));
             config.set_words(name, &values.collect::<Vec<_>>())?;
         }
+        config.check_tikv()?;
         Ok(config)
     }
 
@@ -109,6 +129,40 @@ impl Config {
             memtable_bytes: self.memtable_bytes,
             min_free_bytes: self.min_free_bytes,
         }
+    }
+
+    /// `None` for the embedded store.
+    pub(crate) fn tikv(&self) -> Option<tikv::Options> {
+        let [ca, certificate, key] = self.tikv_tls.clone().map(PathBuf::from);
+        let client = tikv::ClientConfig {
+            tls: (!self.tikv_tls[0].is_empty()).then_some(tikv::Tls { ca, certificate, key }),
+            name: Some(format!("rutile-{}", self.port)),
+            ..tikv::ClientConfig::new(&self.pd)
+        };
+        let timeout = Duration::from_secs(self.tikv_timeout_seconds);
+        (!self.pd.is_empty()).then(|| tikv::Options {
+            client,
+            namespace: self.namespace.clone(),
+            timeout,
+        })
+    }
+
+    /// Refuses settings that would otherwise quietly mean plain text, or another database.
+    fn check_tikv(&self) -> Result<(), ConfigError> {
+        let has_tls = self.tikv_tls.iter().any(|path| !path.is_empty());
+        let missing = TIKV_TLS_OPTIONS.iter().zip(&self.tikv_tls).find(|(_, path)| path.is_empty());
+        let problem = match missing {
+            Some((name, _)) if has_tls => format!(
+                "TLS to TiKV needs all of {}; `{name}` is missing",
+                TIKV_TLS_OPTIONS.join(", ")
+            ),
+            _ if self.pd.is_empty() && has_tls => "TLS to TiKV is set up, but `pd` is not".into(),
+            _ if self.pd.is_empty() && self.namespace != DEFAULT_NAMESPACE => {
+                "`namespace` is for TiKV, but `pd` is not set".into()
+            }
+            _ => return Ok(()),
+        };
+        Err(ConfigError::Other(problem))
     }
 
     pub(crate) fn values(&self) -> Vec<(&'static str, String)> {
@@ -213,6 +267,10 @@ mod tests {
             ("dir a b", &[], "it takes one value"),
             ("dir \"a", &[], "line 1: unbalanced quotes"),
             ("", &["--prot", "1"], "unknown option \"prot\""),
+            ("pd a:1", &["--tikv-cert-file", "c"], "`tikv-ca-cert-file` is missing"),
+            ("namespace shop", &[], "`pd` is not set"),
+            ("pd a:1", &["--namespace", "a/b"], "letters, digits"),
+            ("pd a:1,b", &[], "\"b\" is not host:port"),
             ("", &["--port"], "a value is missing"),
             ("", &["--maxmemory-policy", "allkeys-lru"], "only \"noeviction\""),
         ] {

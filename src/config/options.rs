@@ -3,7 +3,10 @@
 use rutile_store::embedded::Fsync;
 use tracing::level_filters::LevelFilter;
 
-use super::values::{Bind, Choices, Parsed, YES_NO, choice, integer, name_of, only, size, yes_no};
+use super::values::{
+    Bind, Choices, Parsed, YES_NO, choice, endpoints, identifier, integer, name_of, only, path,
+    size, yes_no,
+};
 use super::{Config, ConfigError};
 
 type Getter = fn(&Config) -> String;
@@ -58,6 +61,7 @@ const LOG_LEVELS: Choices<LevelFilter> = &[
     ("warning", LevelFilter::WARN),
     ("nothing", LevelFilter::OFF),
 ];
+pub const TIKV_TLS_OPTIONS: [&str; 3] = ["tikv-ca-cert-file", "tikv-cert-file", "tikv-key-file"];
 const MAX_SIZE: u64 = i64::MAX as u64;
 
 pub const OPTIONS: &[Setting] = &[
@@ -131,6 +135,47 @@ pub const OPTIONS: &[Setting] = &[
         "While the embedded store's disk has less room than this, commands that add data are refused.",
         |config| config.min_free_bytes.to_string(),
         |config, text| size(text, 0..=MAX_SIZE).map(|n| config.min_free_bytes = n),
+    ),
+    Setting::new(
+        "pd",
+        "The addresses of a TiKV cluster's PD, as `host:port[,host:port]`. With it the data is kept in that cluster.",
+        |config| config.pd.join(","),
+        |config, text| endpoints(text).map(|all| config.pd = all),
+    )
+    .list(),
+    Setting::new(
+        "namespace",
+        "Which of the databases on the TiKV cluster to serve. Front ends with the same one act as one server.",
+        |config| config.namespace.clone(),
+        |config, text| identifier(text).map(|name| config.namespace = name),
+    ),
+    Setting::new(
+        "tikv-timeout",
+        "How many seconds a command waits for TiKV before it fails. Keep it longer than a leader election.",
+        |config| config.tikv_timeout_seconds.to_string(),
+        |config, text| integer(text, 1..=120).map(|n| config.tikv_timeout_seconds = n),
+    ),
+    Setting::new(
+        "tikv-gc",
+        "Whether Rutile has the TiKV cluster drop old versions. Set `no` where TiDB does that already.",
+        |config| name_of(config.tikv_gc, YES_NO),
+        |config, text| yes_no(text).map(|on| config.tikv_gc = on),
+    )
+    .live(),
+    Setting::new(TIKV_TLS_OPTIONS[0], "For mutual TLS to PD and TiKV: the PEM file of the authority that signed their certificates.", |config| config.tikv_tls[0].clone(), |config, text| path(text).map(|path| config.tikv_tls[0] = path)),
+    Setting::new(TIKV_TLS_OPTIONS[1], "For mutual TLS to PD and TiKV: the PEM file of this front end's certificate.", |config| config.tikv_tls[1].clone(), |config, text| path(text).map(|path| config.tikv_tls[1] = path)),
+    Setting::new(TIKV_TLS_OPTIONS[2], "For mutual TLS to PD and TiKV: the PEM file of that certificate's key.", |config| config.tikv_tls[2].clone(), |config, text| path(text).map(|path| config.tikv_tls[2] = path)),
+    Setting::new(
+        "link-port",
+        "On TiKV, the port on the first `bind` address at which other front ends reach this one. With 0 the system picks one.",
+        |config| config.link_port.to_string(),
+        |config, text| integer(text, 0..=65_535).map(|port| config.link_port = port),
+    ),
+    Setting::new(
+        "link-address",
+        "The `host:port` that other front ends are to dial, where address translation makes it differ from the one listened on.",
+        |config| config.link_address.clone(),
+        |config, text| endpoints(text).map(|mut all| config.link_address = all.pop().unwrap_or_default()),
     ),
     Setting::new(
         "loglevel",

@@ -66,6 +66,35 @@ pub fn only(text: &str, value: &str) -> Parsed<()> {
     }
 }
 
+pub fn path(text: &str) -> Parsed<String> {
+    if text.contains('\0') {
+        Err("a path cannot contain a zero byte".into())
+    } else {
+        Ok(text.into())
+    }
+}
+
+const MAX_IDENTIFIER_BYTES: usize = 64;
+
+pub fn identifier(text: &str) -> Parsed<String> {
+    let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+    let fits = is_plain && (1..=MAX_IDENTIFIER_BYTES).contains(&text.len());
+    fits.then(|| text.into())
+        .ok_or(format!("it must be 1 to {MAX_IDENTIFIER_BYTES} letters, digits, `.`, `_` or `-`"))
+}
+
+/// Addresses with commas or spaces between them. PD's own tools print them as URLs.
+pub fn endpoints(text: &str) -> Parsed<Vec<String>> {
+    let endpoint = |word: &str| {
+        let bare = word.trim_start_matches("http://").trim_end_matches('/');
+        let is_valid = bare.rsplit_once(':').is_some_and(|(host, port)| {
+            !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok()
+        });
+        is_valid.then(|| bare.into()).ok_or_else(|| format!("{word:?} is not host:port"))
+    };
+    text.split([',', ' ']).filter(|word| !word.is_empty()).map(endpoint).collect()
+}
+
 /// An address to listen on.
 #[derive(Clone, Copy, Debug)]
 pub struct Bind {

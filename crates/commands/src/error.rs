@@ -1,6 +1,10 @@
 //! How a command fails. Clients match these texts, so they are Redis's to the letter.
 
+use std::time::Duration;
+
 use bytes::Bytes;
+use rutile_resp::Reply;
+use rutile_types::Kind;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -10,8 +14,21 @@ pub enum Error {
     Reply(Bytes),
     /// The command could not finish, and its whole unit must be undone.
     Txn(rutile_types::Error),
+    /// There is nothing to pop. The command is to run again when there is.
+    Block(Box<Wait>),
     /// Close the connection without a reply.
     HangUp,
+}
+
+/// What a blocked client waits for.
+#[derive(Debug)]
+pub struct Wait {
+    pub keys: Vec<Bytes>,
+    /// A key of another type does not end the wait.
+    pub kind: Kind,
+    pub timeout: Option<Duration>,
+    /// The reply where waiting is not allowed.
+    pub instead: Reply,
 }
 
 /// How much of a client's text an error repeats.

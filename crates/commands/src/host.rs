@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use rutile_resp::Reply;
 
 use crate::Result;
 
@@ -34,6 +35,9 @@ pub trait Host: Send + Sync {
 
     /// Sets all of the options, or none.
     fn set_options(&self, changes: &[[Bytes; 2]]) -> Result<()>;
+
+    /// Ends a blocked client's wait with `reply`, and returns whether it was waiting.
+    fn unblock(&self, client: u64, reply: &Reply) -> bool;
 
     /// Starts a clean stop, and returns at once.
     fn shut_down(&self);

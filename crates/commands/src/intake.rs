@@ -43,7 +43,7 @@ impl Intake {
         let refusal = match self.admit(words, host).and_then(|invocation| self.route(invocation)) {
             Ok(unit) => return unit,
             Err(Error::Reply(text)) => text,
-            Err(Error::Txn(_) | Error::HangUp) => return Unit::Close(None),
+            Err(Error::Txn(_) | Error::Block(_) | Error::HangUp) => return Unit::Close(None),
         };
         if is_exec {
             self.queue = None;

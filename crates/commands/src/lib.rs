@@ -18,7 +18,7 @@ mod table;
 
 pub use call::Call;
 pub use command::{Command, Handler};
-pub use error::{Error, Result};
+pub use error::{Error, Result, Wait};
 pub use glob::matches as glob_matches;
 pub use host::{Host, InfoSection, REDIS_VERSION};
 pub use intake::{Intake, Unit};

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use rutile_resp::Reply;
 
 use crate::args::{Args, Word};
-use crate::command::{Command, Handler};
+use crate::command::{Command, Flags, Handler};
 use crate::error::{MAX_ECHO_BYTES, excerpt};
 use crate::families::FAMILIES;
 use crate::{Call, Error, Host, Result, Session};
@@ -84,6 +84,10 @@ pub struct Invocation {
 impl Invocation {
     pub fn keys(&self) -> impl Iterator<Item = &Bytes> {
         self.command.keys.iter().flat_map(|keys| keys.find(&self.words))
+    }
+
+    pub fn may_block(&self) -> bool {
+        self.command.flags.contains(Flags::BLOCKING)
     }
 
     pub fn run(&self, call: &mut Call) -> Result<Reply> {

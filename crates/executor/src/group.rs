@@ -5,10 +5,11 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use rutile_commands::Host;
-use rutile_store::Error::NotCached;
-use rutile_types::{Error, Txn};
+use rutile_commands::{Host, Unit};
+use rutile_store::Error::{NotCached, Unavailable};
+use rutile_types::{Error, KeyId, Txn};
 
+use crate::serving::Server;
 use crate::slice::{Slice, needs_data};
 use crate::unit::Runner;
 
@@ -32,67 +33,115 @@ impl Budget {
     pub const UNLIMITED: Self = Self { unit: None, group: u64::MAX };
 }
 
-/// Runs the group on a remote store, where the reads of all its commands share round trips.
-pub fn run_batching_reads(
-    txn: &mut Txn,
-    slices: &mut [Box<Slice>],
-    host: &dyn Host,
-    budget: Budget,
-) -> rutile_types::Result<()> {
-    for round in 1.. {
-        txn.defer_reads(round < MAX_FETCH_ROUNDS && slices.iter().all(|slice| slice.job.is_none()));
-        if run(txn, slices, host, budget) {
-            break;
-        }
-        txn.set_budget(None);
-        txn.fetch_and_restart()?;
-    }
-    Ok(())
+/// One attempt at a group.
+pub struct Attempt<'a> {
+    pub host: &'a dyn Host,
+    pub budget: Budget,
+    /// Blocked clients are served only where the transaction can write.
+    pub server: Option<Server<'a>>,
 }
 
-/// Makes one attempt. Returns `false` if reads were deferred, which voids it.
-pub fn run(txn: &mut Txn, slices: &mut [Box<Slice>], host: &dyn Host, budget: Budget) -> bool {
-    let work_limit = txn.work().saturating_add(budget.group);
-    let mut complete = true;
-    for slice in slices {
-        slice.rewind();
-        if let Some(job) = &mut slice.job {
-            job.failure =
-                isolated(txn, |txn| (job.run)(txn)).err().map(|failure| failure.to_string());
+impl Attempt<'_> {
+    /// Runs the group on a remote store, where the reads of all its commands share round trips.
+    pub fn run_batching_reads(
+        &mut self,
+        txn: &mut Txn,
+        slices: &mut [Box<Slice>],
+    ) -> rutile_types::Result<()> {
+        for round in 1.. {
+            txn.defer_reads(
+                round < MAX_FETCH_ROUNDS && slices.iter().all(|slice| slice.job.is_none()),
+            );
+            self.run(txn, slices)?;
+            if !txn.has_deferred_reads() {
+                break;
+            }
+            txn.fetch_and_restart()?;
         }
-        while slice.progress.units < slice.span
-            && !slice.progress.closes
-            && slice.added_output() < MAX_OUTPUT_BYTES
-            && txn.work() < work_limit
-        {
-            txn.set_budget(budget.unit);
-            match run_unit(txn, slice, host) {
-                Ok(()) => {}
-                Err(Error::Store(NotCached)) if txn.is_deferring() => complete = false,
-                Err(error) => {
-                    slice.progress.escalation.write = matches!(error, Error::NeedsWrite);
-                    slice.progress.escalation.alone = matches!(error, Error::OverBudget);
+        Ok(())
+    }
+
+    /// An error means that the store is unavailable, and fails the whole group.
+    pub fn run(&mut self, txn: &mut Txn, slices: &mut [Box<Slice>]) -> rutile_types::Result<()> {
+        self.server.iter_mut().for_each(|server| server.dealings.undo(server.waiters));
+        let work_limit = txn.work().saturating_add(self.budget.group);
+        for slice in slices {
+            slice.rewind();
+            if let Some(job) = &mut slice.job {
+                job.failure =
+                    isolated(txn, |txn| (job.run)(txn)).err().map(|failure| failure.to_string());
+                self.serve(txn, job.serves.clone())?;
+            }
+            while slice.can_go_on()
+                && slice.added_output() < MAX_OUTPUT_BYTES
+                && txn.work() < work_limit
+            {
+                if !self.step(txn, slice)? {
                     break;
                 }
             }
-            slice.progress.units += 1;
         }
+        Ok(())
     }
-    complete
+
+    /// Runs the slice's next unit, and returns whether the slice may go on in this group.
+    fn step(&mut self, txn: &mut Txn, slice: &mut Slice) -> rutile_types::Result<bool> {
+        // A client that may block goes behind those that are waiting for the same keys.
+        if let (Some(server), Unit::Call(call)) = (&self.server, &slice.units[slice.progress.units])
+            && call.may_block()
+        {
+            self.serve(txn, call.keys().map(|key| server.layout.key_id(key)).collect())?;
+        }
+        txn.set_budget(self.budget.unit);
+        match run_unit(txn, slice, self.host) {
+            Ok(()) => {}
+            Err(Error::Store(NotCached)) if txn.is_deferring() => {}
+            Err(error @ Error::Store(Unavailable(_))) => return Err(error),
+            Err(error) => {
+                slice.progress.escalation.write = matches!(error, Error::NeedsWrite);
+                slice.progress.escalation.alone = matches!(error, Error::OverBudget);
+                return Ok(false);
+            }
+        }
+        slice.progress.units += 1;
+        if let (Some(server), Some(blocked)) = (&mut self.server, slice.progress.blocks.take()) {
+            slice.progress.waiter = Some(server.enlist(slice, blocked));
+        }
+        self.serve(txn, Vec::new()).map(|()| true)
+    }
+
+    /// Serves the clients that wait for `keys`, or for keys that have just been given data.
+    fn serve(&mut self, txn: &mut Txn, keys: Vec<KeyId>) -> rutile_types::Result<()> {
+        let Some(server) = self.server.as_mut().filter(|_| !keys.is_empty() || txn.has_arrivals())
+        else {
+            return Ok(());
+        };
+        txn.mark();
+        match server.serve(txn, keys).inspect_err(|_| txn.roll_back()) {
+            Err(error @ Error::Store(Unavailable(_))) => return Err(error),
+            Ok(()) | Err(Error::Store(NotCached)) => {}
+            // The client that pushed is not to blame, and the waiter stays in line.
+            Err(error) => tracing::error!("cannot serve a blocked client: {error}"),
+        }
+        Ok(())
+    }
 }
 
 /// Runs the slice's next unit. An error means that it has to run again, elsewhere or later.
 fn run_unit(txn: &mut Txn, slice: &mut Slice, host: &dyn Host) -> rutile_types::Result<()> {
     let Slice { session, output, progress, units, .. } = slice;
     let (unit, start) = (&units[progress.units], (output.len(), progress.effects.len()));
-    let mut runner = Runner { session, output, progress, host };
+    let mut runner =
+        Runner { session, output, progress, host, in_exec: matches!(unit, Unit::Exec(_)) };
     let Err(failure) = isolated(txn, |txn| runner.run(txn, unit)) else { return Ok(()) };
     runner.output.truncate(start.0);
     runner.progress.effects.truncate(start.1);
     match failure {
-        Failure::Txn(error @ (Error::NeedsWrite | Error::OverBudget | Error::Store(NotCached))) => {
-            Err(error)
-        }
+        Failure::Txn(
+            error @ (Error::NeedsWrite
+            | Error::OverBudget
+            | Error::Store(NotCached | Unavailable(_))),
+        ) => Err(error),
         failure => {
             if matches!(failure, Failure::Txn(Error::Corrupt(_))) {
                 tracing::error!("{failure}");
@@ -128,7 +177,7 @@ pub fn run_without_data(slice: &mut Slice, host: &dyn Host, failure: Option<&str
     slice.rewind();
     let Slice { session, output, progress, units, span, job, .. } = slice;
     job.iter_mut().for_each(|job| job.failure = failure.map(str::to_owned));
-    let mut runner = Runner { session, output, progress, host };
+    let mut runner = Runner { session, output, progress, host, in_exec: false };
     for unit in units.range(..*span) {
         match failure.filter(|_| needs_data(unit)) {
             Some(message) => runner.fail(unit, message),

@@ -1,30 +1,37 @@
 //! What a lane does with a group: snapshot, run, commit, run again after a conflict, release.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use rutile_store::{CommitError, Key, Snapshot};
-use rutile_types::{Layout, Txn};
+use rutile_types::{Error, Layout, Txn};
 
 use crate::Engine;
-use crate::group::{self, Budget};
+use crate::group::{self, Attempt, Budget};
 use crate::queue::{Group, Queue};
+use crate::serving::Server;
 
 /// After this many conflicts a group holds its records before it reads them, so that it cannot
 /// starve.
 const OPTIMISTIC_ATTEMPTS: usize = 2;
+/// However long a slice has waited for its keys, the store gets this share of its timeout.
+const MIN_PATIENCE_SHARE: u32 = 4;
 
 enum Failure {
     /// Nothing was applied.
-    Refused(String),
+    Refused(Error),
     /// The commit may have been applied.
     Unknown(String),
 }
 
-impl<E: std::error::Error> From<E> for Failure {
+impl<E: Into<Error>> From<E> for Failure {
     fn from(error: E) -> Self {
-        Self::Refused(error.to_string())
+        Self::Refused(error.into())
     }
 }
+
+type Run = fn(&Engine, &mut Group) -> Result<(), Failure>;
 
 pub fn serve_reads(engine: &Engine) {
     serve(engine, &engine.readers, read, Group::release);
@@ -37,55 +44,67 @@ pub fn serve_writes(engine: &Engine) {
     });
 }
 
-fn serve(
-    engine: &Engine,
-    queue: &Queue,
-    run: fn(&Engine, &mut Group) -> Result<(), Failure>,
-    release: impl Fn(Group),
-) {
+fn serve(engine: &Engine, queue: &Queue, run: Run, release: impl Fn(Group)) {
     let mut finished = None;
     while let Some(mut group) = queue.next(finished) {
         finished = Some(group.lane);
-        let result =
-            std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| run(engine, &mut group)));
+        let result = catch_unwind(AssertUnwindSafe(|| run(engine, &mut group)));
         match result.unwrap_or_else(|_| Err(Failure::Unknown("a lane panicked".into()))) {
-            Ok(()) => {}
-            Err(Failure::Refused(cause)) => {
-                tracing::warn!("a group of commands failed: {cause}");
-                group
-                    .slices
-                    .iter_mut()
-                    .for_each(|slice| group::run_without_data(slice, &*engine.host, Some(&cause)));
-            }
-            Err(Failure::Unknown(cause)) => {
-                tracing::error!(
-                    "closing {} connections, whose outcome is unknown: {cause}",
-                    group.slices.len()
-                );
-                for slice in &mut group.slices {
-                    slice.hang_up();
-                    slice.job.iter_mut().for_each(|job| job.failure = Some(cause.clone()));
-                }
-            }
+            Ok(()) => group.dealings.commit(&engine.waiters, group.lane),
+            Err(Failure::Refused(error)) => refuse(engine, &mut group, &error),
+            Err(Failure::Unknown(cause)) => hang_up(engine, &mut group, &cause),
         }
         release(group);
     }
 }
 
+fn refuse(engine: &Engine, group: &mut Group, error: &Error) {
+    tracing::warn!("a group of commands failed: {error}");
+    group.dealings.undo(&engine.waiters);
+    let may_pass = matches!(error, Error::Store(rutile_store::Error::Unavailable(_)));
+    for slice in &mut group.slices {
+        // One that has time left comes back with nothing done, and so asks for a lane again.
+        if may_pass && slice.job.is_none() && slice.waited() < engine.store.timeout() {
+            slice.rewind();
+        } else {
+            group::run_without_data(slice, &*engine.host, Some(&error.to_string()));
+        }
+    }
+}
+
+fn hang_up(engine: &Engine, group: &mut Group, cause: &str) {
+    tracing::error!("closing the connections of a group whose outcome is unknown: {cause}");
+    group.dealings.hang_up(&engine.waiters);
+    for slice in &mut group.slices {
+        slice.hang_up();
+        slice.job.iter_mut().for_each(|job| job.failure = Some(cause.into()));
+    }
+}
+
+/// How long the store may keep the group waiting: what its oldest slice has left.
+fn patience(engine: &Engine, group: &Group) -> Duration {
+    let oldest = group.slices.iter().min_by_key(|slice| slice.waiting_since);
+    let timeout = engine.store.timeout();
+    timeout
+        .saturating_sub(oldest.map_or(Duration::ZERO, |slice| slice.waited()))
+        .max(timeout / MIN_PATIENCE_SHARE)
+}
+
 fn read(engine: &Engine, group: &mut Group) -> Result<(), Failure> {
-    attempt(engine, &*engine.store.snapshot()?, None, group).map(drop)
+    attempt(engine, &*engine.store.snapshot_within(patience(engine, group))?, None, group).map(drop)
 }
 
 fn write(engine: &Engine, group: &mut Group) -> Result<(), Failure> {
     let slot = engine.first_slot.load(Relaxed) + group.lane as u32;
     let (mut hold, mut losses) = (Vec::<Key>::new(), 0);
     loop {
-        let transaction = engine.store.begin(&hold)?;
+        group.dealings.epoch = engine.waiters.epoch();
+        let transaction = engine.store.begin_within(&hold, patience(engine, group))?;
         let Some(batch) = attempt(engine, &*transaction, Some(slot), group)?.finish()? else {
             return Ok(());
         };
-        let last_optimistic = losses + 1 >= OPTIMISTIC_ATTEMPTS;
-        if last_optimistic {
+        let holds_next = losses + 1 >= OPTIMISTIC_ATTEMPTS;
+        if holds_next {
             hold.extend(
                 batch.footprint().filter(|record| Layout::is_meeting_point(record)).cloned(),
             );
@@ -97,11 +116,13 @@ fn write(engine: &Engine, group: &mut Group) -> Result<(), Failure> {
             Err(CommitError::Unknown(cause)) => return Err(Failure::Unknown(cause)),
         }
         engine.stats.conflicts.fetch_add(1, Relaxed);
-        if last_optimistic {
+        if holds_next {
             hold.sort_unstable();
             hold.dedup();
-            let keys = hold.iter().filter_map(|record| Layout::key_id_of_record(record));
-            engine.writers.hold(group.lane, keys, true);
+            engine.writers.step_aside(
+                group.lane,
+                hold.iter().filter_map(|record| Layout::key_id_of_record(record)),
+            );
         }
     }
     let units: usize = group.slices.iter().map(|slice| slice.progress.units).sum();
@@ -117,18 +138,24 @@ fn attempt<'s>(
     slot: Option<u32>,
     group: &mut Group,
 ) -> Result<Txn<'s>, Failure> {
-    let budget = if group.alone { Budget::UNLIMITED } else { Budget::SHARED };
+    let Engine { layout, waiters, host, .. } = engine;
+    let Group { slices, dealings, lane, alone, .. } = group;
+    let mut attempt = Attempt {
+        host: &**host,
+        budget: if *alone { Budget::UNLIMITED } else { Budget::SHARED },
+        server: slot.map(|_| Server { waiters, dealings, host: &**host, layout, lane: *lane }),
+    };
     if !engine.store.is_remote() {
-        let mut txn = Txn::new(snapshot, engine.layout, slot, None)?;
-        group::run(&mut txn, &mut group.slices, &*engine.host, budget);
+        let mut txn = Txn::new(snapshot, *layout, slot, None)?;
+        attempt.run(&mut txn, slices)?;
         return Ok(txn);
     }
-    group.slices.iter_mut().for_each(|slice| slice.rewind());
+    slices.iter_mut().for_each(|slice| slice.rewind());
     let directory = engine.directory.lock().clone();
-    let keys = group.slices.iter().flat_map(|slice| slice.keys());
-    let expected = keys.map(|(db, key)| directory.meta_key(&engine.layout, db, key)).collect();
-    let mut txn = Txn::new(snapshot, engine.layout, slot, Some(expected))?;
+    let keys = slices.iter().flat_map(|slice| slice.keys());
+    let expected = keys.map(|(db, key)| directory.meta_key(layout, db, key)).collect();
+    let mut txn = Txn::new(snapshot, *layout, slot, Some(expected))?;
     *engine.directory.lock() = txn.directory();
-    group::run_batching_reads(&mut txn, &mut group.slices, &*engine.host, budget)?;
+    attempt.run_batching_reads(&mut txn, slices)?;
     Ok(txn)
 }

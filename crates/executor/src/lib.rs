@@ -11,8 +11,11 @@
 mod group;
 mod lane;
 mod queue;
+mod serving;
 mod slice;
 mod unit;
+mod waiters;
+mod waker;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
@@ -23,10 +26,11 @@ use rutile_commands::{Host, Session};
 use rutile_store::Store;
 use rutile_types::{Directory, KeyId, Layout, Txn};
 
-use self::group::Budget;
+use self::group::{Attempt, Budget};
 use self::queue::Queue;
 pub use self::slice::Slice;
 use self::slice::{Escalation, Job, Route};
+pub use self::waiters::{Blocked, Ending, Probe, Waiters};
 
 /// Lanes that write. Each uses a slot of its own, counted from the executor's first.
 pub const WRITE_LANES: u32 = 8;
@@ -51,6 +55,7 @@ struct Engine {
     first_slot: AtomicU32,
     readers: Queue,
     writers: Queue,
+    waiters: Arc<Waiters>,
     stats: Arc<Stats>,
 }
 
@@ -65,6 +70,7 @@ impl Executor {
         store: Arc<dyn Store>,
         layout: Layout,
         host: Arc<dyn Host>,
+        waiters: Arc<Waiters>,
         stats: Arc<Stats>,
     ) -> std::io::Result<Self> {
         // On a local store one writing group at a time is fastest: it never conflicts.
@@ -80,6 +86,7 @@ impl Executor {
             first_slot: AtomicU32::new(0),
             readers: Queue::new(reading + SPARE_READ_LANES, reading),
             writers: Queue::new(WRITE_LANES as usize, writing),
+            waiters,
             stats,
         });
         let mut executor = Self { engine, lanes: Vec::new() };
@@ -118,7 +125,7 @@ impl Executor {
                 engine.writers.submit(slice, keys).await
             }
         };
-        slice.settle(&*engine.host);
+        slice.settle(&*engine.host, &engine.waiters);
         slice
     }
 
@@ -130,7 +137,11 @@ impl Executor {
             return false;
         };
         if let Ok(mut txn) = Txn::new(&*snapshot, engine.layout, None, None) {
-            group::run(&mut txn, std::slice::from_mut(slice), &*engine.host, Budget::SOCKET_THREAD);
+            let mut attempt =
+                Attempt { host: &*engine.host, budget: Budget::SOCKET_THREAD, server: None };
+            if attempt.run(&mut txn, std::slice::from_mut(slice)).is_err() {
+                slice.rewind();
+            }
         }
         slice.progress.escalation.alone = false;
         slice.progress.units > 0 || slice.progress.escalation.write
@@ -142,7 +153,7 @@ impl Executor {
         T: Send + 'static,
         F: FnMut(&mut Txn) -> rutile_types::Result<T> + Send + 'static,
     {
-        run_job(&self.engine.readers, Vec::new(), work).await
+        run_job(&self.engine.readers, Vec::new(), Vec::new(), work).await
     }
 
     /// Runs background work in a transaction of its own, again after each conflict, and returns
@@ -152,11 +163,16 @@ impl Executor {
         T: Send + 'static,
         F: FnMut(&mut Txn) -> rutile_types::Result<T> + Send + 'static,
     {
-        run_job(&self.engine.writers, keys, work).await
+        run_job(&self.engine.writers, keys, Vec::new(), work).await
     }
 }
 
-async fn run_job<T, F>(queue: &Queue, keys: Vec<KeyId>, mut work: F) -> Result<T, String>
+async fn run_job<T, F>(
+    queue: &Queue,
+    keys: Vec<KeyId>,
+    serves: Vec<KeyId>,
+    mut work: F,
+) -> Result<T, String>
 where
     T: Send + 'static,
     F: FnMut(&mut Txn) -> rutile_types::Result<T> + Send + 'static,
@@ -165,7 +181,7 @@ where
     let latest = Arc::clone(&result);
     let run = Box::new(move |txn: &mut Txn| work(txn).map(|value| *latest.lock() = Some(value)));
     let mut slice = Slice::new(Session::default());
-    slice.job = Some(Job { run, failure: None });
+    slice.job = Some(Job { run, serves, failure: None });
     slice.escalation = Escalation { alone: true, write: false };
     let failure = queue.submit(slice, keys).await.job.and_then(|job| job.failure);
     let value = result.lock().take();

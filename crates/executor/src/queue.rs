@@ -11,6 +11,7 @@ use parking_lot::{Condvar, Mutex};
 use rutile_types::KeyId;
 use tokio::sync::oneshot;
 
+use crate::serving::Dealings;
 use crate::slice::Slice;
 
 /// A group takes no further slice once it has this many units.
@@ -35,12 +36,14 @@ pub struct Group {
     pub alone: bool,
     #[allow(clippy::vec_box, reason = "slices are boxed to cross channels cheaply")]
     pub slices: Vec<Box<Slice>>,
+    pub dealings: Dealings,
     senders: Vec<oneshot::Sender<Box<Slice>>>,
 }
 
 impl Group {
     /// Hands the slices back to their connections.
     pub fn release(self) {
+        self.dealings.deliver();
         for (slice, sender) in self.slices.into_iter().zip(self.senders) {
             // The receiver is gone only if the server is stopping.
             let _ = sender.send(slice);
@@ -68,7 +71,8 @@ impl Queue {
         Self { state: Mutex::new(state), wake: Condvar::new() }
     }
 
-    pub async fn submit(&self, slice: Box<Slice>, keys: Vec<KeyId>) -> Box<Slice> {
+    pub async fn submit(&self, mut slice: Box<Slice>, keys: Vec<KeyId>) -> Box<Slice> {
+        slice.waiting_since.get_or_insert_with(std::time::Instant::now);
         let (sender, receiver) = oneshot::channel();
         let wake = {
             let mut state = self.state.lock();
@@ -110,12 +114,11 @@ impl Queue {
         }
     }
 
-    /// Records keys that a running group has turned out to need. If it is about to wait for them,
-    /// `apart` lets another shared group start meanwhile.
-    pub fn hold(&self, lane: usize, keys: impl Iterator<Item = KeyId>, apart: bool) {
+    /// A running group is about to wait for `keys`, so another shared group may start meanwhile.
+    pub fn step_aside(&self, lane: usize, keys: impl Iterator<Item = KeyId>) {
         if let Some(running) = &mut self.state.lock().lanes[lane] {
             running.keys.extend(keys);
-            running.apart |= apart;
+            running.apart = true;
         }
         self.wake.notify_one();
     }

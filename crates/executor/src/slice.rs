@@ -4,11 +4,15 @@
 //! provisional until the slice comes back and is settled.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use rutile_commands::{Error, Handler, Host, Invocation, Session, Unit};
+use rutile_commands::{Error, Handler, Host, Invocation, Session, Unit, Wait};
 use rutile_resp::Reply;
 use rutile_types::{Db, KeyId, Layout, Txn};
+
+use crate::waiters::{Blocked, Ending, Probe, Waiter, Waiters};
 
 /// What an earlier attempt has shown the next unit to need.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -34,6 +38,10 @@ pub struct Progress {
     /// Commands to run after the commit, and where in the output their replies go.
     pub effects: Vec<(usize, Invocation)>,
     pub closes: bool,
+    /// The last unit found nothing to pop, and is to wait.
+    pub blocks: Option<(Invocation, Wait)>,
+    /// Its place in line.
+    pub(crate) waiter: Option<Arc<Waiter>>,
 }
 
 pub type JobFn = Box<dyn FnMut(&mut Txn) -> rutile_types::Result<()> + Send>;
@@ -41,6 +49,8 @@ pub type JobFn = Box<dyn FnMut(&mut Txn) -> rutile_types::Result<()> + Send>;
 /// Background work, which takes the place of units.
 pub struct Job {
     pub run: JobFn,
+    /// Keys whose blocked clients are to be served afterwards.
+    pub serves: Vec<KeyId>,
     pub failure: Option<String>,
 }
 
@@ -48,6 +58,10 @@ pub struct Job {
 pub struct Slice {
     /// Encoded replies. The connection takes them off between calls to the executor.
     pub output: Vec<u8>,
+    /// Asked before anything is popped for this client while it is blocked.
+    pub probe: Option<Probe>,
+    /// While this is set the client is waiting for data, and nothing more of its may run.
+    pub blocked: Option<Blocked>,
     pub(crate) session: Session,
     pub(crate) units: VecDeque<Unit>,
     pub(crate) job: Option<Job>,
@@ -57,6 +71,8 @@ pub struct Slice {
     pub(crate) progress: Progress,
     /// The session and the length of the output before the attempt.
     start: (Session, usize),
+    /// When the next unit first asked for a lane.
+    pub(crate) waiting_since: Option<Instant>,
     closed: bool,
 }
 
@@ -97,6 +113,25 @@ impl Slice {
     /// Whether the connection is to send the output and close.
     pub fn is_closed(&self) -> bool {
         self.closed
+    }
+
+    /// Ends the wait of a client that is blocked.
+    pub fn unblock(&mut self, ending: Ending) {
+        self.blocked = None;
+        match ending {
+            Some(reply) => self.output.extend(reply),
+            None => self.close(),
+        }
+    }
+
+    fn close(&mut self) {
+        self.closed = true;
+        self.units.clear();
+    }
+
+    /// Whether the attempt has units of this slice left to run.
+    pub(crate) fn can_go_on(&self) -> bool {
+        self.progress.units < self.span && !self.progress.closes && self.progress.waiter.is_none()
     }
 
     pub(crate) fn is_unescalated(&self) -> bool {
@@ -152,6 +187,10 @@ impl Slice {
         self.keys().map(|(_, key)| layout.key_id(key)).collect()
     }
 
+    pub(crate) fn waited(&self) -> Duration {
+        self.waiting_since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
     pub(crate) fn added_output(&self) -> usize {
         self.output.len() - self.start.1
     }
@@ -171,12 +210,14 @@ impl Slice {
     }
 
     /// Makes the attempt final, and runs its effects.
-    pub(crate) fn settle(&mut self, host: &dyn Host) {
-        let Progress { units, escalation, effects, mut closes } =
+    pub(crate) fn settle(&mut self, host: &dyn Host, waiters: &Arc<Waiters>) {
+        let Progress { units, escalation, effects, mut closes, waiter, .. } =
             std::mem::take(&mut self.progress);
         self.units.drain(..units);
+        self.blocked = waiter.map(|waiter| Blocked { waiters: Arc::clone(waiters), waiter });
         if units > 0 {
             self.escalation = Escalation::default();
+            self.waiting_since = None;
         }
         self.escalation.write |= escalation.write;
         self.escalation.alone |= escalation.alone;
@@ -191,13 +232,12 @@ impl Slice {
                 Err(Error::Reply(text)) => {
                     Reply::Error(text).encode(self.session.protocol, &mut self.output)
                 }
-                Err(Error::HangUp | Error::Txn(_)) => closes = true,
+                Err(Error::HangUp | Error::Block(_) | Error::Txn(_)) => closes = true,
             }
         }
         self.output.extend_from_slice(&tail[copied..]);
         if closes {
-            self.closed = true;
-            self.units.clear();
+            self.close();
         }
     }
 }

@@ -14,6 +14,8 @@ pub struct Runner<'a> {
     pub output: &'a mut Vec<u8>,
     pub progress: &'a mut Progress,
     pub host: &'a dyn Host,
+    /// Nothing blocks inside a transaction.
+    pub in_exec: bool,
 }
 
 impl Runner<'_> {
@@ -86,6 +88,8 @@ impl Runner<'_> {
                 self.send(&Reply::Error(text.clone()));
                 return Ok(Some(text));
             }
+            Err(Error::Block(wait)) if self.in_exec => self.send(&wait.instead),
+            Err(Error::Block(wait)) => self.progress.blocks = Some((invocation.clone(), *wait)),
             Err(Error::HangUp) => self.progress.closes = true,
             Err(Error::Txn(error)) => return Err(error),
         }

@@ -14,6 +14,9 @@ mod clock;
 pub mod conformance;
 pub mod embedded;
 mod overlay;
+pub mod tikv;
+
+use std::time::Duration;
 
 use bytes::Bytes;
 pub use clock::Clock;
@@ -102,7 +105,17 @@ pub trait Transaction: Snapshot {
 }
 
 pub trait Store: Send + Sync {
-    fn snapshot(&self) -> Result<Box<dyn Snapshot + '_>>;
+    /// How long an operation waits for the store before it fails as [`Error::Unavailable`].
+    fn timeout(&self) -> Duration {
+        Duration::MAX
+    }
+
+    fn snapshot(&self) -> Result<Box<dyn Snapshot + '_>> {
+        self.snapshot_within(self.timeout())
+    }
+
+    /// For a caller that has done some of its waiting already: each read waits only `patience`.
+    fn snapshot_within(&self, patience: Duration) -> Result<Box<dyn Snapshot + '_>>;
 
     /// A snapshot that answers from memory or with [`Error::NotCached`], and so never blocks.
     fn cached_snapshot(&self) -> Option<Box<dyn Snapshot + '_>> {
@@ -111,7 +124,11 @@ pub trait Store: Send + Sync {
 
     /// Begins a transaction, first waiting for the sole right to write the records in `hold`,
     /// which are in key order. One that commits only held records does not lose to other writers.
-    fn begin(&self, hold: &[Key]) -> Result<Box<dyn Transaction + '_>>;
+    fn begin(&self, hold: &[Key]) -> Result<Box<dyn Transaction + '_>> {
+        self.begin_within(hold, self.timeout())
+    }
+
+    fn begin_within(&self, hold: &[Key], patience: Duration) -> Result<Box<dyn Transaction + '_>>;
 
     /// Calls `then`, perhaps on another thread, once all that this process has committed is durable.
     fn when_durable(&self, then: Box<dyn FnOnce() + Send>) {

@@ -6,7 +6,7 @@ use rutile_store::Key;
 
 use crate::blob::Blob;
 use crate::catalog::{Counts, Db};
-use crate::layout::{self, Id, Keyspace};
+use crate::layout::{self, Id, Keyspace, Layout};
 use crate::meta::{Encoding, Kind, Meta, Object, Value};
 use crate::{Error, Result, Txn, hash};
 
@@ -130,6 +130,9 @@ impl Entry {
         if let Some(old) = self.value().filter(|old| object_id(old) != object_id(&value)) {
             discard_object(txn, old)?;
         }
+        if matches!(value.kind, Kind::List | Kind::SortedSet) && self.kind() != Some(value.kind) {
+            txn.arrivals.keys.extend(Layout::key_id_of_record(&self.record));
+        }
         // An early hint is left in place, so that prolonging a key writes one record, not three.
         let old_hint = self.value().and(self.meta.as_ref()).and_then(|meta| meta.hint_at);
         let hint_at = first_expiry(&value).map(|due| old_hint.map_or(due, |old| old.min(due)));
@@ -140,6 +143,13 @@ impl Entry {
         };
         let stamp = txn.new_id()?;
         self.replace(txn, Some(Meta { stamp, hint_at, long_name, value: Some(value) }))
+    }
+
+    /// Changes the encoding that clients are told, which does not count as a change to the key.
+    pub(crate) fn relabel(&mut self, txn: &mut Txn, encoding: Encoding) -> Result<()> {
+        let Some(meta) = &self.meta else { return Ok(()) };
+        let value = meta.value.clone().map(|value| Value { encoding, ..value });
+        self.replace(txn, Some(Meta { value, ..*meta }))
     }
 
     /// Gives a missing key a stamp for at least `life_ms`, and at most twice that.

@@ -38,6 +38,7 @@ pub fn swap(txn: &mut Txn, first: Db, second: Db) -> Result<()> {
         let keyspaces = [second, first].map(|db| catalog.binding(db).keyspace);
         catalog.bind(first, keyspaces[0]);
         catalog.bind(second, keyspaces[1]);
+        txn.arrivals.swapped = true;
     }
     Ok(())
 }

@@ -4,6 +4,7 @@
 //! F                                   format
 //! C                                   catalog
 //! S slot                              slot
+//! R seat                              front end
 //! M keyspace name                     meta
 //! O object F name                     field
 //! O object C blob index               chunk
@@ -24,6 +25,7 @@ use crate::codec::{Put, Reader};
 
 pub const FORMAT: &[u8] = b"F";
 pub const CATALOG: &[u8] = b"C";
+pub const SEATS: &[u8] = b"R";
 pub const META_TAG: u8 = b'M';
 const OBJECT_TAG: u8 = b'O';
 
@@ -124,6 +126,10 @@ pub fn joined(prefix: &[u8], suffix: &[u8]) -> Key {
 
 pub fn slot(slot: u32) -> Key {
     tagged(b'S', slot.into())
+}
+
+pub fn seat(seat: u32) -> Key {
+    tagged(SEATS[0], seat.into())
 }
 
 pub fn metas(keyspace: Keyspace) -> Key {

@@ -153,6 +153,10 @@ impl<'a> Records<'a> {
         std::mem::replace(&mut self.deferred, next).unwrap_or_default()
     }
 
+    pub fn has_deferred(&self) -> bool {
+        self.deferred.as_ref().is_some_and(|keys| !keys.is_empty())
+    }
+
     pub fn is_deferring(&self) -> bool {
         self.deferred.is_some()
     }

@@ -7,7 +7,7 @@ use rand::{Rng, SeedableRng};
 use rutile_store::{Batch, Key, Snapshot};
 
 use crate::catalog::{Catalog, Census, Counts, Db, Slot};
-use crate::layout::{self, Id, Keyspace, Layout};
+use crate::layout::{self, Id, KeyId, Keyspace, Layout};
 use crate::records::Records;
 use crate::{Entry, Result};
 
@@ -16,6 +16,15 @@ use crate::{Entry, Result};
 struct Changes {
     census: Census,
     catalog: Option<Arc<Catalog>>,
+}
+
+/// What blocked clients may have been waiting for. A rollback takes nothing off it.
+#[derive(Default)]
+pub struct Arrivals {
+    /// Keys that have become something to pop from.
+    pub keys: Vec<KeyId>,
+    /// Databases have been swapped.
+    pub swapped: bool,
 }
 
 pub struct Txn<'a> {
@@ -29,6 +38,7 @@ pub struct Txn<'a> {
     marked_changes: Changes,
     /// The meta records in which something was found expired since the last mark.
     pub(crate) expired: Vec<Key>,
+    pub(crate) arrivals: Arrivals,
     rng: Option<SmallRng>,
 }
 
@@ -62,6 +72,7 @@ impl<'a> Txn<'a> {
             changes: Changes::default(),
             marked_changes: Changes::default(),
             expired: Vec::new(),
+            arrivals: Arrivals::default(),
             rng: None,
         })
     }
@@ -115,6 +126,11 @@ impl<'a> Txn<'a> {
         self.records.is_deferring()
     }
 
+    /// Whether a read has failed for being deferred, which voids all that has been done.
+    pub fn has_deferred_reads(&self) -> bool {
+        self.records.has_deferred()
+    }
+
     /// Fetches the reads deferred so far, stops deferring, and starts over with nothing written.
     pub fn fetch_and_restart(&mut self) -> Result<()> {
         let deferred = self.records.set_deferring(false);
@@ -122,6 +138,14 @@ impl<'a> Txn<'a> {
         self.changes = Changes::default();
         self.mark();
         self.records.prefetch(deferred)
+    }
+
+    pub fn has_arrivals(&self) -> bool {
+        self.arrivals.swapped || !self.arrivals.keys.is_empty()
+    }
+
+    pub fn take_arrivals(&mut self) -> Arrivals {
+        std::mem::take(&mut self.arrivals)
     }
 
     /// Keeps the changes so far: the next rollback comes back to here.

@@ -82,24 +82,26 @@ const DELETED: i64 = 2;
 
 const BAD_COUNT: &str = "Number of fields must be a positive integer";
 
-/// Parses `FIELDS numfields field...`, and answers for each field that exists with `visit`.
-fn for_fields(
-    call: &mut Call,
-    mut hash: Hash,
-    args: &mut Args,
-    bad_count: &str,
-    mut visit: impl FnMut(&mut Call, &mut Hash, &Bytes, FieldExpiry) -> Result<i64>,
-) -> Result<Reply> {
+/// Parses `FIELDS numfields field...`.
+fn fields<'a>(args: &mut Args<'a>, bad_count: &str) -> Result<&'a [Bytes]> {
     if !args.accept("fields") {
         return Err(Error::other(
             "Mandatory argument FIELDS is missing or not at the right position",
         ));
     }
-    let count = args.int_in(1..=i64::MAX).map_err(|_| Error::other(bad_count))?;
-    let fields = args.rest();
-    if count != fields.len() as i64 {
+    if args.int_in(1..=i64::MAX).map_err(|_| Error::other(bad_count))? != args.len() as i64 {
         return Err(Error::other("The `numfields` parameter must match the number of arguments"));
     }
+    Ok(args.rest())
+}
+
+/// Answers for each field that exists with `visit`.
+fn for_fields(
+    call: &mut Call,
+    mut hash: Hash,
+    fields: &[Bytes],
+    mut visit: impl FnMut(&mut Call, &mut Hash, &Bytes, FieldExpiry) -> Result<i64>,
+) -> Result<Reply> {
     hash.prefetch(call.txn, fields)?;
     let mut answers = Vec::with_capacity(fields.len());
     for field in fields {
@@ -113,7 +115,7 @@ fn for_fields(
 }
 
 fn hexpire(call: &mut Call, args: &mut Args, timing: Timing) -> Result<Reply> {
-    let (hash, amount) = (call.hash(args.bytes()?)?, args.int()?);
+    let (mut hash, amount) = (call.hash(args.bytes()?)?, args.int()?);
     if amount < 0 {
         return Err(Error::other("invalid expire time, must be >= 0"));
     }
@@ -123,8 +125,9 @@ fn hexpire(call: &mut Call, args: &mut Args, timing: Timing) -> Result<Reply> {
     if condition.is_some() {
         args.bytes()?;
     }
-    let bad_count = "Parameter `numFields` should be greater than 0";
-    for_fields(call, hash, args, bad_count, |call, hash, field, expiry| {
+    let fields = fields(args, "Parameter `numFields` should be greater than 0")?;
+    hash.expect_expiries(call.txn)?;
+    for_fields(call, hash, fields, |call, hash, field, expiry| {
         if condition.is_some_and(|condition| !condition.allows(expiry, deadline)) {
             return Ok(UNCHANGED);
         }
@@ -139,14 +142,14 @@ fn hexpire(call: &mut Call, args: &mut Args, timing: Timing) -> Result<Reply> {
 
 fn httl(call: &mut Call, args: &mut Args, timing: Timing) -> Result<Reply> {
     let hash = call.hash(args.bytes()?)?;
-    for_fields(call, hash, args, BAD_COUNT, |call, _, _, expiry| {
+    for_fields(call, hash, fields(args, BAD_COUNT)?, |call, _, _, expiry| {
         Ok(expiry.map_or(NO_EXPIRY, |deadline| timing.amount(deadline, 999, call)))
     })
 }
 
 fn hpersist(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let hash = call.hash(args.bytes()?)?;
-    for_fields(call, hash, args, BAD_COUNT, |call, hash, field, expiry| {
+    for_fields(call, hash, fields(args, BAD_COUNT)?, |call, hash, field, expiry| {
         if expiry.is_none() {
             return Ok(NO_EXPIRY);
         }

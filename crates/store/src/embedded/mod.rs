@@ -19,6 +19,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread::{Builder, JoinHandle};
+use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
@@ -131,7 +132,7 @@ impl Embedded {
 }
 
 impl Store for Embedded {
-    fn snapshot(&self) -> Result<Box<dyn Snapshot + '_>> {
+    fn snapshot_within(&self, _: Duration) -> Result<Box<dyn Snapshot + '_>> {
         Ok(Box::new(View::published(&self.shared, true)))
     }
 
@@ -139,7 +140,7 @@ impl Store for Embedded {
         Some(Box::new(View::published(&self.shared, false)))
     }
 
-    fn begin(&self, hold: &[Key]) -> Result<Box<dyn Transaction + '_>> {
+    fn begin_within(&self, hold: &[Key], _: Duration) -> Result<Box<dyn Transaction + '_>> {
         Ok(Box::new(Writer::begin(&self.shared, hold)))
     }
 

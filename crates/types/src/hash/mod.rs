@@ -126,6 +126,15 @@ impl Hash {
         Ok(is_new)
     }
 
+    /// Redis changes a compact hash's encoding at the first attempt to set an expiry.
+    pub fn expect_expiries(&mut self, txn: &mut Txn) -> Result<()> {
+        if self.encoding == Encoding::Listpack && !self.is_empty() {
+            self.encoding = Encoding::ListpackEx;
+            self.entry.relabel(txn, self.encoding)?;
+        }
+        Ok(())
+    }
+
     /// Changes the expiry of a field that exists.
     pub fn set_expiry(
         &mut self,
@@ -134,9 +143,6 @@ impl Hash {
         expires_at: FieldExpiry,
     ) -> Result<()> {
         self.changed = true;
-        if self.encoding == Encoding::Listpack {
-            self.encoding = Encoding::ListpackEx;
-        }
         match &mut self.fields {
             Fields::Small(small) => {
                 small.set_expiry(name, expires_at);

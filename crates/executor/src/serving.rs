@@ -1,0 +1,154 @@
+//! Serving blocked clients from inside a group, right after the unit that gave their key data.
+//!
+//! The push and the pop are then one commit, and no later command can get in between.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use rutile_commands::{Call, Error, Host, Invocation, Wait};
+use rutile_resp::Reply;
+use rutile_types::{Entry, KeyId, Layout, Txn};
+
+use crate::slice::Slice;
+use crate::waiters::{Ending, LineName, Status, Waiter, Waiters};
+
+/// What one attempt at a group has done to the waiters.
+#[derive(Default)]
+pub struct Dealings {
+    /// Of wake-ups, from before the attempt's snapshot.
+    pub epoch: u64,
+    enlisted: Vec<Arc<Waiter>>,
+    served: Vec<(Arc<Waiter>, Ending)>,
+    /// Keys that were given data, and may have some left.
+    arrivals: Vec<KeyId>,
+}
+
+impl Dealings {
+    /// The attempt has failed: it has blocked nobody and served nobody.
+    pub fn undo(&mut self, waiters: &Waiters) {
+        self.enlisted.iter().for_each(|waiter| waiters.strike(waiter));
+        for (waiter, _) in self.served.drain(..) {
+            if !self.enlisted.iter().any(|own| Arc::ptr_eq(own, &waiter)) {
+                waiters.release(&waiter, Status::Claimed, Status::Waiting);
+            }
+        }
+        self.enlisted.clear();
+        self.arrivals.clear();
+    }
+
+    /// The attempt has been committed, so later groups must find the lines as it left them.
+    pub fn commit(&mut self, waiters: &Waiters, lane: usize) {
+        self.served.iter().for_each(|(waiter, _)| waiters.strike(waiter));
+        for waiter in self.enlisted.drain(..) {
+            waiters.release(&waiter, Status::Fresh(lane), Status::Waiting);
+            waiters.catch_up(&waiter, self.epoch);
+        }
+        if !self.arrivals.is_empty() {
+            waiters.announce(&self.arrivals);
+        }
+    }
+
+    /// The attempt may have been committed, so those that it served can be told nothing.
+    pub fn hang_up(&mut self, waiters: &Waiters) {
+        for (waiter, ending) in &mut self.served {
+            waiters.strike(waiter);
+            *ending = None;
+        }
+        self.enlisted.drain(..).for_each(|waiter| waiters.strike(&waiter));
+    }
+
+    /// Answers those that were served, now that the commit is durable.
+    pub fn deliver(self) {
+        self.served.into_iter().for_each(|(waiter, ending)| waiter.deliver(ending));
+    }
+}
+
+pub struct Server<'a> {
+    pub waiters: &'a Waiters,
+    pub dealings: &'a mut Dealings,
+    pub host: &'a dyn Host,
+    pub layout: &'a Layout,
+    pub lane: usize,
+}
+
+impl Server<'_> {
+    pub fn enlist(&mut self, slice: &Slice, blocked: (Invocation, Wait)) -> Arc<Waiter> {
+        let key_ids = blocked.1.keys.iter().map(|key| self.layout.key_id(key)).collect();
+        let waiter = self.waiters.enlist(
+            self.lane,
+            blocked,
+            key_ids,
+            slice.session.clone(),
+            slice.probe.clone(),
+        );
+        self.dealings.enlisted.push(Arc::clone(&waiter));
+        waiter
+    }
+
+    /// Serves the lines of `keys`, and of the keys that the transaction has given data since the
+    /// last call. Serving can give further keys data, as BLMOVE does.
+    pub fn serve(&mut self, txn: &mut Txn, keys: Vec<KeyId>) -> rutile_types::Result<()> {
+        let mut queue: VecDeque<(KeyId, bool)> = keys.into_iter().map(|key| (key, false)).collect();
+        loop {
+            let arrivals = txn.take_arrivals();
+            queue.extend(arrivals.keys.into_iter().map(|key| (key, true)));
+            if arrivals.swapped {
+                queue.extend(self.waiters.keys().into_iter().map(|key| (key, false)));
+            }
+            let Some((key, is_news)) = queue.pop_front() else { return Ok(()) };
+            let lines =
+                if self.waiters.is_occupied() { self.waiters.lines(key) } else { Vec::new() };
+            // With several lines under one id, which of their keys got the data is not known.
+            let mut is_drained = lines.len() == 1;
+            for line in &lines {
+                is_drained &= self.serve_line(txn, key, line)?;
+            }
+            if is_news && !is_drained {
+                self.dealings.arrivals.push(key);
+            }
+        }
+    }
+
+    /// Returns whether the waiters have used the key's data up.
+    fn serve_line(
+        &mut self,
+        txn: &mut Txn,
+        key: KeyId,
+        line: &LineName,
+    ) -> rutile_types::Result<bool> {
+        txn.set_budget(None);
+        let (mut last, served_before) = (0, self.dealings.served.len());
+        loop {
+            txn.mark();
+            let Some(kind) = Entry::open(txn, line.0, &line.1)?.kind() else {
+                return Ok(self.dealings.served.len() > served_before);
+            };
+            let Some(waiter) = self.waiters.next_in_line(key, line, last) else { return Ok(false) };
+            last = waiter.order();
+            if waiter.wait.kind == kind {
+                self.serve_waiter(txn, waiter)?;
+            }
+        }
+    }
+
+    fn serve_waiter(&mut self, txn: &mut Txn, waiter: Arc<Waiter>) -> rutile_types::Result<()> {
+        let Some(unclaimed) = waiter.claim(self.lane) else { return Ok(()) };
+        // Listed before the command runs, so that the claim is let go even after a panic.
+        self.dealings.served.push((Arc::clone(&waiter), None));
+        let session = &mut waiter.session.clone();
+        let reply = match waiter.invocation.run(&mut Call { txn, session, host: self.host }) {
+            Ok(reply) => Ok(Some(reply)),
+            Err(Error::Reply(text)) => Ok(Some(Reply::Error(text))),
+            Err(Error::Block(_) | Error::HangUp) => Ok(None),
+            Err(Error::Txn(error)) => Err(error),
+        };
+        self.dealings.served.pop();
+        match &reply {
+            Ok(Some(reply)) => {
+                self.dealings.served.push((Arc::clone(&waiter), waiter.encode(reply)))
+            }
+            _ => self.waiters.release(&waiter, Status::Claimed, unclaimed),
+        }
+        reply.map(drop)
+    }
+}

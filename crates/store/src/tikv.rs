@@ -1,0 +1,219 @@
+//! The store on a TiKV cluster.
+//!
+//! TiKV's transactions keep the contract as they are: a guard is a lock mutation, and holding
+//! records is a pessimistic transaction. This module adds the namespace's prefix and deadlines, and
+//! lets the executor's threads block on the asynchronous client.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use rutile_tikv::{Client, Mutation, PessimisticTxn, timestamp};
+pub use rutile_tikv::{Config as ClientConfig, Tls};
+use tokio::runtime::Runtime;
+
+use crate::{Batch, Clock, CommitError, Error, Key, Record, Result, Snapshot, Store, Transaction};
+
+/// Keeps clear of TiDB's keys, which start with `m` and `t`, and of keyspaces, at `r` and `x`.
+const PREFIX: &str = "Rutile/";
+const CONNECT_TIME: Duration = Duration::from_secs(10);
+/// How long closing waits for the clean-up of finished commits.
+const DRAIN_TIME: Duration = Duration::from_secs(5);
+
+/// Old versions are kept this long. It is also the least that TiDB allows.
+const VERSION_LIFE: Duration = Duration::from_secs(600);
+/// TiKV answers a read below the safe point wrongly and without an error, so a snapshot is given up
+/// long before it could get there.
+const MAX_SNAPSHOT_AGE: Duration = Duration::from_secs(300);
+/// The safe point moves in steps of at least this, as each step looks at every lock in the cluster.
+pub const GC_INTERVAL: Duration = Duration::from_secs(300);
+const GC_TIME: Duration = Duration::from_secs(240);
+
+pub struct Options {
+    pub client: ClientConfig,
+    /// Must not contain `/`.
+    pub namespace: String,
+    /// How long one operation waits for the cluster.
+    pub timeout: Duration,
+}
+
+/// Its methods block, so they are not for async tasks.
+pub struct Tikv {
+    client: Client,
+    prefix: Vec<u8>,
+    timeout: Duration,
+    /// Only measures the age of snapshots. Their time is PD's.
+    clock: Clock,
+    runtime: Runtime,
+}
+
+impl From<rutile_tikv::Error> for Error {
+    fn from(error: rutile_tikv::Error) -> Self {
+        match error {
+            rutile_tikv::Error::Unavailable(_) => Self::Unavailable(error.to_string()),
+            _ => Self::Failed(error.to_string()),
+        }
+    }
+}
+
+impl Tikv {
+    pub fn connect(options: Options, clock: Clock) -> Result<Self> {
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().thread_name("tikv").enable_all().build();
+        let runtime = runtime.map_err(|error| Error::Failed(error.to_string()))?;
+        let deadline = Instant::now() + options.timeout.min(CONNECT_TIME);
+        let client = runtime.block_on(Client::connect(&options.client, deadline))?;
+        let prefix = format!("{PREFIX}{}/", options.namespace).into_bytes();
+        Ok(Self { client, prefix, timeout: options.timeout, clock, runtime })
+    }
+
+    /// Lets the whole cluster drop versions that are past their life, as far as the safe points of
+    /// backups and other services allow. Returns whether a round was due.
+    pub fn collect_garbage(&self) -> impl Future<Output = Result<bool>> + use<> {
+        let client = self.client.clone();
+        async move {
+            let deadline = Instant::now() + GC_TIME;
+            let now = timestamp::physical_ms(client.timestamp(deadline).await?);
+            let target = now.saturating_sub(VERSION_LIFE.as_millis() as u64);
+            let current = timestamp::physical_ms(client.safe_point(deadline).await?);
+            let is_due = target >= current + GC_INTERVAL.as_millis() as u64;
+            if is_due {
+                client.collect_garbage(timestamp::compose(target, 0), deadline).await?;
+            }
+            Ok(is_due)
+        }
+    }
+
+    fn key(&self, key: &[u8]) -> Bytes {
+        [&self.prefix, key].concat().into()
+    }
+
+    fn open(&self, hold: &[Key], patience: Duration) -> Result<View<'_>> {
+        let (born, born_ms) = (Instant::now(), self.clock.now_ms());
+        let deadline = born + patience;
+        let (snapshot, locks) = if hold.is_empty() {
+            (self.client.snapshot(self.runtime.block_on(self.client.timestamp(deadline))?), None)
+        } else {
+            let keys = hold.iter().map(|key| self.key(key)).collect();
+            let locks = self.runtime.block_on(self.client.lock(keys, deadline))?;
+            (locks.snapshot(), Some(locks))
+        };
+        Ok(View { store: self, snapshot, locks, patience, born, born_ms })
+    }
+}
+
+impl Store for Tikv {
+    fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    fn snapshot_within(&self, patience: Duration) -> Result<Box<dyn Snapshot + '_>> {
+        Ok(Box::new(self.open(&[], patience)?))
+    }
+
+    fn begin_within(&self, hold: &[Key], patience: Duration) -> Result<Box<dyn Transaction + '_>> {
+        Ok(Box::new(self.open(hold, patience)?))
+    }
+
+    fn is_remote(&self) -> bool {
+        true
+    }
+}
+
+impl Drop for Tikv {
+    fn drop(&mut self) {
+        let deadline = Instant::now() + self.timeout.min(DRAIN_TIME);
+        if let Err(error) = self.runtime.block_on(self.client.drain(deadline)) {
+            tracing::warn!("leaving locks for others to clear: {error}");
+        }
+    }
+}
+
+struct View<'a> {
+    store: &'a Tikv,
+    snapshot: rutile_tikv::Snapshot,
+    locks: Option<PessimisticTxn>,
+    patience: Duration,
+    born: Instant,
+    born_ms: u64,
+}
+
+impl View<'_> {
+    fn read<T, F>(&self, read: impl FnOnce(Instant) -> F) -> Result<T>
+    where
+        F: Future<Output = std::result::Result<T, rutile_tikv::Error>>,
+    {
+        let value = self.store.runtime.block_on(read(Instant::now() + self.patience))?;
+        self.check_age().map(|()| value)
+    }
+
+    /// The monotonic clock stands still while a machine is suspended, and the other can be set back.
+    fn check_age(&self) -> Result<()> {
+        let by_wall_clock =
+            Duration::from_millis(self.store.clock.now_ms().saturating_sub(self.born_ms));
+        if self.born.elapsed().max(by_wall_clock) <= MAX_SNAPSHOT_AGE {
+            return Ok(());
+        }
+        Err(Error::Failed(format!(
+            "the transaction has run for over {} s",
+            MAX_SNAPSHOT_AGE.as_secs()
+        )))
+    }
+}
+
+impl Snapshot for View<'_> {
+    fn now_ms(&self) -> u64 {
+        timestamp::physical_ms(self.snapshot.timestamp())
+    }
+
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        self.read(|deadline| self.snapshot.get(self.store.key(key), deadline))
+    }
+
+    fn get_many(&self, keys: &[Key]) -> Result<Vec<Option<Bytes>>> {
+        let keys: Vec<Bytes> = keys.iter().map(|key| self.store.key(key)).collect();
+        self.read(|deadline| self.snapshot.batch_get(&keys, deadline))
+    }
+
+    fn scan(&self, start: &[u8], end: &[u8], limit: usize) -> Result<Vec<Record>> {
+        let range = self.store.key(start)..self.store.key(end);
+        let pairs = self.read(|deadline| self.snapshot.scan(range, limit, deadline))?;
+        let record = |(key, value): (Bytes, Bytes)| match key.strip_prefix(&self.store.prefix[..]) {
+            Some(key) => Ok((Key::from_slice(key), value)),
+            None => Err(Error::Failed("TiKV returned a key from outside the range".into())),
+        };
+        pairs.into_iter().map(record).collect()
+    }
+}
+
+impl Transaction for View<'_> {
+    fn commit(self: Box<Self>, batch: Batch) -> std::result::Result<(), CommitError> {
+        batch.check_sizes()?;
+        self.check_age()?;
+        let store = self.store;
+        let bytes: usize =
+            batch.writes.iter().map(|(_, value)| value.as_ref().map_or(0, Bytes::len)).sum();
+        let writes = batch.writes.into_iter().map(|(key, value)| match value {
+            Some(value) => Mutation::Put(store.key(&key), value),
+            None => Mutation::Delete(store.key(&key)),
+        });
+        let mutations: Vec<_> =
+            writes.chain(batch.guards.iter().map(|key| Mutation::Lock(store.key(key)))).collect();
+        // The whole timeout, whatever the reads had, since giving up early can leave the outcome
+        // unknown. A large commit gets a millisecond more for each record and each kibibyte.
+        let allowance = Duration::from_millis((mutations.len() + bytes / 1024) as u64);
+        let deadline = Instant::now() + store.timeout + allowance.min(MAX_SNAPSHOT_AGE / 2);
+        let outcome = match self.locks {
+            Some(locks) => store.runtime.block_on(locks.commit(mutations, deadline)),
+            None => store.runtime.block_on(store.client.commit(
+                self.snapshot.timestamp(),
+                mutations,
+                deadline,
+            )),
+        };
+        outcome.map(drop).map_err(|error| match error {
+            rutile_tikv::CommitError::Conflict { .. } => CommitError::Conflict,
+            rutile_tikv::CommitError::NotApplied(error) => CommitError::Refused(error.into()),
+            rutile_tikv::CommitError::Unknown(error) => CommitError::Unknown(error.to_string()),
+        })
+    }
+}

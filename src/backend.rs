@@ -1,0 +1,48 @@
+//! Opening the store that the options choose.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use rutile_store::embedded::Embedded;
+use rutile_store::tikv::Tikv;
+use rutile_store::{Clock, Store};
+use rutile_types::Layout;
+
+use crate::Config;
+
+#[derive(Clone)]
+pub enum Backend {
+    Embedded(Arc<Embedded>),
+    Tikv(Arc<Tikv>),
+}
+
+impl Backend {
+    pub fn open(config: &Config, clock: &Clock) -> anyhow::Result<(Self, Layout)> {
+        let place = match config.pd.is_empty() {
+            true => format!("{:?}", config.dir),
+            false => format!(
+                "namespace {:?} of the TiKV cluster at {}",
+                config.namespace,
+                config.pd.join(",")
+            ),
+        };
+        let open = || {
+            let backend = match config.tikv() {
+                None => Self::Embedded(Embedded::open(&config.embedded(), clock.clone())?.into()),
+                Some(options) => Self::Tikv(Tikv::connect(options, clock.clone())?.into()),
+            };
+            let layout = Layout::open(&*backend.store())?;
+            anyhow::Ok((backend, layout))
+        };
+        let opened = open().with_context(|| format!("cannot open the data in {place}"))?;
+        tracing::info!("Rutile {} keeps its data in {place}", env!("CARGO_PKG_VERSION"));
+        Ok(opened)
+    }
+
+    pub fn store(&self) -> Arc<dyn Store> {
+        match self {
+            Self::Embedded(store) => store.clone(),
+            Self::Tikv(store) => store.clone(),
+        }
+    }
+}
