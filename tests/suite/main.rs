@@ -3,6 +3,7 @@
 //! The list of tests is built at run time, so that each transcript is a test of its own and so
 //! that a test which needs Redis is reported as ignored, not passed, where there is none.
 
+mod command_info;
 mod concurrency;
 mod differential;
 mod process;
@@ -22,5 +23,6 @@ fn main() -> Result<ExitCode> {
     trials.extend(differential::trials()?);
     trials.extend(concurrency::trials());
     trials.extend(transcript::trials()?);
+    trials.extend(command_info::trials());
     Ok(libtest_mimic::run(&arguments, trials).exit_code())
 }

@@ -33,7 +33,7 @@ pub enum Control {
 }
 
 bitflags::bitflags! {
-    /// Redis's command flags.
+    /// Redis's command flags, with the names and in the order that COMMAND gives them.
     #[derive(Clone, Copy, PartialEq, Eq)]
     pub struct Flags: u32 {
         const WRITE = 1;
@@ -50,21 +50,29 @@ bitflags::bitflags! {
         const FAST = 1 << 10;
         const NO_AUTH = 1 << 11;
         const NO_MULTI = 1 << 12;
-        const ALLOW_BUSY = 1 << 13;
+        /// Follows from the keys, so no entry states it.
+        const MOVABLEKEYS = 1 << 13;
+        const ALLOW_BUSY = 1 << 14;
     }
 
-    /// Redis's ACL categories, less those that follow from the flags.
+    /// Redis's ACL categories, in its order. An entry omits those that follow from its flags.
     #[derive(Clone, Copy, PartialEq, Eq)]
     pub struct Categories: u32 {
         const KEYSPACE = 1;
-        const SET = 1 << 1;
-        const SORTEDSET = 1 << 2;
-        const LIST = 1 << 3;
-        const HASH = 1 << 4;
-        const STRING = 1 << 5;
-        const DANGEROUS = 1 << 6;
-        const CONNECTION = 1 << 7;
-        const TRANSACTION = 1 << 8;
+        const READ = 1 << 1;
+        const WRITE = 1 << 2;
+        const SET = 1 << 3;
+        const SORTEDSET = 1 << 4;
+        const LIST = 1 << 5;
+        const HASH = 1 << 6;
+        const STRING = 1 << 7;
+        const ADMIN = 1 << 8;
+        const FAST = 1 << 9;
+        const SLOW = 1 << 10;
+        const BLOCKING = 1 << 11;
+        const DANGEROUS = 1 << 12;
+        const CONNECTION = 1 << 13;
+        const TRANSACTION = 1 << 14;
     }
 
     /// What a command does to a key, in the terms of Redis's key specifications.
@@ -78,6 +86,7 @@ bitflags::bitflags! {
         const UPDATE = 1 << 5;
         const INSERT = 1 << 6;
         const DELETE = 1 << 7;
+        const VARIABLE_FLAGS = 1 << 8;
     }
 }
 
@@ -103,10 +112,27 @@ pub mod uses {
     pub const ANYTIME: Flags = Flags::LOADING.union(Flags::STALE);
 }
 
+/// Redis's tips for clients and proxies that spread commands over a cluster.
+pub mod tip {
+    pub const VARIES: &str = "nondeterministic_output";
+    pub const UNORDERED: &str = "nondeterministic_output_order";
+
+    pub const ALL_NODES: &str = "request_policy:all_nodes";
+    pub const ALL_SHARDS: &str = "request_policy:all_shards";
+    pub const MULTI_SHARD: &str = "request_policy:multi_shard";
+    pub const SPECIAL_REQUEST: &str = "request_policy:special";
+
+    pub const ALL_SUCCEEDED: &str = "response_policy:all_succeeded";
+    pub const SUM: &str = "response_policy:agg_sum";
+    pub const SPECIAL_RESPONSE: &str = "response_policy:special";
+}
+
 /// Where a run of keys is among a command's arguments. The command's name is argument 0.
 #[derive(Clone, Copy)]
 pub enum Keys {
     At(usize, KeyUse),
+    /// At this index and the next.
+    Pair(usize, KeyUse),
     /// From `first` to the end, in steps.
     Every {
         first: usize,
@@ -115,6 +141,8 @@ pub enum Keys {
     },
     /// After the argument at this index, which says how many there are.
     Counted(usize, KeyUse),
+    /// One key with at most this use. The function tells its use in a given request.
+    Varying(usize, KeyUse, fn(&[Bytes]) -> KeyUse),
 }
 
 impl Keys {
@@ -125,15 +153,42 @@ impl Keys {
     /// The keys in `words`. Those of a malformed command are whichever can be found.
     pub fn find(self, words: &[Bytes]) -> impl Iterator<Item = &Bytes> {
         let (first, step, count) = match self {
-            Self::At(index, _) => (index, 1, 1),
+            Self::At(index, _) | Self::Varying(index, ..) => (index, 1, 1),
+            Self::Pair(index, _) => (index, 1, 2),
             Self::Every { first, step, .. } => (first, step, usize::MAX),
-Self::Counted(index, _) => {
-let count = words.get(index).and_then(|count| rutile_resp::parse_int(count));
-(index + 1, 1, count.and_then(|count| count.try_into().ok()).unwrap_or(0))
-}
+            Self::Counted(index, _) => (index + 1, 1, count_at(index, words)),
         };
         words.iter().skip(first).step_by(step).take(count)
     }
+
+    /// Whether `words` hold as many keys as they announce, and announce at least one.
+    pub fn are_complete(self, words: &[Bytes]) -> bool {
+        let Self::Counted(index, _) = self else { return true };
+        (1..words.len().saturating_sub(index)).contains(&count_at(index, words))
+    }
+
+    /// The most that any request does to these keys.
+    pub fn usage(self) -> KeyUse {
+        match self {
+            Self::At(_, usage)
+            | Self::Pair(_, usage)
+            | Self::Every { usage, .. }
+            | Self::Counted(_, usage) => usage,
+            Self::Varying(_, usage, _) => usage | KeyUse::VARIABLE_FLAGS,
+        }
+    }
+
+    pub fn usage_in(self, words: &[Bytes]) -> KeyUse {
+        match self {
+            Self::Varying(_, _, usage) => usage(words),
+            _ => self.usage(),
+        }
+    }
+}
+
+fn count_at(index: usize, words: &[Bytes]) -> usize {
+    let count = words.get(index).and_then(|count| rutile_resp::parse_int(count));
+    count.and_then(|count| count.try_into().ok()).unwrap_or(0)
 }
 
 #[derive(Clone, Copy)]
@@ -146,6 +201,7 @@ pub struct Command {
     pub keys: &'static [Keys],
     pub flags: Flags,
     pub categories: Categories,
+    pub tips: &'static [&'static str],
     /// The family's name.
     pub group: &'static str,
     pub syntax: &'static str,
@@ -164,6 +220,7 @@ impl Command {
             keys: &[],
             flags,
             categories,
+            tips: &[],
             group: "",
             syntax: "",
             summary: "",
@@ -196,13 +253,31 @@ impl Command {
         Self { categories, ..self }
     }
 
-    /// `syntax` follows the name: `[optional]`, `<one | other>`, `KEYWORD`, and `x [x ...]`.
+    pub const fn tips(self, tips: &'static [&'static str]) -> Self {
+        Self { tips, ..self }
+    }
+
+    /// `syntax` follows the name, in the notation of the `syntax` module.
     pub const fn about(self, syntax: &'static str, summary: &'static str) -> Self {
         Self { syntax, summary, ..self }
     }
 
     pub const fn differs(self, difference: &'static str) -> Self {
         Self { difference, ..self }
+    }
+
+    /// The stated categories, and those that follow from the flags.
+    pub fn all_categories(&self) -> Categories {
+        let implied = [
+            (Flags::WRITE, Categories::WRITE),
+            (Flags::READONLY, Categories::READ),
+            (Flags::ADMIN, Categories::ADMIN | Categories::DANGEROUS),
+            (Flags::BLOCKING, Categories::BLOCKING),
+        ];
+        let implied = implied.into_iter().filter(|(flag, _)| self.flags.contains(*flag));
+        let speed =
+            if self.flags.contains(Flags::FAST) { Categories::FAST } else { Categories::SLOW };
+        implied.fold(self.categories | speed, |all, (_, categories)| all | categories)
     }
 
     pub fn accepts(&self, words: usize) -> bool {

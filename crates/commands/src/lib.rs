@@ -7,6 +7,7 @@
 mod args;
 mod call;
 mod command;
+mod describe;
 mod error;
 mod families;
 mod glob;
@@ -14,6 +15,7 @@ mod host;
 mod intake;
 mod long_double;
 mod session;
+mod syntax;
 mod table;
 
 pub use call::Call;

@@ -29,10 +29,11 @@ static TABLE: LazyLock<HashMap<&'static [u8], Node>> = LazyLock::new(|| {
     let commands = FAMILIES.iter().flat_map(|family| {
         family.commands.iter().map(|command| Command {
             group: family.group,
-            categories: if command.categories.is_empty() {
-                family.categories
-            } else {
-                command.categories
+            categories: match command.handler {
+                // Redis grants access to subcommands, and leaves their container uncategorised.
+                Handler::Container => command.categories,
+                _ if command.categories.is_empty() => family.categories,
+                _ => command.categories,
             },
             ..*command
         })
@@ -47,6 +48,18 @@ static TABLE: LazyLock<HashMap<&'static [u8], Node>> = LazyLock::new(|| {
 
 pub fn find(name: &[u8]) -> Option<&'static Node> {
     TABLE.get(&*Word::new(name))
+}
+
+/// Every node, in order of name.
+pub fn nodes() -> Vec<&'static Node> {
+    let mut nodes: Vec<_> = TABLE.values().collect();
+    nodes.sort_by_key(|node| node.command.name);
+    nodes
+}
+
+/// Every command in order of name, each followed by its subcommands.
+pub fn commands() -> impl Iterator<Item = &'static Command> {
+    nodes().into_iter().flat_map(|node| std::iter::once(&node.command).chain(&node.subcommands))
 }
 
 /// The command that `words` name, whatever their number.
@@ -103,5 +116,56 @@ impl Invocation {
     fn args(&self) -> Args<'_> {
         let name_words = 1 + usize::from(self.command.name.as_bytes().contains(&b'|'));
         Args::new(self.command.name, self.words.get(name_words..).unwrap_or_default())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::syntax::{self, Argument, Kind};
+
+    fn entries() -> impl Iterator<Item = &'static Command> {
+        FAMILIES.iter().flat_map(|family| family.commands)
+    }
+
+    fn least_words(argument: &Argument) -> usize {
+        let own = match &argument.kind {
+            _ if argument.optional => return 0,
+            Kind::Keyword => 0,
+            Kind::Key | Kind::Value => 1,
+            Kind::OneOf(choices) => choices.iter().map(least_words).min().unwrap(),
+            Kind::Block(parts) => parts.iter().map(least_words).sum(),
+        };
+        own + usize::from(argument.token.is_some())
+    }
+
+    fn has_key(argument: &Argument) -> bool {
+        argument.kind == Kind::Key || argument.children().iter().any(has_key)
+    }
+
+    #[test]
+    fn each_entry_has_a_name_of_its_own_and_is_found_by_it() {
+        let mut seen = std::collections::HashSet::new();
+        for Command { name, .. } in entries() {
+            assert!(seen.insert(name), "{name} is in the table twice");
+            let words: Vec<Bytes> = name.split('|').map(Bytes::from).collect();
+            assert_eq!(resolve(&words).ok().map(|found| found.name), Some(*name));
+        }
+    }
+
+    #[test]
+    fn each_syntax_parses_and_agrees_with_the_arity_and_the_keys() {
+        for command in entries() {
+            let name = command.name;
+            assert!(command.summary.ends_with('.'), "{name} needs a summary");
+            let arguments = syntax::parse(command.syntax);
+            let arguments =
+                arguments.unwrap_or_else(|| panic!("the syntax of {name} is malformed"));
+            assert_eq!(arguments.iter().any(has_key), !command.keys.is_empty(), "keys of {name}");
+            let least = name.split('|').count()
+                + usize::from(matches!(command.handler, Handler::Container))
+                + arguments.iter().map(least_words).sum::<usize>();
+            assert_eq!(least, command.arity.unsigned_abs() as usize, "arity of {name}");
+        }
     }
 }

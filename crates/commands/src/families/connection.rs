@@ -27,9 +27,11 @@ const COMMANDS: &[Command] = &[
         .about("", "Tells the connection's number."),
     Command::local("client|setinfo", 4, setinfo)
         .flags(CLIENT)
+        .tips(&[tip::ALL_NODES, tip::ALL_SUCCEEDED])
         .about("<LIB-NAME libname | LIB-VER libver>", "Records which client library is connected."),
     Command::local("client|setname", 3, |session, _, args| set_name(session, args.bytes()?))
         .flags(CLIENT)
+        .tips(&[tip::ALL_NODES, tip::ALL_SUCCEEDED])
         .about("connection-name", "Names the connection."),
     Command::local("echo", 2, |_, _, args| Ok(args.bytes()?.clone().into()))
         .flags(ANYTIME.union(FAST))
@@ -40,6 +42,7 @@ const COMMANDS: &[Command] = &[
     ),
     Command::local("ping", -1, ping)
         .flags(FAST)
+        .tips(&[tip::ALL_SHARDS, tip::ALL_SUCCEEDED])
         .about("[message]", "Answers PONG, or with the message."),
     Command::new("quit", -1, Handler::Control(Control::Quit))
         .flags(HANDSHAKE)

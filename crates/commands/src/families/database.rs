@@ -14,11 +14,14 @@ const COMMANDS: &[Command] = &[
     Command::read("dbsize", 1, dbsize)
         .flags(FAST)
         .categories(Categories::KEYSPACE)
+        .tips(&[tip::ALL_SHARDS, tip::SUM])
         .about("", "Counts the keys of the selected database."),
     Command::write("flushall", -1, |call, args| flush(call, args, None))
+        .tips(&[tip::ALL_SHARDS, tip::ALL_SUCCEEDED])
         .about("[ASYNC | SYNC]", "Empties every database.")
         .differs("It answers at once in either mode, and the space is freed in the background."),
     Command::write("flushdb", -1, |call, args| flush(call, args, Some(call.session.db)))
+        .tips(&[tip::ALL_SHARDS, tip::ALL_SUCCEEDED])
         .about("[ASYNC | SYNC]", "Empties the selected database.")
         .differs("It answers at once in either mode, and the space is freed in the background."),
     Command::write("swapdb", 3, swapdb)

@@ -36,10 +36,12 @@ const COMMANDS: &[Command] = &[
     Command::read("ttl", 2, |call, args| ttl(call, args, SECONDS))
         .keys(&[Keys::At(1, READ)])
         .flags(FAST)
+        .tips(&[tip::VARIES])
         .about("key", "Tells how many seconds a key has left."),
     Command::read("pttl", 2, |call, args| ttl(call, args, MILLISECONDS))
         .keys(&[Keys::At(1, READ)])
         .flags(FAST)
+        .tips(&[tip::VARIES])
         .about("key", "Tells how many milliseconds a key has left."),
     Command::read("expiretime", 2, |call, args| ttl(call, args, UNIX_SECONDS))
         .keys(&[Keys::At(1, READ)])

@@ -26,6 +26,7 @@ const COMMANDS: &[Command] = &[
         .about("key field", "Reads one field."),
     Command::read("hgetall", 2, |call, args| all(call, args, true).map(Reply::map))
         .keys(&[Keys::At(1, READ)])
+        .tips(&[tip::UNORDERED])
         .about("key", "Reads every field and its value."),
     Command::write("hincrby", 4, hincrby)
         .keys(&[Keys::At(1, READ_UPDATE)])
@@ -43,6 +44,7 @@ const COMMANDS: &[Command] = &[
         ),
     Command::read("hkeys", 2, hkeys)
         .keys(&[Keys::At(1, READ)])
+        .tips(&[tip::UNORDERED])
         .about("key", "Lists the names of the fields."),
     Command::read("hlen", 2, |call, args| Ok(call.hash(args.bytes()?)?.len().into()))
         .keys(&[Keys::At(1, INSPECT)])
@@ -58,12 +60,13 @@ const COMMANDS: &[Command] = &[
         .about("key field value [field value ...]", "An old form of HSET that answers OK."),
     Command::read("hrandfield", -2, hrandfield)
         .keys(&[Keys::At(1, READ)])
+        .tips(&[tip::VARIES])
         .about(
             "key [count [WITHVALUES]]",
             "Picks fields at random. With a negative count they may repeat.",
         )
         .differs("A count below -10,000,000 is refused."),
-    Command::read("hscan", -3, hscan).keys(&[Keys::At(1, READ)]).about(
+    Command::read("hscan", -3, hscan).keys(&[Keys::At(1, READ)]).tips(&[tip::VARIES]).about(
         "key cursor [MATCH pattern] [COUNT count] [NOVALUES]",
         "Walks a hash a page at a time.",
     ),
@@ -81,6 +84,7 @@ const COMMANDS: &[Command] = &[
         .about("key field", "Counts the bytes of a field's value."),
     Command::read("hvals", 2, hvals)
         .keys(&[Keys::At(1, READ)])
+        .tips(&[tip::UNORDERED])
         .about("key", "Lists the values of the fields."),
 ];
 

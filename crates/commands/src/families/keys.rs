@@ -12,42 +12,42 @@ pub const FAMILY: Family =
 const COMMANDS: &[Command] = &[
     Command::write("copy", -3, copy).keys(&[Keys::At(1, READ), Keys::At(2, OVERWRITE)]).flags(GROWS)
         .about("source destination [DB destination-db] [REPLACE]", "Copies a value and its expiry to another key."),
-    Command::write("del", -2, del).keys(&[Keys::all_from(1, REMOVE)])
+    Command::write("del", -2, del).keys(&[Keys::all_from(1, REMOVE)]).tips(&[tip::MULTI_SHARD, tip::SUM])
         .about("key [key ...]", "Deletes keys, in a time that does not depend on their size."),
-    Command::read("exists", -2, exists).keys(&[Keys::all_from(1, INSPECT)]).flags(FAST)
+    Command::read("exists", -2, exists).keys(&[Keys::all_from(1, INSPECT)]).flags(FAST).tips(&[tip::MULTI_SHARD, tip::SUM])
         .about("key [key ...]", "Counts how many of the keys exist."),
-    Command::read("keys", 2, keys).categories(Categories::KEYSPACE.union(Categories::DANGEROUS))
+    Command::read("keys", 2, keys).categories(Categories::KEYSPACE.union(Categories::DANGEROUS)).tips(&[tip::ALL_SHARDS, tip::UNORDERED])
         .about("pattern", "Lists the keys that match a pattern, reading the whole database."),
     Command::write("move", 3, move_key).keys(&[Keys::At(1, READ_UPDATE)]).flags(FAST)
         .about("key db", "Moves a key to another database, unless it exists there."),
     Command::new("object", -2, Handler::Container).about("", "Describes how a key is held."),
-    Command::read("object|encoding", 3, object_encoding).keys(&[Keys::At(2, INSPECT)])
+    Command::read("object|encoding", 3, object_encoding).keys(&[Keys::At(2, INSPECT)]).tips(&[tip::VARIES])
         .about("key", "Names the encoding that Redis would use for the value.")
         .differs("The name follows Redis's default thresholds, and says nothing of how the value is stored."),
-    Command::read("object|freq", 3, object_freq).keys(&[Keys::At(2, INSPECT)])
+    Command::read("object|freq", 3, object_freq).keys(&[Keys::At(2, INSPECT)]).tips(&[tip::VARIES])
         .about("key", "Fails for any key that exists, as in a Redis that does not evict."),
     Command::local("object|help", 2, help).flags(ANYTIME).about("", "Lists the subcommands."),
-    Command::read("object|idletime", 3, |call, args| if_exists(call, args, 0)).keys(&[Keys::At(2, INSPECT)])
+    Command::read("object|idletime", 3, |call, args| if_exists(call, args, 0)).keys(&[Keys::At(2, INSPECT)]).tips(&[tip::VARIES])
         .about("key", "Tells how long a key has gone unused.")
         .differs("Always 0: recording each access would turn every read into a write."),
-    Command::read("object|refcount", 3, |call, args| if_exists(call, args, 1)).keys(&[Keys::At(2, INSPECT)])
+    Command::read("object|refcount", 3, |call, args| if_exists(call, args, 1)).keys(&[Keys::At(2, INSPECT)]).tips(&[tip::VARIES])
         .about("key", "Counts the references to a value.")
         .differs("Always 1, as no value is shared."),
-    Command::read("randomkey", 1, |call, _| Ok(keyspace::random_key(call.txn, call.session.db)?.into()))
+    Command::read("randomkey", 1, |call, _| Ok(keyspace::random_key(call.txn, call.session.db)?.into())).tips(&[tip::ALL_SHARDS, tip::SPECIAL_RESPONSE, tip::VARIES])
         .about("", "Picks a key at random."),
     Command::write("rename", 3, |call, args| rename(call, args, true).map(|_| Reply::OK)).keys(&[Keys::At(1, READ_DELETE), Keys::At(2, OVERWRITE)])
         .about("key newkey", "Renames a key, replacing whatever has the new name."),
     Command::write("renamenx", 3, |call, args| rename(call, args, false).map(Reply::from)).keys(&[Keys::At(1, READ_DELETE), Keys::At(2, CREATE)]).flags(FAST)
         .about("key newkey", "Renames a key, unless the new name is taken."),
-    Command::read("scan", -2, scan)
+    Command::read("scan", -2, scan).tips(&[tip::VARIES, tip::SPECIAL_REQUEST, tip::SPECIAL_RESPONSE])
         .about("cursor [MATCH pattern] [COUNT count] [TYPE type]", "Walks the database a page at a time.")
         .differs("No key is returned twice, and a cursor stays valid after a restart."),
-    Command::read("touch", -2, exists).keys(&[Keys::all_from(1, INSPECT)]).flags(FAST)
+    Command::read("touch", -2, exists).keys(&[Keys::all_from(1, INSPECT)]).flags(FAST).tips(&[tip::MULTI_SHARD, tip::SUM])
         .about("key [key ...]", "Counts how many of the keys exist.")
         .differs("Access times are not kept."),
     Command::read("type", 2, key_type).keys(&[Keys::At(1, INSPECT)]).flags(FAST)
         .about("key", "Names the type of a key's value."),
-    Command::write("unlink", -2, del).keys(&[Keys::all_from(1, REMOVE)]).flags(FAST)
+    Command::write("unlink", -2, del).keys(&[Keys::all_from(1, REMOVE)]).flags(FAST).tips(&[tip::MULTI_SHARD, tip::SUM])
         .about("key [key ...]", "The same as DEL."),
 ];
 

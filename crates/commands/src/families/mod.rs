@@ -5,6 +5,7 @@ mod database;
 mod expiry;
 mod hash;
 mod hash_expiry;
+mod introspection;
 mod keys;
 mod lcs;
 mod sampling;
@@ -30,6 +31,7 @@ pub const FAMILIES: &[Family] = &[
     transaction::FAMILY,
     connection::FAMILY,
     server::FAMILY,
+    introspection::FAMILY,
 ];
 
 /// What every family's file needs.
@@ -39,7 +41,7 @@ mod prelude {
 
     pub use crate::args::{Args, Word};
     pub use crate::command::uses::*;
-    pub use crate::command::{Categories, Command, Family, Flags, Handler, Keys};
+    pub use crate::command::{Categories, Command, Family, Flags, Handler, Keys, tip};
     pub use crate::{Call, Error, Host, Result, Session};
 }
 

@@ -20,10 +20,12 @@ const COMMANDS: &[Command] = &[
     Command::local("config|help", 2, help).flags(ANYTIME).about("", "Lists the subcommands."),
     Command::new("config|set", -4, Handler::Effect(config_set))
         .flags(ADMIN)
+        .tips(&[tip::ALL_NODES, tip::ALL_SUCCEEDED])
         .about("parameter value [parameter value ...]", "Changes all of the options, or none."),
     Command::new("info", -1, Handler::Read(info))
         .flags(ANYTIME)
         .categories(Categories::DANGEROUS)
+        .tips(&[tip::VARIES, tip::ALL_SHARDS, tip::SPECIAL_RESPONSE])
         .about("[section [section ...]]", "Describes the server and its data.")
         .differs("It has fewer fields, and `avg_ttl` is always 0."),
     Command::new("shutdown", -1, Handler::Effect(shutdown))
@@ -35,6 +37,7 @@ const COMMANDS: &[Command] = &[
         .differs("The options change nothing, as the data is on disk already."),
     Command::local("time", 1, time)
         .flags(ANYTIME.union(FAST))
+        .tips(&[tip::VARIES])
         .about("", "Tells the server's time, in Unix seconds and microseconds."),
 ];
 

@@ -7,6 +7,7 @@ use super::lcs::lcs;
 use super::prelude::*;
 use super::timing::{MILLISECONDS, SECONDS, Timing};
 use crate::args::{int, int_bytes};
+use crate::command::KeyUse;
 use crate::long_double::{LongDouble, MAX_TEXT_BYTES};
 
 pub const FAMILY: Family =
@@ -35,17 +36,17 @@ const COMMANDS: &[Command] = &[
         .about("key increment", "Adds to an integer, counting a missing key as zero."),
     Command::write("incrbyfloat", 3, incrbyfloat).keys(&[Keys::At(1, READ_UPDATE)]).flags(GROWS_FAST)
         .about("key increment", "Adds to a decimal number, counting a missing key as zero."),
-    Command::read("lcs", -3, lcs).keys(&[Keys::At(1, READ), Keys::At(2, READ)])
+    Command::read("lcs", -3, lcs).keys(&[Keys::Pair(1, READ)])
         .about("key1 key2 [LEN] [IDX] [MINMATCHLEN min-match-len] [WITHMATCHLEN]", "Finds the longest subsequence that two strings share."),
-    Command::read("mget", -2, mget).keys(&[Keys::all_from(1, READ)]).flags(FAST)
+    Command::read("mget", -2, mget).keys(&[Keys::all_from(1, READ)]).flags(FAST).tips(&[tip::MULTI_SHARD])
         .about("key [key ...]", "Reads several strings at one instant."),
-    Command::write("mset", -3, mset).keys(&[Keys::Every { first: 1, step: 2, usage: OVERWRITE }]).flags(GROWS)
+    Command::write("mset", -3, mset).keys(&[Keys::Every { first: 1, step: 2, usage: OVERWRITE }]).flags(GROWS).tips(&[tip::MULTI_SHARD, tip::ALL_SUCCEEDED])
         .about("key value [key value ...]", "Stores several strings in one step."),
     Command::write("msetnx", -3, msetnx).keys(&[Keys::Every { first: 1, step: 2, usage: CREATE }]).flags(GROWS)
         .about("key value [key value ...]", "Stores several strings, or none if any of the keys exists."),
     Command::write("psetex", 4, |call, args| setex(call, args, MILLISECONDS)).keys(&[Keys::At(1, OVERWRITE)]).flags(GROWS)
         .about("key milliseconds value", "Stores a string that expires after some milliseconds."),
-    Command::write("set", -3, set).keys(&[Keys::At(1, READ_UPDATE)]).flags(GROWS)
+    Command::write("set", -3, set).keys(&[Keys::Varying(1, READ_UPDATE, set_usage)]).flags(GROWS)
         .about("key value [NX | XX] [GET] [EX seconds | PX milliseconds | EXAT unix-time-seconds | PXAT unix-time-milliseconds | KEEPTTL]", "Stores a string in place of whatever the key holds."),
     Command::write("setex", 4, |call, args| setex(call, args, SECONDS)).keys(&[Keys::At(1, OVERWRITE)]).flags(GROWS)
         .about("key seconds value", "Stores a string that expires after some seconds."),
@@ -114,6 +115,12 @@ impl<'a> Expiry<'a> {
             Some(int(amount)?).filter(|amount| *amount > 0).and_then(|n| timing.deadline(n, call));
         deadline.map(|at| Some(at as u64)).ok_or_else(|| Error::expire_time(command))
     }
+}
+
+/// SET reads its key only when it is asked for the old value.
+fn set_usage(words: &[Bytes]) -> KeyUse {
+    let gets = words.iter().skip(3).any(|option| option.eq_ignore_ascii_case(b"get"));
+    if gets { READ_UPDATE } else { OVERWRITE }
 }
 
 fn set(call: &mut Call, args: &mut Args) -> Result<Reply> {

@@ -1,0 +1,93 @@
+//! COMMAND INFO must describe each of Rutile's commands as Redis does.
+//!
+//! The names come from Rutile's COMMAND LIST, so a new command is checked with no change here.
+
+use anyhow::{Result, bail, ensure};
+use libtest_mimic::Trial;
+
+use crate::support::backend::{Backend, Time};
+use crate::support::client::Client;
+use crate::support::reply::Reply;
+use crate::support::{redis, trial};
+
+const FIELDS: [&str; 10] = [
+    "name",
+    "arity",
+    "flags",
+    "first key",
+    "last key",
+    "step",
+    "categories",
+    "tips",
+    "key specifications",
+    "subcommands",
+];
+
+pub fn trials() -> Vec<Trial> {
+    let trials = [2, 3].map(|protocol| {
+        trial(format!("command_info::equals_redis_under_resp{protocol}"), move || compare(protocol))
+    });
+    trials.map(redis::required_by).into()
+}
+
+fn compare(protocol: u8) -> Result<()> {
+    let rutile = Backend::Embedded.start(Time::System, &[])?;
+    let redis = Backend::Redis.start(Time::System, &[])?;
+    let (mut rutile, mut redis) = (rutile.connect(0)?, redis.connect(0)?);
+    for client in [&mut rutile, &mut redis] {
+        client.run(&format!("HELLO {protocol}"))?;
+    }
+    let names = rutile.run("COMMAND LIST")?;
+    let names = names.items()?;
+    ensure!(names.contains(&Reply::bulk("command|list")), "COMMAND LIST omits itself");
+
+    let mut differences = Vec::new();
+    for name in names {
+        let name = str::from_utf8(name.bytes()?)?;
+        let (ours, mut theirs) = (describe(&mut rutile, name)?, describe(&mut redis, name)?);
+        if let [.., specifications, subcommands] = &mut theirs[..] {
+            drop_notes(specifications);
+            if let Reply::Array(subcommands) = subcommands {
+                subcommands.retain(|subcommand| names.contains(subcommand));
+            }
+        }
+        for ((field, ours), theirs) in FIELDS.iter().zip(ours).zip(theirs) {
+            if ours != theirs {
+                differences.push(format!("{name}, {field}:\nRutile:\n{ours}\nRedis:\n{theirs}"));
+            }
+        }
+    }
+    ensure!(differences.is_empty(), "{}", differences.join("\n\n"));
+    Ok(())
+}
+
+/// The fields of one command. Subcommands, which get their own turn, are cut to sorted names.
+fn describe(client: &mut Client, name: &str) -> Result<Vec<Reply>> {
+    let reply = client.run(&format!("COMMAND INFO {name}"))?;
+    let mut fields = match reply.items()? {
+        [Reply::Array(fields)] if fields.len() == FIELDS.len() => fields.clone(),
+        _ => bail!("COMMAND INFO {name} gave {reply}"),
+    };
+    if let Some(Reply::Array(subcommands)) = fields.last_mut() {
+        for subcommand in subcommands.iter_mut() {
+            *subcommand = subcommand.items()?.first().cloned().unwrap_or(Reply::Nil);
+        }
+        subcommands.sort();
+    }
+    Ok(fields)
+}
+
+/// Removes Redis's prose, which Rutile does not repeat. It comes first in a specification.
+fn drop_notes(specifications: &mut Reply) {
+    let (Reply::Array(specifications) | Reply::Set(specifications)) = specifications else {
+        return;
+    };
+    let notes = Reply::bulk("notes");
+    for specification in specifications {
+        match specification {
+            Reply::Map(pairs) => pairs.retain(|(name, _)| *name != notes),
+            Reply::Array(items) if items.first() == Some(&notes) => drop(items.drain(..2)),
+            _ => {}
+        }
+    }
+}
