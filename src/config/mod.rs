@@ -1,6 +1,7 @@
 //! Options, from the command line, a config file and CONFIG SET. All go through one table.
 
 mod options;
+mod reference;
 mod values;
 
 use std::ffi::OsString;

@@ -7,6 +7,7 @@ mod command_info;
 mod concurrency;
 mod differential;
 mod process;
+mod reference;
 mod support;
 mod transcript;
 
@@ -24,5 +25,6 @@ fn main() -> Result<ExitCode> {
     trials.extend(concurrency::trials());
     trials.extend(transcript::trials()?);
     trials.extend(command_info::trials());
+    trials.extend(reference::trials());
     Ok(libtest_mimic::run(&arguments, trials).exit_code())
 }

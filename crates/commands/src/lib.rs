@@ -14,6 +14,7 @@ mod glob;
 mod host;
 mod intake;
 mod long_double;
+mod reference;
 mod session;
 mod syntax;
 mod table;
@@ -24,5 +25,7 @@ pub use error::{Error, Result};
 pub use glob::matches as glob_matches;
 pub use host::{Host, InfoSection, REDIS_VERSION};
 pub use intake::{Intake, Unit};
+#[doc(hidden)]
+pub use reference::reference;
 pub use session::Session;
 pub use table::Invocation;

@@ -22,6 +22,11 @@ pub fn trial(name: impl Into<String>, test: impl FnOnce() -> Result<()> + Send +
     Trial::test(name, || test().map_err(|error| format!("{error:#}").into()))
 }
 
+/// Whether `RECORD=1` asks for expected texts to be rewritten.
+pub fn is_recording() -> bool {
+    std::env::var_os("RECORD").is_some_and(|value| value == "1")
+}
+
 /// Polls until `probe` finds something. `what` completes the sentence "gave up waiting for".
 pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     let deadline = Instant::now() + PATIENCE;

@@ -11,14 +11,14 @@ mod self_test;
 mod words;
 
 use std::fmt::Write;
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
 
 use anyhow::{Result, ensure};
 use libtest_mimic::Trial;
 
 use crate::support::backend::Backend;
-use crate::support::{redis, trial};
+use crate::support::{is_recording, redis, trial};
 use script::Script;
 
 /// Redis runs on real time, so a stall of the machine can expire a key early there. Rutile's
@@ -90,7 +90,7 @@ fn check(script: &Script, backend: Backend) -> Result<()> {
 fn confirm(path: &Path) -> Result<()> {
     let mut script = load(path)?;
     ensure!(script.can_run_on_redis(), "Redis cannot confirm this transcript");
-    if env::var_os("RECORD").is_some_and(|value| value == "1") {
+    if is_recording() {
         let mut mismatches = Vec::new();
         player::play(&script, Backend::Redis, &mut mismatches)?;
         for mismatch in mismatches {
