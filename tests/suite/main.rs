@@ -3,9 +3,11 @@
 //! The list of tests is built at run time, so that each transcript is a test of its own and so
 //! that a test which needs Redis is reported as ignored, not passed, where there is none.
 
+mod command_info;
 mod concurrency;
 mod differential;
 mod process;
+mod reference;
 mod support;
 mod transcript;
 
@@ -22,5 +24,7 @@ fn main() -> Result<ExitCode> {
     trials.extend(differential::trials()?);
     trials.extend(concurrency::trials());
     trials.extend(transcript::trials()?);
+    trials.extend(command_info::trials());
+    trials.extend(reference::trials());
     Ok(libtest_mimic::run(&arguments, trials).exit_code())
 }

@@ -7,13 +7,16 @@
 mod args;
 mod call;
 mod command;
+mod describe;
 mod error;
 mod families;
 mod glob;
 mod host;
 mod intake;
 mod long_double;
+mod reference;
 mod session;
+mod syntax;
 mod table;
 
 pub use call::Call;
@@ -22,5 +25,7 @@ pub use error::{Error, Result, Wait};
 pub use glob::matches as glob_matches;
 pub use host::{Host, InfoSection, REDIS_VERSION};
 pub use intake::{Intake, Unit};
+#[doc(hidden)]
+pub use reference::reference;
 pub use session::Session;
 pub use table::Invocation;
