@@ -3,6 +3,7 @@
 //! The list of tests is built at run time, so that each transcript is a test of its own and so
 //! that a test which needs Redis is reported as ignored, not passed, where there is none.
 
+mod cluster;
 mod command_info;
 mod concurrency;
 mod differential;
@@ -20,7 +21,8 @@ fn main() -> Result<ExitCode> {
     let arguments = Arguments::from_args();
     support::redis::check_version()?;
     // The long tests go first, so that the short ones fill the gaps at the end.
-    let mut trials = process::trials();
+    let mut trials = cluster::trials();
+    trials.extend(process::trials());
     trials.extend(differential::trials()?);
     trials.extend(concurrency::trials());
     trials.extend(transcript::trials()?);

@@ -16,9 +16,14 @@ impl Clock {
         Self { follows_system: true, offset_ms: Arc::default() }
     }
 
-    /// A clock that stands at `unix_ms` until it is advanced.
+    /// A clock that stands at `unix_ms` until it is advanced. On TiKV it takes the place of PD's.
     pub fn manual(unix_ms: u64) -> Self {
         Self { follows_system: false, offset_ms: Arc::new(unix_ms.into()) }
+    }
+
+    /// The time, if this is a clock that is moved by hand.
+    pub(crate) fn manual_ms(&self) -> Option<u64> {
+        (!self.follows_system).then(|| self.now_ms())
     }
 
     pub fn advance(&self, by: Duration) {

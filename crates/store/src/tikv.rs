@@ -4,7 +4,7 @@
 //! records is a pessimistic transaction. This module adds the namespace's prefix and deadlines, and
 //! lets the executor's threads block on the asynchronous client.
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
 use rutile_tikv::{Client, Mutation, PessimisticTxn, timestamp};
@@ -41,7 +41,7 @@ pub struct Tikv {
     client: Client,
     prefix: Vec<u8>,
     timeout: Duration,
-    /// Only measures the age of snapshots. Their time is PD's.
+    /// Only a manual one is used. Otherwise the time is PD's, on which all front ends agree.
     clock: Clock,
     runtime: Runtime,
 }
@@ -88,8 +88,8 @@ impl Tikv {
     }
 
     fn open(&self, hold: &[Key], patience: Duration) -> Result<View<'_>> {
-        let (born, born_ms) = (Instant::now(), self.clock.now_ms());
-        let deadline = born + patience;
+        let born = (Instant::now(), SystemTime::now());
+        let deadline = born.0 + patience;
         let (snapshot, locks) = if hold.is_empty() {
             (self.client.snapshot(self.runtime.block_on(self.client.timestamp(deadline))?), None)
         } else {
@@ -97,7 +97,8 @@ impl Tikv {
             let locks = self.runtime.block_on(self.client.lock(keys, deadline))?;
             (locks.snapshot(), Some(locks))
         };
-        Ok(View { store: self, snapshot, locks, patience, born, born_ms })
+        let now_ms = self.clock.manual_ms().unwrap_or(timestamp::physical_ms(snapshot.timestamp()));
+        Ok(View { store: self, snapshot, locks, patience, born, now_ms })
     }
 }
 
@@ -133,8 +134,8 @@ struct View<'a> {
     snapshot: rutile_tikv::Snapshot,
     locks: Option<PessimisticTxn>,
     patience: Duration,
-    born: Instant,
-    born_ms: u64,
+    born: (Instant, SystemTime),
+    now_ms: u64,
 }
 
 impl View<'_> {
@@ -148,9 +149,8 @@ impl View<'_> {
 
     /// The monotonic clock stands still while a machine is suspended, and the other can be set back.
     fn check_age(&self) -> Result<()> {
-        let by_wall_clock =
-            Duration::from_millis(self.store.clock.now_ms().saturating_sub(self.born_ms));
-        if self.born.elapsed().max(by_wall_clock) <= MAX_SNAPSHOT_AGE {
+        if self.born.0.elapsed().max(self.born.1.elapsed().unwrap_or_default()) <= MAX_SNAPSHOT_AGE
+        {
             return Ok(());
         }
         Err(Error::Failed(format!(
@@ -162,7 +162,7 @@ impl View<'_> {
 
 impl Snapshot for View<'_> {
     fn now_ms(&self) -> u64 {
-        timestamp::physical_ms(self.snapshot.timestamp())
+        self.now_ms
     }
 
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {

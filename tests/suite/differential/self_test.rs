@@ -25,7 +25,7 @@ pub fn trials() -> Vec<Trial> {
 }
 
 fn redis_agrees_with_redis() -> Result<()> {
-    super::seeds()?.try_for_each(|seed| run::run(&mut Pair::start(Backend::Redis, &[])?, seed))
+    super::seeds(super::DEFAULT_SEEDS)?.try_for_each(|seed| run::run(&mut Pair::start(Backend::Redis, &[])?, seed))
 }
 
 /// A misspelt template would only ever compare two syntax errors.

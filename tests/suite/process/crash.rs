@@ -10,6 +10,7 @@ use tempfile::TempDir;
 
 use super::Rutile;
 use super::ledger::Ledger;
+use crate::support::tikv::Cluster;
 use crate::support::trial;
 
 /// How many transactions each writer commits before each kill.
@@ -25,7 +26,8 @@ pub fn trials() -> Vec<Trial> {
     ];
     let test =
         |(name, options)| trial(format!("process::kill_9::{name}"), move || survives(options));
-    cases.map(test).into()
+    let on_tikv = trial("process::kill_9::tikv", || survives(&Cluster::any()?.options()));
+    cases.map(test).into_iter().chain([on_tikv]).collect()
 }
 
 fn survives(options: &[&str]) -> Result<()> {

@@ -25,13 +25,13 @@ fn spawn(folder: &Path, options: &[&str]) -> Result<Child> {
     Child::spawn(command.args(["--port", "0", "--dir"]).arg(folder).args(options))
 }
 
-struct Rutile {
-    child: Child,
-    address: SocketAddr,
+pub struct Rutile {
+    pub child: Child,
+    pub address: SocketAddr,
 }
 
 impl Rutile {
-    fn start(folder: &Path, options: &[&str]) -> Result<Rutile> {
+    pub fn start(folder: &Path, options: &[&str]) -> Result<Rutile> {
         let mut child = spawn(folder, options)?;
         let rest = child.wait_for_log("listening on 127.0.0.1:")?;
         let port = rest.split(|c: char| !c.is_ascii_digit()).next().and_then(|n| n.parse().ok());
@@ -39,7 +39,7 @@ impl Rutile {
         Ok(Rutile { child, address: SocketAddr::from(([127, 0, 0, 1], port)) })
     }
 
-    fn connect(&self) -> Result<Client> {
+    pub fn connect(&self) -> Result<Client> {
         Client::connect(self.address)
     }
 }

@@ -13,6 +13,7 @@ use tempfile::TempDir;
 
 use super::client::Client;
 use super::redis::Redis;
+use super::tikv::{Cluster, OnTikv};
 
 /// In January 2027, and off a whole second so that rounding shows.
 const MANUAL_CLOCK_START_MS: u64 = 1_800_000_000_250;
@@ -20,6 +21,8 @@ const MANUAL_CLOCK_START_MS: u64 = 1_800_000_000_250;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Backend {
     Embedded,
+    /// Two front ends.
+    Tikv,
     /// The reference. Its time is always the system's.
     Redis,
 }
@@ -32,11 +35,12 @@ pub enum Time {
 }
 
 impl Backend {
-    pub const RUTILE: &[Backend] = &[Backend::Embedded];
+    pub const RUTILE: &[Backend] = &[Backend::Embedded, Backend::Tikv];
 
     pub fn name(self) -> &'static str {
         match self {
             Backend::Embedded => "embedded",
+            Backend::Tikv => "tikv",
             Backend::Redis => "redis",
         }
     }
@@ -49,6 +53,7 @@ impl Backend {
         };
         Ok(match self {
             Backend::Embedded => Box::new(Embedded::start(clock, options)?),
+            Backend::Tikv => Box::new(OnTikv::start(Cluster::any()?, clock, options)?),
             Backend::Redis => Box::new(Redis::start(options)?),
         })
     }

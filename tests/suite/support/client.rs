@@ -83,6 +83,20 @@ impl Client {
         Ok(quiet)
     }
 
+    /// Waits longer for replies than usual, for a request that is a great deal of work.
+    pub fn allow(&mut self, time: Duration) -> Result<()> {
+        Ok(self.socket.get_ref().set_read_timeout(Some(time))?)
+    }
+
+    /// A number from one of INFO's sections that need no data.
+    pub fn info(&mut self, field: &str) -> Result<u64> {
+        let reply = self.run("INFO clients storage")?;
+        let value = str::from_utf8(reply.bytes()?)?
+            .lines()
+            .find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+        Ok(value.with_context(|| format!("INFO has no {field}"))?.parse()?)
+    }
+
     /// Writes every command before it reads any reply.
     pub fn pipeline(&mut self, commands: &[Command]) -> Result<Vec<Reply>> {
         self.send(commands)?;

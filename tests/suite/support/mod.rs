@@ -6,11 +6,14 @@ pub mod client;
 pub mod redis;
 pub mod reply;
 pub mod text;
+pub mod tikv;
 
+use std::env;
+use std::ops::Range;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use libtest_mimic::Trial;
 
 /// How long anything may take before it counts as hung. It is no claim about speed, so it is
@@ -49,4 +52,16 @@ pub fn in_parallel<T: Send>(
         let threads: Vec<_> = (0..count).map(|n| scope.spawn(move || work(n))).collect();
         threads.into_iter().map(|t| t.join().map_err(|_| anyhow!("a client panicked"))?).collect()
     })
+}
+
+/// `SEED` is the first seed and `SEEDS` how many to run.
+pub fn seeds(default_count: u64) -> Result<Range<u64>> {
+    let variable = |name| {
+        let value = env::var(name).ok().map(|text| text.parse::<u64>());
+        value.transpose().with_context(|| format!("{name} must be a number"))
+    };
+    let (first, count) = (variable("SEED")?, variable("SEEDS")?);
+    let count = count.unwrap_or(if first.is_some() { 1 } else { default_count });
+    let first = first.unwrap_or(1);
+    Ok(first..first.saturating_add(count))
 }

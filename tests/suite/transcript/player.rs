@@ -32,6 +32,7 @@ pub fn play(script: &Script, backend: Backend, mismatches: &mut Vec<Mismatch>) -
         options: Vec::new(),
         clients: HashMap::new(),
         names: Vec::new(),
+        spreads_clients: true,
         deployment: None,
         variables: Variables::new(),
     };
@@ -56,6 +57,7 @@ struct Player {
     clients: HashMap<String, Client>,
     /// In order of first use, which decides each client's front end.
     names: Vec<String>,
+    spreads_clients: bool,
     /// Started on first use, after any `@options`.
     deployment: Option<Box<dyn Deployment>>,
     variables: Variables,
@@ -67,6 +69,7 @@ impl Player {
             Kind::Remark => {}
             Kind::Clock(by) => self.deployment()?.advance_clock(*by),
             Kind::Options(options) => self.options.clone_from(options),
+            Kind::OneFrontEnd => self.spreads_clients = false,
             Kind::Restart => {
                 self.clients.clear();
                 let options = self.options.clone();
@@ -104,6 +107,7 @@ impl Player {
             self.names.push(name.into());
             self.names.len() - 1
         });
+        let n = if self.spreads_clients { n } else { 0 };
         self.deployment()?.connect(n)
     }
 

@@ -29,6 +29,8 @@ pub enum Kind {
     /// For the next start or restart.
     Options(Vec<String>),
     Restart,
+    /// Clients that connect from here on all use the first front end.
+    OneFrontEnd,
     Exchange {
         client: String,
         action: Action,
@@ -109,6 +111,7 @@ fn directive(line: &str, rutile_only: &mut bool) -> Result<Kind> {
         ("@options", options) => {
             Kind::Options(options.split_whitespace().map(From::from).collect())
         }
+        ("@one-front-end", "") => Kind::OneFrontEnd,
         ("@restart", "") => Kind::Restart,
         ("@rutile-only", reason) if !*rutile_only => {
             ensure!(!reason.is_empty(), "@rutile-only needs a reason");

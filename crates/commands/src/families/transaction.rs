@@ -26,8 +26,8 @@ const COMMANDS: &[Command] = &[
         .about("key [key ...]", "Makes the next EXEC fail if any of the keys changes first.")
         .differs(
             "Watching a missing key is a write. EXEC may fail with no change to such a key after ten minutes, \
-             or after two flushes or swaps of its database; and it overlooks one that is created and deleted \
-             again after a flush or swap.",
+             after two flushes or swaps of its database, or after one swap and a write to the key in the other \
+             database. It overlooks one that is created and deleted again after a flush or swap.",
         ),
 ];
 

@@ -1,0 +1,54 @@
+//! What only TiKV can show: front ends that share a cluster, its faults, and its round trips.
+//!
+//! A test that needs the simulator's controls always uses the simulator. The others run on the
+//! cluster that `PD` names, if it is set.
+
+mod costs;
+mod faults;
+mod sharing;
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use libtest_mimic::Trial;
+use rutile_store::conformance;
+use rutile_store::tikv::{ClientConfig, Options, Tikv};
+use rutiledb::{Clock, Server};
+
+use crate::support::client::Client;
+use crate::support::tikv::Cluster;
+use crate::support::{text, trial};
+
+type Test = (&'static str, fn() -> Result<()>);
+
+pub fn trials() -> Vec<Trial> {
+    let tests = [faults::TESTS, sharing::TESTS, costs::TESTS].concat();
+    let mut trials: Vec<_> =
+        tests.into_iter().map(|(name, test)| trial(format!("tikv::{name}"), test)).collect();
+    for (name, check) in conformance::CHECKS {
+        trials.push(trial(format!("tikv::conformance::{name}"), move || {
+            let cluster = Cluster::any()?;
+            let (client, namespace) = (ClientConfig::new([&cluster.pd]), cluster.namespace.clone());
+            check(&Tikv::connect(
+                Options { client, namespace, timeout: Duration::from_secs(30) },
+                Clock::system(),
+            )?);
+            Ok(())
+        }));
+    }
+    trials
+}
+
+/// A front end on the system's clock, and a client of it.
+fn serve(cluster: &Cluster, options: &[&str]) -> Result<(Server, Client)> {
+    let server = cluster.front_end(&Clock::system(), options)?;
+    let client = Client::connect(server.address())?;
+    Ok((server, client))
+}
+
+/// Checks how a reply starts, as a transcript would show it.
+fn expect(client: &mut Client, line: &str, start: &str) -> Result<()> {
+    let reply = text::lines(&client.run(line)?).join("\n");
+    ensure!(reply.starts_with(start), "{line} gave {reply}, not {start}");
+    Ok(())
+}

@@ -1,0 +1,109 @@
+//! Front ends on a TiKV cluster: the one that `PD` names, or else a simulator of their own.
+
+use std::env;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rutiledb::{Clock, Config, Server};
+use tikv_sim::Simulator;
+
+use super::backend::Deployment;
+
+/// Small, so that ordinary tests spread over several regions.
+const REGION_BYTES: usize = 256 << 10;
+
+pub struct Cluster {
+    pub pd: String,
+    /// New each time, since a real cluster is shared.
+    pub namespace: String,
+    simulator: Option<Simulator>,
+}
+
+impl Cluster {
+    pub fn any() -> Result<Cluster> {
+        match env::var("PD") {
+            Ok(pd) if !pd.is_empty() => {
+                Ok(Cluster { pd, namespace: new_namespace(), simulator: None })
+            }
+            _ => Cluster::simulated(tikv_sim::Config {
+                region_split_bytes: REGION_BYTES,
+                ..Default::default()
+            }),
+        }
+    }
+
+    /// For tests that need the simulator's controls.
+    pub fn simulated(config: tikv_sim::Config) -> Result<Cluster> {
+        let simulator = Simulator::start(config)?;
+        let cluster = Cluster {
+            pd: simulator.pd_address(),
+            namespace: new_namespace(),
+            simulator: Some(simulator),
+        };
+        // Slots and keys are then in different regions, as they are in any database of some size.
+        cluster.simulator()?.split_at(cluster.key("R"));
+        Ok(cluster)
+    }
+
+    pub fn simulator(&self) -> Result<&Simulator> {
+        self.simulator.as_ref().context("this test needs the simulator")
+    }
+
+    /// The key in TiKV of the records that start with `prefix`.
+    pub fn key(&self, prefix: &str) -> String {
+        format!("Rutile/{}/{prefix}", self.namespace)
+    }
+
+    pub fn options(&self) -> [&str; 4] {
+        ["--pd", &self.pd, "--namespace", &self.namespace]
+    }
+
+    pub fn front_end(&self, clock: &Clock, options: &[&str]) -> Result<Server> {
+        let args = [&["--port", "0"], &self.options()[..], options].concat();
+        Server::start(Config::from_args(args)?, clock.clone())
+    }
+}
+
+pub fn new_namespace() -> String {
+    format!("test-{:016x}", rand::random::<u64>())
+}
+
+/// Two front ends.
+pub struct OnTikv {
+    /// Declared before `cluster`, so that they stop while it is there.
+    pub servers: Vec<Server>,
+    pub cluster: Cluster,
+    clock: Clock,
+}
+
+impl OnTikv {
+    pub fn start(cluster: Cluster, clock: Clock, options: &[String]) -> Result<OnTikv> {
+        let mut deployment = OnTikv { servers: Vec::new(), cluster, clock };
+        deployment.restart(options)?;
+        Ok(deployment)
+    }
+}
+
+impl Deployment for OnTikv {
+    fn addresses(&self) -> Vec<SocketAddr> {
+        self.servers.iter().map(Server::address).collect()
+    }
+
+    fn now_ms(&self) -> u64 {
+        self.clock.now_ms()
+    }
+
+    fn advance_clock(&self, by: Duration) {
+        self.clock.advance(by);
+    }
+
+    fn restart(&mut self, options: &[String]) -> Result<()> {
+        self.servers.clear();
+        let options: Vec<&str> = options.iter().map(String::as_str).collect();
+        for _ in 0..2 {
+            self.servers.push(self.cluster.front_end(&self.clock, &options)?);
+        }
+        Ok(())
+    }
+}
