@@ -88,6 +88,17 @@ impl<'a> Args<'a> {
         })
     }
 
+    /// A count, with one error for a number that is too low and for text that is no number.
+    pub fn at_least(&mut self, least: u64, error: Error) -> Result<u64> {
+        let count = parse_int(self.bytes()?).and_then(|count| u64::try_from(count).ok());
+        count.filter(|count| *count >= least).ok_or(error)
+    }
+
+    /// The next `count` arguments, if there are that many.
+    pub fn several(&mut self, count: u64) -> Option<&'a [Bytes]> {
+        self.rest.split_off(..usize::try_from(count).ok()?)
+    }
+
     pub fn int32(&mut self) -> Result<i64> {
         self.int_in(i32::MIN.into()..=i32::MAX.into())
     }

@@ -127,10 +127,10 @@ impl Keys {
         let (first, step, count) = match self {
             Self::At(index, _) => (index, 1, 1),
             Self::Every { first, step, .. } => (first, step, usize::MAX),
-Self::Counted(index, _) => {
-let count = words.get(index).and_then(|count| rutile_resp::parse_int(count));
-(index + 1, 1, count.and_then(|count| count.try_into().ok()).unwrap_or(0))
-}
+            Self::Counted(index, _) => {
+                let count = words.get(index).and_then(|count| rutile_resp::parse_int(count));
+                (index + 1, 1, count.and_then(|count| count.try_into().ok()).unwrap_or(0))
+            }
         };
         words.iter().skip(first).step_by(step).take(count)
     }

@@ -24,6 +24,9 @@ impl Error {
     pub(crate) const NOT_INTEGER: Self = Self::fixed("ERR value is not an integer or out of range");
     pub(crate) const NOT_FLOAT: Self = Self::fixed("ERR value is not a valid float");
     pub(crate) const OUT_OF_RANGE: Self = Self::fixed("ERR value is out of range");
+    pub(crate) const NOT_POSITIVE: Self =
+        Self::fixed("ERR value is out of range, must be positive");
+    pub(crate) const NO_KEYS: Self = Self::fixed("ERR numkeys should be greater than 0");
     pub(crate) const OVERFLOW: Self = Self::fixed("ERR increment or decrement would overflow");
     pub(crate) const NOT_FINITE: Self = Self::fixed("ERR increment would produce NaN or Infinity");
     pub(crate) const NO_SUCH_KEY: Self = Self::fixed("ERR no such key");

@@ -24,9 +24,9 @@ impl Kind {
         match self {
             Self::String => "string",
             Self::Hash => "hash",
-Self::List => "list",
-Self::Set => "set",
-Self::SortedSet => "zset",
+            Self::List => "list",
+            Self::Set => "set",
+            Self::SortedSet => "zset",
         }
     }
 }
@@ -41,14 +41,23 @@ pub enum Encoding {
     Listpack = 3,
     ListpackEx = 4,
     Hashtable = 5,
- Intset = 6,
- Quicklist = 7,
- Skiplist = 8,
+    Intset = 6,
+    Quicklist = 7,
+    Skiplist = 8,
 }
 
 impl Encoding {
-    const ALL: &[Self] =
-        &[Self::Raw, Self::Int, Self::Embstr, Self::Listpack, Self::ListpackEx, Self::Hashtable, Self::Intset, Self::Quicklist, Self::Skiplist];
+    const ALL: &[Self] = &[
+        Self::Raw,
+        Self::Int,
+        Self::Embstr,
+        Self::Listpack,
+        Self::ListpackEx,
+        Self::Hashtable,
+        Self::Intset,
+        Self::Quicklist,
+        Self::Skiplist,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -58,9 +67,9 @@ impl Encoding {
             Self::Listpack => "listpack",
             Self::ListpackEx => "listpackex",
             Self::Hashtable => "hashtable",
-Self::Intset => "intset",
-Self::Quicklist => "quicklist",
-Self::Skiplist => "skiplist",
+            Self::Intset => "intset",
+            Self::Quicklist => "quicklist",
+            Self::Skiplist => "skiplist",
         }
     }
 }

@@ -125,6 +125,13 @@ impl<'a> Records<'a> {
         Ok(value)
     }
 
+    /// Reads a record that cannot be in the snapshot, which saves asking the store.
+    pub fn written(&mut self, key: &[u8]) -> Result<Value> {
+        let value = self.writes.get(key).and_then(|write| write.value.clone());
+        self.charge_record(&value)?;
+        Ok(value)
+    }
+
     /// Fetches records that are about to be read, in one round trip. Free on a local store.
     pub fn prefetch(&mut self, keys: impl IntoIterator<Item = Key>) -> Result<()> {
         if self.memory.is_none() {

@@ -26,6 +26,8 @@ pub struct Table {
     /// The members' names and payloads, and whatever the owner adds for their blobs.
     pub bytes: u64,
     removals: u64,
+    /// Made by this transaction, so the store has none of its rows and need not be asked.
+    is_new: bool,
 }
 
 /// A member's record, present or not.
@@ -37,12 +39,13 @@ pub struct Row {
 
 impl Table {
     pub fn create(txn: &mut Txn) -> Result<Self> {
-        Ok(Self { id: txn.new_id()?, len: 0, bytes: 0, removals: 0 })
+        Ok(Self { id: txn.new_id()?, len: 0, bytes: 0, removals: 0, is_new: true })
     }
 
     /// Reads the totals from the start of a meta record's body.
     pub fn decode(object: Object, body: &mut Reader) -> Result<Self> {
-        Ok(Self { id: object.id, len: object.len, bytes: body.number()?, removals: body.number()? })
+        let (bytes, removals) = (body.number()?, body.number()?);
+        Ok(Self { id: object.id, len: object.len, bytes, removals, is_new: false })
     }
 
     pub fn encode(&self, body: &mut Vec<u8>) -> Object {
@@ -61,6 +64,9 @@ impl Table {
         txn: &mut Txn,
         names: impl IntoIterator<Item = &'n [u8]>,
     ) -> Result<()> {
+        if self.is_new {
+            return Ok(());
+        }
         let layout = txn.layout;
         txn.records
             .prefetch(names.into_iter().map(|name| layout.named(layout::fields(self.id), name)))
@@ -72,7 +78,7 @@ impl Table {
 
     /// The row whose record has this key.
     pub fn row_at(&self, txn: &mut Txn, key: Key) -> Result<Row> {
-        match txn.records.get(&key)? {
+        match if self.is_new { txn.records.written(&key)? } else { txn.records.get(&key)? } {
             Some(value) => self.decode_row((key, value)),
             None => Ok(Row { key, long_name: None, payload: None }),
         }

@@ -10,6 +10,7 @@ mod lcs;
 mod sampling;
 mod scanning;
 mod server;
+mod set;
 mod string;
 mod timing;
 mod transaction;
@@ -22,6 +23,7 @@ use crate::{Host, Result, Session, table};
 
 pub const FAMILIES: &[Family] = &[
     string::FAMILY,
+    set::FAMILY,
     hash::FAMILY,
     hash_expiry::FAMILY,
     keys::FAMILY,

@@ -8,6 +8,7 @@ const DEFAULT_COUNT: usize = 10;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Target {
     Keys,
+    Set,
     Hash,
 }
 
