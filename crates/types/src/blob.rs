@@ -111,6 +111,11 @@ impl Blob {
             .try_for_each(|index| txn.records.delete(self.key(index), part_of(&whole, index).len()))
     }
 
+    /// The record that a read of the whole blob starts with.
+    pub fn first_key(self) -> Key {
+        self.key(0)
+    }
+
     fn key(self, index: usize) -> Key {
         layout::joined(&layout::chunks(self.owner, self.id), &(index as u32).to_be_bytes())
     }

@@ -6,6 +6,7 @@
 //! S slot                              slot
 //! M keyspace name                     meta
 //! O object F name                     field
+//! O object P tree page                page
 //! O object C blob index               chunk
 //! O object X time name                field expiry
 //! E keyspace shard time meta-key      expiry hint (keyspace 0 for placeholders)
@@ -157,6 +158,13 @@ pub fn fields(object: Id) -> Key {
 
 pub fn field_expiries(object: Id) -> Key {
     object_part(object, b'X')
+}
+
+pub fn page(object: Id, tree: u8, page: u64) -> Key {
+    let mut key = object_part(object, b'P');
+    key.byte(tree);
+    key.number(page);
+    key
 }
 
 pub fn chunks(object: Id, blob: Id) -> Key {

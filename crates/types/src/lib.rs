@@ -26,6 +26,7 @@ pub mod sweep;
 mod table;
 #[cfg(test)]
 mod tests;
+mod tree;
 mod txn;
 mod watch;
 

@@ -1,0 +1,101 @@
+//! Descending from the root to a place in a leaf, by index or by content.
+
+use std::cmp::Ordering;
+
+use smallvec::SmallVec;
+
+use super::Tree;
+use super::cell::Child;
+use super::page::{DAMAGED, Page};
+use crate::{Result, Txn};
+
+/// Enough for hundreds of millions of elements. A longer path allocates.
+const USUAL_HEIGHT: usize = 5;
+
+pub struct Path {
+    /// From the root down: each inner page, and the slot of the child taken.
+    pub parents: SmallVec<[(Page, usize); USUAL_HEIGHT]>,
+    pub leaf: Page,
+    /// May be one past the leaf's last cell.
+    pub slot: usize,
+}
+
+impl Path {
+    pub fn index(&self) -> Result<u64> {
+        self.parents.iter().try_fold(self.slot as u64, |sum, (page, slot)| {
+            sum.checked_add(page.count_before(*slot)?).ok_or(DAMAGED)
+        })
+    }
+
+    pub fn is_at_start(&self) -> bool {
+        self.slot == 0 && self.parents.iter().all(|(_, slot)| *slot == 0)
+    }
+
+    pub fn is_at_end(&self) -> bool {
+        self.slot == self.leaf.cells
+            && self.parents.iter().all(|(page, slot)| slot + 1 == page.cells)
+    }
+}
+
+impl Tree {
+    /// The path to the element at `index`, or to the end if that is the length.
+    pub(super) fn path_to_index(&self, txn: &mut Txn, index: u64) -> Result<Path> {
+        let past_end = index >= self.len && self.len > 0;
+        let (mut index, mut count) = (index.min(self.len.saturating_sub(1)), self.len);
+        let (mut parents, mut page) = (SmallVec::new(), self.root.clone());
+        while !page.is_leaf() {
+            let (slot, within) = page.locate(index, count)?;
+            (index, count) = (within, page.child(slot)?.count);
+            let child = self.load(txn, &page, slot)?;
+            parents.push((std::mem::replace(&mut page, child), slot));
+        }
+        Ok(Path { parents, leaf: page, slot: index as usize + usize::from(past_end) })
+    }
+
+    /// The path to where `probe` is or would go, and whether it is there.
+    pub(super) fn path_to(&self, txn: &mut Txn, probe: &[u8]) -> Result<(Path, bool)> {
+        let (mut parents, mut page) = (SmallVec::new(), self.root.clone());
+        while !page.is_leaf() {
+            let (mut low, mut high) = (1, page.cells);
+            while low < high {
+                let middle = low.midpoint(high);
+                match self.starts_after(txn, &page, middle, probe)? {
+                    true => high = middle,
+                    false => low = middle + 1,
+                }
+            }
+            let child = self.load(txn, &page, low - 1)?;
+            parents.push((std::mem::replace(&mut page, child), low - 1));
+        }
+        let (mut low, mut high) = (0, page.cells);
+        while low < high {
+            let middle = low.midpoint(high);
+            match self.element(&page, middle)?.compare(txn, probe)? {
+                Ordering::Less => low = middle + 1,
+                Ordering::Greater => high = middle,
+                Ordering::Equal => return Ok((Path { parents, leaf: page, slot: middle }, true)),
+            }
+        }
+        Ok((Path { parents, leaf: page, slot: low }, false))
+    }
+
+    /// Whether `probe` belongs to the left of a child.
+    fn starts_after(
+        &self,
+        txn: &mut Txn,
+        parent: &Page,
+        slot: usize,
+        probe: &[u8],
+    ) -> Result<bool> {
+        let Child { separator, .. } = parent.child(slot)?;
+        if separator.len() < self.shape.head_bytes || !probe.starts_with(separator) {
+            return Ok(separator > probe);
+        }
+        // The separator may have been cut short, so the child's first element decides.
+        let mut page = self.load(txn, parent, slot)?;
+        while !page.is_leaf() {
+            page = self.load(txn, &page, 0)?;
+        }
+        Ok(self.element(&page, 0)?.compare(txn, probe)?.is_gt())
+    }
+}

@@ -1,0 +1,133 @@
+//! Removing a range of elements. Only the pages on the paths to its two ends are rewritten.
+
+use std::ops::Range;
+
+use super::balance::Fill;
+use super::page::{DAMAGED, Page};
+use super::{Direction, Tree};
+use crate::{Result, Txn, layout};
+
+/// Moving what stays is considered when it is this many times less than what goes, and at least
+/// this much goes.
+const MOVE_RATIO: u64 = 16;
+const MIN_ABANDONED_ELEMENTS: u64 = 4096;
+/// It may copy this much for each element removed, and no more than the limit in all.
+const MOVED_BYTES_PER_REMOVAL: u64 = 16;
+const MAX_MOVED_BYTES: u64 = 64 << 20;
+
+impl Tree {
+    /// Removes the elements in `range`, as far as there are any.
+    pub fn remove_range(&mut self, txn: &mut Txn, range: Range<u64>) -> Result<()> {
+        let range = self.clamp(range);
+        let removed = range.end - range.start;
+        if removed == 0 {
+            return Ok(());
+        }
+        if removed == 1 {
+            let path = self.path_to_index(txn, range.start)?;
+            return self.edit_leaf(txn, path, 1, &[]);
+        }
+        let root = self.cut(txn, self.root.clone(), self.len, range)?;
+        self.len -= removed;
+        self.set_root(txn, root, Fill::Even)
+    }
+
+    /// Removes everything outside `range`, from a tree that has its object to itself. If little
+    /// stays, that moves to a new object, and the old one is left to the sweeper.
+    pub fn keep_range(&mut self, txn: &mut Txn, range: Range<u64>) -> Result<()> {
+        let range = self.clamp(range);
+        let Some(old) = self.owner else {
+            return self.remove_around(txn, range);
+        };
+        if !self.is_cheaper_to_move(txn, range.clone())? {
+            return self.remove_around(txn, range);
+        }
+        let kept = self.cursor(range, Direction::Forward).collect(txn)?;
+        txn.discard(&layout::object(old))?;
+        *self = Self::new(self.shape, None);
+        self.insert_at(txn, 0, kept)
+    }
+
+    fn remove_around(&mut self, txn: &mut Txn, range: Range<u64>) -> Result<()> {
+        self.remove_range(txn, range.end..self.len)?;
+        self.remove_range(txn, 0..range.start)
+    }
+
+    fn is_cheaper_to_move(&self, txn: &mut Txn, range: Range<u64>) -> Result<bool> {
+        let kept = range.end - range.start;
+        let removed = self.len - kept;
+        if removed < MIN_ABANDONED_ELEMENTS.max(kept.saturating_mul(MOVE_RATIO)) {
+            return Ok(false);
+        }
+        let mut allowance = removed.saturating_mul(MOVED_BYTES_PER_REMOVAL).min(MAX_MOVED_BYTES);
+        let mut cursor = self.cursor(range, Direction::Forward);
+        while let Some((leaf, slot)) = cursor.advance(txn)? {
+            match allowance.checked_sub(self.element(leaf, slot)?.len() + 1) {
+                Some(rest) => allowance = rest,
+                None => return Ok(false),
+            }
+        }
+        Ok(true)
+    }
+
+    /// What is left of a page of `count` elements without `range`, which is not empty.
+    fn cut(
+        &mut self,
+        txn: &mut Txn,
+        mut page: Page,
+        count: u64,
+        range: Range<u64>,
+    ) -> Result<Page> {
+        if page.is_leaf() {
+            let slots = range.start as usize..range.end as usize;
+            self.free_elements(txn, &page, slots.clone())?;
+            return page.without(slots);
+        }
+        let (first, start) = page.locate(range.start, count)?;
+        let (last, end) = page.locate(range.end - 1, count)?;
+        if first > last || (first == last && start > end) {
+            return Err(DAMAGED);
+        }
+        self.prefetch(txn, &page, [first, last])?;
+        // From right to left, so that the slots still to come do not move.
+        page = self.cut_child(txn, &page, last, if first == last { start } else { 0 }..end + 1)?;
+        if first < last {
+            self.drop_children(txn, &page, first + 1..last)?;
+            page = page.without(first + 1..last)?;
+            page = self.cut_child(txn, &page, first, start..page.child(first)?.count)?;
+        }
+        self.mend(txn, page, range.start)
+    }
+
+    fn cut_child(
+        &mut self,
+        txn: &mut Txn,
+        parent: &Page,
+        slot: usize,
+        range: Range<u64>,
+    ) -> Result<Page> {
+        let (count, child) = (parent.child(slot)?.count, self.load(txn, parent, slot)?);
+        let left = count - (range.end - range.start);
+        let child = self.cut(txn, child, count, range)?;
+        self.adopt(txn, parent, slot, child, left, Fill::Even)
+    }
+
+    /// Deletes whole subtrees. Their leaves are read only while the tree has blobs to free.
+    fn drop_children(&mut self, txn: &mut Txn, parent: &Page, slots: Range<usize>) -> Result<()> {
+        let must_read = |tree: &Self| parent.height > 1 || tree.blobs > 0;
+        if must_read(self) {
+            self.prefetch(txn, parent, slots.clone())?;
+        }
+        for slot in slots {
+            if must_read(self) {
+                let child = self.load(txn, parent, slot)?;
+                match child.is_leaf() {
+                    true => self.free_elements(txn, &child, 0..child.cells)?,
+                    false => self.drop_children(txn, &child, 0..child.cells)?,
+                }
+            }
+            self.delete_page(txn, parent.child(slot)?.page)?;
+        }
+        Ok(())
+    }
+}
