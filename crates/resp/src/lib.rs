@@ -1,9 +1,11 @@
 //! The Redis wire protocol, as a server sees it: requests in, RESP2 or RESP3 replies out.
 
+mod double;
 mod inline;
 mod reply;
 mod request;
 
+pub use double::write_double;
 pub use inline::split_line;
 pub use reply::{Protocol, Reply};
 pub use request::{MAX_BULK_BYTES, Parser, ProtocolError};

@@ -16,6 +16,8 @@ pub enum Reply {
     /// The text starts with the error's code, such as `ERR`.
     Error(Bytes),
     Integer(i64),
+    /// A bulk string in RESP2.
+    Double(f64),
     Bulk(Bytes),
     /// Text meant for people, which `redis-cli` prints unquoted.
     Verbatim(Bytes),
@@ -49,6 +51,7 @@ impl Reply {
             Self::Status(text) => line(b'+', text, out),
             Self::Error(text) => line(b'-', text, out),
             Self::Integer(value) => number(b':', *value, out),
+            Self::Double(value) => double(*value, resp3, out),
             Self::Verbatim(text) if resp3 => blob(b'=', b"txt:", text, out),
             Self::Bulk(bytes) | Self::Verbatim(bytes) => blob(b'$', b"", bytes, out),
             Self::Null | Self::NullArray if resp3 => out.extend_from_slice(b"_\r\n"),
@@ -96,6 +99,19 @@ fn number(tag: u8, value: impl itoa::Integer, out: &mut Vec<u8>) {
     out.extend_from_slice(b"\r\n");
 }
 
+fn double(value: f64, resp3: bool, out: &mut Vec<u8>) {
+    out.extend(resp3.then_some(b','));
+    let start = out.len();
+    crate::write_double(value, out);
+    if !resp3 {
+        // The length goes in front, but is only known now.
+        let len = out.len() - start;
+        number(b'$', len, out);
+        out[start..].rotate_left(len);
+    }
+    out.extend_from_slice(b"\r\n");
+}
+
 fn blob(tag: u8, prefix: &[u8], bytes: &[u8], out: &mut Vec<u8>) {
     number(tag, prefix.len() + bytes.len(), out);
     out.reserve(prefix.len() + bytes.len() + 2);
@@ -125,6 +141,12 @@ impl From<String> for Reply {
 impl From<i64> for Reply {
     fn from(value: i64) -> Self {
         Self::Integer(value)
+    }
+}
+
+impl From<f64> for Reply {
+    fn from(value: f64) -> Self {
+        Self::Double(value)
     }
 }
 
