@@ -1,7 +1,7 @@
 //! What a handler works with.
 
 use bytes::Bytes;
-use rutile_types::{Entry, Hash, Set, Str, Txn};
+use rutile_types::{Entry, Hash, Set, SortedSet, Str, Txn};
 
 use crate::{Host, Result, Session};
 
@@ -27,6 +27,10 @@ impl Call<'_, '_> {
 
     pub(crate) fn hash(&mut self, key: &Bytes) -> Result<Hash> {
         Ok(Hash::open(self.txn, self.session.db, key)?)
+    }
+
+    pub(crate) fn sorted_set(&mut self, key: &Bytes) -> Result<SortedSet> {
+        Ok(SortedSet::open(self.txn, self.session.db, key)?)
     }
 
     /// The transaction's time in Unix milliseconds.

@@ -13,6 +13,7 @@ mod glob;
 mod host;
 mod intake;
 mod long_double;
+mod score;
 mod session;
 mod table;
 

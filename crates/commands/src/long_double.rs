@@ -67,7 +67,7 @@ impl LongDouble {
 }
 
 /// Hexadecimal digits with an optional point and exponent, with the exponent spelled out.
-fn checked_hex(text: &str) -> Option<String> {
+pub fn checked_hex(text: &str) -> Option<String> {
     let (digits, exponent) = text.split_once('p').unwrap_or((text, "0"));
     let bare = digits.replacen('.', "", 1);
     let exponent: i16 = exponent.parse().ok()?;

@@ -142,6 +142,13 @@ impl Entry {
         self.replace(txn, Some(Meta { stamp, hint_at, long_name, value: Some(value) }))
     }
 
+    /// Changes only the encoding. That is not a change to a watcher, so the stamp stays.
+    pub(crate) fn recode(&mut self, txn: &mut Txn, encoding: Encoding) -> Result<()> {
+        let Some(meta) = &self.meta else { return Ok(()) };
+        let value = meta.value.clone().map(|value| Value { encoding, ..value });
+        self.replace(txn, Some(Meta { value, ..*meta }))
+    }
+
     /// Gives a missing key a stamp for at least `life_ms`, and at most twice that.
     pub(crate) fn hold_place(&mut self, txn: &mut Txn, life_ms: u64) -> Result<()> {
         let until = txn.now_ms() + life_ms;

@@ -160,6 +160,11 @@ impl<'a> Records<'a> {
         std::mem::replace(&mut self.deferred, next).unwrap_or_default()
     }
 
+    /// Whether prefetching does anything, and so is worth preparing for.
+    pub fn is_remote(&self) -> bool {
+        self.memory.is_some()
+    }
+
     pub fn is_deferring(&self) -> bool {
         self.deferred.is_some()
     }

@@ -39,7 +39,12 @@ pub struct Row {
 
 impl Table {
     pub fn create(txn: &mut Txn) -> Result<Self> {
-        Ok(Self { id: txn.new_id()?, len: 0, bytes: 0, removals: 0, is_new: true })
+        txn.new_id().map(Self::within)
+    }
+
+    /// An empty table in an object that has never had one.
+    pub fn within(id: Id) -> Self {
+        Self { id, len: 0, bytes: 0, removals: 0, is_new: true }
     }
 
     /// Reads the totals from the start of a meta record's body.
@@ -74,6 +79,14 @@ impl Table {
 
     pub fn row(&self, txn: &mut Txn, name: &[u8]) -> Result<Row> {
         self.row_at(txn, txn.layout.named(layout::fields(self.id), name))
+    }
+
+    /// The row of a name whose payload the caller knows, which saves a read unless it has a blob.
+    pub fn known_row(&self, txn: &mut Txn, name: &[u8], payload: Option<Bytes>) -> Result<Row> {
+        if payload.is_some() && layout::is_long(name) {
+            return self.row(txn, name);
+        }
+        Ok(Row { key: txn.layout.named(layout::fields(self.id), name), long_name: None, payload })
     }
 
     /// The row whose record has this key.

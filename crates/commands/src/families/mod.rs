@@ -11,6 +11,10 @@ mod sampling;
 mod scanning;
 mod server;
 mod set;
+mod sorted_set;
+mod sorted_set_algebra;
+mod sorted_set_pop;
+mod sorted_set_range;
 mod string;
 mod timing;
 mod transaction;
@@ -26,6 +30,10 @@ pub const FAMILIES: &[Family] = &[
     set::FAMILY,
     hash::FAMILY,
     hash_expiry::FAMILY,
+    sorted_set::FAMILY,
+    sorted_set_algebra::FAMILY,
+    sorted_set_pop::FAMILY,
+    sorted_set_range::FAMILY,
     keys::FAMILY,
     expiry::FAMILY,
     database::FAMILY,

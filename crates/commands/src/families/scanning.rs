@@ -10,6 +10,7 @@ pub enum Target {
     Keys,
     Set,
     Hash,
+    SortedSet,
 }
 
 pub struct Options<'a> {

@@ -106,6 +106,11 @@ impl Tree {
         self.root.is_leaf() && self.blobs == 0
     }
 
+    /// The elements of an inline tree, without the cost of a cursor.
+    pub fn inline_elements(&self) -> impl Iterator<Item = Result<&[u8]>> {
+        (0..self.root.cells).map(|slot| Ok(self.element(&self.root, slot)?.head))
+    }
+
     /// The object to store with a tree that has it to itself. An inline tree gives its object up.
     pub fn object(&mut self) -> Option<Object> {
         if self.is_inline() {

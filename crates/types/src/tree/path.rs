@@ -56,16 +56,9 @@ impl Tree {
     pub(super) fn path_to(&self, txn: &mut Txn, probe: &[u8]) -> Result<(Path, bool)> {
         let (mut parents, mut page) = (SmallVec::new(), self.root.clone());
         while !page.is_leaf() {
-            let (mut low, mut high) = (1, page.cells);
-            while low < high {
-                let middle = low.midpoint(high);
-                match self.starts_after(txn, &page, middle, probe)? {
-                    true => high = middle,
-                    false => low = middle + 1,
-                }
-            }
-            let child = self.load(txn, &page, low - 1)?;
-            parents.push((std::mem::replace(&mut page, child), low - 1));
+            let slot = self.child_for(txn, &page, probe)?;
+            let child = self.load(txn, &page, slot)?;
+            parents.push((std::mem::replace(&mut page, child), slot));
         }
         let (mut low, mut high) = (0, page.cells);
         while low < high {
@@ -77,6 +70,60 @@ impl Tree {
             }
         }
         Ok((Path { parents, leaf: page, slot: low }, false))
+    }
+
+    /// Fetches the pages that searches for `probes` will read, in one round trip for each level.
+    pub fn prefetch_probes(&self, txn: &mut Txn, probes: &[impl AsRef<[u8]>]) -> Result<()> {
+        self.prefetch_paths(txn, probes.iter(), |txn, page, probe| {
+            self.child_for(txn, page, probe.as_ref())
+        })
+    }
+
+    /// The same for elements by their indexes, which must exist.
+    pub fn prefetch_indexes(&self, txn: &mut Txn, indexes: &[u64]) -> Result<()> {
+        let places = indexes.iter().map(|index| (*index, self.len));
+        self.prefetch_paths(txn, places, |_, page, (index, count)| {
+            let (slot, within) = page.locate(*index, *count)?;
+            (*index, *count) = (within, page.child(slot)?.count);
+            Ok(slot)
+        })
+    }
+
+    /// Descends towards all targets together. `choose` picks the child that leads to one.
+    fn prefetch_paths<T>(
+        &self,
+        txn: &mut Txn,
+        targets: impl Iterator<Item = T>,
+        choose: impl Fn(&mut Txn, &Page, &mut T) -> Result<usize>,
+    ) -> Result<()> {
+        if !txn.records.is_remote() {
+            return Ok(());
+        }
+        let mut descents: Vec<_> = targets.map(|target| (self.root.clone(), 0, target)).collect();
+        for _ in 0..self.root.height {
+            let mut keys = Vec::with_capacity(descents.len());
+            for (page, slot, target) in &mut descents {
+                *slot = choose(txn, page, target)?;
+                keys.push(self.key(page.child(*slot)?.page)?);
+            }
+            txn.records.prefetch(keys)?;
+            for (page, slot, _) in &mut descents {
+                *page = self.load(txn, page, *slot)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn child_for(&self, txn: &mut Txn, parent: &Page, probe: &[u8]) -> Result<usize> {
+        let (mut low, mut high) = (1, parent.cells);
+        while low < high {
+            let middle = low.midpoint(high);
+            match self.starts_after(txn, parent, middle, probe)? {
+                true => high = middle,
+                false => low = middle + 1,
+            }
+        }
+        Ok(low - 1)
     }
 
     /// Whether `probe` belongs to the left of a child.

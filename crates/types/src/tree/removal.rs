@@ -59,12 +59,24 @@ impl Tree {
         if removed < MIN_ABANDONED_ELEMENTS.max(kept.saturating_mul(MOVE_RATIO)) {
             return Ok(false);
         }
-        let mut allowance = removed.saturating_mul(MOVED_BYTES_PER_REMOVAL).min(MAX_MOVED_BYTES);
-        let mut cursor = self.cursor(range, Direction::Forward);
-        while let Some((leaf, slot)) = cursor.advance(txn)? {
-            match allowance.checked_sub(self.element(leaf, slot)?.len() + 1) {
-                Some(rest) => allowance = rest,
-                None => return Ok(false),
+        let allowance = removed.saturating_mul(MOVED_BYTES_PER_REMOVAL).min(MAX_MOVED_BYTES);
+        self.weighs_at_most(txn, [range], allowance)
+    }
+
+    /// Whether the elements in `ranges` add up to at most `allowance` bytes.
+    pub fn weighs_at_most(
+        &self,
+        txn: &mut Txn,
+        ranges: impl IntoIterator<Item = Range<u64>>,
+        mut allowance: u64,
+    ) -> Result<bool> {
+        for range in ranges {
+            let mut cursor = self.cursor(range, Direction::Forward);
+            while let Some((leaf, slot)) = cursor.advance(txn)? {
+                match allowance.checked_sub(self.element(leaf, slot)?.len()) {
+                    Some(rest) => allowance = rest,
+                    None => return Ok(false),
+                }
             }
         }
         Ok(true)
