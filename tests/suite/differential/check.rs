@@ -89,7 +89,7 @@ fn close(expected: &Reply, actual: &Reply, per_second: i64) -> bool {
 /// Equal but for what the strings hold.
 fn same_shape(a: &Reply, b: &Reply) -> bool {
     match (a, b) {
-        (Reply::Bulk(_), Reply::Bulk(_)) => true,
+        (Reply::Bulk(_), Reply::Bulk(_)) | (Reply::Double(_), Reply::Double(_)) => true,
         (Reply::Array(a), Reply::Array(b)) | (Reply::Set(a), Reply::Set(b)) => {
             a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same_shape(a, b))
         }

@@ -6,6 +6,7 @@
 mod databases;
 pub mod hashes;
 mod keys;
+mod sorted_sets;
 mod strings;
 
 use anyhow::Result;
@@ -14,7 +15,8 @@ use super::check::Check;
 use super::dice::Hole;
 use super::pair::Pair;
 
-pub const FAMILIES: &[Family] = &[strings::FAMILY, hashes::FAMILY, keys::FAMILY, databases::FAMILY];
+pub const FAMILIES: &[Family] =
+    &[strings::FAMILY, hashes::FAMILY, sorted_sets::FAMILY, keys::FAMILY, databases::FAMILY];
 
 pub struct Family {
     pub forms: &'static [Form],
