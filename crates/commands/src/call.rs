@@ -1,7 +1,7 @@
 //! What a handler works with.
 
 use bytes::Bytes;
-use rutile_types::{Entry, Hash, Set, Str, Txn};
+use rutile_types::{Entry, Hash, List, Set, Str, Txn};
 
 use crate::{Host, Result, Session};
 
@@ -19,6 +19,10 @@ impl Call<'_, '_> {
 
     pub(crate) fn string(&mut self, key: &Bytes) -> Result<Str> {
         Ok(Str::open(self.txn, self.session.db, key)?)
+    }
+
+    pub(crate) fn list(&mut self, key: &Bytes) -> Result<List> {
+        Ok(List::open(self.txn, self.session.db, key)?)
     }
 
     pub(crate) fn set(&mut self, key: &Bytes) -> Result<Set> {

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use rutile_resp::Reply;
 
-use crate::args::Args;
+use crate::args::{Args, Word};
 use crate::{Call, Host, Result, Session};
 
 pub type DataFn = fn(&mut Call, &mut Args) -> Result<Reply>;
@@ -115,6 +115,10 @@ pub enum Keys {
     },
     /// After the argument at this index, which says how many there are.
     Counted(usize, KeyUse),
+    /// After the last STORE among SORT's options.
+    SortStore(KeyUse),
+    /// Keys that only running the command reveals, such as those that SORT's patterns name.
+    Unknown(KeyUse),
 }
 
 impl Keys {
@@ -131,9 +135,28 @@ impl Keys {
                 let count = words.get(index).and_then(|count| rutile_resp::parse_int(count));
                 (index + 1, 1, count.and_then(|count| count.try_into().ok()).unwrap_or(0))
             }
+            Self::SortStore(_) => (sort_store_index(words).unwrap_or(words.len()), 1, 1),
+            Self::Unknown(_) => (0, 1, 0),
         };
         words.iter().skip(first).step_by(step).take(count)
     }
+}
+
+/// Steps over the options' arguments, since a pattern or a key may be spelled like an option.
+fn sort_store_index(words: &[Bytes]) -> Option<usize> {
+    let (mut index, mut found) = (2, None);
+    while index + 1 < words.len() {
+        index += match &*Word::new(&words[index]) {
+            b"limit" => 3,
+            b"by" | b"get" => 2,
+            b"store" => {
+                found = Some(index + 1);
+                2
+            }
+            _ => 1,
+        };
+    }
+    found
 }
 
 #[derive(Clone, Copy)]
@@ -216,4 +239,24 @@ pub struct Family {
     pub group: &'static str,
     pub categories: Categories,
     pub commands: &'static [Command],
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_key_that_sort_stores_to_is_found() {
+        for (line, expected) in [
+            ("SORT store ALPHA", None),
+            ("SORT k STORE", None),
+            ("SORT k BY store GET store DESC", None),
+            ("SORT k LIMIT 0 1 store a ALPHA", Some("a")),
+            ("SORT k STORE get STORE b", Some("b")),
+        ] {
+            let words: Vec<Bytes> = line.split(' ').map(Bytes::from).collect();
+            let found = Keys::SortStore(uses::OVERWRITE).find(&words).next();
+            assert_eq!(found.cloned(), expected.map(Bytes::from), "{line}");
+        }
+    }
 }

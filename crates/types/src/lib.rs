@@ -11,12 +11,15 @@
 mod blob;
 mod catalog;
 mod codec;
+#[cfg(test)]
+mod collection_tests;
 mod entry;
 mod error;
 mod format;
 mod hash;
 pub mod keyspace;
 mod layout;
+mod list;
 mod meta;
 mod positions;
 mod records;
@@ -37,6 +40,7 @@ pub use error::{Error, Result};
 pub use format::{FORMAT_VERSION, FormatError};
 pub use hash::{FieldExpiry, Hash};
 pub use layout::{KeyId, Layout};
+pub use list::{End, List};
 pub use meta::{Encoding, Kind};
 pub use records::MAX_TRANSACTION_BYTES;
 pub use sample::Picks;

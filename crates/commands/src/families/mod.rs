@@ -7,10 +7,13 @@ mod hash;
 mod hash_expiry;
 mod keys;
 mod lcs;
+mod list;
+mod list_pop;
 mod sampling;
 mod scanning;
 mod server;
 mod set;
+mod sort;
 mod string;
 mod timing;
 mod transaction;
@@ -23,10 +26,13 @@ use crate::{Host, Result, Session, table};
 
 pub const FAMILIES: &[Family] = &[
     string::FAMILY,
+    list::FAMILY,
+    list_pop::FAMILY,
     set::FAMILY,
     hash::FAMILY,
     hash_expiry::FAMILY,
     keys::FAMILY,
+    sort::FAMILY,
     expiry::FAMILY,
     database::FAMILY,
     transaction::FAMILY,

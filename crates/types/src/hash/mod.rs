@@ -55,7 +55,7 @@ impl Hash {
         Self::of(Entry::open(txn, db, name)?)
     }
 
-    fn of(entry: Entry) -> Result<Self> {
+    pub fn of(entry: Entry) -> Result<Self> {
         let (encoding, fields) = match entry.value_of(Kind::Hash)? {
             None => (Encoding::Listpack, Fields::Small(Small::default())),
             Some(value) => match value.object {
@@ -89,6 +89,19 @@ impl Hash {
                 large.table.prefetch(txn, names.into_iter().map(|name| &name[..]))
             }
         }
+    }
+
+    /// Fetches one field of many hashes, in one round trip.
+    pub fn prefetch_across<'h>(
+        txn: &mut Txn,
+        hashes: impl IntoIterator<Item = &'h Self>,
+        name: &[u8],
+    ) -> Result<()> {
+        let layout = txn.layout;
+        txn.records.prefetch(hashes.into_iter().filter_map(|hash| match &hash.fields {
+            Fields::Small(_) => None,
+            Fields::Large(large) => Some(layout.named(crate::layout::fields(large.table.id), name)),
+        }))
     }
 
     pub fn get(&self, txn: &mut Txn, name: &[u8]) -> Result<Option<Bytes>> {
