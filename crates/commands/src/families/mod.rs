@@ -7,10 +7,13 @@ mod hash;
 mod hash_expiry;
 mod keys;
 mod lcs;
+mod list;
+mod list_pop;
 mod sampling;
 mod scanning;
 mod server;
 mod set;
+mod sort;
 mod sorted_set;
 mod sorted_set_algebra;
 mod sorted_set_pop;
@@ -27,6 +30,8 @@ use crate::{Host, Result, Session, table};
 
 pub const FAMILIES: &[Family] = &[
     string::FAMILY,
+    list::FAMILY,
+    list_pop::FAMILY,
     set::FAMILY,
     hash::FAMILY,
     hash_expiry::FAMILY,
@@ -35,6 +40,7 @@ pub const FAMILIES: &[Family] = &[
     sorted_set_pop::FAMILY,
     sorted_set_range::FAMILY,
     keys::FAMILY,
+    sort::FAMILY,
     expiry::FAMILY,
     database::FAMILY,
     transaction::FAMILY,
