@@ -1,7 +1,7 @@
 //! What a handler works with.
 
 use bytes::Bytes;
-use rutile_types::{Entry, Hash, Str, Txn};
+use rutile_types::{Entry, Hash, List, Set, SortedSet, Str, Txn};
 
 use crate::{Host, Result, Session};
 
@@ -21,8 +21,20 @@ impl Call<'_, '_> {
         Ok(Str::open(self.txn, self.session.db, key)?)
     }
 
+    pub(crate) fn list(&mut self, key: &Bytes) -> Result<List> {
+        Ok(List::open(self.txn, self.session.db, key)?)
+    }
+
+    pub(crate) fn set(&mut self, key: &Bytes) -> Result<Set> {
+        Ok(Set::open(self.txn, self.session.db, key)?)
+    }
+
     pub(crate) fn hash(&mut self, key: &Bytes) -> Result<Hash> {
         Ok(Hash::open(self.txn, self.session.db, key)?)
+    }
+
+    pub(crate) fn sorted_set(&mut self, key: &Bytes) -> Result<SortedSet> {
+        Ok(SortedSet::open(self.txn, self.session.db, key)?)
     }
 
     /// The transaction's time in Unix milliseconds.

@@ -62,7 +62,8 @@ impl Range {
             Keys::At(index, _) | Keys::Varying(index, ..) => (index, index as i64, 1),
             Keys::Pair(index, _) => (index, index as i64 + 1, 1),
             Keys::Every { first, step, .. } => (first, -1, step),
-            Keys::Counted(..) => return None,
+            Keys::AllButLast(_) => (1, -2, 1),
+            Keys::Counted(..) | Keys::SortStore(_) | Keys::Unknown(_) => return None,
         };
         Some(Self { first: first as i64, last, step: step as i64 })
     }

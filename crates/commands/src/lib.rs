@@ -15,6 +15,7 @@ mod host;
 mod intake;
 mod long_double;
 mod reference;
+mod score;
 mod session;
 mod syntax;
 mod table;

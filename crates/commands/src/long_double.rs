@@ -39,6 +39,12 @@ impl LongDouble {
         self.0.is_finite()
     }
 
+    /// A thousand times the number, rounded up. It saturates.
+    pub fn thousandths_rounded_up(self) -> i128 {
+        let thousandths = (self.0 * X87DoubleExtended::from_i128(1000).value).value;
+        thousandths.to_i128_r(128, Round::TowardPositive, &mut true).value
+    }
+
     /// The sum as text, unless it is infinite or not a number.
     pub fn sum_text(self, other: Self) -> Option<Bytes> {
         let sum = (self.0 + other.0).value;
@@ -67,7 +73,7 @@ impl LongDouble {
 }
 
 /// Hexadecimal digits with an optional point and exponent, with the exponent spelled out.
-fn checked_hex(text: &str) -> Option<String> {
+pub fn checked_hex(text: &str) -> Option<String> {
     let (digits, exponent) = text.split_once('p').unwrap_or((text, "0"));
     let bare = digits.replacen('.', "", 1);
     let exponent: i16 = exponent.parse().ok()?;

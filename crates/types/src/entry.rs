@@ -145,8 +145,8 @@ impl Entry {
         self.replace(txn, Some(Meta { stamp, hint_at, long_name, value: Some(value) }))
     }
 
-    /// Changes the encoding that clients are told, which does not count as a change to the key.
-    pub(crate) fn relabel(&mut self, txn: &mut Txn, encoding: Encoding) -> Result<()> {
+    /// Changes only the encoding. That is not a change to a watcher, so the stamp stays.
+    pub(crate) fn recode(&mut self, txn: &mut Txn, encoding: Encoding) -> Result<()> {
         let Some(meta) = &self.meta else { return Ok(()) };
         let value = meta.value.clone().map(|value| Value { encoding, ..value });
         self.replace(txn, Some(Meta { value, ..*meta }))

@@ -11,22 +11,28 @@
 mod blob;
 mod catalog;
 mod codec;
+#[cfg(test)]
+mod collection_tests;
 mod entry;
 mod error;
 mod format;
 mod hash;
 pub mod keyspace;
 mod layout;
+mod list;
 mod meta;
 mod positions;
 mod records;
 pub mod roster;
 mod sample;
+mod set;
+mod sorted_set;
 mod string;
 pub mod sweep;
 mod table;
 #[cfg(test)]
 mod tests;
+mod tree;
 mod txn;
 mod watch;
 
@@ -36,9 +42,13 @@ pub use error::{Error, Result};
 pub use format::{FORMAT_VERSION, FormatError};
 pub use hash::{FieldExpiry, Hash};
 pub use layout::{KeyId, Layout};
+pub use list::{End, List};
 pub use meta::{Encoding, Kind};
 pub use records::MAX_TRANSACTION_BYTES;
 pub use sample::Picks;
+pub use set::{Combination, Set, SetOperation};
+pub use sorted_set::{Aggregate, LexEdge, Operand, ScoreEdge, Scored, SortedSet};
 pub use string::Str;
+pub use tree::Direction;
 pub use txn::{Arrivals, Directory, Txn};
 pub use watch::Watch;

@@ -33,6 +33,10 @@ const COMMANDS: &[Command] = &[
         .flags(CLIENT)
         .tips(&[tip::ALL_NODES, tip::ALL_SUCCEEDED])
         .about("connection-name", "Names the connection."),
+    Command::new("client|unblock", -3, Handler::Effect(unblock))
+        .flags(CLIENT.union(Flags::ADMIN))
+        .about("client-id [TIMEOUT | ERROR]", "Ends a blocked client's wait.")
+        .differs("It reaches only the clients of the same front end."),
     Command::local("echo", 2, |_, _, args| Ok(args.bytes()?.clone().into()))
         .flags(ANYTIME.union(FAST))
         .about("message", "Answers with the message."),
@@ -121,6 +125,23 @@ fn label(text: &[u8]) -> Option<Bytes> {
 fn set_name(session: &mut Session, name: &[u8]) -> Result<Reply> {
     Arc::make_mut(&mut session.labels).name = label(name).ok_or(BAD_NAME)?;
     Ok(Reply::OK)
+}
+
+fn unblock(_: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply> {
+    let client = args.bytes()?;
+    if args.len() > 1 {
+        return Err(Error::other(
+            "unknown subcommand or wrong number of arguments for 'UNBLOCK'. Try CLIENT HELP.",
+        ));
+    }
+    let reply = match args.word().as_deref() {
+        None | Some(b"timeout") => Reply::NullArray,
+        Some(b"error") => Reply::Error("UNBLOCKED client unblocked via CLIENT UNBLOCK".into()),
+        Some(_) => return Err(Error::other("CLIENT UNBLOCK reason should be TIMEOUT or ERROR")),
+    };
+    Ok(u64::try_from(crate::args::int(client)?)
+        .is_ok_and(|client| host.unblock(client, &reply))
+        .into())
 }
 
 fn getname(session: &mut Session, _: &dyn Host, _: &mut Args) -> Result<Reply> {

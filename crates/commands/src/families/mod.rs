@@ -1,5 +1,6 @@
 //! The commands, a family to a file. Each file's table entries stand above its handlers.
 
+mod blocking;
 mod connection;
 mod database;
 mod expiry;
@@ -8,9 +9,17 @@ mod hash_expiry;
 mod introspection;
 mod keys;
 mod lcs;
+mod list;
+mod list_pop;
 mod sampling;
 mod scanning;
 mod server;
+mod set;
+mod sort;
+mod sorted_set;
+mod sorted_set_algebra;
+mod sorted_set_pop;
+mod sorted_set_range;
 mod string;
 mod timing;
 mod transaction;
@@ -23,9 +32,19 @@ use crate::{Host, Result, Session, table};
 
 pub const FAMILIES: &[Family] = &[
     string::FAMILY,
+    list::FAMILY,
+    list_pop::FAMILY,
+    blocking::LISTS,
+    set::FAMILY,
     hash::FAMILY,
     hash_expiry::FAMILY,
+    sorted_set::FAMILY,
+    sorted_set_algebra::FAMILY,
+    sorted_set_pop::FAMILY,
+    sorted_set_range::FAMILY,
+    blocking::SORTED_SETS,
     keys::FAMILY,
+    sort::FAMILY,
     expiry::FAMILY,
     database::FAMILY,
     transaction::FAMILY,

@@ -8,7 +8,9 @@ const DEFAULT_COUNT: usize = 10;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Target {
     Keys,
+    Set,
     Hash,
+    SortedSet,
 }
 
 pub struct Options<'a> {
