@@ -53,6 +53,8 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
             "storage_backend": if state.on_tikv { "tikv" } else { "embedded" },
             "front_ends": 1 + state.roster.borrow().as_ref().map_or(0, |roster| roster.others.len()),
             "runs_background_jobs": u8::from(state.runs_jobs()),
+            "incoming_links": read(&counters.incoming_links),
+            "total_wake_ups_received": read(&counters.wake_ups),
             "total_commits": read(&state.executor.commits),
             "total_committed_units": read(&state.executor.committed_units),
             "total_commit_conflicts": read(&state.executor.conflicts),

@@ -13,7 +13,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
 
-use crate::state::State;
+use crate::state::{Counted, State};
 use crate::{Config, connection};
 
 const BACKLOG: i32 = 1024;
@@ -83,19 +83,10 @@ pub async fn accept(listener: TcpListener, state: Arc<State>, executor: Arc<Exec
     while connections.join_next().await.is_some() {}
 }
 
-/// Counts as a connected client until it is dropped.
-struct Seat<'a>(&'a State);
-
-impl Drop for Seat<'_> {
-    fn drop(&mut self) {
-        self.0.counters.connected.fetch_sub(1, Relaxed);
-    }
-}
-
 async fn admit(mut stream: TcpStream, state: Arc<State>, executor: Arc<Executor>) {
-    let (others, seat) = (state.counters.connected.fetch_add(1, Relaxed), Seat(&state));
     let result = async {
-        if others >= state.config.read().max_clients {
+        let seat = Counted::new(&state.counters.connected);
+        if seat.others >= state.config.read().max_clients {
             drop(seat);
             state.counters.rejected.fetch_add(1, Relaxed);
             return connection::refuse(&mut stream, b"-ERR max number of clients reached\r\n")

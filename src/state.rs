@@ -23,6 +23,8 @@ pub struct Counters {
     pub accepted: AtomicU64,
     pub rejected: AtomicU64,
     pub commands: AtomicU64,
+    pub incoming_links: AtomicU64,
+    pub wake_ups: AtomicU64,
 }
 
 pub struct State {
@@ -83,6 +85,25 @@ impl State {
     pub async fn stopping(&self) {
         // The sender is ours, so this cannot fail.
         let _ = self.stopping.subscribe().wait_for(|stopping| *stopping).await;
+    }
+}
+
+/// Adds one to a counter until it is dropped.
+pub struct Counted<'a> {
+    counter: &'a AtomicU64,
+    /// The count before this one.
+    pub others: u64,
+}
+
+impl<'a> Counted<'a> {
+    pub fn new(counter: &'a AtomicU64) -> Self {
+        Self { counter, others: counter.fetch_add(1, Ordering::Relaxed) }
+    }
+}
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.counter.fetch_sub(1, Ordering::Relaxed);
     }
 }
 

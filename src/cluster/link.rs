@@ -16,6 +16,7 @@ use std::collections::HashMap;
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -30,7 +31,7 @@ use tokio::sync::broadcast::error::RecvError;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use crate::state::State;
+use crate::state::{Counted, State};
 use crate::{Config, listener};
 
 /// The key ids that may have data, 4 bytes each, big-endian.
@@ -99,6 +100,7 @@ async fn receive_from(mut stream: TcpStream, secret: Secret, state: Arc<State>) 
     proof(&secret, &challenge)?
         .verify_slice(&answer)
         .map_err(|_| io::ErrorKind::PermissionDenied)?;
+    let _link = Counted::new(&state.counters.incoming_links);
     let (mut stream, mut body) = (BufReader::new(stream), Vec::new());
     loop {
         let (kind, len) = (stream.read_u8().await?, stream.read_u32().await? as usize);
@@ -108,9 +110,11 @@ async fn receive_from(mut stream: TcpStream, secret: Secret, state: Arc<State>) 
         body.resize(len, 0);
         stream.read_exact(&mut body).await?;
         match kind {
-            WAKE => state.waiters.wake(&Vec::from_iter(
-                body.as_chunks().0.iter().copied().map(KeyId::from_be_bytes),
-            )),
+            WAKE => {
+                let keys = body.as_chunks().0.iter().copied().map(KeyId::from_be_bytes);
+                state.waiters.wake(&keys.collect::<Vec<_>>());
+                state.counters.wake_ups.fetch_add(1, Ordering::Relaxed);
+            }
             HELLO => state.roster_is_stale.notify_one(),
             _ => {}
         }

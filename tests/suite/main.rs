@@ -3,6 +3,7 @@
 //! The list of tests is built at run time, so that each transcript is a test of its own and so
 //! that a test which needs Redis is reported as ignored, not passed, where there is none.
 
+mod blocking;
 mod cluster;
 mod command_info;
 mod concurrency;
@@ -25,6 +26,7 @@ fn main() -> Result<ExitCode> {
     trials.extend(process::trials());
     trials.extend(differential::trials()?);
     trials.extend(concurrency::trials());
+    trials.extend(blocking::trials());
     trials.extend(transcript::trials()?);
     trials.extend(command_info::trials());
     trials.extend(reference::trials());

@@ -7,11 +7,12 @@ use tikv_sim::{Call, Config, Method};
 
 use super::{Test, serve};
 use crate::support::client::{Client, Command, words};
-use crate::support::in_parallel;
 use crate::support::tikv::Cluster;
+use crate::support::{in_parallel, scaled};
 
 pub const TESTS: &[Test] = &[
-    ("costs::round_trips_are_few_and_shared", round_trips_are_few_and_shared),
+    ("costs::round_trips_are_few_and_shared", || undisturbed(round_trips_are_few_and_shared)),
+    ("costs::a_rank_takes_a_round_trip_for_each_level", || undisturbed(a_rank_is_cheap)),
     ("costs::a_hot_key_shares_its_commits", a_hot_key_shares_its_commits),
 ];
 
@@ -50,15 +51,22 @@ fn cost(
     Ok(best)
 }
 
-fn round_trips_are_few_and_shared() -> Result<()> {
+/// Runs `test` with a client of a front end that has no background jobs to make calls for.
+fn undisturbed(test: fn(&Cluster, &mut Client) -> Result<()>) -> Result<()> {
     let cluster = Cluster::simulated(Config::default())?;
-    // The older front end runs the background jobs. Once it is cut off, the newer one is alone on
-    // the wire until its lease runs out, which on a clock that stands still it never does.
+    // The older front end has the jobs. It is cut off, and its lease lasts for as long as the clock
+    // stands still.
     let clock = rutiledb::Clock::manual(1_800_000_000_000);
     let older = cluster.front_end(&clock, &["--tikv-timeout", "1"])?;
     let server = cluster.front_end(&clock, &[])?;
-    let mut client = Client::connect(server.address())?;
-    cluster.simulator()?.cut_off(&format!("rutile-{}", older.address().port()));
+    let name = format!("rutile-{}", older.address().port());
+    cluster.simulator()?.cut_off(&name);
+    let result = test(&cluster, &mut Client::connect(server.address())?);
+    cluster.simulator()?.reconnect(&name);
+    result
+}
+
+fn round_trips_are_few_and_shared(cluster: &Cluster, client: &mut Client) -> Result<()> {
     let each = |line: &str| {
         (0..100).map(|n| words(&line.replace('#', &n.to_string()))).collect::<Vec<_>>()
     };
@@ -75,13 +83,30 @@ fn round_trips_are_few_and_shared() -> Result<()> {
         ("100 HGETs of a large hash", each("HGET big field:#"), (3, 0)),
         ("100 HINCRBYs in MULTI", in_multi, (5, 1)),
     ] {
-        let counted = cost(&cluster, &mut client, &commands, expected.0)?;
+        let counted = cost(cluster, client, &commands, expected.0)?;
         ensure!(
             counted == expected,
             "{what}: (round trips, Raft writes) are {counted:?}, not {expected:?}"
         );
     }
-    cluster.simulator()?.reconnect(&format!("rutile-{}", older.address().port()));
+    Ok(())
+}
+
+/// A front end keeps no pages between transactions, so every ZRANK is cold.
+fn a_rank_is_cheap(cluster: &Cluster, client: &mut Client) -> Result<()> {
+    let (members, limit) = (scaled(20_000, 1_000_000), scaled(6, 8));
+    for first in (0..members).step_by(1000) {
+        let pairs: String = (first..first + 1000).map(|n| format!(" {n} member:{n}")).collect();
+        client.run(&format!("ZADD board{pairs}"))?;
+    }
+    cluster.simulator()?.set_latency(LATENCY);
+    for rank in [0, members / 3, members - 1] {
+        let line = format!("ZRANK board member:{rank}");
+        ensure!(client.run(&line)?.integer()? == rank as i64);
+        let (round_trips, _) = cost(cluster, client, &[words(&line)], limit)?;
+        println!("{line} among {members}: {round_trips} round trips");
+        ensure!(round_trips <= limit, "{line} took {round_trips} round trips");
+    }
     Ok(())
 }
 

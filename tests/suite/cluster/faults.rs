@@ -157,7 +157,7 @@ fn an_outage_passes() -> Result<()> {
         }),
     ];
     let recovered = |client: &mut Client| {
-        wait_for("recovery", || Ok(client.run("EXISTS count")?.integer().ok()))
+        wait_for("recovery", || Ok(client.call(words("EXISTS count"))?.integer().ok()))
     };
     for (begin, end) in outages {
         begin();
@@ -186,7 +186,7 @@ fn an_unknown_outcome() -> Result<()> {
     ensure!(reply.is_none(), "nothing true could be said, but the reply was {reply:?}");
     simulator.clear_hook();
     let mut client = Client::connect(server.address())?;
-    let count = wait_for("recovery", || Ok(client.run("INCRBY count 0")?.integer().ok()))?;
+    let count = wait_for("recovery", || Ok(client.call(words("INCRBY count 0"))?.integer().ok()))?;
     ensure!(count <= 1, "one increment was applied {count} times");
     Ok(())
 }

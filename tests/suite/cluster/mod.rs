@@ -5,6 +5,7 @@
 
 mod costs;
 mod faults;
+mod link;
 mod sharing;
 
 use std::time::Duration;
@@ -15,14 +16,14 @@ use rutile_store::conformance;
 use rutile_store::tikv::{ClientConfig, Options, Tikv};
 use rutiledb::{Clock, Server};
 
-use crate::support::client::Client;
+use crate::support::client::{Client, words};
 use crate::support::tikv::Cluster;
 use crate::support::{text, trial};
 
 type Test = (&'static str, fn() -> Result<()>);
 
 pub fn trials() -> Vec<Trial> {
-    let tests = [faults::TESTS, sharing::TESTS, costs::TESTS].concat();
+    let tests = [faults::TESTS, sharing::TESTS, link::TESTS, costs::TESTS].concat();
     let mut trials: Vec<_> =
         tests.into_iter().map(|(name, test)| trial(format!("tikv::{name}"), test)).collect();
     for (name, check) in conformance::CHECKS {
@@ -48,7 +49,7 @@ fn serve(cluster: &Cluster, options: &[&str]) -> Result<(Server, Client)> {
 
 /// Checks how a reply starts, as a transcript would show it.
 fn expect(client: &mut Client, line: &str, start: &str) -> Result<()> {
-    let reply = text::lines(&client.run(line)?).join("\n");
+    let reply = text::lines(&client.call(words(line))?).join("\n");
     ensure!(reply.starts_with(start), "{line} gave {reply}, not {start}");
     Ok(())
 }

@@ -65,3 +65,8 @@ pub fn seeds(default_count: u64) -> Result<Range<u64>> {
     let first = first.unwrap_or(1);
     Ok(first..first.saturating_add(count))
 }
+
+/// The size of a test: `full` if `FULL=1` is set, and otherwise one that keeps the suite quick.
+pub fn scaled(quick: usize, full: usize) -> usize {
+    if env::var_os("FULL").is_some_and(|value| value == "1") { full } else { quick }
+}
