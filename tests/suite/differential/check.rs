@@ -46,6 +46,11 @@ impl Check {
     pub const LISTPACK_ORDER_OF_PAIRS: Check =
         Check { forgives: |case| !is_listpack(case) && same_pairs(case), ..Check::LISTPACK_ORDER };
 
+    /// Whether a short list is still a quicklist in Redis depends on how its nodes were split.
+    pub const ENCODING: Check = Check::forgiving(|case| {
+        *case.expected == Reply::bulk("quicklist") && *case.actual == Reply::bulk("listpack")
+    });
+
     pub const SECONDS: Check = Check::forgiving(|case| close(case.expected, case.actual, 1));
     pub const MILLISECONDS: Check =
         Check::forgiving(|case| close(case.expected, case.actual, 1000));

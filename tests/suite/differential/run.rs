@@ -186,7 +186,7 @@ fn audit_database(pair: &mut Pair, db: usize) -> Result<()> {
         let call = |command, check| Call { command: on_key(command, key), check };
         let calls = [
             call("PEXPIRETIME", Check::MILLISECONDS),
-            call("OBJECT ENCODING", Check::EXACT),
+            call("OBJECT ENCODING", Check::ENCODING),
             call("TYPE", Check::EXACT),
         ];
         let type_name = pair.send(Who::Auditor, &calls)?;

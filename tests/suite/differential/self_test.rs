@@ -36,6 +36,7 @@ fn redis_accepts_every_template() -> Result<()> {
         client.run("FLUSHALL")?;
         client.run("SELECT 0")?;
         client.run("MSET string:0 a string:1 b string:2 c")?;
+        client.run("RPUSH list:0 1 2 3")?;
         let commands: Vec<_> = (0..50).map(|_| template.generate(&mut dice)).collect();
         let replies = client.pipeline(&commands)?;
         ensure!(!replies.iter().all(Reply::is_error), "{}: {}", form.template, replies[0]);
@@ -53,11 +54,18 @@ fn different_set_up_is_noticed() -> Result<()> {
 }
 
 fn planted_data_is_noticed() -> Result<()> {
-    for change in
-        ["SET new 1", "SET s test", "EXPIRE s 9999", "HSET h b 3", "HEXPIRE h 9999 FIELDS 1 a"]
-    {
+    for change in [
+        "SET new 1",
+        "SET s test",
+        "EXPIRE s 9999",
+        "HSET h b 3",
+        "HEXPIRE h 9999 FIELDS 1 a",
+        "RPOPLPUSH l l",
+        "SADD t c",
+    ] {
         let mut pair = Pair::start(Backend::Redis, &[])?;
         pair.send(Who::Alice, &["SELECT 9", "SET s text", "HSET h a 1 b 2"].map(Call::exact))?;
+        pair.send(Who::Alice, &["RPUSH l a b", "SADD t a b"].map(Call::exact))?;
         run::audit(&mut pair)?;
         pair.subject.connect(0)?.pipeline(&[words("SELECT 9"), words(change)])?;
         ensure!(run::audit(&mut pair).is_err(), "the audit missed {change}");

@@ -14,7 +14,8 @@ const RANDOM_KEY: Check = Check {
 const FORMS: &[Form] = &[
     exact(8, "(DEL|UNLINK) (<key>){3}"),
     exact(4, "(EXISTS|TOUCH) (<key>){4}"),
-    exact(6, "(TYPE|OBJECT ENCODING) <key>"),
+    exact(3, "TYPE <key>"),
+    checked(3, "OBJECT ENCODING <key>", Check::ENCODING),
     exact(4, "(RENAME|RENAMENX) <key> <key>"),
     exact(5, "COPY <key> <key> [DB <db>] [REPLACE]"),
     exact(3, "MOVE <key> <db>"),
@@ -25,5 +26,5 @@ const FORMS: &[Form] = &[
     checked(4, "(PTTL|PEXPIRETIME) <key>", Check::MILLISECONDS),
     checked(3, "KEYS <glob>", Check::UNORDERED),
     checked(2, "RANDOMKEY", RANDOM_KEY),
-    walk(5, "SCAN 0 [MATCH <glob>] [COUNT (1|4|100|0)] [TYPE (STRING|HASH|LIST)]", 1, 1),
+    walk(5, "SCAN 0 [MATCH <glob>] [COUNT (1|4|100|0)] [TYPE (STRING|HASH|LIST|SET)]", 1, 1),
 ];

@@ -6,6 +6,9 @@
 mod databases;
 pub mod hashes;
 mod keys;
+mod lists;
+mod sets;
+mod sorting;
 mod strings;
 
 use anyhow::Result;
@@ -14,7 +17,15 @@ use super::check::Check;
 use super::dice::Hole;
 use super::pair::Pair;
 
-pub const FAMILIES: &[Family] = &[strings::FAMILY, hashes::FAMILY, keys::FAMILY, databases::FAMILY];
+pub const FAMILIES: &[Family] = &[
+    strings::FAMILY,
+    hashes::FAMILY,
+    lists::FAMILY,
+    sets::FAMILY,
+    sorting::FAMILY,
+    keys::FAMILY,
+    databases::FAMILY,
+];
 
 pub struct Family {
     pub forms: &'static [Form],
