@@ -8,7 +8,7 @@ mod pattern;
 use std::cmp::Ordering;
 use std::ops::Range;
 
-use rutile_types::{End, Kind, List, Set};
+use rutile_types::{Direction, End, Kind, List, Set, SortedSet};
 
 use self::pattern::Pattern;
 use super::prelude::*;
@@ -135,6 +135,12 @@ fn read(call: &mut Call, key: &Bytes, options: &mut Options) -> Result<Vec<Bytes
             } else {
                 members
             })
+        }
+        Some(Kind::SortedSet) => {
+            let set = SortedSet::of(entry)?;
+            let (ranks, backwards) = options.source_range(set.len());
+            let direction = if backwards { Direction::Backward } else { Direction::Forward };
+            Ok(set.range(call.txn, ranks, direction)?.into_iter().map(|one| one.member).collect())
         }
         _ => {
             let list = List::of(entry)?;
