@@ -14,6 +14,10 @@ mod scanning;
 mod server;
 mod set;
 mod sort;
+mod sorted_set;
+mod sorted_set_algebra;
+mod sorted_set_pop;
+mod sorted_set_range;
 mod string;
 mod timing;
 mod transaction;
@@ -31,6 +35,10 @@ pub const FAMILIES: &[Family] = &[
     set::FAMILY,
     hash::FAMILY,
     hash_expiry::FAMILY,
+    sorted_set::FAMILY,
+    sorted_set_algebra::FAMILY,
+    sorted_set_pop::FAMILY,
+    sorted_set_range::FAMILY,
     keys::FAMILY,
     sort::FAMILY,
     expiry::FAMILY,

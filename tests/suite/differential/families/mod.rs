@@ -8,6 +8,7 @@ pub mod hashes;
 mod keys;
 mod lists;
 mod sets;
+mod sorted_sets;
 mod sorting;
 mod strings;
 
@@ -22,6 +23,7 @@ pub const FAMILIES: &[Family] = &[
     hashes::FAMILY,
     lists::FAMILY,
     sets::FAMILY,
+    sorted_sets::FAMILY,
     sorting::FAMILY,
     keys::FAMILY,
     databases::FAMILY,
