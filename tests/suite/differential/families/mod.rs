@@ -6,7 +6,10 @@
 mod databases;
 pub mod hashes;
 mod keys;
+mod lists;
+mod sets;
 mod sorted_sets;
+mod sorting;
 mod strings;
 
 use anyhow::Result;
@@ -15,8 +18,16 @@ use super::check::Check;
 use super::dice::Hole;
 use super::pair::Pair;
 
-pub const FAMILIES: &[Family] =
-    &[strings::FAMILY, hashes::FAMILY, sorted_sets::FAMILY, keys::FAMILY, databases::FAMILY];
+pub const FAMILIES: &[Family] = &[
+    strings::FAMILY,
+    hashes::FAMILY,
+    lists::FAMILY,
+    sets::FAMILY,
+    sorted_sets::FAMILY,
+    sorting::FAMILY,
+    keys::FAMILY,
+    databases::FAMILY,
+];
 
 pub struct Family {
     pub forms: &'static [Form],
