@@ -12,7 +12,7 @@
 //!   too short to decide, the first element to its right does.
 //!
 //! Changes to pages are stored at once. Those to the root count once the owner has stored
-//! [`Tree::encode`]. `docs/format-tree.md` gives the bytes.
+//! [`Tree::encode`]. `docs/format.md` gives the bytes.
 
 mod balance;
 mod cell;
