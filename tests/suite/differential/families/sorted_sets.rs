@@ -139,7 +139,7 @@ fn lex(dice: &mut Dice) -> Vec<u8> {
 
 fn span(dice: &mut Dice) -> Command {
     let start = *dice.choose(&[0, 0, 4, 30]);
-    let end = *dice.choose(&[40, 40, 70, 100, 128, 129, 129, 600, 3000]);
+    let end = if dice.percent(3) { 3000 } else { *dice.choose(&[40, 40, 70, 100, 128, 129, 400]) };
     (start..end).map(|n| format!("m{n}").into()).collect()
 }
 
