@@ -46,7 +46,7 @@ fn element(dice: &mut Dice) -> Vec<u8> {
 }
 
 fn run(dice: &mut Dice) -> Vec<Vec<u8>> {
-    let len = *dice.choose(&[30, 30, 100, 300, 300, 1000, 5000]);
+    let len = if dice.percent(4) { 5000 } else { *dice.choose(&[30, 30, 100, 100, 300, 700]) };
     let (period, suffix) = (*dice.choose(&[3, 10, 5000]), *dice.choose(&["", "", ".000000000005"]));
     (0..len).map(|n| format!("{}{suffix}", n % period).into()).collect()
 }

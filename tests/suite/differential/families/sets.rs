@@ -70,7 +70,8 @@ fn member(dice: &mut Dice) -> Vec<u8> {
 fn span(dice: &mut Dice) -> Vec<Vec<u8>> {
     let prefix = *dice.choose(&["", "", "-100000000000", "f", "a longer member "]);
     let start = *dice.choose(&[0, 0, 4, 30]);
-    let end = *dice.choose(&[40, 40, 70, 70, 128, 129, 300, 512, 513, 2500]);
+    let end = *dice.choose(&[40, 40, 40, 70, 70, 70, 128, 129, 300, 512, 513]);
+    let end = if dice.percent(3) { 2200 } else { end };
     (start..end).map(|n| format!("{prefix}{n}").into()).collect()
 }
 

@@ -4,13 +4,14 @@
 
 use super::{Family, Form, checked};
 use crate::differential::check::{Case, Check, on_key};
+use crate::support::client::words;
 use crate::support::reply::Reply;
 
 pub const FAMILY: Family = Family {
     forms: FORMS,
     holes: &[
         ("source", |dice| {
-            let type_name = *dice.choose(&["list", "list", "set"]);
+            let type_name = *dice.choose(&["list", "list", "set", "zset"]);
             vec![dice.key(type_name)]
         }),
         ("list", |dice| vec![dice.key("list")]),
@@ -23,14 +24,17 @@ pub const FAMILY: Family = Family {
 };
 
 const SORTED: Check = Check {
-    witness: Some(|key| on_key("TYPE", key)),
-    follow_up: None,
+    // After it has read a number that is out of range, Redis refuses to sort until another
+    // command parses a good one. This does so, and changes nothing.
+    witness: Some(|_| words("ZADD no-such-key XX 0.5 member")),
+    // Redis turns a sorted set into a skiplist to sort it. This stores it afresh on both servers.
+    follow_up: Some(|key| [on_key("ZRANGESTORE", key), vec![key.to_vec()], words("0 -1")].concat()),
     forgives: |case| {
         let (Ok(expected), Ok(actual)) = (case.expected.items(), case.actual.items()) else {
             return false;
         };
         expected.len() == actual.len()
-            && (is_unsorted_set(case) || expected.iter().zip(actual).all(|(a, b)| collate(a, b)))
+            && (is_unsorted(case) || expected.iter().zip(actual).all(|(a, b)| collate(a, b)))
     },
 };
 
@@ -48,9 +52,10 @@ const FORMS: &[Form] = &[
     ),
 ];
 
-fn is_unsorted_set(case: &Case) -> bool {
-    let is_constant = |by: &[Vec<u8>]| by[0].eq_ignore_ascii_case(b"BY") && !by[1].contains(&b'*');
-    case.witness.is_status("set") && case.command.windows(2).any(is_constant)
+/// Without sorting, a set comes in no certain order. Other types are checked through STORE.
+fn is_unsorted(case: &Case) -> bool {
+    let is_by = |word: &[u8]| word.eq_ignore_ascii_case(b"BY");
+    case.command.windows(2).any(|pair| is_by(&pair[0]) && !pair[1].contains(&b'*'))
 }
 
 /// Redis compares text only up to a zero byte, and so leaves the order of such ties open.

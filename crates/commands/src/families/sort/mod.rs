@@ -12,7 +12,7 @@ use rutile_types::{Direction, End, Kind, List, Set, SortedSet};
 
 use self::pattern::Pattern;
 use super::prelude::*;
-use crate::error::excerpt;
+use crate::score;
 
 pub const FAMILY: Family = Family {
     group: "generic",
@@ -157,7 +157,8 @@ fn sorted(call: &mut Call, elements: &[Bytes], options: &Options) -> Result<Vec<
     let order = if options.alpha {
         select(&weights, options, Ord::cmp)
     } else {
-        let numbers = weights.iter().map(|weight| weight.as_deref().map_or(Some(0.0), number));
+        let numbers =
+            weights.iter().map(|weight| weight.as_deref().map_or(Some(0.0), score::parse_sort_key));
         let numbers: Option<Vec<_>> = numbers.zip(elements).map(|(n, e)| Some((n?, e))).collect();
         let numbers =
             numbers.ok_or(Error::fixed("ERR One or more scores can't be converted into double"))?;
@@ -180,13 +181,4 @@ fn select<W>(weights: &[W], options: &Options, compare: impl Fn(&W, &W) -> Order
     }
     order.sort_unstable_by(compare);
     order.split_off(start as usize)
-}
-
-/// Reads a weight as C's `strtod` does: up to a zero byte, after any spaces, and nothing as zero.
-fn number(text: &[u8]) -> Option<f64> {
-    let text = excerpt(text, text.len());
-    if text.is_empty() {
-        return Some(0.0);
-    }
-    str::from_utf8(text.trim_ascii_start()).ok()?.parse().ok().filter(|n: &f64| !n.is_nan())
 }
