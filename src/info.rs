@@ -14,6 +14,7 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
     let (config, counters) = (state.config.read(), &state.counters);
     let uptime = state.started.elapsed().as_secs();
     let resident = memory_stats::memory_stats().map_or(0, |memory| memory.physical_mem);
+    let others = state.roster.borrow().as_ref().map_or(0, |roster| roster.others.len());
     vec![
         section!("Server",
             "redis_version": REDIS_VERSION,
@@ -51,7 +52,7 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
         section!("Cluster", "cluster_enabled": 0),
         section!("Storage",
             "storage_backend": if state.on_tikv { "tikv" } else { "embedded" },
-            "front_ends": 1 + state.roster.borrow().as_ref().map_or(0, |roster| roster.others.len()),
+            "front_ends": 1 + others,
             "runs_background_jobs": u8::from(state.runs_jobs()),
             "incoming_links": read(&counters.incoming_links),
             "total_wake_ups_received": read(&counters.wake_ups),

@@ -1,7 +1,7 @@
 //! What a handler works with.
 
 use bytes::Bytes;
-use rutile_types::{Entry, Hash, List, Set, SortedSet, Str, Txn};
+use rutile_types::{Class, Entry, Hash, List, Set, SortedSet, Str, Txn};
 
 use crate::{Host, Result, Session};
 
@@ -35,6 +35,11 @@ impl Call<'_, '_> {
 
     pub(crate) fn sorted_set(&mut self, key: &Bytes) -> Result<SortedSet> {
         Ok(SortedSet::open(self.txn, self.session.db, key)?)
+    }
+
+    /// Raises a keyspace event for a key of the selected database.
+    pub(crate) fn notify(&mut self, class: Class, event: &'static str, key: &Bytes) {
+        self.txn.events.raise(class, event, self.session.db, key);
     }
 
     /// The transaction's time in Unix milliseconds.

@@ -28,6 +28,8 @@ pub struct Binding {
 #[derive(Clone, Default)]
 pub struct Catalog {
     flushes: u64,
+    /// New whenever a shelf is revised.
+    pub revision: u64,
     pub slots: SmallVec<[u32; 8]>,
     /// The databases that have left their first keyspace, in order.
     bindings: Vec<(Db, Binding)>,
@@ -64,6 +66,7 @@ impl Catalog {
     pub fn encode(&self) -> Bytes {
         let mut out = Vec::new();
         out.number(self.flushes);
+        out.number(self.revision);
         out.number(self.slots.len() as u64);
         self.slots.iter().for_each(|slot| out.number((*slot).into()));
         out.number(self.bindings.len() as u64);
@@ -75,13 +78,13 @@ impl Catalog {
 
     pub fn decode(record: Option<&[u8]>) -> Result<Self> {
         let Some(mut reader) = record.map(Reader) else { return Ok(Self::default()) };
-        let flushes = reader.number()?;
+        let (flushes, revision) = (reader.number()?, reader.number()?);
         let slots = (0..reader.number()?).map(|_| reader.small_number()).collect::<Result<_>>()?;
         let bindings = (0..reader.number()?).map(|_| {
             let db = reader.small_number()?;
             Ok((db, Binding { keyspace: reader.number()?, epoch: reader.number()? }))
         });
-        Ok(Self { flushes, slots, bindings: bindings.collect::<Result<_>>()? })
+        Ok(Self { flushes, revision, slots, bindings: bindings.collect::<Result<_>>()? })
     }
 }
 

@@ -9,7 +9,7 @@ use rutile_store::{Batch, Key, Snapshot};
 use crate::catalog::{Catalog, Census, Counts, Db, Slot};
 use crate::layout::{self, Id, KeyId, Keyspace, Layout};
 use crate::records::Records;
-use crate::{Entry, Result};
+use crate::{Entry, Events, Result};
 
 /// What a transaction has changed outside its records.
 #[derive(Clone, Default)]
@@ -39,6 +39,7 @@ pub struct Txn<'a> {
     /// The meta records in which something was found expired since the last mark.
     pub(crate) expired: Vec<Key>,
     pub(crate) arrivals: Arrivals,
+    pub events: Events,
     rng: Option<SmallRng>,
 }
 
@@ -73,6 +74,7 @@ impl<'a> Txn<'a> {
             marked_changes: Changes::default(),
             expired: Vec::new(),
             arrivals: Arrivals::default(),
+            events: Events::default(),
             rng: None,
         })
     }
@@ -136,6 +138,7 @@ impl<'a> Txn<'a> {
         let deferred = self.records.set_deferring(false);
         self.records.restart();
         self.changes = Changes::default();
+        self.events.take();
         self.mark();
         self.records.prefetch(deferred)
     }
@@ -151,12 +154,14 @@ impl<'a> Txn<'a> {
     /// Keeps the changes so far: the next rollback comes back to here.
     pub fn mark(&mut self) {
         self.records.mark();
+        self.events.mark();
         self.marked_changes.clone_from(&self.changes);
         self.expired.clear();
     }
 
     pub fn roll_back(&mut self) {
         self.records.roll_back();
+        self.events.roll_back();
         self.changes.clone_from(&self.marked_changes);
     }
 

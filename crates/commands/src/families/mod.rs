@@ -57,6 +57,7 @@ pub const FAMILIES: &[Family] = &[
 mod prelude {
     pub use bytes::Bytes;
     pub use rutile_resp::Reply;
+    pub use rutile_types::Class;
 
     pub use crate::args::{Args, Word};
     pub use crate::command::uses::*;

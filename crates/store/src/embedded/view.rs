@@ -1,6 +1,5 @@
 //! Snapshots and transactions of the embedded store.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -57,14 +56,14 @@ impl Snapshot for View<'_> {
         if !self.may_block {
             return Err(Error::NotCached);
         }
-        let mut newer = BTreeMap::new();
+        let mut records: Box<dyn Iterator<Item = Result<Record>>> =
+            Box::new(self.shared.disk.range(&self.base.snapshot, start, end));
         for accepted in &self.pending {
             let from = accepted.writes.partition_point(|(key, _)| key[..] < *start);
             let in_range = accepted.writes[from..].iter().take_while(|(key, _)| key[..] < *end);
-            newer.extend(in_range.map(|(key, value)| (key, value)));
+            records = Box::new(crate::overlay(records, in_range.map(|(key, value)| (key, value))));
         }
-        let stored = self.shared.disk.range(&self.base.snapshot, start, end);
-        crate::overlay(stored, newer.into_iter()).take(limit).collect()
+        records.take(limit).collect()
     }
 }
 
