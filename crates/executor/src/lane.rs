@@ -105,9 +105,7 @@ fn write(engine: &Engine, group: &mut Group) -> Result<(), Failure> {
         };
         let holds_next = losses + 1 >= OPTIMISTIC_ATTEMPTS;
         if holds_next {
-            hold.extend(
-                batch.footprint().filter(|record| Layout::is_meeting_point(record)).cloned(),
-            );
+            hold.extend(batch.meeting_points().cloned());
         }
         match transaction.commit(batch) {
             Ok(()) => break,

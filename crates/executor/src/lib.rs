@@ -147,6 +147,11 @@ impl Executor {
         slice.progress.units > 0 || slice.progress.escalation.write
     }
 
+    /// Background work leaves these keys for later, since waiting for one would hold up the rest.
+    pub fn slowly_held(&self) -> foldhash::HashSet<KeyId> {
+        self.engine.writers.slowly_held()
+    }
+
     /// Runs background work in a read-only transaction of its own.
     pub async fn read<T, F>(&self, work: F) -> Result<T, String>
     where

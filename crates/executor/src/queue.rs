@@ -1,7 +1,8 @@
 //! Slices waiting for lanes, and which of them make up the next group.
 //!
 //! A slice waits while a running group holds one of its keys, or an earlier slice that is itself
-//! waiting wants one, so that nothing starves. A connection has one slice in flight, so the limit
+//! waiting wants one, so that nothing starves. But one that waits for a slow unit lets quick ones
+//! pass, or that unit would hold up keys that it does not use. A connection has one slice in flight, so the limit
 //! on connections bounds the queue.
 
 use std::collections::VecDeque;
@@ -27,6 +28,7 @@ struct Running {
     keys: HashSet<KeyId>,
     /// It may take long, so it does not count as one of the shared groups.
     apart: bool,
+    is_slow: bool,
 }
 
 #[derive(Default)]
@@ -123,9 +125,23 @@ impl Queue {
         self.wake.notify_one();
     }
 
+    /// The keys of the slow units that are running.
+    pub fn slowly_held(&self) -> HashSet<KeyId> {
+        let state = self.state.lock();
+        let slow = state.lanes.iter().flatten().filter(|running| running.is_slow);
+        slow.flat_map(|running| &running.keys).copied().collect()
+    }
+
     pub fn close(&self) {
         self.state.lock().closed = true;
         self.wake.notify_all();
+    }
+}
+
+impl Slice {
+    /// A job has a lane to itself too, but is brief.
+    fn is_slow(&self) -> bool {
+        self.escalation.alone && self.job.is_none()
     }
 }
 
@@ -140,16 +156,26 @@ impl State {
         let room = [self.has_room(false), self.has_room(true)];
         let (mut group, mut units) = (Group { lane, ..Group::default() }, 0);
         let (mut keys, mut wanted_earlier) = (Vec::new(), HashSet::default());
+        let mut wanted_by_stalled = HashSet::default();
         for _ in 0..self.waiting.len() {
             let Some(waiting) = self.waiting.pop_front() else { break };
             let alone = waiting.slice.escalation.alone;
+            let running = || self.lanes.iter().flatten();
+            let is_stalled = running()
+                .filter(|running| running.is_slow)
+                .any(|slow| waiting.keys.iter().any(|key| slow.keys.contains(key)))
+                || (waiting.slice.is_slow()
+                    && (!room[1]
+                        || waiting.keys.iter().any(|key| wanted_by_stalled.contains(key))));
             let is_taken = |key| {
-                wanted_earlier.contains(key)
-                    || self.lanes.iter().flatten().any(|running| running.keys.contains(key))
+                wanted_earlier.contains(key) || running().any(|running| running.keys.contains(key))
             };
             let fits =
                 group.slices.is_empty() || (!alone && !group.alone && units < MAX_GROUP_UNITS);
-            if fits && room[usize::from(alone)] && !waiting.keys.iter().any(is_taken) {
+            if is_stalled {
+                wanted_by_stalled.extend(waiting.keys.iter().copied());
+                self.waiting.push_back(waiting);
+            } else if fits && room[usize::from(alone)] && !waiting.keys.iter().any(is_taken) {
                 units += waiting.slice.span;
                 keys.extend(waiting.keys);
                 group.alone = alone;
@@ -160,10 +186,34 @@ impl State {
                 self.waiting.push_back(waiting);
             }
         }
-        if group.slices.is_empty() {
-            return None;
-        }
-        self.lanes[lane] = Some(Running { keys: keys.into_iter().collect(), apart: group.alone });
+        let (is_slow, keys) = (group.slices.first()?.is_slow(), keys.into_iter().collect());
+        self.lanes[lane] = Some(Running { keys, apart: group.alone, is_slow });
         Some(group)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slow_unit_holds_up_only_its_own_keys() {
+        let queue = Queue::new(4, 1);
+        let state = &mut *queue.state.lock();
+        let mut submit = |keys: &[KeyId], alone| {
+            let mut slice = Box::<Slice>::default();
+            slice.escalation.alone = alone;
+            state.waiting.push_back(Waiting {
+                slice,
+                keys: keys.into(),
+                sender: oneshot::channel().0,
+            });
+            state.form_group().map(|group| state.lanes[group.lane].as_ref().unwrap().keys.len())
+        };
+        assert_eq!(submit(&[1], true), Some(1));
+        assert_eq!(submit(&[1, 2], false), None);
+        // Slow units that passed could take its keys in turn for ever.
+        assert_eq!(submit(&[2], true), None);
+        assert_eq!(submit(&[2, 3, 4], false), Some(3));
     }
 }

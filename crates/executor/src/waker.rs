@@ -32,7 +32,9 @@ impl Executor {
         tokio::join!(on_wake_ups, on_polls);
     }
 
-    async fn serve_lines(&self, keys: Vec<KeyId>) {
+    async fn serve_lines(&self, mut keys: Vec<KeyId>) {
+        let held = self.slowly_held();
+        keys.retain(|key| !held.contains(key));
         if !keys.is_empty() {
             // After a failure the waiters are still in line for the next poll.
             let _ = crate::run_job(&self.engine.writers, keys.clone(), keys, |_| Ok(())).await;

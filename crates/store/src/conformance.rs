@@ -29,7 +29,7 @@ fn key(text: &str) -> Key {
 fn batch(writes: &[(&str, &str)], guards: &[&str]) -> Batch {
     let value = |text: &str| (!text.is_empty()).then(|| Bytes::from(text.to_owned()));
     let writes = writes.iter().map(|(name, text)| (key(name), value(text))).collect();
-    Batch { writes, guards: guards.iter().map(|name| key(name)).collect(), freed_bytes: 0 }
+    Batch { writes, guards: guards.iter().map(|name| key(name)).collect(), ..Batch::default() }
 }
 
 fn settle(store: &dyn Store) {

@@ -64,14 +64,22 @@ pub struct Batch {
     pub writes: Vec<(Key, Option<Bytes>)>,
     /// Records that are not written but must not have changed, each once.
     pub guards: Vec<Key>,
+    /// Records whose keys start with this byte need no check for conflicts, since whoever writes one
+    /// also writes a record that covers it.
+    pub covered: Option<u8>,
     /// Roughly how much stored data the deletions remove. It tells a store when to tidy up.
     pub freed_bytes: u64,
 }
 
 impl Batch {
     /// Every record that the commit depends on.
-    pub fn footprint(&self) -> impl Iterator<Item = &Key> {
+    fn footprint(&self) -> impl Iterator<Item = &Key> {
         self.writes.iter().map(|(key, _)| key).chain(&self.guards)
+    }
+
+    /// The records on which a conflict would show.
+    pub fn meeting_points(&self) -> impl Iterator<Item = &Key> {
+        self.footprint().filter(|key| key.first() != self.covered.as_ref())
     }
 
     fn check_sizes(&self) -> Result<()> {
@@ -96,6 +104,11 @@ pub trait Snapshot {
 
     /// The first `limit` records from `start` up to, and not including, `end`.
     fn scan(&self, start: &[u8], end: &[u8], limit: usize) -> Result<Vec<Record>>;
+
+    /// A scan of each of `ranges`, in the same order.
+    fn scan_many(&self, ranges: &[(Key, Key)], limit: usize) -> Result<Vec<Vec<Record>>> {
+        ranges.iter().map(|(start, end)| self.scan(start, end, limit)).collect()
+    }
 }
 
 /// A snapshot that can commit. Dropping it changes nothing.

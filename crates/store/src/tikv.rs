@@ -7,6 +7,7 @@
 use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
+use futures_util::future::try_join_all;
 use rutile_tikv::{Client, Mutation, PessimisticTxn, timestamp};
 pub use rutile_tikv::{Config as ClientConfig, Tls};
 use tokio::runtime::Runtime;
@@ -175,13 +176,20 @@ impl Snapshot for View<'_> {
     }
 
     fn scan(&self, start: &[u8], end: &[u8], limit: usize) -> Result<Vec<Record>> {
-        let range = self.store.key(start)..self.store.key(end);
-        let pairs = self.read(|deadline| self.snapshot.scan(range, limit, deadline))?;
+        Ok(self.scan_many(&[(start.into(), end.into())], limit)?.pop().unwrap_or_default())
+    }
+
+    fn scan_many(&self, ranges: &[(Key, Key)], limit: usize) -> Result<Vec<Vec<Record>>> {
+        let pages = self.read(|deadline| {
+            try_join_all(ranges.iter().map(move |(start, end)| {
+                self.snapshot.scan(self.store.key(start)..self.store.key(end), limit, deadline)
+            }))
+        })?;
         let record = |(key, value): (Bytes, Bytes)| match key.strip_prefix(&self.store.prefix[..]) {
             Some(key) => Ok((Key::from_slice(key), value)),
             None => Err(Error::Failed("TiKV returned a key from outside the range".into())),
         };
-        pairs.into_iter().map(record).collect()
+        pages.into_iter().map(|pairs| pairs.into_iter().map(record).collect()).collect()
     }
 }
 

@@ -145,10 +145,18 @@ impl Entry {
         self.replace(txn, Some(Meta { stamp, hint_at, long_name, value: Some(value) }))
     }
 
-    /// Changes only the encoding. That is not a change to a watcher, so the stamp stays.
     pub(crate) fn recode(&mut self, txn: &mut Txn, encoding: Encoding) -> Result<()> {
+        self.amend(txn, |value| Value { encoding, ..value })
+    }
+
+    /// Changes what no watcher can see, and keeps the stamp.
+    pub(crate) fn amend(
+        &mut self,
+        txn: &mut Txn,
+        change: impl FnOnce(Value) -> Value,
+    ) -> Result<()> {
         let Some(meta) = &self.meta else { return Ok(()) };
-        let value = meta.value.clone().map(|value| Value { encoding, ..value });
+        let value = meta.value.clone().map(change);
         self.replace(txn, Some(Meta { value, ..*meta }))
     }
 

@@ -28,7 +28,7 @@ pub const FORMAT: &[u8] = b"F";
 pub const CATALOG: &[u8] = b"C";
 pub const SEATS: &[u8] = b"R";
 pub const META_TAG: u8 = b'M';
-const OBJECT_TAG: u8 = b'O';
+pub const OBJECT_TAG: u8 = b'O';
 
 /// Longer names are replaced by their digest, which keeps every record's key within the store's limit.
 const MAX_PLAIN_NAME_BYTES: usize = 512;
@@ -82,11 +82,6 @@ impl Layout {
     /// The id of the key that a record is the meta record of, if it is one.
     pub fn key_id_of_record(record: &[u8]) -> Option<KeyId> {
         split_meta(record).and_then(|(_, name)| position(name)).ok()
-    }
-
-    /// Whether writers meet on this record. An object's records are covered by its meta record.
-    pub fn is_meeting_point(record: &[u8]) -> bool {
-        record.first() != Some(&OBJECT_TAG)
     }
 
     pub(crate) fn named(&self, mut prefix: Key, name: &[u8]) -> Key {

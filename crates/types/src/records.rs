@@ -65,6 +65,14 @@ impl Memory {
         self.make_room(size(&key, &value));
         self.values.insert(key, value);
     }
+
+    fn remember_scan(&mut self, query: (Key, Key, usize), page: Vec<Record>) {
+        self.make_room(page.iter().map(|(key, value)| size(key, &None) + value.len()).sum());
+        for (key, value) in &page {
+            self.remember(key.clone(), Some(value.clone()));
+        }
+        self.scans.insert(query, page);
+    }
 }
 
 pub struct Records<'a> {
@@ -213,13 +221,21 @@ impl<'a> Records<'a> {
             return Ok(page.clone());
         }
         let page = self.snapshot.scan(start, end, limit)?;
-        memory.make_room(page.iter().map(|(key, value)| size(key, &None) + value.len()).sum());
-        memory.scans.insert(query, page.clone());
+        memory.remember_scan(query, page.clone());
         self.work += ROUND_TRIP_WORK;
-        for (key, value) in &page {
-            memory.remember(key.clone(), Some(value.clone()));
-        }
         Ok(page)
+    }
+
+    /// Fetches what scans with this limit are about to read, in one round trip.
+    pub fn prefetch_scans(&mut self, ranges: Vec<(Key, Key)>, limit: usize) -> Result<()> {
+        let Some(memory) = self.memory.as_mut().filter(|_| !ranges.is_empty()) else {
+            return Ok(());
+        };
+        let pages = self.snapshot.scan_many(&ranges, limit)?;
+        for ((start, end), page) in ranges.into_iter().zip(pages) {
+            memory.remember_scan((start, end, limit), page);
+        }
+        self.charge(ROUND_TRIP_WORK)
     }
 
     pub fn put(&mut self, key: Key, value: impl Into<Bytes>) -> Result<()> {
@@ -298,7 +314,9 @@ impl<'a> Records<'a> {
         let mut writes: Vec<_> =
             self.writes.into_iter().map(|(key, write)| (key, write.value)).collect();
         writes.sort_unstable_by(|(a, _), (b, _)| a[..].cmp(&b[..]));
-        Batch { writes, guards: self.guards, freed_bytes: self.tally.freed_bytes }
+        // An object is covered by its meta record, or once discarded by its garbage entry.
+        let covered = Some(layout::OBJECT_TAG);
+        Batch { writes, guards: self.guards, covered, freed_bytes: self.tally.freed_bytes }
     }
 
     pub fn work(&self) -> u64 {

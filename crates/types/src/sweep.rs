@@ -10,16 +10,21 @@ use rutile_store::Key;
 use crate::blob::Blob;
 use crate::layout::{self, KeyId, Layout};
 use crate::meta::Meta;
-use crate::{Entry, Result, Txn, entry};
+use crate::{Entry, Error, Result, Txn, entry};
 
 /// Hints taken from each queue in one step.
 const HINTS_PER_QUEUE: usize = 256;
 /// Garbage entries taken in one step, and the records deleted for all of them.
-const GARBAGE_PER_STEP: usize = 64;
-const RECORDS_PER_STEP: usize = 2048;
+const GARBAGE_PER_STEP: usize = 512;
+const RECORDS_PER_STEP: usize = 4096;
+/// Most garbage is small, so the first records of this many entries are fetched together.
+const GARBAGE_PER_FETCH: usize = 64;
+const RECORDS_PER_FIRST_PAGE: usize = 32;
 /// Garbage is read in pages of this many records, so that a step can stop at a size as well.
 const RECORDS_PER_PAGE: usize = 256;
 const WORK_PER_STEP: u64 = 20_000;
+/// Sweeping is behind when a whole step's worth of entries has been due this long.
+const BEHIND_MS: u64 = 10_000;
 
 /// A queue is read from where the last look ended, since a scan pays for every deleted entry. But
 /// an entry can be committed with a time that is already behind that point, so now and then the
@@ -39,6 +44,8 @@ pub struct Chores {
     /// Each hint's record, and the meta record that it is for.
     hints: Vec<(Key, Key)>,
     garbage: Vec<Key>,
+    /// Clients may be making work faster than it is done.
+    pub is_behind: bool,
 }
 
 impl Sweeper {
@@ -47,17 +54,24 @@ impl Sweeper {
         let census = txn.census()?;
         let hinted =
             census.iter().filter(|(_, counts)| counts.hinted > 0).map(|(keyspace, _)| keyspace);
-        let mut next = Self { cursors: HashMap::default(), rewound_at: self.rewound_at };
+        let mut next = Self { cursors: self.cursors.clone(), rewound_at: self.rewound_at };
         let (now, mut rewind_ms) = (txn.now_ms(), 0);
         for ((every_ms, back_ms), last) in REWINDS.into_iter().zip(&mut next.rewound_at) {
             if now.abs_diff(*last) >= every_ms {
                 (*last, rewind_ms) = (now, back_ms);
             }
         }
-        let mut due = |txn: &mut Txn, queue: &[u8], until: u64, limit| {
+        if rewind_ms == u64::MAX {
+            next.cursors.clear();
+        }
+        let mut is_behind = false;
+        let mut due = |txn: &mut Txn, queue: &[u8], until: u64, limit: usize| {
             let start = self.cursors.get(queue).map_or(queue, |cursor| cursor);
             let entries = txn.records.scan(start, &layout::timed(queue, until, b""), limit)?;
             let keys: Vec<Key> = entries.into_iter().map(|(key, _)| key).collect();
+            if let Some(last) = keys.get(limit - 1) {
+                is_behind |= layout::split_timed(queue, last)?.0.saturating_add(BEHIND_MS) < now;
+            }
             // While there is work the cursor stays on it, as some may be left unfinished.
             let rewound = layout::timed(queue, now.saturating_sub(rewind_ms), b"");
             let cursor = match keys.first() {
@@ -70,7 +84,7 @@ impl Sweeper {
 
         let mut chores = Chores {
             garbage: due(txn, layout::GARBAGE, now + 1, GARBAGE_PER_STEP)?,
-            hints: vec![],
+            ..Chores::default()
         };
         for keyspace in hinted.chain([layout::PLACEHOLDER_HINTS]) {
             for queue in (0..layout::EXPIRY_SHARDS).map(|shard| layout::hint_shard(keyspace, shard))
@@ -81,7 +95,7 @@ impl Sweeper {
                 }
             }
         }
-        Ok((chores, next))
+        Ok((Chores { is_behind, ..chores }, next))
     }
 }
 
@@ -95,6 +109,10 @@ impl Chores {
         self.hints.iter().filter_map(|(_, meta)| Layout::key_id_of_record(meta)).collect()
     }
 
+    pub fn leave_out(&mut self, is_left: impl Fn(KeyId) -> bool) {
+        self.hints.retain(|(_, meta)| !Layout::key_id_of_record(meta).is_some_and(&is_left));
+    }
+
     /// Does as much as fits in a step. The next look finds the rest again.
     pub fn run(&self, txn: &mut Txn) -> Result<()> {
         let metas = self.hints.iter().map(|(_, meta)| meta);
@@ -104,16 +122,45 @@ impl Chores {
             if txn.work() > limit {
                 break;
             }
-            follow_hint(txn, hint, meta)?;
+            drop_if_damaged(txn, hint, |txn| follow_hint(txn, hint, meta))?;
         }
         let (limit, mut records) = (txn.work() + WORK_PER_STEP, 0);
-        for garbage in &self.garbage {
-            while records < RECORDS_PER_STEP && txn.work() <= limit {
-                let Some(deleted) = collect_page(txn, garbage)? else { break };
-                records += deleted;
+        for entries in self.garbage.chunks(GARBAGE_PER_FETCH) {
+            let ranges = entries.iter().filter_map(|garbage| rest_of(txn, garbage).ok()?).collect();
+            txn.records.prefetch_scans(ranges, RECORDS_PER_FIRST_PAGE)?;
+            for garbage in entries {
+                let mut page_len = RECORDS_PER_FIRST_PAGE;
+                loop {
+                    let deleted =
+                        drop_if_damaged(txn, garbage, |txn| collect_page(txn, garbage, page_len))?;
+                    records += deleted;
+                    if records >= RECORDS_PER_STEP || txn.work() > limit {
+                        return Ok(());
+                    }
+                    if deleted < std::mem::replace(&mut page_len, RECORDS_PER_PAGE) {
+                        break;
+                    }
+                }
             }
         }
         Ok(())
+    }
+}
+
+/// Gives up on a queue's entry that leads to damage, so that it does not stop all sweeping.
+fn drop_if_damaged<T: Default>(
+    txn: &mut Txn,
+    entry: &Key,
+    chore: impl FnOnce(&mut Txn) -> Result<T>,
+) -> Result<T> {
+    txn.mark();
+    match chore(txn) {
+        Err(error @ Error::Corrupt(_)) => {
+            tracing::error!("not sweeping \"{}\": {error}", entry.escape_ascii());
+            txn.roll_back();
+            txn.records.delete(entry.clone(), 0).map(|()| T::default())
+        }
+        result => result,
     }
 }
 
@@ -131,20 +178,25 @@ fn follow_hint(txn: &mut Txn, hint: &Key, meta: &Key) -> Result<()> {
     Ok(())
 }
 
-/// Deletes a page of the records that a garbage entry stands for, and returns how many, or `None`
-/// if the entry is gone. Its value is the key to go on from.
-fn collect_page(txn: &mut Txn, garbage: &Key) -> Result<Option<usize>> {
-    let Some(start) = txn.records.get(garbage)? else { return Ok(None) };
-    let prefix = layout::split_timed(layout::GARBAGE, garbage)?.1;
-    let records = txn.records.scan(&start, &layout::end_of(prefix), RECORDS_PER_PAGE)?;
-    match records.get(RECORDS_PER_PAGE - 1) {
+/// The range of records that a garbage entry still stands for, unless the entry is gone.
+fn rest_of(txn: &mut Txn, garbage: &Key) -> Result<Option<(Key, Key)>> {
+    let end = layout::end_of(layout::split_timed(layout::GARBAGE, garbage)?.1);
+    Ok(txn.records.get(garbage)?.map(|start| (Key::from_slice(&start), end)))
+}
+
+/// Deletes up to `page_len` of a garbage entry's records, and returns how many it met.
+fn collect_page(txn: &mut Txn, garbage: &Key, page_len: usize) -> Result<usize> {
+    let Some((start, end)) = rest_of(txn, garbage)? else { return Ok(0) };
+    let records = txn.records.scan(&start, &end, page_len)?;
+    match records.get(page_len - 1) {
         Some((last, _)) => txn.records.put(garbage.clone(), layout::after(last).to_vec())?,
         None => txn.records.delete(garbage.clone(), start.len())?,
     }
     let count = records.len();
     for (key, record) in records {
-        if key.first() == Some(&layout::META_TAG) {
-            let meta = Meta::decode(&record)?;
+        if key.first() == Some(&layout::META_TAG)
+            && let Ok(meta) = Meta::decode(&record)
+        {
             // A placeholder may still serve a watcher, and has a hint that outlives its keyspace.
             let Some(value) = &meta.value else { continue };
             entry::discard_object(txn, value)?;
@@ -152,5 +204,5 @@ fn collect_page(txn: &mut Txn, garbage: &Key) -> Result<Option<usize>> {
         }
         txn.records.delete(key, record.len())?;
     }
-    Ok(Some(count))
+    Ok(count)
 }

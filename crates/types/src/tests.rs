@@ -160,6 +160,37 @@ fn a_prolonged_key_survives_its_first_hint() {
 }
 
 #[test]
+fn a_prolonged_field_does_not_disturb_a_watch() {
+    let bench = Bench::new();
+    bench.run(|txn| {
+        let (mut hash, soon) = (Hash::open(txn, 0, &"h".into())?, txn.now_ms() + 10);
+        hash.set(txn, "f".into(), vec![0; 2000].into(), Some(soon))?;
+        hash.set_expiry(txn, b"f", Some(soon + 1000))?;
+        hash.save(txn)
+    });
+    let watch = bench.run(|txn| Watch::start(txn, 0, &"h".into()));
+    for (wait_ms, holds) in [(50, true), (1000, false)] {
+        bench.clock.advance(Duration::from_millis(wait_ms));
+        bench.sweep();
+        assert_eq!(bench.run(|txn| watch.holds(txn)), holds);
+    }
+}
+
+#[test]
+fn a_damaged_key_does_not_stop_the_sweeping_of_others() {
+    let bench = Bench::new();
+    bench.run(|txn| {
+        set(txn, "damaged", Some(txn.now_ms()))?;
+        set(txn, "whole", Some(txn.now_ms()))?;
+        let record = Entry::open(txn, 0, &"damaged".into())?.record().clone();
+        txn.records.put(record, vec![0xff; 3])
+    });
+    bench.clock.advance(Duration::from_millis(1));
+    bench.sweep();
+    assert_eq!(bench.record_tags(), "M");
+}
+
+#[test]
 fn anomalies_of_snapshot_isolation_conflict() {
     type Work = fn(&mut Txn) -> Result<()>;
     fn read(txn: &mut Txn, name: &'static str) -> Result<()> {

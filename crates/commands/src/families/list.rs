@@ -43,7 +43,8 @@ const COMMANDS: &[Command] = &[
     Command::write("lset", 4, lset)
         .keys(&[Keys::At(1, UPDATE)])
         .flags(GROWS)
-        .about("key index element", "Replaces one element."),
+        .about("key index element", "Replaces one element.")
+        .differs("An index beyond 32 bits is out of range, where Redis drops its high bits."),
     Command::write("ltrim", 4, ltrim)
         .keys(&[Keys::At(1, DELETE)])
         .about("key start stop", "Keeps only the elements from one index to another."),

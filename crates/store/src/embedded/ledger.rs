@@ -14,7 +14,7 @@ use super::disk::Tally;
 use crate::{Batch, Key};
 
 /// Written keys remembered for open transactions, at 8 bytes each. A transaction that outlives
-/// them conflicts unless it holds every record that it commits.
+/// them conflicts unless it holds all its meeting points.
 const MAX_HISTORY_KEYS: usize = 4 << 20;
 
 /// Counts accepted commits since the store was opened.
@@ -116,7 +116,7 @@ impl Ledger {
         if own.began_at == self.last_accepted {
             return false;
         }
-        let exposed = batch.footprint().filter(|key| !own.held.contains(*key));
+        let exposed = batch.meeting_points().filter(|key| !own.held.contains(*key));
         let exposed: HashSet<u64> = exposed.map(|key| self.hasher.hash_one(key)).collect();
         let since = self.history.iter().filter(|(sequence, _)| *sequence > own.began_at);
         !exposed.is_empty()

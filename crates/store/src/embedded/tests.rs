@@ -14,7 +14,7 @@ fn open(dir: &Path) -> std::result::Result<Embedded, OpenError> {
 
 fn commit(store: &Embedded, n: u32, value: Option<Bytes>, freed_bytes: u64) {
     let writes = vec![(Key::from_slice(format!("k{n}").as_bytes()), value)];
-    store.begin(&[]).unwrap().commit(Batch { writes, guards: vec![], freed_bytes }).unwrap();
+    store.begin(&[]).unwrap().commit(Batch { writes, freed_bytes, ..Batch::default() }).unwrap();
 }
 
 #[test]

@@ -289,7 +289,15 @@ fn pairs(fields: Vec<Field>) -> Vec<(Bytes, Bytes)> {
 
 pub(crate) fn drop_expired_fields(txn: &mut Txn, entry: Entry) -> Result<Entry> {
     let mut hash = Hash::of(entry)?;
+    let len = hash.len();
     hash.drop_expired(txn, EXPIRY_BATCH)?;
-    hash.save(txn)?;
+    match &hash.fields {
+        // The field that was to expire first has been prolonged or removed.
+        Fields::Large(large) if hash.len() == len => {
+            let fields_expire_at = large.encode().2;
+            hash.entry.amend(txn, |value| Value { fields_expire_at, ..value })?;
+        }
+        _ => hash.save(txn)?,
+    }
     Ok(hash.entry)
 }

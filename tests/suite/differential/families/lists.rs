@@ -16,6 +16,8 @@ pub const FAMILY: Family = Family {
         ("element", |dice| vec![element(dice)]),
         ("run", run),
         ("index", |dice| vec![index(dice)]),
+        // Redis cuts LSET's index to 32 bits, and so replaces an element that was not named.
+        ("index32", |dice| vec![index(dice).into_iter().take(9).collect()]),
         ("count", |dice| vec![dice.pick(&["0", "1", "2", "5", "40", "900", "-1", "-2", "-40"])]),
     ],
     data_type: Some(DataType { name: "list", audit }),
@@ -30,7 +32,7 @@ const FORMS: &[Form] = &[
     exact(6, "(LMOVE <list> <list> (LEFT|RIGHT) (LEFT|RIGHT)|RPOPLPUSH <list> <list>)"),
     exact(5, "(LINDEX <list> <index>|LLEN <list>)"),
     exact(5, "LRANGE <list> <index> <index>"),
-    exact(5, "LSET <list> (<index>|0|-1) (<element>|<value>)"),
+    exact(5, "LSET <list> (<index32>|0|-1) (<element>|<value>)"),
     exact(5, "LINSERT <list> (BEFORE|AFTER) <element> (<element>|<value>)"),
     exact(5, "LREM <list> <count> <element>"),
     exact(5, "LTRIM <list> (<index> <index>|0 <index>|<index> -1)"),
