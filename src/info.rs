@@ -1,8 +1,10 @@
 //! INFO's sections about the server.
 
-use rutile_commands::{InfoSection, REDIS_VERSION};
+use bytes::Bytes;
+use rutile_commands::{ClientView, Clients, Host, InfoSection, PubSub, REDIS_VERSION, Topic};
 
 use crate::state::{State, read};
+use crate::statistics::{CommandCounts, Count};
 
 macro_rules! section {
     ($title:literal, $($name:literal: $value:expr),* $(,)?) => {
@@ -10,10 +12,34 @@ macro_rules! section {
     };
 }
 
+fn command_field(
+    (name, [calls, nanoseconds, rejected, failed]): &(&str, CommandCounts),
+) -> (String, String) {
+    let (usec, each) = (nanoseconds / 1000, *nanoseconds as f64 / 1000.0 / (*calls).max(1) as f64);
+    let value = format!(
+        "calls={calls},usec={usec},usec_per_call={each:.2},rejected_calls={rejected},failed_calls={failed}"
+    );
+    (format!("cmdstat_{name}"), value)
+}
+
+fn error_field((code, count): (&Bytes, &u64)) -> (String, String) {
+    // A script chooses the code, which must not break INFO's lines.
+    let code = String::from_utf8_lossy(code).replace(['#', ':', '\r', '\n'], "_");
+    (format!("errorstat_{code}"), format!("count={count}"))
+}
+
 pub fn sections(state: &State) -> Vec<InfoSection> {
-    let (config, counters) = (state.config.read(), &state.counters);
+    let (port, max_clients) = {
+        let config = state.config.read();
+        (config.port, config.max_clients)
+    };
+    let (counters, clients, commands) =
+        (&state.counters, state.clients(None), state.statistics.commands());
+    let total = |count| state.statistics.total(count);
+    let clients_that =
+        |test: fn(&ClientView) -> bool| clients.iter().filter(|client| test(client)).count();
     let uptime = state.started.elapsed().as_secs();
-    let resident = memory_stats::memory_stats().map_or(0, |memory| memory.physical_mem);
+    let resident = state.resident_bytes();
     let others = state.roster.borrow().as_ref().map_or(0, |roster| roster.others.len());
     vec![
         section!("Server",
@@ -24,15 +50,20 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
             "arch_bits": usize::BITS,
             "process_id": std::process::id(),
             "run_id": state.run_id.map(|byte| format!("{byte:02x}")).concat(),
-            "tcp_port": config.port,
+            "tcp_port": port,
             "server_time_usec": state.clock.now().as_micros(),
             "uptime_in_seconds": uptime,
             "uptime_in_days": uptime / 86_400,
         ),
         section!("Clients",
-            "connected_clients": read(&counters.connected),
+            "connected_clients": clients.len(),
             "blocked_clients": state.waiters.count(),
-            "maxclients": config.max_clients,
+            "maxclients": max_clients,
+            "client_recent_max_input_buffer": clients.iter().map(|client| client.input_bytes).max().unwrap_or(0),
+            "client_recent_max_output_buffer": clients.iter().map(|client| client.output_bytes).max().unwrap_or(0),
+            "tracking_clients": 0,
+            "pubsub_clients": clients_that(ClientView::is_subscribed),
+            "watching_clients": clients_that(|client| client.watches > 0),
         ),
         section!("Memory",
             "used_memory": resident,
@@ -41,14 +72,31 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
             "maxmemory": 0,
             "maxmemory_policy": "noeviction",
         ),
-        section!("Persistence", "loading": 0, "async_loading": 0),
+        section!("Persistence", "loading": 0, "async_loading": 0, "rdb_changes_since_last_save": total(Count::Changes)),
         section!("Stats",
             "total_connections_received": read(&counters.accepted),
-            "total_commands_processed": read(&counters.commands),
+            "total_commands_processed": commands.iter().map(|(_, [calls, ..])| calls).sum::<u64>(),
+            "total_net_input_bytes": total(Count::BytesRead),
+            "total_net_output_bytes": total(Count::BytesWritten),
             "rejected_connections": read(&counters.rejected),
+            "expired_subkeys": total(Count::ExpiredFields),
+            "expired_keys": total(Count::ExpiredKeys),
             "evicted_keys": 0,
+            "keyspace_hits": total(Count::Hits),
+            "keyspace_misses": total(Count::Misses),
+            "pubsub_channels": state.names(Topic::Channel).len(),
+            "pubsub_patterns": state.names(Topic::Pattern).len(),
+            "pubsubshard_channels": state.names(Topic::ShardChannel).len(),
+            "total_error_replies": total(Count::Errors),
+            "client_query_buffer_limit_disconnections": read(&counters.dropped_for_input),
+            "client_output_buffer_limit_disconnections": read(&counters.dropped_for_output),
         ),
         section!("Replication", "role": "master", "connected_slaves": 0),
+        InfoSection { title: "Commandstats", fields: commands.iter().map(command_field).collect() },
+        InfoSection {
+            title: "Errorstats",
+            fields: state.statistics.errors().iter().map(error_field).collect(),
+        },
         section!("Cluster", "cluster_enabled": 0),
         section!("Storage",
             "storage_backend": if state.on_tikv { "tikv" } else { "embedded" },
@@ -56,6 +104,7 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
             "runs_background_jobs": u8::from(state.runs_jobs()),
             "incoming_links": read(&counters.incoming_links),
             "total_wake_ups_received": read(&counters.wake_ups),
+            "link_gap_disconnections": read(&counters.dropped_for_gaps),
             "total_commits": read(&state.executor.commits),
             "total_committed_units": read(&state.executor.committed_units),
             "total_commit_conflicts": read(&state.executor.conflicts),

@@ -4,13 +4,17 @@
 //! follows a request through the layers below it.
 
 mod backend;
+mod broker;
+mod clients;
 mod cluster;
 mod config;
 mod connection;
+mod descriptors;
 mod info;
 mod listener;
 mod server;
 mod state;
+mod statistics;
 mod sweeper;
 
 pub use config::{Config, ConfigError};

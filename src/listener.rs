@@ -1,6 +1,6 @@
 //! Listening sockets, and admitting connections.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -21,6 +21,10 @@ const BACKLOG: i32 = 1024;
 const KEEPALIVE_TIME: Duration = Duration::from_secs(300);
 /// Accepting fails when file descriptors run out, and would at once again.
 const ACCEPT_RETRY_TIME: Duration = Duration::from_millis(100);
+/// Refused connections that may wait for their clients to close. Further ones are closed at once,
+/// so that they cannot use up the descriptors.
+const MAX_LINGERING: usize = 8;
+const REFUSAL: &[u8] = b"-ERR max number of clients reached\r\n";
 
 pub fn bind(config: &Config, runtime: &Runtime) -> anyhow::Result<Vec<TcpListener>> {
     let _context = runtime.enter();
@@ -46,7 +50,7 @@ pub fn bind(config: &Config, runtime: &Runtime) -> anyhow::Result<Vec<TcpListene
     Ok(listeners)
 }
 
-pub fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
+pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     if address.is_ipv6() {
         socket.set_only_v6(true)?;
@@ -58,20 +62,25 @@ pub fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
     TcpListener::from_std(socket.into())
 }
 
-pub fn tune(stream: &TcpStream) -> std::io::Result<()> {
+pub fn tune(stream: &TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)?;
     SockRef::from(stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE_TIME))
 }
 
 /// Serves connections until the server stops and they have all finished.
 pub async fn accept(listener: TcpListener, state: Arc<State>, executor: Arc<Executor>) {
-    let mut connections = JoinSet::new();
+    let (mut connections, mut refusals) = (JoinSet::new(), JoinSet::new());
     loop {
         tokio::select! {
             () = state.stopping() => break,
             Some(_) = connections.join_next() => {}
+            Some(_) = refusals.join_next() => {}
             accepted = listener.accept() => match accepted {
-                Ok((stream, _)) => drop(connections.spawn(admit(stream, state.clone(), executor.clone()))),
+                Ok((stream, _)) => match take_seat(&state) {
+                    Some(seat) => drop(connections.spawn(admit(stream, seat, state.clone(), executor.clone()))),
+                    None if refusals.len() < MAX_LINGERING => drop(refusals.spawn(connection::refuse(stream, REFUSAL))),
+                    None => drop(SockRef::from(&stream).send(REFUSAL)),
+                },
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");
                     tokio::time::sleep(ACCEPT_RETRY_TIME).await;
@@ -83,18 +92,18 @@ pub async fn accept(listener: TcpListener, state: Arc<State>, executor: Arc<Exec
     while connections.join_next().await.is_some() {}
 }
 
-async fn admit(mut stream: TcpStream, state: Arc<State>, executor: Arc<Executor>) {
+fn take_seat(state: &State) -> Option<Counted> {
+    let seat = Counted::new(&state.counters.connected);
+    let has_room = seat.others < state.config.read().max_clients;
+    let outcome = if has_room { &state.counters.accepted } else { &state.counters.rejected };
+    outcome.fetch_add(1, Relaxed);
+    has_room.then_some(seat)
+}
+
+async fn admit(stream: TcpStream, _seat: Counted, state: Arc<State>, executor: Arc<Executor>) {
     let result = async {
-        let seat = Counted::new(&state.counters.connected);
-        if seat.others >= state.config.read().max_clients {
-            drop(seat);
-            state.counters.rejected.fetch_add(1, Relaxed);
-            return connection::refuse(&mut stream, b"-ERR max number of clients reached\r\n")
-                .await;
-        }
         tune(&stream)?;
-        let id = state.counters.accepted.fetch_add(1, Relaxed) + 1;
-        connection::serve(&mut stream, id, &state, &executor).await
+        connection::serve(stream, &state, &executor).await
     };
     if let Err(error) = result.await {
         tracing::debug!("a connection ended: {error}");

@@ -12,8 +12,9 @@ use tokio::task::JoinSet;
 
 use crate::backend::Backend;
 use crate::cluster::{self, Membership, link};
+use crate::descriptors::Descriptors;
 use crate::state::State;
-use crate::{Config, listener, sweeper};
+use crate::{Config, clients, listener, sweeper};
 
 /// How long a stop waits for clients to take their last replies.
 const DRAIN_TIME: Duration = Duration::from_secs(10);
@@ -43,6 +44,7 @@ impl Server {
             .enable_all()
             .build()?;
         config.dir = std::path::absolute(&config.dir)?;
+        config.fit_to(Descriptors::claim()?);
         let listeners = listener::bind(&config, &runtime)?;
         let address = listeners
             .first()
@@ -65,13 +67,15 @@ impl Server {
             let (link, identity) = link::open(&state.config.read(), &runtime)?;
             runtime.spawn(link::receive(link, identity.secret, state.clone()));
             runtime.spawn(link::send(state.clone()));
-            let (state, executor) = (state.clone(), executor.clone());
+            let executor = executor.clone();
             let membership =
                 Membership { store: store.clone(), identity, state: state.clone(), executor };
             membership.renew().context("cannot register this front end")?;
             tasks.spawn_on(membership.keep(), runtime.handle());
-            tasks.spawn_on(cluster::collect_garbage(store, state), runtime.handle());
+            tasks.spawn_on(cluster::collect_garbage(store, state.clone()), runtime.handle());
+            runtime.block_on(link::joined(&state));
         }
+        runtime.spawn(clients::patrol(state.clone()));
         tasks.spawn_on(sweeper::run(state.clone(), executor.clone()), runtime.handle());
         let waker = executor.clone();
         runtime.spawn(async move { waker.wake_waiters().await });
@@ -101,7 +105,10 @@ impl Drop for Server {
         tracing::info!("stopping");
         self.state.stop();
         let Some(mut parts) = self.parts.take() else { return };
-        let drain = async { while parts.tasks.join_next().await.is_some() {} };
+        let drain = async {
+            while parts.tasks.join_next().await.is_some() {}
+            link::flushed(&self.state).await;
+        };
         if parts.runtime.block_on(async { tokio::time::timeout(DRAIN_TIME, drain).await }).is_err()
         {
             tracing::warn!("closing the connections that are still busy");

@@ -1,6 +1,6 @@
 //! What all connections share, which is also the server as commands see it.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU16, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -9,21 +9,32 @@ use parking_lot::RwLock;
 use rutile_commands::{Error, Host, InfoSection};
 use rutile_executor::Waiters;
 use rutile_resp::Reply;
-use rutile_store::embedded::Embedded;
+use rutile_store::embedded::{Embedded, Fsync};
 use rutile_store::{Clock, Store};
 use rutile_types::roster::Roster;
+use rutile_types::{Class, Events};
 use tokio::sync::{Notify, watch};
 
 use crate::backend::Backend;
+use crate::broker::Broker;
+use crate::clients::{Pause, Register};
+use crate::statistics::Statistics;
 use crate::{Config, ConfigError, info};
 
 #[derive(Default)]
 pub struct Counters {
-    pub connected: AtomicU64,
+    /// Clients' sockets that are open, which `maxclients` limits.
+    pub connected: Arc<AtomicU64>,
+    pub last_client_id: AtomicU64,
     pub accepted: AtomicU64,
     pub rejected: AtomicU64,
-    pub commands: AtomicU64,
-    pub incoming_links: AtomicU64,
+    pub dropped_for_input: AtomicU64,
+    pub dropped_for_output: AtomicU64,
+    /// Subscribers that may have missed a message from another front end.
+    pub dropped_for_gaps: AtomicU64,
+    pub incoming_links: Arc<AtomicU64>,
+    /// Front ends that have been reached, or not, at the first attempt.
+    pub tried_links: AtomicU64,
     pub wake_ups: AtomicU64,
 }
 
@@ -34,6 +45,12 @@ pub struct State {
     /// Tells this run of the server from any other.
     pub run_id: [u8; 20],
     pub counters: Counters,
+    pub statistics: Statistics,
+    pub clients: Register,
+    pub pause: Pause,
+    pub broker: Broker,
+    /// A copy of the option, which every group reads.
+    keyspace_events: AtomicU16,
     pub waiters: Arc<Waiters>,
     pub executor: Arc<rutile_executor::Stats>,
     /// On TiKV, the live front ends, unless the last attempt to read them failed.
@@ -49,11 +66,16 @@ pub struct State {
 impl State {
     pub fn new(config: Config, clock: Clock, backend: &Backend) -> Self {
         Self {
+            keyspace_events: config.keyspace_events.bits().into(),
             config: RwLock::new(config),
             clock,
             started: Instant::now(),
             run_id: rand::random(),
             counters: Counters::default(),
+            statistics: Statistics::default(),
+            clients: Register::default(),
+            pause: Pause::default(),
+            broker: Broker::default(),
             waiters: Arc::default(),
             executor: Arc::default(),
             roster: watch::Sender::new(None),
@@ -89,19 +111,19 @@ impl State {
 }
 
 /// Adds one to a counter until it is dropped.
-pub struct Counted<'a> {
-    counter: &'a AtomicU64,
+pub struct Counted {
+    counter: Arc<AtomicU64>,
     /// The count before this one.
     pub others: u64,
 }
 
-impl<'a> Counted<'a> {
-    pub fn new(counter: &'a AtomicU64) -> Self {
-        Self { counter, others: counter.fetch_add(1, Ordering::Relaxed) }
+impl Counted {
+    pub fn new(counter: &Arc<AtomicU64>) -> Self {
+        Self { counter: counter.clone(), others: counter.fetch_add(1, Ordering::Relaxed) }
     }
 }
 
-impl Drop for Counted<'_> {
+impl Drop for Counted {
     fn drop(&mut self) {
         self.counter.fetch_sub(1, Ordering::Relaxed);
     }
@@ -128,6 +150,41 @@ impl Host for State {
         self.embedded.upgrade().is_some_and(|store| store.is_full())
     }
 
+    fn syncs_every_write(&self) -> bool {
+        self.on_tikv || self.config.read().fsync == Fsync::Always
+    }
+
+    fn resident_bytes(&self) -> u64 {
+        memory_stats::memory_stats().map_or(0, |memory| memory.physical_mem as u64)
+    }
+
+    fn wanted_events(&self) -> Class {
+        Class::from_bits_retain(self.keyspace_events.load(Ordering::Relaxed))
+    }
+
+    fn report(&self, events: &Events) {
+        self.statistics.count_tally(&events.tally);
+        if !events.messages().is_empty() {
+            self.publish(events.messages());
+        }
+    }
+
+    fn reset_statistics(&self) {
+        self.statistics.reset();
+        let Counters {
+            accepted,
+            rejected,
+            dropped_for_input,
+            dropped_for_output,
+            dropped_for_gaps,
+            ..
+        } = &self.counters;
+        for counter in [accepted, rejected, dropped_for_input, dropped_for_output, dropped_for_gaps]
+        {
+            counter.store(0, Ordering::Relaxed);
+        }
+    }
+
     fn info(&self) -> Vec<InfoSection> {
         info::sections(self)
     }
@@ -150,6 +207,7 @@ impl Host for State {
                 &format!("') - {reason}"),
             ),
         })?;
+        self.keyspace_events.store(config.keyspace_events.bits(), Ordering::Relaxed);
         if let Some(store) = self.embedded.upgrade() {
             store.set_fsync(config.fsync);
         }

@@ -1,49 +1,52 @@
-//! The connections between front ends, over which one tells the others of keys that it has given
-//! data, so that their blocked clients wake at once.
+//! The connections between front ends, which carry published messages and wake-ups.
 //!
-//! Each front end dials every other in the roster, and only sends on the connections that it
-//! dialled. Nothing correct depends on a message arriving: blocked clients also poll.
+//! Each front end dials every other in the roster. On that connection it sends its subscriptions
+//! and the keys that it has given data, and gets back the messages for its subscribers. So a
+//! connection that is up has lost nothing, and after one was down the dialler knows which of its
+//! subscribers may have missed a message, and closes them. Blocked clients also poll.
 //!
 //! ```text
 //! listener: 32 random bytes
-//! dialler:  HMAC-SHA-256 of those, keyed with the listener's secret from the roster
-//! dialler:  frames of a kind (1 byte), a length (4 bytes, big-endian) and that many bytes
+//! dialler:  HMAC-SHA-256 of those, keyed with the listener's secret from the roster; 32 random bytes
+//! listener: HMAC-SHA-256 of those and "listener", with the same key
+//! both:     frames
 //! ```
-//!
-//! A frame of an unknown kind is skipped, so that releases can share a cluster.
 
 use std::collections::HashMap;
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::Context;
 use hmac::{Hmac, Mac};
-use rutile_types::KeyId;
-use rutile_types::roster::{Identity, MAX_SEATS};
+use rutile_types::roster::{Identity, LEASE_MS, MAX_SEATS};
 use sha2::Sha256;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Runtime;
-use tokio::sync::broadcast::error::RecvError;
-use tokio::task::JoinSet;
-use tokio::time::timeout;
+use tokio::task::{JoinHandle, JoinSet};
+use tokio::time::{Instant, interval, sleep, timeout, timeout_at};
 
-use crate::state::{Counted, State};
+use super::frame::Frame;
+use super::outbox::Outbox;
+use crate::state::{Counted, State, read};
 use crate::{Config, listener};
 
-/// The key ids that may have data, 4 bytes each, big-endian.
-const WAKE: u8 = 1;
-/// The dialler has just connected, and so may be new to the roster.
-const HELLO: u8 = 2;
-const MAX_FRAME_BYTES: usize = 64 << 10;
 /// One from each other front end, and as many again whose peers have died unnoticed.
 const MAX_INCOMING: usize = 2 * MAX_SEATS as usize;
-/// For connecting, for the handshake, and for sending one frame.
-const STEP_TIME: Duration = Duration::from_secs(3);
+/// For connecting with the handshake, for confirming a subscription, and for joining.
+const STEP_TIME: Duration = Duration::from_secs(5);
 const RETRY_TIME: Duration = Duration::from_millis(500);
+const POLL_TIME: Duration = Duration::from_millis(2);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
+/// A link that is silent this long is dead.
+const SILENCE_TIME: Duration = Duration::from_millis(LEASE_MS);
+/// A front end that is still in the roster this long after its link failed is alive.
+const OUTAGE_TIME: Duration = Duration::from_millis(2 * LEASE_MS);
+/// Keeps either side's proof from serving as the other's.
+const LISTENER: &[u8] = b"listener";
 
 type Secret = [u8; 32];
 
@@ -79,6 +82,53 @@ fn proof(secret: &Secret, challenge: &[u8]) -> io::Result<Hmac<Sha256>> {
         .map(|mac: Hmac<Sha256>| mac.chain_update(challenge))?)
 }
 
+async fn prove(stream: &mut TcpStream, secret: &Secret, role: &[u8]) -> io::Result<()> {
+    let mut challenge = [0; 32];
+    stream.read_exact(&mut challenge).await?;
+    stream.write_all(&proof(secret, &challenge)?.chain_update(role).finalize().into_bytes()).await
+}
+
+async fn verify(stream: &mut TcpStream, secret: &Secret, role: &[u8]) -> io::Result<()> {
+    let (challenge, mut answer) = (rand::random::<[u8; 32]>(), [0; 32]);
+    stream.write_all(&challenge).await?;
+    stream.read_exact(&mut answer).await?;
+    let verified = proof(secret, &challenge)?.chain_update(role).verify_slice(&answer);
+    Ok(verified.map_err(|_| io::ErrorKind::PermissionDenied)?)
+}
+
+/// Waits, for a bounded time, until a front end that has just started knows the others'
+/// subscriptions and can tell them of its own.
+pub async fn joined(state: &State) {
+    let others = state.roster.borrow().as_ref().map_or(0, |roster| roster.others.len() as u64);
+    let linked = async {
+        while read(&state.counters.tried_links) < others || !state.broker.has_all_mirrors() {
+            sleep(POLL_TIME).await;
+        }
+    };
+    if timeout(STEP_TIME, linked).await.is_err() {
+        tracing::warn!("starting before all other front ends have linked to this one");
+    }
+}
+
+pub async fn flushed(state: &State) {
+    while !state.broker.is_flushed() {
+        sleep(POLL_TIME).await;
+    }
+}
+
+/// Completes once every linked front end knows of the changes to subscriptions so far. A link on
+/// which that takes too long is cut.
+pub async fn confirm_subscriptions(state: &State) {
+    let deadline = Instant::now() + STEP_TIME;
+    let syncs: Vec<_> =
+        state.broker.followers().into_iter().map(|outbox| (outbox.sync(), outbox)).collect();
+    for (number, outbox) in syncs {
+        if timeout_at(deadline, outbox.synced(number)).await.is_err() {
+            outbox.cut();
+        }
+    }
+}
+
 pub async fn receive(listener: TcpListener, secret: Secret, state: Arc<State>) {
     let mut peers = JoinSet::new();
     loop {
@@ -86,7 +136,7 @@ pub async fn receive(listener: TcpListener, secret: Secret, state: Arc<State>) {
             Some(ended) = peers.join_next() => tracing::debug!("a link from another front end ended: {ended:?}"),
             accepted = listener.accept(), if peers.len() < MAX_INCOMING => match accepted {
                 Ok((stream, _)) => drop(peers.spawn(receive_from(stream, secret, state.clone()))),
-                Err(_) => tokio::time::sleep(RETRY_TIME).await,
+                Err(_) => sleep(RETRY_TIME).await,
             },
         }
     }
@@ -94,46 +144,42 @@ pub async fn receive(listener: TcpListener, secret: Secret, state: Arc<State>) {
 
 async fn receive_from(mut stream: TcpStream, secret: Secret, state: Arc<State>) -> io::Result<()> {
     listener::tune(&stream)?;
-    let (challenge, mut answer) = (rand::random::<[u8; 32]>(), [0; 32]);
-    stream.write_all(&challenge).await?;
-    timeout(STEP_TIME, stream.read_exact(&mut answer)).await??;
-    proof(&secret, &challenge)?
-        .verify_slice(&answer)
-        .map_err(|_| io::ErrorKind::PermissionDenied)?;
-    let _link = Counted::new(&state.counters.incoming_links);
-    let (mut stream, mut body) = (BufReader::new(stream), Vec::new());
-    loop {
-        let (kind, len) = (stream.read_u8().await?, stream.read_u32().await? as usize);
-        if len > MAX_FRAME_BYTES {
-            return Err(io::ErrorKind::InvalidData.into());
-        }
-        body.resize(len, 0);
-        stream.read_exact(&mut body).await?;
-        match kind {
-            WAKE => {
-                let keys = body.as_chunks().0.iter().copied().map(KeyId::from_be_bytes);
-                state.waiters.wake(&keys.collect::<Vec<_>>());
-                state.counters.wake_ups.fetch_add(1, Ordering::Relaxed);
+    timeout(STEP_TIME, verify(&mut stream, &secret, b"")).await??;
+    timeout(STEP_TIME, prove(&mut stream, &secret, LISTENER)).await??;
+    let (_link, outbox) = (Counted::new(&state.counters.incoming_links), Arc::<Outbox>::default());
+    let ((reader, mut writer), mirror) = (stream.split(), state.broker.mirror(&outbox));
+    let listen = async {
+        let mut reader = BufReader::new(reader);
+        loop {
+            match Frame::read(&mut reader, SILENCE_TIME).await? {
+                Frame::Wake(keys) => {
+                    state.waiters.wake(&keys);
+                    state.counters.wake_ups.fetch_add(1, Relaxed);
+                }
+                Frame::Hello => state.roster_is_stale.notify_one(),
+                Frame::Interest { topic, count, name } => mirror.set_count(topic, name, count),
+                Frame::Sync(number) => {
+                    outbox.push(&Frame::Synced { number, has_published: mirror.complete() });
+                }
+                _ => {}
             }
-            HELLO => state.roster_is_stale.notify_one(),
-            _ => {}
         }
+    };
+    tokio::select! {
+        failure = listen => failure,
+        failure = outbox.drain(&mut writer) => failure,
     }
 }
 
 /// Keeps a connection to each other front end in the roster.
 pub async fn send(state: Arc<State>) {
-    let (mut roster, mut links) = (state.roster.subscribe(), HashMap::new());
+    let (mut roster, mut links) =
+        (state.roster.subscribe(), HashMap::<Secret, JoinHandle<()>>::new());
     loop {
-        // While the roster cannot be read, the links stay as they are.
-        if let Some(roster) = &*roster.borrow_and_update() {
-            let others = || roster.others.iter().map(|other| &other.identity);
-            links.retain(|secret, _| others().any(|peer| peer.secret == *secret));
-            for peer in others() {
-                // A set of one, since dropping a set ends its tasks.
-                let start = || JoinSet::from_iter([keep_link(peer.clone(), state.clone())]);
-                links.entry(peer.secret).or_insert_with(start);
-            }
+        links.retain(|_, link| !link.is_finished());
+        for other in roster.borrow_and_update().iter().flat_map(|roster| &roster.others) {
+            let start = || tokio::spawn(keep_link(other.identity.clone(), state.clone()));
+            links.entry(other.identity.secret).or_insert_with(start);
         }
         if roster.changed().await.is_err() {
             return;
@@ -141,45 +187,100 @@ pub async fn send(state: Arc<State>) {
     }
 }
 
+/// Ends when the link is down and the peer has left the roster. A lease that lapses only because
+/// the store is slow thus costs no messages.
 async fn keep_link(peer: Identity, state: Arc<State>) {
-    for attempt in 0u64.. {
-        match (send_to(&peer, &state).await, attempt) {
-            (Err(error), 0) => tracing::warn!(
-                "no link to the front end at {:?}, which will poll: {error}",
-                peer.address
-            ),
-            (ended, _) => tracing::debug!("the link to {:?} ended: {ended:?}", peer.address),
-        }
-        tokio::time::sleep(RETRY_TIME).await;
-    }
-}
-
-async fn send_to(peer: &Identity, state: &State) -> io::Result<()> {
-    let mut announcements = state.waiters.announcements();
-    let mut stream = timeout(STEP_TIME, TcpStream::connect(&peer.address)).await??;
-    listener::tune(&stream)?;
-    let mut challenge = [0; 32];
-    timeout(STEP_TIME, stream.read_exact(&mut challenge)).await??;
-    stream.write_all(&proof(&peer.secret, &challenge)?.finalize().into_bytes()).await?;
-    send_frame(&mut stream, HELLO, &[]).await?;
+    let (mut is_first, mut outage_ends) = (true, Some(Instant::now() + OUTAGE_TIME));
     loop {
-        let keys = tokio::select! {
-            announced = announcements.recv() => match announced {
-                Ok(keys) => keys,
-                Err(RecvError::Lagged(_)) => continue,
-                Err(RecvError::Closed) => return Ok(()),
-            },
-            // The listener sends nothing more, so this is the end of the connection.
-            end = stream.read_u8() => return end.map(drop),
-        };
-        let body: Vec<u8> = keys.iter().flat_map(|key| key.to_be_bytes()).collect();
-        for part in body.chunks(MAX_FRAME_BYTES) {
-            send_frame(&mut stream, WAKE, part).await?;
+        match timeout(STEP_TIME, dial(&peer)).await.unwrap_or_else(|late| Err(late.into())) {
+            Ok(stream) => {
+                let ended = follow(stream, &state, is_first).await;
+                tracing::debug!("the link to {:?} ended: {ended:?}", peer.address);
+                outage_ends = Some(Instant::now() + OUTAGE_TIME);
+            }
+            Err(error) if is_first => {
+                tracing::warn!("no link to the front end at {:?}: {error}", peer.address);
+                state.counters.tried_links.fetch_add(1, Relaxed);
+            }
+            Err(_) => {}
+        }
+        is_first = false;
+        sleep(RETRY_TIME).await;
+        let has_left = state
+            .roster
+            .borrow()
+            .as_ref()
+            .is_some_and(|roster| roster.others.iter().all(|other| other.identity != peer));
+        if has_left {
+            return;
+        }
+        if outage_ends.take_if(|end| *end <= Instant::now()).is_some() {
+            tracing::warn!("messages from the front end at {:?} do not arrive", peer.address);
+            drop_subscribers(&state, state.broker.subscribed_clients());
         }
     }
 }
 
-async fn send_frame(stream: &mut TcpStream, kind: u8, body: &[u8]) -> io::Result<()> {
-    let frame = [&[kind][..], &(body.len() as u32).to_be_bytes(), body].concat();
-    timeout(STEP_TIME, stream.write_all(&frame)).await?
+async fn dial(peer: &Identity) -> io::Result<TcpStream> {
+    let mut stream = TcpStream::connect(&peer.address).await?;
+    listener::tune(&stream)?;
+    prove(&mut stream, &peer.secret, b"").await?;
+    verify(&mut stream, &peer.secret, LISTENER).await?;
+    Ok(stream)
+}
+
+/// Serves a connection that this front end has dialled, until it fails.
+async fn follow(mut stream: TcpStream, state: &State, is_first: bool) -> io::Result<()> {
+    let (outbox, mut announcements) = (Arc::<Outbox>::default(), state.waiters.announcements());
+    outbox.push(&Frame::Hello);
+    let (_attachment, mut earlier_subscribers) = state.broker.follow(&outbox);
+    state.counters.tried_links.fetch_add(is_first.into(), Relaxed);
+    let (reader, mut writer) = stream.split();
+    let listen = async {
+        let mut reader = BufReader::new(reader);
+        loop {
+            match Frame::read(&mut reader, SILENCE_TIME).await? {
+                Frame::Message(message) => state.deliver(&[message]),
+                Frame::Synced { number, has_published } => {
+                    let earlier = std::mem::take(&mut earlier_subscribers);
+                    if has_published {
+                        drop_subscribers(state, earlier);
+                    }
+                    outbox.confirm(number);
+                }
+                _ => {}
+            }
+        }
+    };
+    let speak = async {
+        let mut heartbeats = interval(HEARTBEAT_INTERVAL);
+        loop {
+            tokio::select! {
+                _ = heartbeats.tick() => { outbox.sync(); }
+                // Announcements that were missed are made up for by polling.
+                keys = announcements.recv() => if let Ok(keys) = keys {
+                    outbox.push(&Frame::Wake(keys.to_vec()));
+                },
+            }
+        }
+    };
+    let failure = tokio::select! {
+        failure = listen => failure,
+        failure = speak => failure,
+        failure = outbox.drain(&mut writer) => failure,
+    };
+    outbox.cut();
+    failure
+}
+
+/// Closes subscribers that may have missed a message, so that they know to catch up.
+fn drop_subscribers(state: &State, clients: Vec<u64>) {
+    let alive = clients.into_iter().filter_map(|id| state.clients.get(id));
+    let count = alive.filter(|client| client.kill()).count();
+    if count > 0 {
+        tracing::warn!(
+            "closing {count} subscribers that may have missed another front end's messages"
+        );
+        state.counters.dropped_for_gaps.fetch_add(count as u64, Relaxed);
+    }
 }

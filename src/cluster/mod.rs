@@ -1,7 +1,9 @@
 //! What a front end does because it shares TiKV with others: it keeps a lease and a link
 //! to each of them, and when it has stood the longest it has the cluster drop old versions.
 
+pub mod frame;
 pub mod link;
+pub mod outbox;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,6 +1,7 @@
 //! Options, from the command line, a config file and CONFIG SET. All go through one table.
 
 mod options;
+mod output_limits;
 mod reference;
 mod values;
 
@@ -11,10 +12,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use rutile_store::embedded::{self, Fsync};
 use rutile_store::tikv;
+use rutile_types::Class;
 use tracing::level_filters::LevelFilter;
 
 use self::options::{OPTIONS, Setting, TIKV_TLS_OPTIONS};
+pub use self::output_limits::OutputLimit;
+use self::output_limits::OutputLimits;
 use self::values::Bind;
+use crate::descriptors::Descriptors;
 
 const DEFAULT_NAMESPACE: &str = "default";
 
@@ -28,6 +33,11 @@ pub struct Config {
     pub(crate) transaction_rollback: bool,
     pub(crate) max_clients: u64,
     pub(crate) query_buffer_limit: u64,
+    pub(crate) output_limits: OutputLimits,
+    pub(crate) idle_seconds: u64,
+    pub(crate) keyspace_events: Class,
+    /// Not an option: what the system allows.
+    pub(crate) descriptors: Descriptors,
     pub(crate) pd: Vec<String>,
     pub(crate) namespace: String,
     /// The authority's certificate, our own, and its key.
@@ -65,6 +75,10 @@ impl Default for Config {
             transaction_rollback: false,
             max_clients: 10_000,
             query_buffer_limit: 1 << 30,
+            output_limits: OutputLimits::default(),
+            idle_seconds: 0,
+            keyspace_events: Class::empty(),
+            descriptors: Descriptors::UNLIMITED,
             pd: Vec::new(),
             namespace: DEFAULT_NAMESPACE.into(),
             tikv_tls: Default::default(),
@@ -122,6 +136,22 @@ impl Config {
         self.log_level
     }
 
+    /// Lowers `maxclients` to what the limit on open files leaves for clients.
+    pub(crate) fn fit_to(&mut self, descriptors: Descriptors) {
+        let most = descriptors.for_clients();
+        if self.max_clients > most {
+            tracing::warn!("lowering maxclients to {most}: raise `ulimit -n` to allow more");
+        }
+        (self.descriptors, self.max_clients) = (descriptors, self.max_clients.min(most));
+    }
+
+    fn set_max_clients(&mut self, count: u64) -> values::Parsed<()> {
+        let most = self.descriptors.for_clients();
+        (count <= most).then(|| self.max_clients = count).ok_or_else(|| {
+            format!("The operating system is not able to handle the specified number of clients, try with {most}")
+        })
+    }
+
     pub(crate) fn embedded(&self) -> embedded::Options {
         embedded::Options {
             dir: self.dir.clone(),
@@ -129,6 +159,7 @@ impl Config {
             cache_bytes: self.cache_bytes,
             memtable_bytes: self.memtable_bytes,
             min_free_bytes: self.min_free_bytes,
+            open_tables: self.descriptors.for_tables(),
         }
     }
 

@@ -1,6 +1,7 @@
 //! The table of options.
 
 use rutile_store::embedded::Fsync;
+use rutile_types::Class;
 use tracing::level_filters::LevelFilter;
 
 use super::values::{
@@ -106,9 +107,9 @@ pub const OPTIONS: &[Setting] = &[
     .live(),
     Setting::new(
         "maxclients",
-        "The most connections at a time.",
+        "The most connections at a time. It is lowered to fit the limit on open files, of which up to 1,024 are kept for the store.",
         |config| config.max_clients.to_string(),
-        |config, text| integer(text, 1..=u32::MAX.into()).map(|n| config.max_clients = n),
+        |config, text| integer(text, 1..=u32::MAX.into()).and_then(|n| config.set_max_clients(n)),
     )
     .live(),
     Setting::new(
@@ -116,6 +117,28 @@ pub const OPTIONS: &[Setting] = &[
         "A connection is closed when its input that has yet to run exceeds this size.",
         |config| config.query_buffer_limit.to_string(),
         |config, text| size(text, 1 << 20..=MAX_SIZE).map(|n| config.query_buffer_limit = n),
+    )
+    .live(),
+    Setting::new(
+        "client-output-buffer-limit",
+        "Groups of `class hard soft seconds`, for the classes `normal` and `pubsub`. A connection is closed when its unsent output reaches the hard size, or stays at the soft size for longer than the seconds. A size of 0 is no limit.",
+        |config| config.output_limits.to_string(),
+        |config, text| config.output_limits.change(text),
+    )
+    .list()
+    .live(),
+    Setting::new(
+        "timeout",
+        "A connection that is idle for more seconds than this is closed, unless it is blocked or subscribed. With 0 none is.",
+        |config| config.idle_seconds.to_string(),
+        |config, text| integer(text, 0..=i32::MAX as u64).map(|n| config.idle_seconds = n),
+    )
+    .live(),
+    Setting::new(
+        "notify-keyspace-events",
+        "Which [keyspace events](pubsub.md#keyspace-events) are published, in Redis's letters.",
+        |config| config.keyspace_events.to_string(),
+        |config, text| Class::parse(text).map(|all| config.keyspace_events = all).ok_or("Invalid event class character. Use 'Ag$lshzxeKEtmdn'.".into()),
     )
     .live(),
     Setting::new(
@@ -188,5 +211,4 @@ pub const OPTIONS: &[Setting] = &[
     fixed!("maxmemory", "0", "Fixed: the data is on disk. See `cache-size`."),
     fixed!("maxmemory-policy", "noeviction", "Fixed: no key is ever evicted."),
     fixed!("proto-max-bulk-len", "536870912", "Fixed: the longest argument or string."),
-    fixed!("timeout", "0", "Fixed: idle connections stay open."),
 ];

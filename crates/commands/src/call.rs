@@ -42,6 +42,45 @@ impl Call<'_, '_> {
         self.txn.events.raise(class, event, self.session.db, key);
     }
 
+    /// Raises an event that took members away, and then `del` if it took the last.
+    pub(crate) fn notify_removal(
+        &mut self,
+        class: Class,
+        event: &'static str,
+        key: &Bytes,
+        is_empty: bool,
+    ) {
+        self.notify(class, event, key);
+        if is_empty {
+            self.notify(Class::GENERIC, "del", key);
+        }
+    }
+
+    /// Raises the event for a result that has replaced a key. An empty result deletes the key.
+    pub(crate) fn notify_stored(
+        &mut self,
+        class: Class,
+        event: &'static str,
+        key: &Bytes,
+        existed: bool,
+        len: u64,
+    ) {
+        if len > 0 {
+            self.notify(class, event, key);
+        } else if existed {
+            self.notify(Class::GENERIC, "del", key);
+        }
+    }
+
+    /// Says whether the lookups in `work` count as hits and misses. Otherwise those of read-only
+    /// commands do, and those of others do not.
+    pub(crate) fn reading<T>(&mut self, counts: bool, work: impl FnOnce(&mut Self) -> T) -> T {
+        let before = std::mem::replace(&mut self.txn.events.tally.is_reading, counts);
+        let result = work(self);
+        self.txn.events.tally.is_reading = before;
+        result
+    }
+
     /// The transaction's time in Unix milliseconds.
     pub(crate) fn now_ms(&self) -> i64 {
         self.txn.now_ms() as i64

@@ -2,12 +2,14 @@
 
 use bytes::Bytes;
 use rutile_resp::Reply;
+use rutile_types::Events;
 
 use crate::args::{Args, Word};
 use crate::{Call, Host, Result, Session};
 
 pub type DataFn = fn(&mut Call, &mut Args) -> Result<Reply>;
 pub type SessionFn = fn(&mut Session, &dyn Host, &mut Args) -> Result<Reply>;
+pub type PublishFn = fn(&mut Events, &dyn Host, &mut Args) -> Result<Reply>;
 
 #[derive(Clone, Copy)]
 pub enum Handler {
@@ -18,6 +20,8 @@ pub enum Handler {
     Local(SessionFn),
     /// Acts on the server, so it runs exactly once: inside MULTI, after the commit.
     Effect(SessionFn),
+    /// Needs no data, and leaves messages that are sent if its unit is not undone.
+    Publish(PublishFn),
     /// Steers how requests become units, and is never queued.
     Control(Control),
     /// Only its subcommands run.
@@ -41,6 +45,7 @@ bitflags::bitflags! {
         /// Refused while the disk is nearly full.
         const DENYOOM = 1 << 2;
         const ADMIN = 1 << 3;
+        const PUBSUB = 1 << 24;
         const NOSCRIPT = 1 << 4;
         const BLOCKING = 1 << 5;
         const LOADING = 1 << 6;
@@ -66,6 +71,7 @@ bitflags::bitflags! {
         const LIST = 1 << 5;
         const HASH = 1 << 6;
         const STRING = 1 << 7;
+        const PUBSUB = 1 << 24;
         const ADMIN = 1 << 8;
         const FAST = 1 << 9;
         const SLOW = 1 << 10;
@@ -86,6 +92,8 @@ bitflags::bitflags! {
         const UPDATE = 1 << 5;
         const INSERT = 1 << 6;
         const DELETE = 1 << 7;
+        /// A shard channel, which clients route like a key.
+        const NOT_KEY = 1 << 12;
         const VARIABLE_FLAGS = 1 << 8;
     }
 }
@@ -237,6 +245,10 @@ pub struct Command {
     pub summary: &'static str,
     /// How it differs from Redis, if it does.
     pub difference: &'static str,
+    /// Its place in [`crate::numbered_commands`].
+    pub id: u16,
+    /// It runs once all that the client sent before it is final, and what follows waits for it.
+    pub stands_alone: bool,
 }
 
 impl Command {
@@ -254,6 +266,8 @@ impl Command {
             syntax: "",
             summary: "",
             difference: "",
+            id: 0,
+            stands_alone: matches!(handler, Handler::Effect(_)),
         }
     }
 
@@ -295,12 +309,22 @@ impl Command {
         Self { difference, ..self }
     }
 
+    pub const fn alone(self) -> Self {
+        Self { stands_alone: true, ..self }
+    }
+
+    /// Whether some argument is a key. A shard channel is described like one, but is none.
+    pub fn has_keys(&self) -> bool {
+        !self.keys.is_empty() && !self.flags.contains(Flags::PUBSUB)
+    }
+
     /// The stated categories, and those that follow from the flags.
     pub fn all_categories(&self) -> Categories {
         let implied = [
             (Flags::WRITE, Categories::WRITE),
             (Flags::READONLY, Categories::READ),
             (Flags::ADMIN, Categories::ADMIN | Categories::DANGEROUS),
+            (Flags::PUBSUB, Categories::PUBSUB),
             (Flags::BLOCKING, Categories::BLOCKING),
         ];
         let implied = implied.into_iter().filter(|(flag, _)| self.flags.contains(*flag));

@@ -69,6 +69,15 @@ impl Error {
         Self::other(format_args!("wrong number of arguments for '{command}' command"))
     }
 
+    /// For a subcommand with more arguments than it takes, which its arity cannot express.
+    pub(crate) fn subcommand_arity(command: &str) -> Self {
+        let command = command.to_uppercase();
+        let (container, name) = command.split_once('|').unwrap_or_default();
+        Self::other(format_args!(
+            "unknown subcommand or wrong number of arguments for '{name}'. Try {container} HELP."
+        ))
+    }
+
     pub(crate) fn expire_time(command: &str) -> Self {
         Self::other(format_args!("invalid expire time in '{command}' command"))
     }

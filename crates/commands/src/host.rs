@@ -1,11 +1,14 @@
 //! What commands need from the server that runs them.
 
+use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use rutile_resp::Reply;
+use rutile_types::{Class, Db, Events, Message};
 
-use crate::Result;
+use crate::{Command, Labels, Result};
 
 /// The version that clients are told, and go by when they choose features.
 pub const REDIS_VERSION: &str = "7.4.0";
@@ -15,7 +18,7 @@ pub struct InfoSection {
     pub fields: Vec<(String, String)>,
 }
 
-pub trait Host: Send + Sync {
+pub trait Host: PubSub + Clients + Send + Sync {
     /// Time since the Unix epoch, by this server's clock.
     fn now(&self) -> Duration;
 
@@ -26,6 +29,19 @@ pub trait Host: Send + Sync {
 
     /// Whether commands that add data are to be refused.
     fn is_full(&self) -> bool;
+
+    /// Whether a write is on disk by the time it is acknowledged.
+    fn syncs_every_write(&self) -> bool;
+
+    fn resident_bytes(&self) -> u64;
+
+    /// The keyspace events that are to be raised.
+    fn wanted_events(&self) -> Class;
+
+    /// Sends the messages and counts the work of commands whose outcome is final.
+    fn report(&self, events: &Events);
+
+    fn reset_statistics(&self);
 
     /// INFO's sections, but for the one on the keyspace.
     fn info(&self) -> Vec<InfoSection>;
@@ -41,4 +57,82 @@ pub trait Host: Send + Sync {
 
     /// Starts a clean stop, and returns at once.
     fn shut_down(&self);
+}
+
+/// What a client can subscribe to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Topic {
+    Channel,
+    Pattern,
+    ShardChannel,
+}
+
+impl Topic {
+    pub const ALL: [Self; 3] = [Self::Channel, Self::Pattern, Self::ShardChannel];
+
+    /// The kind of channel that a message is sent to.
+    pub fn of(message: &Message) -> Self {
+        if message.is_sharded { Self::ShardChannel } else { Self::Channel }
+    }
+}
+
+/// Subscriptions. The questions are about all front ends together.
+pub trait PubSub {
+    /// Returns whether the client had not subscribed yet.
+    fn subscribe(&self, client: u64, topic: Topic, name: &[u8]) -> bool;
+
+    /// Returns whether the client had subscribed.
+    fn unsubscribe(&self, client: u64, topic: Topic, name: &[u8]) -> bool;
+
+    fn subscriptions(&self, client: u64, topic: Topic) -> Vec<Bytes>;
+
+    /// How many copies of the message would be delivered now.
+    fn audience(&self, message: &Message) -> u64;
+
+    fn subscribers(&self, topic: Topic, name: &[u8]) -> u64;
+
+    /// The names that have subscribers, each once.
+    fn names(&self, topic: Topic) -> Vec<Bytes>;
+}
+
+/// A connection as CLIENT LIST shows it.
+pub struct ClientView {
+    pub id: u64,
+    pub address: SocketAddr,
+    pub local_address: SocketAddr,
+    pub descriptor: i32,
+    pub age: Duration,
+    pub idle: Duration,
+    pub labels: Arc<Labels>,
+    pub db: Db,
+    pub is_resp3: bool,
+    pub is_blocked: bool,
+    /// By [`Topic`].
+    pub subscriptions: [u32; 3],
+    /// The commands that MULTI has queued.
+    pub queued: Option<u64>,
+    pub watches: u64,
+    pub input_bytes: u64,
+    pub output_bytes: u64,
+    pub command: Option<&'static Command>,
+}
+
+impl ClientView {
+    pub fn is_subscribed(&self) -> bool {
+        self.subscriptions != [0; 3]
+    }
+}
+
+/// The connections of this front end.
+pub trait Clients {
+    /// All of them in order of id, or just one.
+    fn clients(&self, only: Option<u64>) -> Vec<ClientView>;
+
+    /// Closes a connection, whatever it has yet to be sent.
+    fn kill(&self, client: u64);
+
+    /// Holds back commands that write, or all commands, for at least this long.
+    fn pause_clients(&self, time: Duration, all: bool);
+
+    fn unpause_clients(&self);
 }

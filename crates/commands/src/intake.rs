@@ -1,13 +1,16 @@
 //! Turns a connection's requests into units of work. This is where MULTI's queue lives.
 //!
-//! Nothing here depends on data, so requests are taken in ahead of their execution.
+//! Nothing here depends on data, so requests are taken in ahead of their execution, up to a unit
+//! that stands alone. Only such units change the part of the session that matters here.
 
 use bytes::Bytes;
 use rutile_resp::Reply;
+use rutile_types::Events;
 
 use crate::args::Word;
 use crate::command::{Control, Flags, Handler};
-use crate::{Error, Host, Invocation, Result, table};
+use crate::observe::{count_control, count_refusal};
+use crate::{Command, Error, Host, Invocation, Result, Session, table};
 
 /// The memory that MULTI may hold in queued commands.
 const MAX_QUEUED_BYTES: usize = 1 << 30;
@@ -24,6 +27,32 @@ pub enum Unit {
     Close(Option<Reply>),
 }
 
+impl Unit {
+    pub fn invocations(&self) -> &[Invocation] {
+        match self {
+            Self::Call(invocation) => std::slice::from_ref(invocation),
+            Self::Exec(invocations) => invocations,
+            Self::Reply(_) | Self::Abandon(_) | Self::Close(_) => &[],
+        }
+    }
+
+    pub fn stands_alone(&self) -> bool {
+        self.invocations().iter().any(|call| call.command.stands_alone)
+    }
+
+    /// The memory that its commands hold.
+    pub fn bytes(&self) -> usize {
+        self.invocations().iter().map(Invocation::bytes).sum()
+    }
+
+    fn error(&self) -> Option<&Bytes> {
+        match self {
+            Self::Reply(Reply::Error(text)) | Self::Abandon(Reply::Error(text)) => Some(text),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Default)]
 struct Queue {
     commands: Vec<Invocation>,
@@ -35,16 +64,44 @@ struct Queue {
 #[derive(Default)]
 pub struct Intake {
     queue: Option<Queue>,
+    /// What the latest request named.
+    pub command: Option<&'static Command>,
+    events: Events,
 }
 
 impl Intake {
-    pub fn take(&mut self, words: Vec<Bytes>, host: &dyn Host) -> Unit {
+    pub fn take(&mut self, words: Vec<Bytes>, session: &Session, host: &dyn Host) -> Unit {
+        let unit = self.make_unit(words, session, host);
+        // What is settled here runs no handler, and so is counted here.
+        match (self.command, unit.error()) {
+            (Some(command), error) if matches!(command.handler, Handler::Control(_)) => {
+                count_control(&mut self.events.tally, command, error);
+            }
+            (command, Some(text)) => count_refusal(&mut self.events.tally, command, text),
+            (_, None) => return unit,
+        }
+        host.report(&self.events);
+        self.events.clear();
+        unit
+    }
+
+    /// How many commands MULTI has queued.
+    pub fn queued(&self) -> Option<usize> {
+        self.queue.as_ref().map(|queue| queue.commands.len())
+    }
+
+    pub fn queued_bytes(&self) -> usize {
+        self.queue.as_ref().map_or(0, |queue| queue.bytes)
+    }
+
+    fn make_unit(&mut self, words: Vec<Bytes>, session: &Session, host: &dyn Host) -> Unit {
         let is_exec = words.first().is_some_and(|name| name.eq_ignore_ascii_case(b"exec"));
-        let refusal = match self.admit(words, host).and_then(|invocation| self.route(invocation)) {
-            Ok(unit) => return unit,
-            Err(Error::Reply(text)) => text,
-            Err(Error::Txn(_) | Error::Block(_) | Error::HangUp) => return Unit::Close(None),
-        };
+        let refusal =
+            match self.admit(words, session, host).and_then(|invocation| self.route(invocation)) {
+                Ok(unit) => return unit,
+                Err(Error::Reply(text)) => text,
+                Err(Error::Txn(_) | Error::Block(_) | Error::HangUp) => return Unit::Close(None),
+            };
         if is_exec {
             self.queue = None;
             let cause = refusal.strip_prefix(b"ERR ").unwrap_or(&refusal);
@@ -57,12 +114,18 @@ impl Intake {
         Unit::Reply(Reply::Error(refusal))
     }
 
-    fn admit(&self, words: Vec<Bytes>, host: &dyn Host) -> Result<Invocation> {
+    fn admit(
+        &mut self,
+        words: Vec<Bytes>,
+        session: &Session,
+        host: &dyn Host,
+    ) -> Result<Invocation> {
         // A web page can make a browser send HTTP here, with commands in its body.
         let is_http =
             || words.first().is_some_and(|name| matches!(&*Word::new(name), b"post" | b"host:"));
-        let command = table::resolve(&words)
-            .map_err(|error| if is_http() { Error::HangUp } else { error })?;
+        let found = table::resolve(&words);
+        self.command = found.as_ref().ok().copied();
+        let command = found.map_err(|error| if is_http() { Error::HangUp } else { error })?;
         if !command.accepts(words.len()) {
             return Err(Error::arity(command.name));
         }
@@ -73,6 +136,16 @@ impl Intake {
             return Err(Error::fixed(
                 "OOM command not allowed when free disk space < 'min-free-space'.",
             ));
+        }
+        if session.is_in_subscriber_mode()
+            && !command.name.ends_with("subscribe")
+            && !matches!(command.name, "ping" | "quit" | "reset")
+        {
+            return Err(Error::other(format_args!(
+                "Can't execute '{}': only (P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET \
+                 are allowed in this context",
+                command.name
+            )));
         }
         Ok(Invocation { command, words })
     }
@@ -120,8 +193,7 @@ impl Queue {
         if self.spoiled {
             return Ok(());
         }
-        let words = invocation.words.iter().map(|word| size_of::<Bytes>() + word.len());
-        self.bytes += size_of::<Invocation>() + words.sum::<usize>();
+        self.bytes += invocation.bytes();
         if self.bytes > MAX_QUEUED_BYTES {
             return Err(Error::other(format_args!(
                 "the queued commands exceed {MAX_QUEUED_BYTES} bytes"

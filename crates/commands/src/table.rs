@@ -5,11 +5,13 @@ use std::sync::LazyLock;
 use bytes::Bytes;
 use foldhash::HashMap;
 use rutile_resp::Reply;
+use rutile_types::Events;
 
 use crate::args::{Args, Word};
 use crate::command::{Command, Flags, Handler};
 use crate::error::{MAX_ECHO_BYTES, excerpt};
 use crate::families::FAMILIES;
+use crate::observe::Observation;
 use crate::{Call, Error, Host, Result, Session};
 
 /// A command, and its subcommands if it has any.
@@ -38,6 +40,7 @@ static TABLE: LazyLock<HashMap<&'static [u8], Node>> = LazyLock::new(|| {
             ..*command
         })
     });
+    let commands = commands.zip(0..).map(|(command, id)| Command { id, ..command });
     let (subcommands, commands): (Vec<_>, Vec<_>) = commands.partition(|c| c.name.contains('|'));
     let node = |command: Command| {
         let own = subcommands.iter().filter(|sub| sub.name.split('|').next() == Some(command.name));
@@ -60,6 +63,16 @@ pub fn nodes() -> Vec<&'static Node> {
 /// Every command in order of name, each followed by its subcommands.
 pub fn commands() -> impl Iterator<Item = &'static Command> {
     nodes().into_iter().flat_map(|node| std::iter::once(&node.command).chain(&node.subcommands))
+}
+
+/// Every command, at the index that is its id.
+pub fn numbered_commands() -> &'static [&'static Command] {
+    static NUMBERED: LazyLock<Vec<&Command>> = LazyLock::new(|| {
+        let mut all: Vec<_> = commands().collect();
+        all.sort_by_key(|command| command.id);
+        all
+    });
+    &NUMBERED
 }
 
 /// The command that `words` name, whatever their number.
@@ -96,7 +109,8 @@ pub struct Invocation {
 
 impl Invocation {
     pub fn keys(&self) -> impl Iterator<Item = &Bytes> {
-        self.command.keys.iter().flat_map(|keys| keys.find(&self.words))
+        let runs = if self.command.has_keys() { self.command.keys } else { &[] };
+        runs.iter().flat_map(|keys| keys.find(&self.words))
     }
 
     pub fn may_block(&self) -> bool {
@@ -104,17 +118,37 @@ impl Invocation {
     }
 
     pub fn run(&self, call: &mut Call) -> Result<Reply> {
-        match self.command.handler {
-            Handler::Read(run) | Handler::Write(run) => run(call, &mut self.args()),
-            _ => self.run_without_data(call.session, call.host),
-        }
+        let (Handler::Read(run) | Handler::Write(run)) = self.command.handler else {
+            return self.run_without_data(call.session, call.host, &mut call.txn.events);
+        };
+        let observation = Observation::start(self, &mut call.txn.events.tally);
+        let result = run(call, &mut self.args());
+        observation.end(self, &mut call.txn.events.tally, &result);
+        call.txn.events.check_size()?;
+        result
     }
 
-    pub fn run_without_data(&self, session: &mut Session, host: &dyn Host) -> Result<Reply> {
-        match self.command.handler {
+    pub fn run_without_data(
+        &self,
+        session: &mut Session,
+        host: &dyn Host,
+        events: &mut Events,
+    ) -> Result<Reply> {
+        let observation = Observation::start(self, &mut events.tally);
+        let result = match self.command.handler {
             Handler::Local(run) | Handler::Effect(run) => run(session, host, &mut self.args()),
+            Handler::Publish(run) => run(events, host, &mut self.args()),
             _ => Err(Error::other(format_args!("'{}' cannot run here", self.command.name))),
-        }
+        };
+        observation.end(self, &mut events.tally, &result);
+        events.check_size()?;
+        result
+    }
+
+    /// The memory that it holds.
+    pub fn bytes(&self) -> usize {
+        let words = self.words.iter().map(|word| size_of::<Bytes>() + word.len());
+        size_of::<Self>() + words.sum::<usize>()
     }
 
     fn args(&self) -> Args<'_> {
@@ -165,7 +199,7 @@ mod tests {
             let arguments = syntax::parse(command.syntax);
             let arguments =
                 arguments.unwrap_or_else(|| panic!("the syntax of {name} is malformed"));
-            assert_eq!(arguments.iter().any(has_key), !command.keys.is_empty(), "keys of {name}");
+            assert_eq!(arguments.iter().any(has_key), command.has_keys(), "keys of {name}");
             let least = name.split('|').count()
                 + usize::from(matches!(command.handler, Handler::Container))
                 + arguments.iter().map(least_words).sum::<usize>();

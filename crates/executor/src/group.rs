@@ -65,20 +65,35 @@ impl Attempt<'_> {
     pub fn run(&mut self, txn: &mut Txn, slices: &mut [Box<Slice>]) -> rutile_types::Result<()> {
         self.server.iter_mut().for_each(|server| server.dealings.undo(server.waiters));
         let work_limit = txn.work().saturating_add(self.budget.group);
+        let wanted = self.host.wanted_events();
         for slice in slices {
             slice.rewind();
-            if let Some(job) = &mut slice.job {
-                job.failure =
-                    isolated(txn, |txn| (job.run)(txn)).err().map(|failure| failure.to_string());
-                self.serve(txn, job.serves.clone())?;
-            }
-            while slice.can_go_on()
-                && slice.added_output() < MAX_OUTPUT_BYTES
-                && txn.work() < work_limit
-            {
-                if !self.step(txn, slice)? {
-                    break;
-                }
+            slice.events.want(wanted);
+            std::mem::swap(&mut txn.events, &mut slice.events);
+            let result = self.run_slice(txn, slice, work_limit);
+            std::mem::swap(&mut txn.events, &mut slice.events);
+            result?;
+        }
+        Ok(())
+    }
+
+    fn run_slice(
+        &mut self,
+        txn: &mut Txn,
+        slice: &mut Slice,
+        work_limit: u64,
+    ) -> rutile_types::Result<()> {
+        if let Some(job) = &mut slice.job {
+            job.failure =
+                isolated(txn, |txn| (job.run)(txn)).err().map(|failure| failure.to_string());
+            self.serve(txn, job.serves.clone())?;
+        }
+        while slice.can_go_on()
+            && slice.added_output() < MAX_OUTPUT_BYTES
+            && txn.work() < work_limit
+        {
+            if !self.step(txn, slice)? {
+                break;
             }
         }
         Ok(())
@@ -103,7 +118,7 @@ impl Attempt<'_> {
                 return Ok(false);
             }
         }
-        slice.progress.units += 1;
+        slice.progress.end_unit(&mut slice.session);
         if let (Some(server), Some(blocked)) = (&mut self.server, slice.progress.blocks.take()) {
             slice.progress.waiter = Some(server.enlist(slice, blocked));
         }
@@ -117,7 +132,10 @@ impl Attempt<'_> {
             return Ok(());
         };
         txn.mark();
-        match server.serve(txn, keys).inspect_err(|_| txn.roll_back()) {
+        txn.events.tally.is_resuming = true;
+        let served = server.serve(txn, keys);
+        txn.events.tally.is_resuming = false;
+        match served.inspect_err(|_| txn.roll_back()) {
             Err(error @ Error::Store(Unavailable(_))) => return Err(error),
             Ok(()) | Err(Error::Store(NotCached)) => {}
             // The client that pushed is not to blame, and the waiter stays in line.
@@ -146,7 +164,7 @@ fn run_unit(txn: &mut Txn, slice: &mut Slice, host: &dyn Host) -> rutile_types::
             if matches!(failure, Failure::Txn(Error::Corrupt(_))) {
                 tracing::error!("{failure}");
             }
-            runner.fail(unit, &failure.to_string());
+            runner.fail(unit, &failure.to_string(), &mut txn.events);
             Ok(())
         }
     }
@@ -175,15 +193,15 @@ fn isolated(
 /// Runs the planned units that need no data. With a `failure`, the others are answered with it.
 pub fn run_without_data(slice: &mut Slice, host: &dyn Host, failure: Option<&str>) {
     slice.rewind();
-    let Slice { session, output, progress, units, span, job, .. } = slice;
+    let Slice { session, output, progress, units, span, job, events, .. } = slice;
     job.iter_mut().for_each(|job| job.failure = failure.map(str::to_owned));
     let mut runner = Runner { session, output, progress, host, in_exec: false };
     for unit in units.range(..*span) {
         match failure.filter(|_| needs_data(unit)) {
-            Some(message) => runner.fail(unit, message),
-            None => runner.run_without_data(unit),
+            Some(message) => runner.fail(unit, message, events),
+            None => runner.run_without_data(unit, events),
         }
-        runner.progress.units += 1;
+        runner.progress.end_unit(runner.session);
         if runner.progress.closes {
             break;
         }

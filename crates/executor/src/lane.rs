@@ -4,6 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use rutile_commands::Host;
 use rutile_store::{CommitError, Key, Snapshot};
 use rutile_types::{Error, Layout, Txn};
 
@@ -34,14 +35,21 @@ impl<E: Into<Error>> From<E> for Failure {
 type Run = fn(&Engine, &mut Group) -> Result<(), Failure>;
 
 pub fn serve_reads(engine: &Engine) {
-    serve(engine, &engine.readers, read, Group::release);
+    serve(engine, &engine.readers, read, |group| release(&*engine.host, group));
 }
 
 pub fn serve_writes(engine: &Engine) {
     // Even a group that changed nothing may have read what is not durable yet.
     serve(engine, &engine.writers, write, |group| {
-        engine.store.when_durable(Box::new(|| group.release()))
+        let host = engine.host.clone();
+        engine.store.when_durable(Box::new(move || release(&*host, group)))
     });
+}
+
+/// Messages are sent from here and not by each connection, so that they follow the commits' order.
+fn release(host: &dyn Host, mut group: Group) {
+    group.slices.iter_mut().for_each(|slice| slice.report(host));
+    group.release();
 }
 
 fn serve(engine: &Engine, queue: &Queue, run: Run, release: impl Fn(Group)) {

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use rutile_commands::{Error, Handler, Host, Invocation, Session, Unit, Wait};
+use rutile_commands::{Command, Error, Handler, Host, Invocation, Session, Unit, Wait};
 use rutile_resp::Reply;
-use rutile_types::{Db, KeyId, Layout, Txn};
+use rutile_types::{Db, Events, KeyId, Layout, Txn};
 
 use crate::waiters::{Blocked, Ending, Probe, Waiter, Waiters};
 
@@ -38,10 +38,20 @@ pub struct Progress {
     /// Commands to run after the commit, and where in the output their replies go.
     pub effects: Vec<(usize, Invocation)>,
     pub closes: bool,
+    /// The last unit's reply, if it is still to come, is not to be sent.
+    is_muted: bool,
     /// The last unit found nothing to pop, and is to wait.
     pub blocks: Option<(Invocation, Wait)>,
     /// Its place in line.
     pub(crate) waiter: Option<Arc<Waiter>>,
+}
+
+impl Progress {
+    pub fn end_unit(&mut self, session: &mut Session) {
+        self.units += 1;
+        self.is_muted = session.is_muted();
+        session.end_unit();
+    }
 }
 
 pub type JobFn = Box<dyn FnMut(&mut Txn) -> rutile_types::Result<()> + Send>;
@@ -62,7 +72,9 @@ pub struct Slice {
     pub probe: Option<Probe>,
     /// While this is set the client is waiting for data, and nothing more of its may run.
     pub blocked: Option<Blocked>,
-    pub(crate) session: Session,
+    pub session: Session,
+    /// What the attempt has to report. It is lent to the transaction while the slice runs.
+    pub(crate) events: Events,
     pub(crate) units: VecDeque<Unit>,
     pub(crate) job: Option<Job>,
     /// How many units the planned route may run.
@@ -73,16 +85,9 @@ pub struct Slice {
     start: (Session, usize),
     /// When the next unit first asked for a lane.
     pub(crate) waiting_since: Option<Instant>,
+    /// The reply that ends the wait is not to be sent.
+    is_muted: bool,
     closed: bool,
-}
-
-/// The commands in a unit.
-pub fn invocations(unit: &Unit) -> &[Invocation] {
-    match unit {
-        Unit::Call(invocation) => std::slice::from_ref(invocation),
-        Unit::Exec(invocations) => invocations,
-        Unit::Reply(_) | Unit::Abandon(_) | Unit::Close(_) => &[],
-    }
 }
 
 pub fn needs_data(unit: &Unit) -> bool {
@@ -110,6 +115,21 @@ impl Slice {
         self.units.is_empty()
     }
 
+    /// The memory that the units hold.
+    pub fn bytes(&self) -> usize {
+        self.units.iter().map(Unit::bytes).sum()
+    }
+
+    /// Whether any of the units writes or publishes.
+    pub fn has_writes(&self) -> bool {
+        let mut calls = self.units.iter().flat_map(Unit::invocations);
+        calls.any(|call| matches!(call.command.handler, Handler::Write(_) | Handler::Publish(_)))
+    }
+
+    pub fn blocked_command(&self) -> Option<&'static Command> {
+        self.blocked.as_ref().map(|blocked| blocked.waiter.invocation.command)
+    }
+
     /// Whether the connection is to send the output and close.
     pub fn is_closed(&self) -> bool {
         self.closed
@@ -119,6 +139,7 @@ impl Slice {
     pub fn unblock(&mut self, ending: Ending) {
         self.blocked = None;
         match ending {
+            Some(_) if self.is_muted => {}
             Some(reply) => self.output.extend(reply),
             None => self.close(),
         }
@@ -143,21 +164,19 @@ impl Slice {
         let (mut reads, mut writes, mut walks) = (false, self.escalation.write, false);
         self.span = 0;
         for unit in &self.units {
-            let has = |test: fn(&Handler) -> bool| {
-                invocations(unit).iter().any(|call| test(&call.command.handler))
-            };
-            let unit_writes = has(|handler| matches!(handler, Handler::Write(_)));
+            let is_write = |call: &Invocation| matches!(call.command.handler, Handler::Write(_));
+            let (unit_writes, alone) =
+                (unit.invocations().iter().any(is_write), unit.stands_alone());
             // A read of a whole keyspace would make a writing group conflict with every other.
             let unit_walks = matches!(unit, Unit::Call(call)
                 if matches!(call.command.handler, Handler::Read(_)) && call.command.keys.is_empty());
-            if self.span > 0 && (walks || unit_walks) && (writes || unit_writes) {
+            if self.span > 0 && (alone || ((walks || unit_walks) && (writes || unit_writes))) {
                 break;
             }
             (reads, writes, walks) =
                 (reads || needs_data(unit), writes || unit_writes, walks || unit_walks);
             self.span += 1;
-            // What follows an effect must see it.
-            if self.escalation.alone || has(|handler| matches!(handler, Handler::Effect(_))) {
+            if self.escalation.alone || alone {
                 break;
             }
         }
@@ -179,7 +198,7 @@ impl Slice {
             .watches()
             .take_while(move |_| has_exec)
             .map(|watch| (watch.db, &watch.name));
-        let named = units.flat_map(invocations).flat_map(Invocation::keys);
+        let named = units.flat_map(Unit::invocations).flat_map(Invocation::keys);
         named.map(|key| (self.session.db, key)).chain(watched)
     }
 
@@ -201,6 +220,13 @@ impl Slice {
             self.session.clone_from(&self.start.0);
         }
         self.output.truncate(self.start.1);
+        self.events.clear();
+    }
+
+    /// Sends the attempt's messages and counts its work, once it is durable.
+    pub(crate) fn report(&mut self, host: &dyn Host) {
+        host.report(&self.events);
+        self.events.clear();
     }
 
     /// The attempt may or may not have been committed, so nothing true can be said of it.
@@ -211,9 +237,11 @@ impl Slice {
 
     /// Makes the attempt final, and runs its effects.
     pub(crate) fn settle(&mut self, host: &dyn Host, waiters: &Arc<Waiters>) {
-        let Progress { units, escalation, effects, mut closes, waiter, .. } =
+        let Progress { units, escalation, effects, mut closes, waiter, is_muted, .. } =
             std::mem::take(&mut self.progress);
+        self.report(host);
         self.units.drain(..units);
+        self.is_muted = is_muted;
         self.blocked = waiter.map(|waiter| Blocked { waiters: Arc::clone(waiters), waiter });
         if units > 0 {
             self.escalation = Escalation::default();
@@ -227,13 +255,20 @@ impl Slice {
         for (offset, invocation) in effects {
             self.output
                 .extend_from_slice(&tail[std::mem::replace(&mut copied, offset - first)..copied]);
-            match invocation.run_without_data(&mut self.session, host) {
-                Ok(reply) => reply.encode(self.session.protocol, &mut self.output),
-                Err(Error::Reply(text)) => {
-                    Reply::Error(text).encode(self.session.protocol, &mut self.output)
-                }
-                Err(Error::HangUp | Error::Block(_) | Error::Txn(_)) => closes = true,
+            let reply = match invocation.run_without_data(&mut self.session, host, &mut self.events)
+            {
+                Ok(reply) => Some(reply),
+                Err(Error::Reply(text)) => Some(Reply::Error(text)),
+                Err(Error::HangUp | Error::Block(_) | Error::Txn(_)) => None,
+            };
+            closes |= reply.is_none() || self.session.is_leaving;
+            // A subscriber is told of its subscriptions even while replies are off.
+            if let Some(reply) =
+                reply.filter(|reply| !is_muted || matches!(reply, Reply::Pushes(_)))
+            {
+                reply.encode(self.session.protocol, &mut self.output);
             }
+            self.report(host);
         }
         self.output.extend_from_slice(&tail[copied..]);
         if closes {

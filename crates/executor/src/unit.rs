@@ -1,10 +1,10 @@
 //! Runs one unit and encodes its reply.
 
 use bytes::Bytes;
-use rutile_commands::{Call, Error, Handler, Host, Invocation, Session, Unit};
+use rutile_commands::{Call, Error, Handler, Host, Invocation, Session, Unit, count_refusal};
 use rutile_resp::Reply;
 use rutile_store::Error::NotCached;
-use rutile_types::Txn;
+use rutile_types::{Events, Txn};
 
 use crate::slice::Progress;
 
@@ -21,27 +21,32 @@ pub struct Runner<'a> {
 impl Runner<'_> {
     /// After an error the session is as it was, and the caller undoes the rest.
     pub fn run(&mut self, txn: &mut Txn, unit: &Unit) -> rutile_types::Result<()> {
-        match unit {
-            Unit::Call(invocation) => self.call(Some(txn), invocation).map(drop),
+        let result = match unit {
+            Unit::Call(invocation) => self.call(txn, invocation).map(drop),
             Unit::Exec(invocations) => {
                 let before = self.session.clone();
                 self.exec(txn, invocations).inspect_err(|_| *self.session = before)
             }
             _ => {
-                self.run_without_data(unit);
+                self.run_without_data(unit, &mut txn.events);
                 Ok(())
             }
-        }
+        };
+        // WAIT does not wait inside a transaction or a script.
+        self.session.delay = None;
+        result
     }
 
-    pub fn run_without_data(&mut self, unit: &Unit) {
+    pub fn run_without_data(&mut self, unit: &Unit, events: &mut Events) {
         match unit {
+            Unit::Call(invocation) if self.put_off(invocation) => {}
             Unit::Call(invocation) => {
-                if let Err(error) = self.call(None, invocation) {
-                    self.fail(unit, &error.to_string());
+                let result = invocation.run_without_data(self.session, self.host, events);
+                if let Err(error) = self.answer(invocation, result) {
+                    self.fail(unit, &error.to_string(), events);
                 }
             }
-            Unit::Exec(_) => self.fail(unit, "EXEC needs a transaction"),
+            Unit::Exec(_) => self.fail(unit, "EXEC needs a transaction", events),
             Unit::Reply(reply) => self.send(reply),
             Unit::Abandon(reply) => {
                 self.session.unwatch();
@@ -55,33 +60,49 @@ impl Runner<'_> {
     }
 
     /// Answers a unit that has changed nothing with an error.
-    pub fn fail(&mut self, unit: &Unit, message: &str) {
+    pub fn fail(&mut self, unit: &Unit, message: &str, events: &mut Events) {
         if matches!(unit, Unit::Exec(_)) {
             self.session.unwatch();
         }
-        self.send(&Reply::Error(format!("ERR {message}").into()));
+        let text = Bytes::from(format!("ERR {message}"));
+        let command = if let Unit::Call(call) = unit { Some(call.command) } else { None };
+        count_refusal(&mut events.tally, command, &text);
+        self.send(&Reply::Error(text));
     }
 
     fn send(&mut self, reply: &Reply) {
-        reply.encode(self.session.protocol, self.output);
+        if !self.session.is_muted() {
+            reply.encode(self.session.protocol, self.output);
+        }
+    }
+
+    /// Returns whether the command is one that runs after the commit.
+    fn put_off(&mut self, invocation: &Invocation) -> bool {
+        let is_effect = matches!(invocation.command.handler, Handler::Effect(_));
+        if is_effect {
+            self.progress.effects.push((self.output.len(), invocation.clone()));
+        }
+        is_effect
     }
 
     /// Returns the error that the command answered with, if it did.
     fn call(
         &mut self,
-        txn: Option<&mut Txn>,
+        txn: &mut Txn,
         invocation: &Invocation,
     ) -> rutile_types::Result<Option<Bytes>> {
-        let result = match (invocation.command.handler, txn) {
-            (Handler::Effect(_), _) => {
-                self.progress.effects.push((self.output.len(), invocation.clone()));
-                return Ok(None);
-            }
-            (_, Some(txn)) => {
-                invocation.run(&mut Call { txn, session: self.session, host: self.host })
-            }
-            (_, None) => invocation.run_without_data(self.session, self.host),
-        };
+        if self.put_off(invocation) {
+            return Ok(None);
+        }
+        let result = invocation.run(&mut Call { txn, session: self.session, host: self.host });
+        self.answer(invocation, result)
+    }
+
+    fn answer(
+        &mut self,
+        invocation: &Invocation,
+        result: rutile_commands::Result<Reply>,
+    ) -> rutile_types::Result<Option<Bytes>> {
         match result {
             Ok(reply) => self.send(&reply),
             Err(Error::Reply(text)) => {
@@ -105,10 +126,12 @@ impl Runner<'_> {
         }
         let start = (self.session.clone(), self.output.len(), self.progress.effects.len());
         let rolls_back = self.host.rolls_back();
-        Reply::encode_array_header(invocations.len(), self.output);
+        if !self.session.is_muted() {
+            Reply::encode_array_header(invocations.len(), self.output);
+        }
         for (index, invocation) in invocations.iter().enumerate() {
             txn.charge(1)?;
-            match self.call(Some(txn), invocation) {
+            match self.call(txn, invocation) {
                 Ok(Some(cause)) if rolls_back => {
                     txn.roll_back();
                     txn.keep_expiries()?;
@@ -119,7 +142,9 @@ impl Runner<'_> {
                         b"EXECABORT Transaction rolled back because a command failed: ",
                         &cause[..],
                     ];
-                    self.send(&Reply::Error(text.concat().into()));
+                    let text = text.concat();
+                    count_refusal(&mut txn.events.tally, None, &text);
+                    self.send(&Reply::Error(text.into()));
                     return Ok(());
                 }
                 Ok(_) => {}
@@ -137,7 +162,7 @@ impl Runner<'_> {
     fn probe(&mut self, txn: &mut Txn, invocations: &[Invocation]) {
         txn.roll_back();
         for invocation in invocations {
-            match self.call(Some(txn), invocation) {
+            match self.call(txn, invocation) {
                 Ok(_) => txn.mark(),
                 Err(rutile_types::Error::Store(NotCached)) => txn.roll_back(),
                 Err(_) => return,

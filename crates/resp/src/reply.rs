@@ -28,6 +28,8 @@ pub enum Reply {
     Map(Vec<(Reply, Reply)>),
     /// An array of two-element arrays in RESP3, and one flat array in RESP2.
     Pairs(Vec<(Reply, Reply)>),
+    /// Any number of frames that a subscriber gets: pushes in RESP3, and arrays in RESP2.
+    Pushes(Vec<Vec<Reply>>),
 }
 
 impl Reply {
@@ -61,6 +63,12 @@ impl Reply {
                 let tag = if resp3 && matches!(self, Self::Set(_)) { b'~' } else { b'*' };
                 number(tag, items.len(), out);
                 items.iter().for_each(|item| item.encode(protocol, out));
+            }
+            Self::Pushes(pushes) => {
+                for items in pushes {
+                    number(if resp3 { b'>' } else { b'*' }, items.len(), out);
+                    items.iter().for_each(|item| item.encode(protocol, out));
+                }
             }
             Self::Map(pairs) | Self::Pairs(pairs) => {
                 let nested = resp3 && matches!(self, Self::Pairs(_));

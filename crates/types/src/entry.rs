@@ -8,7 +8,8 @@ use crate::blob::Blob;
 use crate::catalog::{Counts, Db};
 use crate::layout::{self, Id, Keyspace, Layout};
 use crate::meta::{Encoding, Kind, Meta, Object, Value};
-use crate::{Error, Result, Txn, hash};
+use crate::shelf::SHELVES;
+use crate::{Class, Error, Result, Txn, hash};
 
 /// Hints need no value, but a record must have one.
 pub const MARKER: Bytes = Bytes::from_static(&[0]);
@@ -28,6 +29,14 @@ impl Entry {
         let keyspace = txn.catalog().binding(db).keyspace;
         let record = txn.layout.named(layout::metas(keyspace), name);
         let entry = Self::at(txn, record)?;
+        if txn.events.tally.is_reading && db != SHELVES {
+            if entry.exists() {
+                txn.events.tally.keys.hits += 1;
+            } else {
+                txn.events.tally.keys.misses += 1;
+                txn.events.raise(Class::MISS, "keymiss", db, name);
+            }
+        }
         Ok(Self { long_name: layout::is_long(name).then(|| name.clone()), ..entry })
     }
 
@@ -48,6 +57,8 @@ impl Entry {
         txn.records.require_writable()?;
         txn.expired.push(entry.record.clone());
         if key_expired {
+            txn.events.tally.keys.expired_keys += 1;
+            entry.raise(txn, Class::EXPIRED, "expired")?;
             entry.delete(txn)?;
             return Ok(entry);
         }
@@ -69,6 +80,30 @@ impl Entry {
     /// The last millisecond of the key's life.
     pub fn expires_at(&self) -> Option<u64> {
         self.value()?.expires_at
+    }
+
+    /// About the bytes of the key's own record, and the length of what it keeps in other records.
+    pub fn footprint(&self) -> Option<(u64, u64)> {
+        let (meta, value) = (self.meta.as_ref()?, self.value()?);
+        let name = meta.long_name.map_or(0, |name| name.len);
+        let bytes = (self.record.len() + meta.encode().len()) as u64 + name;
+        Some((bytes, value.object.map_or(0, |object| object.len)))
+    }
+
+    /// Raises a keyspace event. The key's name is worked out only if the event is wanted.
+    pub(crate) fn raise(&self, txn: &mut Txn, class: Class, event: &'static str) -> Result<()> {
+        let db = txn.events.wants(class).then(|| txn.catalog().db_of(self.keyspace));
+        let Some(db) = db.flatten() else { return Ok(()) };
+        let plain = layout::plain_name(layout::split_meta(&self.record)?.1)?;
+        let stored = self.meta.as_ref().and_then(|meta| meta.long_name);
+        let name = match (plain, &self.long_name, stored) {
+            (Some(name), ..) => Bytes::copy_from_slice(name),
+            (_, Some(name), _) => name.clone(),
+            (.., Some(name)) => Blob::of_object(name).read_all(txn)?,
+            _ => return Err(Error::Corrupt("a key's long name is missing")),
+        };
+        txn.events.raise(class, event, db, &name);
+        Ok(())
     }
 
     /// Does nothing to a missing key.
@@ -132,6 +167,9 @@ impl Entry {
         }
         if matches!(value.kind, Kind::List | Kind::SortedSet) && self.kind() != Some(value.kind) {
             txn.arrivals.keys.extend(Layout::key_id_of_record(&self.record));
+        }
+        if !self.exists() {
+            self.raise(txn, Class::NEW, "new")?;
         }
         // An early hint is left in place, so that prolonging a key writes one record, not three.
         let old_hint = self.value().and(self.meta.as_ref()).and_then(|meta| meta.hint_at);
@@ -216,6 +254,7 @@ impl Entry {
         }
         let counts = |meta: &Option<Meta>| meta.as_ref().map_or_else(Counts::default, Meta::counts);
         txn.count(self.keyspace, counts(&new).plus(counts(&self.meta), -1));
+        txn.events.tally.has_changed = true;
         self.meta = new;
         Ok(())
     }

@@ -23,7 +23,8 @@ pub fn counts(txn: &mut Txn) -> Result<Vec<(Db, Counts)>> {
 
 /// Empties one database, or all of them, by pointing it at a new keyspace.
 pub fn flush(txn: &mut Txn, only: Option<Db>) -> Result<()> {
-    for (db, _) in counts(txn)?.into_iter().filter(|(db, _)| only.is_none_or(|only| only == *db)) {
+    for (db, n) in counts(txn)?.into_iter().filter(|(db, _)| only.is_none_or(|only| only == *db)) {
+        txn.events.tally.keys.changes += n.keys.unsigned_abs();
         let catalog = txn.edit_catalog()?;
         let (old, new) = (catalog.binding(db).keyspace, catalog.new_keyspace());
         catalog.bind(db, new);

@@ -138,7 +138,7 @@ impl<'a> Txn<'a> {
         let deferred = self.records.set_deferring(false);
         self.records.restart();
         self.changes = Changes::default();
-        self.events.take();
+        self.events.clear();
         self.mark();
         self.records.prefetch(deferred)
     }

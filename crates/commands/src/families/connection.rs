@@ -40,7 +40,7 @@ const COMMANDS: &[Command] = &[
     Command::local("echo", 2, |_, _, args| Ok(args.bytes()?.clone().into()))
         .flags(ANYTIME.union(FAST))
         .about("message", "Answers with the message."),
-    Command::local("hello", -1, hello).flags(HANDSHAKE).about(
+    Command::local("hello", -1, hello).flags(HANDSHAKE).alone().about(
         "[protover [AUTH username password] [SETNAME clientname]]",
         "Chooses the protocol, and describes the server.",
     ),
@@ -52,6 +52,7 @@ const COMMANDS: &[Command] = &[
         .flags(HANDSHAKE)
         .about("", "Closes the connection."),
     Command::local("reset", 1, reset)
+        .alone()
         .flags(HANDSHAKE)
         .about("", "Puts the connection back as it was when it opened."),
     Command::local("select", 2, select)
@@ -59,8 +60,11 @@ const COMMANDS: &[Command] = &[
         .about("index", "Switches the connection to another database."),
 ];
 
-fn ping(_: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> {
+fn ping(session: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> {
     match args.rest() {
+        message @ ([] | [_]) if session.is_in_subscriber_mode() => {
+            Ok(Reply::array(["pong".into(), message.first().cloned().unwrap_or_default()]))
+        }
         [] => Ok(Reply::status("PONG")),
         [message] => Ok(message.clone().into()),
         _ => Err(Error::arity(args.command)),
@@ -73,9 +77,10 @@ fn select(session: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Rep
 }
 
 fn reset(session: &mut Session, _: &dyn Host, _: &mut Args) -> Result<Reply> {
-    // The library's name and version outlast a reset.
+    // The library's name and version outlast a reset. The connection ends the subscriptions.
     *session = Session { labels: Arc::clone(&session.labels), ..Session::new(session.id) };
-    Arc::make_mut(&mut session.labels).name.clear();
+    let labels = Arc::make_mut(&mut session.labels);
+    (labels.name, labels.no_evict, labels.no_touch) = (Bytes::new(), false, false);
     Ok(Reply::status("RESET"))
 }
 
@@ -130,9 +135,7 @@ fn set_name(session: &mut Session, name: &[u8]) -> Result<Reply> {
 fn unblock(_: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply> {
     let client = args.bytes()?;
     if args.len() > 1 {
-        return Err(Error::other(
-            "unknown subcommand or wrong number of arguments for 'UNBLOCK'. Try CLIENT HELP.",
-        ));
+        return Err(Error::subcommand_arity(args.command));
     }
     let reply = match args.word().as_deref() {
         None | Some(b"timeout") => Reply::NullArray,

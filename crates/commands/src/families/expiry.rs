@@ -86,8 +86,10 @@ fn expire(call: &mut Call, args: &mut Args, timing: Timing) -> Result<Reply> {
     }
     if deadline <= call.now_ms() {
         entry.delete(call.txn)?;
+        call.notify(Class::GENERIC, "del", key);
     } else {
         entry.set_expiry(call.txn, Some(deadline as u64))?;
+        call.notify(Class::GENERIC, "expire", key);
     }
     Ok(true.into())
 }
@@ -102,10 +104,12 @@ fn ttl(call: &mut Call, args: &mut Args, timing: Timing) -> Result<Reply> {
 }
 
 fn persist(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    let mut entry = call.entry(args.bytes()?)?;
+    let key = args.bytes()?;
+    let mut entry = call.entry(key)?;
     let expires = entry.expires_at().is_some();
     if expires {
         entry.set_expiry(call.txn, None)?;
+        call.notify(Class::GENERIC, "persist", key);
     }
     Ok(expires.into())
 }

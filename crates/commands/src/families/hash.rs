@@ -124,6 +124,7 @@ fn hset(call: &mut Call, args: &mut Args) -> Result<Reply> {
         added += i64::from(hash.set(call.txn, field.clone(), value.clone(), None)?);
     }
     hash.save(call.txn)?;
+    call.notify(Class::HASH, "hset", key);
     Ok(added.into())
 }
 
@@ -133,13 +134,17 @@ fn hsetnx(call: &mut Call, args: &mut Args) -> Result<Reply> {
 }
 
 fn hdel(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    let (mut hash, fields) = (call.hash(args.bytes()?)?, args.rest());
+    let (key, fields) = (args.bytes()?, args.rest());
+    let mut hash = call.hash(key)?;
     hash.prefetch(call.txn, fields)?;
     let mut removed = 0;
     for field in fields {
         removed += i64::from(hash.remove(call.txn, field)?);
     }
     hash.save(call.txn)?;
+    if removed > 0 {
+        call.notify_removal(Class::HASH, "hdel", key, hash.is_empty());
+    }
     Ok(removed.into())
 }
 
@@ -157,6 +162,7 @@ fn hincrby(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let old = old.ok_or(Error::fixed("ERR hash value is not an integer"))?;
     let new = old.checked_add(increment).ok_or(Error::OVERFLOW)?;
     update(call, hash, field, int_bytes(new))?;
+    call.notify(Class::HASH, "hincrby", key);
     Ok(new.into())
 }
 
@@ -173,6 +179,7 @@ fn hincrbyfloat(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let old = old.ok_or(Error::fixed("ERR hash value is not a float"))?;
     let new = old.sum_text(increment).ok_or(Error::NOT_FINITE)?;
     update(call, hash, field, new.clone())?;
+    call.notify(Class::HASH, "hincrbyfloat", key);
     Ok(new.into())
 }
 

@@ -98,24 +98,25 @@ fn fields<'a>(args: &mut Args<'a>, bad_count: &str) -> Result<&'a [Bytes]> {
 /// Answers for each field that exists with `visit`.
 fn for_fields(
     call: &mut Call,
-    mut hash: Hash,
+    hash: &mut Hash,
     fields: &[Bytes],
     mut visit: impl FnMut(&mut Call, &mut Hash, &Bytes, FieldExpiry) -> Result<i64>,
-) -> Result<Reply> {
+) -> Result<Vec<i64>> {
     hash.prefetch(call.txn, fields)?;
     let mut answers = Vec::with_capacity(fields.len());
     for field in fields {
         answers.push(match hash.describe(call.txn, field)? {
-            Some((_, expiry)) => visit(call, &mut hash, field, expiry)?,
+            Some((_, expiry)) => visit(call, hash, field, expiry)?,
             None => NO_FIELD,
         });
     }
     hash.save(call.txn)?;
-    Ok(Reply::array(answers))
+    Ok(answers)
 }
 
 fn hexpire(call: &mut Call, args: &mut Args, timing: Timing) -> Result<Reply> {
-    let (mut hash, amount) = (call.hash(args.bytes()?)?, args.int()?);
+    let key = args.bytes()?;
+    let (mut hash, amount) = (call.hash(key)?, args.int()?);
     if amount < 0 {
         return Err(Error::other("invalid expire time, must be >= 0"));
     }
@@ -127,7 +128,7 @@ fn hexpire(call: &mut Call, args: &mut Args, timing: Timing) -> Result<Reply> {
     }
     let fields = fields(args, "Parameter `numFields` should be greater than 0")?;
     hash.expect_expiries(call.txn)?;
-    for_fields(call, hash, fields, |call, hash, field, expiry| {
+    let answers = for_fields(call, &mut hash, fields, |call, hash, field, expiry| {
         if condition.is_some_and(|condition| !condition.allows(expiry, deadline)) {
             return Ok(UNCHANGED);
         }
@@ -137,23 +138,36 @@ fn hexpire(call: &mut Call, args: &mut Args, timing: Timing) -> Result<Reply> {
         }
         hash.set_expiry(call.txn, field, Some(deadline as u64))?;
         Ok(CHANGED)
-    })
+    })?;
+    if answers.contains(&DELETED) {
+        call.notify_removal(Class::HASH, "hdel", key, hash.is_empty());
+    } else if answers.contains(&CHANGED) {
+        call.notify(Class::HASH, "hexpire", key);
+    }
+    Ok(Reply::array(answers))
 }
 
 fn httl(call: &mut Call, args: &mut Args, timing: Timing) -> Result<Reply> {
-    let hash = call.hash(args.bytes()?)?;
-    for_fields(call, hash, fields(args, BAD_COUNT)?, |call, _, _, expiry| {
+    let mut hash = call.hash(args.bytes()?)?;
+    for_fields(call, &mut hash, fields(args, BAD_COUNT)?, |call, _, _, expiry| {
         Ok(expiry.map_or(NO_EXPIRY, |deadline| timing.amount(deadline, 999, call)))
     })
+    .map(Reply::array)
 }
 
 fn hpersist(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    let hash = call.hash(args.bytes()?)?;
-    for_fields(call, hash, fields(args, BAD_COUNT)?, |call, hash, field, expiry| {
-        if expiry.is_none() {
-            return Ok(NO_EXPIRY);
-        }
-        hash.set_expiry(call.txn, field, None)?;
-        Ok(CHANGED)
-    })
+    let key = args.bytes()?;
+    let mut hash = call.hash(key)?;
+    let answers =
+        for_fields(call, &mut hash, fields(args, BAD_COUNT)?, |call, hash, field, expiry| {
+            if expiry.is_none() {
+                return Ok(NO_EXPIRY);
+            }
+            hash.set_expiry(call.txn, field, None)?;
+            Ok(CHANGED)
+        })?;
+    if answers.contains(&CHANGED) {
+        call.notify(Class::HASH, "hpersist", key);
+    }
+    Ok(Reply::array(answers))
 }

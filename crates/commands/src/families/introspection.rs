@@ -77,7 +77,7 @@ fn list(_: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> {
 /// The keys of the request that `words` make up.
 fn keys_of(words: &[Bytes]) -> Result<impl Iterator<Item = (Bytes, KeyUse)>> {
     let command = table::resolve(words).map_err(|_| Error::other("Invalid command specified"))?;
-    if command.keys.is_empty() {
+    if !command.has_keys() {
         return Err(Error::other("The command has no key arguments"));
     }
     if !command.accepts(words.len()) {

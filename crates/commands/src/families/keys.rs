@@ -57,8 +57,14 @@ const KEYS_PAGE_LEN: usize = 1000;
 const SAME_OBJECT: Error = Error::fixed("ERR source and destination objects are the same");
 
 fn del(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    let deleted = args.rest().iter().map(|key| Ok(i64::from(call.entry(key)?.delete(call.txn)?)));
-    deleted.sum::<Result<i64>>().map(Reply::from)
+    let mut deleted = 0u64;
+    for key in args.rest() {
+        if call.entry(key)?.delete(call.txn)? {
+            call.notify(Class::GENERIC, "del", key);
+            deleted += 1;
+        }
+    }
+    Ok(deleted.into())
 }
 
 fn exists(call: &mut Call, args: &mut Args) -> Result<Reply> {
@@ -80,13 +86,27 @@ fn ends(
     if (call.session.db, key) == to {
         return Err(SAME_OBJECT);
     }
-    let (source, target) = (call.entry(key)?, Entry::open(call.txn, to.0, to.1)?);
-    Ok((source.exists() && (replace || !target.exists())).then_some((source, target)))
+    let source = call.entry(key)?;
+    let mut target = call.reading(false, |call| Entry::open(call.txn, to.0, to.1))?;
+    if !source.exists() || (target.exists() && !replace) {
+        return Ok(None);
+    }
+    // The target is a new key, even where it takes the place of another.
+    target.delete(call.txn)?;
+    Ok(Some((source, target)))
 }
 
-fn relocate(call: &mut Call, key: &Bytes, to: (Db, &Bytes), replace: bool) -> Result<bool> {
+fn relocate(
+    call: &mut Call,
+    key: &Bytes,
+    to: (Db, &Bytes),
+    replace: bool,
+    [left, arrived]: [&'static str; 2],
+) -> Result<bool> {
     let Some((mut source, mut target)) = ends(call, key, to, replace)? else { return Ok(false) };
     source.move_to(call.txn, &mut target)?;
+    call.notify(Class::GENERIC, left, key);
+    call.txn.events.raise(Class::GENERIC, arrived, to.0, to.1);
     Ok(true)
 }
 
@@ -95,12 +115,13 @@ fn rename(call: &mut Call, args: &mut Args, replace: bool) -> Result<bool> {
     if !call.entry(key)?.exists() {
         return Err(Error::NO_SUCH_KEY);
     }
-    Ok(key != new_key && relocate(call, key, (call.session.db, new_key), replace)?)
+    let events = ["rename_from", "rename_to"];
+    Ok(key != new_key && relocate(call, key, (call.session.db, new_key), replace, events)?)
 }
 
 fn move_key(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let (key, db) = (args.bytes()?, checked_db(args.int32()?, call.host)?);
-    relocate(call, key, (db, key), false).map(Reply::from)
+    relocate(call, key, (db, key), false, ["move_from", "move_to"]).map(Reply::from)
 }
 
 fn copy(call: &mut Call, args: &mut Args) -> Result<Reply> {
@@ -113,10 +134,12 @@ fn copy(call: &mut Call, args: &mut Args) -> Result<Reply> {
             _ => return Err(Error::SYNTAX),
         }
     }
-    let Some((source, mut target)) = ends(call, key, (db, new_key), replace)? else {
+    let found = call.reading(true, |call| ends(call, key, (db, new_key), replace))?;
+    let Some((source, mut target)) = found else {
         return Ok(false.into());
     };
     source.copy_to(call.txn, &mut target)?;
+    call.txn.events.raise(Class::GENERIC, "copy_to", db, new_key);
     Ok(true.into())
 }
 
@@ -151,12 +174,17 @@ fn scan(call: &mut Call, args: &mut Args) -> Result<Reply> {
     Ok(scanning::reply(next, found))
 }
 
+/// Looks up the key of an OBJECT subcommand, which raises no event for a miss.
+fn object(call: &mut Call, args: &mut Args) -> Result<Entry> {
+    call.reading(false, |call| call.entry(args.bytes()?))
+}
+
 fn object_encoding(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    Ok(call.entry(args.bytes()?)?.encoding().map(|encoding| encoding.name()).into())
+    Ok(object(call, args)?.encoding().map(|encoding| encoding.name()).into())
 }
 
 fn object_freq(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    if !call.entry(args.bytes()?)?.exists() {
+    if !object(call, args)?.exists() {
         return Ok(Reply::Null);
     }
     Err(Error::other(
@@ -166,5 +194,5 @@ fn object_freq(call: &mut Call, args: &mut Args) -> Result<Reply> {
 }
 
 fn if_exists(call: &mut Call, args: &mut Args, answer: i64) -> Result<Reply> {
-    Ok(call.entry(args.bytes()?)?.exists().then_some(answer).into())
+    Ok(object(call, args)?.exists().then_some(answer).into())
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use rutile_types::End::{self, Left, Right};
 
+use super::list_pop::push_event;
 use super::prelude::*;
 
 pub const FAMILY: Family =
@@ -79,12 +80,15 @@ fn zero_for_all(count: u64) -> u64 {
 }
 
 fn push(call: &mut Call, args: &mut Args, end: End, may_create: bool) -> Result<Reply> {
-    let mut list = call.list(args.bytes()?)?;
-    if may_create || !list.is_empty() {
-        list.push(call.txn, end, args.rest())?;
+    let key = args.bytes()?;
+    let mut list = call.list(key)?;
+    if !may_create && list.is_empty() {
+        return Ok(Reply::Integer(0));
     }
+    list.push(call.txn, end, args.rest())?;
     let len = list.len();
     list.save(call.txn)?;
+    call.notify(Class::LIST, push_event(end), key);
     Ok(len.into())
 }
 
@@ -100,7 +104,8 @@ fn lindex(call: &mut Call, args: &mut Args) -> Result<Reply> {
 
 fn lset(call: &mut Call, args: &mut Args) -> Result<Reply> {
     const NO_SUCH_INDEX: Error = Error::fixed("ERR index out of range");
-    let mut list = call.list(args.bytes()?)?;
+    let key = args.bytes()?;
+    let mut list = call.list(key)?;
     if list.is_empty() {
         return Err(Error::NO_SUCH_KEY);
     }
@@ -109,6 +114,7 @@ fn lset(call: &mut Call, args: &mut Args) -> Result<Reply> {
         return Err(NO_SUCH_INDEX);
     }
     list.save(call.txn)?;
+    call.notify(Class::LIST, "lset", key);
     Ok(Reply::OK)
 }
 
@@ -121,8 +127,12 @@ fn lrange(call: &mut Call, args: &mut Args) -> Result<Reply> {
 fn ltrim(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let (key, start, stop) = (args.bytes()?, args.int()?, args.int()?);
     let mut list = call.list(key)?;
-    list.trim(call.txn, span(start, stop, list.len()))?;
+    let (existed, kept) = (!list.is_empty(), span(start, stop, list.len()));
+    list.trim(call.txn, kept.clone())?;
     list.save(call.txn)?;
+    if existed {
+        call.notify_removal(Class::LIST, "ltrim", key, kept.is_empty());
+    }
     Ok(Reply::OK)
 }
 
@@ -140,6 +150,7 @@ fn linsert(call: &mut Call, args: &mut Args) -> Result<Reply> {
     list.insert(call.txn, index + offset, element)?;
     let len = list.len();
     list.save(call.txn)?;
+    call.notify(Class::LIST, "linsert", key);
     Ok(len.into())
 }
 
@@ -147,6 +158,9 @@ fn lrem(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let (key, count, element) = (args.bytes()?, args.int_in(-i64::MAX..=i64::MAX)?, args.bytes()?);
     let (mut list, limit) = (call.list(key)?, zero_for_all(count.unsigned_abs()));
     let removed = list.remove(call.txn, element, end_for(count), limit)?;
+    if removed > 0 {
+        call.notify_removal(Class::LIST, "lrem", key, list.is_empty());
+    }
     list.save(call.txn)?;
     Ok(removed.into())
 }

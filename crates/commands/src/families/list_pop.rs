@@ -44,6 +44,20 @@ pub fn end(args: &mut Args) -> Result<End> {
     }
 }
 
+pub fn push_event(end: End) -> &'static str {
+    match end {
+        Left => "lpush",
+        Right => "rpush",
+    }
+}
+
+fn pop_event(end: End) -> &'static str {
+    match end {
+        Left => "lpop",
+        Right => "rpop",
+    }
+}
+
 /// Takes up to `count` elements from the first of `keys` that exists, and says which that is.
 pub fn pop_first<'k>(
     call: &mut Call,
@@ -55,6 +69,9 @@ pub fn pop_first<'k>(
         let mut list = call.list(key)?;
         if !list.is_empty() {
             let popped = list.pop(call.txn, end, count)?;
+            if !popped.is_empty() {
+                call.notify_removal(Class::LIST, pop_event(end), key, list.is_empty());
+            }
             list.save(call.txn)?;
             return Ok(Some((key, popped)));
         }
@@ -77,8 +94,11 @@ pub fn move_element(
     let mut destination = (!is_rotation).then(|| call.list(destination_key)).transpose()?;
     let mut moved = source.pop(call.txn, from, 1)?;
     destination.as_mut().unwrap_or(&mut source).push(call.txn, to, &moved)?;
+    let is_emptied = source.is_empty();
     source.save(call.txn)?;
     destination.map(|list| list.save(call.txn)).transpose()?;
+    call.notify(Class::LIST, push_event(to), destination_key);
+    call.notify_removal(Class::LIST, pop_event(from), source_key, is_emptied);
     Ok(moved.pop())
 }
 

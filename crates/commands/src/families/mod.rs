@@ -1,6 +1,7 @@
 //! The commands, a family to a file. Each file's table entries stand above its handlers.
 
 mod blocking;
+mod client;
 mod connection;
 mod database;
 mod expiry;
@@ -11,6 +12,8 @@ mod keys;
 mod lcs;
 mod list;
 mod list_pop;
+mod memory;
+mod pubsub;
 mod sampling;
 mod scanning;
 mod server;
@@ -20,6 +23,7 @@ mod sorted_set;
 mod sorted_set_algebra;
 mod sorted_set_pop;
 mod sorted_set_range;
+mod standalone;
 mod string;
 mod timing;
 mod transaction;
@@ -48,8 +52,12 @@ pub const FAMILIES: &[Family] = &[
     expiry::FAMILY,
     database::FAMILY,
     transaction::FAMILY,
+    pubsub::FAMILY,
     connection::FAMILY,
+    client::FAMILY,
     server::FAMILY,
+    memory::FAMILY,
+    standalone::FAMILY,
     introspection::FAMILY,
 ];
 

@@ -18,16 +18,20 @@ const COMMANDS: &[Command] = &[
         .about("parameter [parameter ...]", "Reads the options that match any of the patterns.")
         .differs("The options are those of [configuration.md](configuration.md)."),
     Command::local("config|help", 2, help).flags(ANYTIME).about("", "Lists the subcommands."),
+    Command::new("config|resetstat", 2, Handler::Effect(config_resetstat))
+        .flags(ADMIN)
+        .tips(&[tip::ALL_NODES, tip::ALL_SUCCEEDED])
+        .about("", "Sets this front end's statistics in INFO to zero."),
     Command::new("config|set", -4, Handler::Effect(config_set))
         .flags(ADMIN)
         .tips(&[tip::ALL_NODES, tip::ALL_SUCCEEDED])
         .about("parameter value [parameter value ...]", "Changes all of the options, or none."),
-    Command::new("info", -1, Handler::Read(info))
+    Command::new("info", -1, Handler::Read(info)).alone()
         .flags(ANYTIME)
         .categories(Categories::DANGEROUS)
         .tips(&[tip::VARIES, tip::ALL_SHARDS, tip::SPECIAL_RESPONSE])
         .about("[section [section ...]]", "Describes the server and its data.")
-        .differs("It has fewer fields, and `avg_ttl` is always 0."),
+        .differs("It has fewer fields, and `avg_ttl` is always 0. Statistics are those of one front end. `rdb_changes_since_last_save` counts commands that changed something."),
     Command::new("shutdown", -1, Handler::Effect(shutdown))
         .flags(ADMIN.union(Flags::NO_MULTI).union(Flags::ALLOW_BUSY))
         .about(
@@ -53,6 +57,9 @@ fn info(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let everything = asked.is_empty() || ["default", "all", "everything"].into_iter().any(is_asked);
 
     let mut sections = call.host.info();
+    if !["commandstats", "all", "everything"].into_iter().any(is_asked) {
+        sections.retain(|section| section.title != "Commandstats");
+    }
     if everything || is_asked("keyspace") {
         let fields = keyspace::counts(call.txn)?.into_iter().map(|(db, counts)| {
             (
@@ -88,6 +95,11 @@ fn config_get(_: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply
 
 fn config_set(_: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply> {
     host.set_options(args.pairs().map_err(|_| Error::SYNTAX)?)?;
+    Ok(Reply::OK)
+}
+
+fn config_resetstat(_: &mut Session, host: &dyn Host, _: &mut Args) -> Result<Reply> {
+    host.reset_statistics();
     Ok(Reply::OK)
 }
 

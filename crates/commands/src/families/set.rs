@@ -89,15 +89,23 @@ fn set_reply(members: Vec<Bytes>) -> Reply {
 }
 
 fn sadd(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    let mut set = call.set(args.bytes()?)?;
+    let key = args.bytes()?;
+    let mut set = call.set(key)?;
     let added = set.add(call.txn, args.rest())?;
     set.save(call.txn)?;
+    if added > 0 {
+        call.notify(Class::SET, "sadd", key);
+    }
     Ok(added.into())
 }
 
 fn srem(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    let mut set = call.set(args.bytes()?)?;
+    let key = args.bytes()?;
+    let mut set = call.set(key)?;
     let removed = set.remove(call.txn, args.rest())?;
+    if removed > 0 {
+        call.notify_removal(Class::SET, "srem", key, set.is_empty());
+    }
     set.save(call.txn)?;
     Ok(removed.into())
 }
@@ -125,9 +133,13 @@ fn smove(call: &mut Call, args: &mut Args) -> Result<Reply> {
     if source.remove(call.txn, member)? == 0 {
         return Ok(false.into());
     }
-    destination.add(call.txn, member)?;
+    let added = destination.add(call.txn, member)?;
+    call.notify_removal(Class::SET, "srem", from, source.is_empty());
     source.save(call.txn)?;
     destination.save(call.txn)?;
+    if added > 0 {
+        call.notify(Class::SET, "sadd", to);
+    }
     Ok(true.into())
 }
 
@@ -140,6 +152,9 @@ fn spop(call: &mut Call, args: &mut Args) -> Result<Reply> {
     };
     let mut set = call.set(key)?;
     let mut popped = set.pop(call.txn, count.unwrap_or(1))?;
+    if !popped.is_empty() {
+        call.notify_removal(Class::SET, "spop", key, set.is_empty());
+    }
     set.save(call.txn)?;
     Ok(if count.is_some() { set_reply(popped) } else { popped.pop().into() })
 }
@@ -174,7 +189,7 @@ fn sscan(call: &mut Call, args: &mut Args) -> Result<Reply> {
 
 /// Every key's type is checked, even after a missing one has settled the result.
 fn open_all(call: &mut Call, keys: &[Bytes]) -> Result<Vec<Set>> {
-    keys.iter().map(|key| call.set(key)).collect()
+    call.reading(true, |call| keys.iter().map(|key| call.set(key)).collect())
 }
 
 fn combine(call: &mut Call, args: &mut Args, operation: SetOperation) -> Result<Reply> {
@@ -185,7 +200,10 @@ fn combine(call: &mut Call, args: &mut Args, operation: SetOperation) -> Result<
 fn store(call: &mut Call, args: &mut Args, operation: SetOperation) -> Result<Reply> {
     let (key, sets) = (args.bytes()?, open_all(call, args.rest())?);
     let destination = call.entry(key)?;
-    Ok(Combination::new(call.txn, operation, sets)?.store(call.txn, destination)?.into())
+    let existed = destination.exists();
+    let len = Combination::new(call.txn, operation, sets)?.store(call.txn, destination)?;
+    call.notify_stored(Class::SET, args.command, key, existed, len);
+    Ok(len.into())
 }
 
 fn sintercard(call: &mut Call, args: &mut Args) -> Result<Reply> {

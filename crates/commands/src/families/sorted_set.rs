@@ -133,12 +133,13 @@ fn zincrby(call: &mut Call, args: &mut Args) -> Result<Reply> {
 fn add(call: &mut Call, args: &mut Args, mut options: AddOptions) -> Result<Reply> {
     let (key, offers) = (args.bytes()?, options.parse(args)?);
     let mut set = call.sorted_set(key)?;
-    let (mut count, mut last) = (0u64, None);
+    let (mut count, mut last, mut is_changed) = (0u64, None, false);
     set.expect(offers.len() as u64, 0);
     set.update(call.txn, &offers, |old, offer| {
         last = options.outcome(old, offer);
         let new = last.filter(|new| !new.is_nan())?;
         count += u64::from(old.is_none_or(|old| options.counts_changed && old != new));
+        is_changed |= old != Some(new);
         Some(new)
     })?;
     // Only an increment makes NaN, and it comes alone, so nothing has changed.
@@ -146,12 +147,19 @@ fn add(call: &mut Call, args: &mut Args, mut options: AddOptions) -> Result<Repl
         return Err(Error::other("resulting score is not a number (NaN)"));
     }
     set.save(call.txn)?;
+    if is_changed {
+        call.notify(Class::SORTED_SET, if options.increments { "zincr" } else { "zadd" }, key);
+    }
     Ok(if options.increments { last.into() } else { count.into() })
 }
 
 fn zrem(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    let mut set = call.sorted_set(args.bytes()?)?;
+    let key = args.bytes()?;
+    let mut set = call.sorted_set(key)?;
     let removed = set.remove(call.txn, args.rest())?;
+    if removed > 0 {
+        call.notify_removal(Class::SORTED_SET, "zrem", key, set.is_empty());
+    }
     set.save(call.txn)?;
     Ok(removed.into())
 }

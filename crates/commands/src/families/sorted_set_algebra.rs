@@ -61,7 +61,9 @@ fn operands(call: &mut Call, args: &mut Args) -> Result<Vec<Operand>> {
         )));
     }
     let keys = args.several(count as u64).ok_or(Error::SYNTAX)?;
-    keys.iter().map(|key| Ok(Operand::open(call.txn, call.session.db, key)?)).collect()
+    call.reading(true, |call| {
+        keys.iter().map(|key| Ok(Operand::open(call.txn, call.session.db, key)?)).collect()
+    })
 }
 
 /// The resulting members in order, and whether WITHSCORES was given.
@@ -108,9 +110,11 @@ fn list(call: &mut Call, args: &mut Args, operation: Operation) -> Result<Reply>
 
 fn store(call: &mut Call, args: &mut Args, operation: Operation) -> Result<Reply> {
     let (destination, (members, _)) = (args.bytes()?, combine(call, args, operation, true)?);
-    let mut target = SortedSet::replacing(call.entry(destination)?);
+    let entry = call.entry(destination)?;
+    let (existed, mut target) = (entry.exists(), SortedSet::replacing(entry));
     target.fill(call.txn, &members)?;
     target.save(call.txn)?;
+    call.notify_stored(Class::SORTED_SET, args.command, destination, existed, members.len() as u64);
     Ok(members.len().into())
 }
 

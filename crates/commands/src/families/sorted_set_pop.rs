@@ -58,6 +58,13 @@ impl<'a> Pop<'a> {
             let mut set = call.sorted_set(key)?;
             if !set.is_empty() {
                 let members = set.pop(call.txn, self.direction, self.count)?;
+                if !members.is_empty() {
+                    let event = match self.direction {
+                        Direction::Forward => "zpopmin",
+                        Direction::Backward => "zpopmax",
+                    };
+                    call.notify_removal(Class::SORTED_SET, event, key, set.is_empty());
+                }
                 set.save(call.txn)?;
                 return Ok(Some(Popped { key, members }));
             }

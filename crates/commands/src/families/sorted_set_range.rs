@@ -207,15 +207,17 @@ fn read(call: &mut Call, args: &mut Args, fixed: Option<(By, Direction)>) -> Res
 
 fn zrangestore(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let (destination, key, query) = (args.bytes()?, args.bytes()?, Query::parse(args, None, true)?);
-    let source = call.sorted_set(key)?;
+    let source = call.reading(true, |call| call.sorted_set(key))?;
     let ranks = query.ranks(call, &source)?;
-    let (count, mut target) = (size(&ranks), SortedSet::replacing(call.entry(destination)?));
+    let (count, entry) = (size(&ranks), call.entry(destination)?);
+    let (existed, mut target) = (entry.exists(), SortedSet::replacing(entry));
     // Redis knows the size beforehand only for a range of ranks.
     if let Span::Ranks(..) = query.span {
         target.expect(count, 0);
     }
     target.copy_range(call.txn, &source, ranks, query.direction)?;
     target.save(call.txn)?;
+    call.notify_stored(Class::SORTED_SET, "zrangestore", destination, existed, count);
     Ok(count.into())
 }
 
@@ -231,8 +233,12 @@ fn count(call: &mut Call, args: &mut Args, by: By) -> Result<Reply> {
 }
 
 fn remove(call: &mut Call, args: &mut Args, by: By) -> Result<Reply> {
+    let key = args.clone().bytes()?;
     let (mut set, ranks) = locate(call, args, by)?;
     set.remove_ranks(call.txn, ranks.clone())?;
+    if !ranks.is_empty() {
+        call.notify_removal(Class::SORTED_SET, args.command, key, set.is_empty());
+    }
     set.save(call.txn)?;
     Ok(size(&ranks).into())
 }

@@ -74,6 +74,24 @@ fn store(call: &mut Call, entry: &mut Entry, value: &Bytes, expires_at: Option<u
     Ok(Str::replace(call.txn, entry, value.clone(), encoding, expires_at)?)
 }
 
+/// Stores a whole new value, as SET does.
+fn assign(
+    call: &mut Call,
+    key: &Bytes,
+    entry: &mut Entry,
+    value: &Bytes,
+    expires_at: Option<u64>,
+) -> Result<()> {
+    store(call, entry, value, expires_at)?;
+    call.notify(Class::STRING, "set", key);
+    Ok(())
+}
+
+/// Looks up a string that a command both answers with and changes.
+fn string_to_read(call: &mut Call, key: &Bytes) -> Result<Str> {
+    call.reading(true, |call| call.string(key))
+}
+
 fn get(call: &mut Call, args: &mut Args) -> Result<Reply> {
     Ok(call.string(args.bytes()?)?.get(call.txn)?.into())
 }
@@ -135,7 +153,7 @@ fn set(call: &mut Call, args: &mut Args) -> Result<Reply> {
         }
     }
     let deadline = expiry.deadline(call, args.command)?;
-    let (mut entry, old) = match call.entry(key)? {
+    let (mut entry, old) = match call.reading(get, |call| call.entry(key))? {
         entry if get => {
             let string = Str::of(entry)?;
             let old = string.get(call.txn)?;
@@ -147,7 +165,10 @@ fn set(call: &mut Call, args: &mut Args) -> Result<Reply> {
         return Ok(old.unwrap_or(Reply::Null));
     }
     let expires_at = if matches!(expiry, Expiry::Keyword) { entry.expires_at() } else { deadline };
-    store(call, &mut entry, value, expires_at)?;
+    assign(call, key, &mut entry, value, expires_at)?;
+    if deadline.is_some() {
+        call.notify(Class::GENERIC, "expire", key);
+    }
     Ok(old.unwrap_or(Reply::OK))
 }
 
@@ -155,14 +176,15 @@ fn setex(call: &mut Call, args: &mut Args, timing: Timing) -> Result<Reply> {
     let (key, amount, value) = (args.bytes()?, args.bytes()?, args.bytes()?);
     let deadline = Expiry::Time(timing, amount).deadline(call, args.command)?;
     let mut entry = call.entry(key)?;
-    store(call, &mut entry, value, deadline)?;
+    assign(call, key, &mut entry, value, deadline)?;
+    call.notify(Class::GENERIC, "expire", key);
     Ok(Reply::OK)
 }
 
 fn mset(call: &mut Call, args: &mut Args) -> Result<Reply> {
     for [key, value] in args.pairs()? {
         let mut entry = call.entry(key)?;
-        store(call, &mut entry, value, None)?;
+        assign(call, key, &mut entry, value, None)?;
     }
     Ok(Reply::OK)
 }
@@ -177,16 +199,20 @@ fn msetnx(call: &mut Call, args: &mut Args) -> Result<Reply> {
 }
 
 fn getset(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    let mut string = call.string(args.bytes()?)?;
+    let key = args.bytes()?;
+    let mut string = string_to_read(call, key)?;
     let old = string.get(call.txn)?;
-    store(call, &mut string.entry, args.bytes()?, None)?;
+    assign(call, key, &mut string.entry, args.bytes()?, None)?;
     Ok(old.into())
 }
 
 fn getdel(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    let mut string = call.string(args.bytes()?)?;
+    let key = args.bytes()?;
+    let mut string = string_to_read(call, key)?;
     let old = string.get(call.txn)?;
-    string.entry.delete(call.txn)?;
+    if string.entry.delete(call.txn)? {
+        call.notify(Class::GENERIC, "del", key);
+    }
     Ok(old.into())
 }
 
@@ -195,12 +221,18 @@ fn getex(call: &mut Call, args: &mut Args) -> Result<Reply> {
     while let Some(word) = args.word() {
         expiry.parse(&word, b"persist", args)?;
     }
-    let mut string = call.string(key)?;
+    let mut string = string_to_read(call, key)?;
     let Some(value) = string.get(call.txn)? else { return Ok(Reply::Null) };
     match expiry.deadline(call, args.command)? {
-        Some(deadline) if deadline <= call.txn.now_ms() => drop(string.entry.delete(call.txn)?),
+        Some(deadline) if deadline <= call.txn.now_ms() => {
+            string.entry.delete(call.txn)?;
+            call.notify(Class::GENERIC, "del", key);
+        }
         None if matches!(expiry, Expiry::Absent) || string.entry.expires_at().is_none() => {}
-        deadline => string.entry.set_expiry(call.txn, deadline)?,
+        deadline => {
+            string.entry.set_expiry(call.txn, deadline)?;
+            call.notify(Class::GENERIC, if deadline.is_some() { "expire" } else { "persist" }, key);
+        }
     }
     Ok(value.into())
 }
@@ -232,17 +264,20 @@ fn setrange(call: &mut Call, args: &mut Args) -> Result<Reply> {
     if value.is_empty() {
         return Ok(string.len().into());
     }
-    write(call, &mut string, offset, value)
+    write(call, &mut string, offset, value).inspect(|_| call.notify(Class::STRING, "setrange", key))
 }
 
 fn append(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    let (mut string, value) = (call.string(args.bytes()?)?, args.bytes()?);
-    if !string.entry.exists() {
+    let (key, value) = (args.bytes()?, args.bytes()?);
+    let mut string = call.string(key)?;
+    if string.entry.exists() {
+        let end = string.len();
+        write(call, &mut string, end, value)?;
+    } else {
         store(call, &mut string.entry, value, None)?;
-        return Ok(value.len().into());
     }
-    let end = string.len();
-    write(call, &mut string, end, value)
+    call.notify(Class::STRING, "append", key);
+    Ok(string.len().into())
 }
 
 fn add(call: &mut Call, key: &Bytes, increment: i64) -> Result<Reply> {
@@ -251,6 +286,7 @@ fn add(call: &mut Call, key: &Bytes, increment: i64) -> Result<Reply> {
     let old = if string.entry.exists() { int(&text)? } else { 0 };
     let new = old.checked_add(increment).ok_or(Error::OVERFLOW)?;
     string.set(call.txn, int_bytes(new), Encoding::Int)?;
+    call.notify(Class::STRING, "incrby", key);
     Ok(new.into())
 }
 
@@ -260,11 +296,13 @@ fn decrby(call: &mut Call, args: &mut Args) -> Result<Reply> {
 }
 
 fn incrbyfloat(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    let mut string = call.string(args.bytes()?)?;
+    let key = args.bytes()?;
+    let mut string = call.string(key)?;
     let text = string.read(call.txn, 0..MAX_TEXT_BYTES + 1)?;
     let old = if string.entry.exists() { LongDouble::parse(&text) } else { Some(LongDouble::ZERO) };
     let (old, increment) = old.zip(LongDouble::parse(args.bytes()?)).ok_or(Error::NOT_FLOAT)?;
     let new = old.sum_text(increment).ok_or(Error::NOT_FINITE)?;
     string.set(call.txn, new.clone(), text_encoding(&new))?;
+    call.notify(Class::STRING, "incrbyfloat", key);
     Ok(new.into())
 }

@@ -35,7 +35,7 @@ const COMMANDS: &[Command] = &[
 const MAX_WATCHES: usize = 1 << 20;
 
 fn watch(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    if call.session.watches.as_ref().map_or(0, |watches| watches.len()) + args.len() > MAX_WATCHES {
+    if call.session.watch_count() + args.len() > MAX_WATCHES {
         return Err(Error::other(format_args!(
             "a connection may watch at most {MAX_WATCHES} keys"
         )));

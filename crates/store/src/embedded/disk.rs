@@ -87,6 +87,7 @@ impl Disk {
         let cores = std::thread::available_parallelism()?.get();
         let database = Database::builder(dir.join(STORE_FOLDER))
             .cache_size(options.cache_bytes / 2)
+            .max_cached_files(Some(options.open_tables))
             .worker_threads(cores.clamp(MIN_WORKERS, MAX_WORKERS))
             // Recovery checks a compressed entry by compressing it again, which ties a journal to
             // one version of the compressor.

@@ -51,6 +51,8 @@ pub struct Options {
     pub memtable_bytes: u64,
     /// The store counts as full while the disk has less room than this.
     pub min_free_bytes: u64,
+    /// How many tables are kept open.
+    pub open_tables: usize,
 }
 
 impl Options {
@@ -61,6 +63,7 @@ impl Options {
             cache_bytes: 256 << 20,
             memtable_bytes: 16 << 20,
             min_free_bytes: 256 << 20,
+            open_tables: 128,
         }
     }
 }

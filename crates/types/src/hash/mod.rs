@@ -15,7 +15,7 @@ use bytes::Bytes;
 use self::large::Large;
 use self::small::Small;
 use crate::meta::{Encoding, Kind, Value};
-use crate::{Db, Entry, Picks, Result, Txn};
+use crate::{Class, Db, Entry, Picks, Result, Txn};
 
 /// Redis's defaults for `hash-max-listpack-entries` and `hash-max-listpack-value`.
 const MAX_COMPACT_FIELDS: u64 = 512;
@@ -274,11 +274,19 @@ impl Hash {
 
     /// Returns whether anything was due.
     fn drop_expired(&mut self, txn: &mut Txn, limit: usize) -> Result<bool> {
+        let len = self.len();
         let due = match &mut self.fields {
             Fields::Small(small) => small.drop_expired(txn),
             Fields::Large(large) => large.drop_expired(txn, limit)?,
         };
         self.changed |= due;
+        if self.len() < len {
+            txn.events.tally.keys.expired_fields += len - self.len();
+            self.entry.raise(txn, Class::HASH, "hexpired")?;
+            if self.is_empty() {
+                self.entry.raise(txn, Class::GENERIC, "del")?;
+            }
+        }
         Ok(due)
     }
 }

@@ -102,7 +102,7 @@ impl<'a> Options<'a> {
 
 fn sort(call: &mut Call, args: &mut Args, may_store: bool) -> Result<Reply> {
     let (key, mut options) = (args.bytes()?, Options::parse(args, may_store)?);
-    let mut elements = read(call, key, &mut options)?;
+    let mut elements = call.reading(true, |call| read(call, key, &mut options))?;
     if !options.unsorted {
         elements = sorted(call, &elements, &options)?;
     }
@@ -115,7 +115,9 @@ fn sort(call: &mut Call, args: &mut Args, may_store: bool) -> Result<Reply> {
     let Some(destination) = options.store else { return Ok(Reply::array(values)) };
     let values: Vec<Bytes> = values.map(Option::unwrap_or_default).collect();
     let entry = call.entry(destination)?;
+    let existed = entry.exists();
     List::replace(call.txn, entry, &values)?;
+    call.notify_stored(Class::LIST, "sortstore", destination, existed, values.len() as u64);
     Ok(values.len().into())
 }
 

@@ -60,7 +60,7 @@ impl<'a> Pattern<'a> {
 }
 
 fn string(call: &mut Call, key: &Bytes) -> Result<Option<Bytes>> {
-    let entry = call.entry(key)?;
+    let entry = call.reading(true, |call| call.entry(key))?;
     if entry.kind() != Some(Kind::String) {
         return Ok(None);
     }
@@ -70,7 +70,7 @@ fn string(call: &mut Call, key: &Bytes) -> Result<Option<Bytes>> {
 fn fields(call: &mut Call, keys: &[Bytes], field: &[u8]) -> Result<Vec<Option<Bytes>>> {
     let mut hashes = Vec::with_capacity(keys.len());
     for key in keys {
-        let entry = call.entry(key)?;
+        let entry = call.reading(true, |call| call.entry(key))?;
         hashes.push((entry.kind() == Some(Kind::Hash)).then(|| Hash::of(entry)).transpose()?);
     }
     Hash::prefetch_across(call.txn, hashes.iter().flatten(), field)?;

@@ -1,0 +1,248 @@
+//! The CLIENT subcommands that describe and control connections.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::prelude::*;
+use super::standalone::milliseconds;
+use crate::ClientView;
+use crate::args::int;
+use crate::command::SessionFn;
+use crate::session::Muting;
+
+pub const FAMILY: Family =
+    Family { group: "connection", categories: Categories::CONNECTION, commands: COMMANDS };
+
+const CLIENT: Flags = ANYTIME.union(Flags::NOSCRIPT);
+const ONE_FRONT_END: &str = "It reaches only the clients of the same front end.";
+
+const fn admin(name: &'static str, arity: i32, run: SessionFn) -> Command {
+    Command::new(name, arity, Handler::Effect(run))
+        .flags(CLIENT.union(Flags::ADMIN))
+        .differs(ONE_FRONT_END)
+}
+
+const COMMANDS: &[Command] = &[
+    Command::local("client|caching", 3, |_, _, _| Err(NO_TRACKING)).flags(CLIENT)
+        .about("<YES | NO>", "Fails, as keys are not tracked for clients' caches.")
+        .differs("Not supported."),
+    Command::local("client|getredir", 2, |_, _, _| Ok(Reply::Integer(-1))).flags(CLIENT)
+        .about("", "Answers -1, as tracking is off."),
+    Command::new("client|info", 2, Handler::Effect(|session, host, _| Ok(listing(host.clients(Some(session.id))))))
+        .flags(CLIENT)
+        .tips(&[tip::VARIES])
+        .about("", "Describes this connection."),
+    admin("client|kill", -3, kill).about(
+        "<address | ID client-id | ADDR address | LADDR address | TYPE type | USER username | MAXAGE seconds> [SKIPME <YES | NO>]",
+        "Closes the connections that pass all of the filters.",
+    ),
+    admin("client|list", -2, list).tips(&[tip::VARIES])
+        .about("[TYPE type | ID client-id [client-id ...]]", "Describes connections, one on each line.")
+        .differs("It lists only the clients of the same front end. Fields about Redis's own buffers are 0."),
+    Command::local("client|no-evict", 3, no_evict).flags(CLIENT.union(Flags::ADMIN))
+        .about("<ON | OFF>", "Sets a flag that has no effect, as no client is evicted."),
+    Command::local("client|no-touch", 3, no_touch).flags(CLIENT)
+        .about("<ON | OFF>", "Sets a flag that has no effect, as access times are not kept."),
+    admin("client|pause", -3, pause)
+        .about("timeout [WRITE | ALL]", "Holds back all commands, or those that write, for some milliseconds.")
+        .differs("It reaches only the clients of the same front end, and keys go on expiring. Reads wait with a write in their pipeline."),
+    Command::local("client|reply", 3, reply).flags(CLIENT)
+        .about("<ON | OFF | SKIP>", "Turns replies on or off, or leaves out the next one."),
+    Command::local("client|tracking", -3, tracking).flags(CLIENT)
+        .about("<ON | OFF>", "Accepts OFF, as keys are not tracked for clients' caches.")
+        .differs("ON is not supported."),
+    Command::local("client|trackinginfo", 2, trackinginfo).flags(CLIENT)
+        .about("", "Tells that tracking is off."),
+    admin("client|unpause", 2, unpause).about("", "Ends a pause."),
+];
+
+const NO_TRACKING: Error = Error::fixed("ERR client-side caching is not supported");
+
+fn line(client: &ClientView) -> String {
+    let ClientView { id, address, local_address, descriptor, db, labels, watches, .. } = client;
+    let flags = [
+        (client.is_subscribed(), 'P'),
+        (client.queued.is_some(), 'x'),
+        (client.is_blocked, 'b'),
+        (labels.no_evict, 'e'),
+        (labels.no_touch, 'T'),
+    ];
+    let flags: String =
+        flags.into_iter().filter_map(|(is_on, flag)| is_on.then_some(flag)).collect();
+    let ([sub, psub, ssub], input, output) =
+        (client.subscriptions, client.input_bytes, client.output_bytes);
+    format!(
+        "id={id} addr={address} laddr={local_address} fd={descriptor} name={name} age={age} \
+         idle={idle} flags={flags} db={db} sub={sub} psub={psub} ssub={ssub} multi={multi} \
+         watch={watches} qbuf={input} qbuf-free=0 argv-mem=0 multi-mem=0 rbs=0 rbp=0 obl=0 oll=0 \
+         omem={output} tot-mem={total} events={events} cmd={command} user=default redir=-1 \
+         resp={resp} lib-name={library} lib-ver={version}\n",
+        name = String::from_utf8_lossy(&labels.name),
+        age = client.age.as_secs(),
+        idle = client.idle.as_secs(),
+        flags = if flags.is_empty() { "N" } else { &flags },
+        multi = client.queued.map_or(-1, |queued| queued as i64),
+        total = input + output,
+        events = if output > 0 { "rw" } else { "r" },
+        command = client.command.map_or("NULL", |command| command.name),
+        resp = 2 + u8::from(client.is_resp3),
+        library = String::from_utf8_lossy(&labels.library_name),
+        version = String::from_utf8_lossy(&labels.library_version),
+    )
+}
+
+fn listing(clients: Vec<ClientView>) -> Reply {
+    Reply::Verbatim(clients.iter().map(line).collect::<String>().into())
+}
+
+fn of_type(name: &Bytes) -> Result<fn(&ClientView) -> bool> {
+    Ok(match &*Word::new(name) {
+        b"normal" => |client| !client.is_subscribed(),
+        b"pubsub" => ClientView::is_subscribed,
+        b"master" | b"replica" | b"slave" => |_| false,
+        _ => return Err(Error::quoting("Unknown client type '", name, "'")),
+    })
+}
+
+fn list(_: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply> {
+    Ok(listing(match (args.word().as_deref(), args.rest()) {
+        (None, _) => host.clients(None),
+        (Some(b"type"), [name]) => host.clients(None).into_iter().filter(of_type(name)?).collect(),
+        (Some(b"id"), ids @ [_, ..]) => {
+            let ids = ids.iter().map(|id| int(id).map_err(|_| Error::other("Invalid client ID")));
+            let ids = ids.collect::<Result<Vec<_>>>()?;
+            ids.into_iter().flat_map(|id| host.clients(Some(id as u64))).collect()
+        }
+        _ => return Err(Error::SYNTAX),
+    }))
+}
+
+/// Which connections CLIENT KILL closes.
+#[derive(Default)]
+struct Filter<'a> {
+    id: Option<u64>,
+    address: Option<&'a Bytes>,
+    local_address: Option<&'a Bytes>,
+    is_of_type: Option<fn(&ClientView) -> bool>,
+    least_age: Duration,
+    includes_caller: bool,
+}
+
+impl<'a> Filter<'a> {
+    fn parse(args: &mut Args<'a>) -> Result<Self> {
+        let mut filter = Self::default();
+        while let Some(word) = args.word() {
+            match &*word {
+                b"id" => {
+                    let refusal = Error::fixed("ERR client-id should be greater than 0");
+                    filter.id = Some(args.at_least(1, refusal)?);
+                }
+                b"addr" => filter.address = Some(args.bytes()?),
+                b"laddr" => filter.local_address = Some(args.bytes()?),
+                b"type" => filter.is_of_type = Some(of_type(args.bytes()?)?),
+                b"maxage" => match int(args.bytes()?) {
+                    Ok(seconds @ 1..) => filter.least_age = Duration::from_secs(seconds as u64),
+                    Ok(_) => return Err(Error::other("maxage should be greater than 0")),
+                    Err(_) => return Err(Error::other("maxage is not an integer or out of range")),
+                },
+                b"user" => match args.bytes()? {
+                    user if user == "default" => {}
+                    user => return Err(Error::quoting("No such user '", user, "'")),
+                },
+                b"skipme" if args.accept("yes") => filter.includes_caller = false,
+                b"skipme" if args.accept("no") => filter.includes_caller = true,
+                _ => return Err(Error::SYNTAX),
+            }
+        }
+        Ok(filter)
+    }
+
+    fn passes(&self, client: &ClientView, caller: u64) -> bool {
+        self.address.is_none_or(|address| *address == client.address.to_string())
+            && self.local_address.is_none_or(|local| *local == client.local_address.to_string())
+            && self.is_of_type.is_none_or(|is_of_type| is_of_type(client))
+            && client.age >= self.least_age
+            && (self.includes_caller || client.id != caller)
+    }
+}
+
+fn kill(session: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply> {
+    let is_old_form = args.len() == 1;
+    let filter = match is_old_form {
+        true => Filter { address: args.optional(), includes_caller: true, ..Filter::default() },
+        false => Filter::parse(args)?,
+    };
+    let mut clients = host.clients(filter.id);
+    clients.retain(|client| filter.passes(client, session.id));
+    for client in &clients {
+        if client.id == session.id {
+            session.is_leaving = true;
+        } else {
+            host.kill(client.id);
+        }
+    }
+    match (is_old_form, clients.len()) {
+        (true, 0) => Err(Error::other("No such client")),
+        (true, _) => Ok(Reply::OK),
+        (false, count) => Ok(count.into()),
+    }
+}
+
+fn pause(_: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply> {
+    let time = args.bytes()?;
+    if args.len() > 1 {
+        return Err(Error::subcommand_arity(args.command));
+    }
+    let all = match args.word().as_deref() {
+        None | Some(b"all") => true,
+        Some(b"write") => false,
+        Some(_) => return Err(Error::other("CLIENT PAUSE mode must be WRITE or ALL")),
+    };
+    host.pause_clients(milliseconds(host, time)?, all);
+    Ok(Reply::OK)
+}
+
+fn unpause(_: &mut Session, host: &dyn Host, _: &mut Args) -> Result<Reply> {
+    host.unpause_clients();
+    Ok(Reply::OK)
+}
+
+fn reply(session: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> {
+    session.muting = match args.word().as_deref() {
+        Some(b"on") => Muting::None,
+        Some(b"skip") if session.muting != Muting::All => Muting::ThisAndNext,
+        Some(b"off" | b"skip") => Muting::All,
+        _ => return Err(Error::SYNTAX),
+    };
+    Ok(Reply::OK)
+}
+
+fn on_or_off(args: &mut Args) -> Result<bool> {
+    match args.word().as_deref() {
+        Some(b"on") => Ok(true),
+        Some(b"off") => Ok(false),
+        _ => Err(Error::SYNTAX),
+    }
+}
+
+fn no_evict(session: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> {
+    Arc::make_mut(&mut session.labels).no_evict = on_or_off(args)?;
+    Ok(Reply::OK)
+}
+
+fn no_touch(session: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> {
+    Arc::make_mut(&mut session.labels).no_touch = on_or_off(args)?;
+    Ok(Reply::OK)
+}
+
+fn tracking(_: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> {
+    if on_or_off(args)? { Err(NO_TRACKING) } else { Ok(Reply::OK) }
+}
+
+fn trackinginfo(_: &mut Session, _: &dyn Host, _: &mut Args) -> Result<Reply> {
+    Ok(Reply::map([
+        ("flags", Reply::Set(vec!["off".into()])),
+        ("redirect", Reply::Integer(-1)),
+        ("prefixes", Reply::Array(Vec::new())),
+    ]))
+}

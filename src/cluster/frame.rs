@@ -1,0 +1,146 @@
+//! What front ends send each other: a kind (1 byte), a length (4 bytes) and that many bytes. Numbers
+//! are big-endian. A frame of an unknown kind is skipped, so that releases can share a cluster.
+//!
+//! | kind | from | body |
+//! |---|---|---|
+//! | 1 wake | dialler | key ids, 4 bytes each |
+//! | 2 hello | dialler | nothing |
+//! | 3 interest | dialler | topic (1), subscribers (4), name |
+//! | 4 sync | dialler | number (8) |
+//! | 5 synced | listener | number (8), whether it has ever published (1) |
+//! | 6 message | listener | whether sharded (1), channel's length (4), channel, payload |
+
+use std::io;
+use std::time::Duration;
+
+use bytes::{Buf, BufMut, Bytes};
+use rutile_commands::Topic;
+use rutile_resp::MAX_BULK_BYTES;
+use rutile_types::{KeyId, Message};
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::time::timeout;
+
+/// The longest channel and payload, and room for the prefix of a keyspace event.
+const MAX_BODY_BYTES: usize = 2 * MAX_BULK_BYTES + 1024;
+
+#[derive(Debug, PartialEq)]
+pub enum Frame {
+    /// These keys may have data for blocked clients.
+    Wake(Vec<KeyId>),
+    /// The dialler has just connected, and so may be new to the roster.
+    Hello,
+    /// How many of the dialler's clients are now subscribed to a name.
+    Interest {
+        topic: Topic,
+        count: u32,
+        name: Bytes,
+    },
+    /// Asks for an answer once all earlier frames have taken effect.
+    Sync(u64),
+    Synced {
+        number: u64,
+        has_published: bool,
+    },
+    Message(Message),
+    Unknown,
+}
+
+impl Frame {
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        let mut put = |kind: u8, parts: &[&[u8]]| {
+            out.put_u8(kind);
+            out.put_u32(parts.iter().map(|part| part.len() as u32).sum());
+            parts.iter().for_each(|part| out.put_slice(part));
+        };
+        match self {
+            Self::Wake(keys) => {
+                put(1, &[&keys.iter().flat_map(|key| key.to_be_bytes()).collect::<Vec<_>>()])
+            }
+            Self::Hello => put(2, &[]),
+            Self::Interest { topic, count, name } => {
+                put(3, &[&[*topic as u8], &count.to_be_bytes(), name])
+            }
+            Self::Sync(number) => put(4, &[&number.to_be_bytes()]),
+            Self::Synced { number, has_published } => {
+                put(5, &[&number.to_be_bytes(), &[u8::from(*has_published)]])
+            }
+            Self::Message(Message { is_sharded, channel, payload }) => {
+                put(
+                    6,
+                    &[
+                        &[u8::from(*is_sharded)],
+                        &(channel.len() as u32).to_be_bytes(),
+                        channel,
+                        payload,
+                    ],
+                );
+            }
+            Self::Unknown => put(0, &[]),
+        }
+    }
+
+    fn decode(kind: u8, mut body: Bytes) -> Option<Self> {
+        Some(match kind {
+            1 => Self::Wake(body.as_chunks().0.iter().copied().map(KeyId::from_be_bytes).collect()),
+            2 => Self::Hello,
+            3 => {
+                let topic = *Topic::ALL.get(usize::from(body.try_get_u8().ok()?))?;
+                Self::Interest { topic, count: body.try_get_u32().ok()?, name: body }
+            }
+            4 => Self::Sync(body.try_get_u64().ok()?),
+            5 => Self::Synced {
+                number: body.try_get_u64().ok()?,
+                has_published: body.try_get_u8().ok()? != 0,
+            },
+            6 => {
+                let (is_sharded, len) =
+                    (body.try_get_u8().ok()? != 0, body.try_get_u32().ok()? as usize);
+                let channel = (len <= body.len()).then(|| body.split_to(len))?;
+                Self::Message(Message { is_sharded, channel, payload: body })
+            }
+            _ => Self::Unknown,
+        })
+    }
+
+    /// Fails if nothing at all arrives for `silence`, however long the whole frame takes.
+    pub async fn read(
+        stream: &mut (impl AsyncRead + Unpin),
+        silence: Duration,
+    ) -> io::Result<Self> {
+        let head =
+            async { io::Result::Ok((stream.read_u8().await?, stream.read_u32().await? as usize)) };
+        let (kind, len) = timeout(silence, head).await??;
+        if len > MAX_BODY_BYTES {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        let (mut body, mut rest) = (Vec::new(), stream.take(len as u64));
+        while body.len() < len {
+            if timeout(silence, rest.read_buf(&mut body)).await?? == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+        }
+        Ok(Self::decode(kind, body.into()).ok_or(io::ErrorKind::InvalidData)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn frames_come_back_whole_and_short_ones_are_refused() {
+        let message = Message { is_sharded: true, channel: "news".into(), payload: Bytes::new() };
+        for frame in [
+            Frame::Interest { topic: Topic::Pattern, count: 7, name: Bytes::new() },
+            Frame::Sync(9),
+            Frame::Synced { number: 9, has_published: true },
+            Frame::Message(message),
+        ] {
+            let mut wire = Vec::new();
+            frame.encode(&mut wire);
+            let decode = |end| Frame::decode(wire[0], Bytes::copy_from_slice(&wire[5..end]));
+            assert!((5..wire.len()).all(|end| decode(end).is_none()), "{frame:?}");
+            assert_eq!(decode(wire.len()), Some(frame));
+        }
+    }
+}
