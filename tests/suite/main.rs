@@ -9,6 +9,7 @@ mod command_info;
 mod concurrency;
 mod differential;
 mod process;
+mod pubsub;
 mod reference;
 mod support;
 mod transcript;
@@ -27,6 +28,7 @@ fn main() -> Result<ExitCode> {
     trials.extend(differential::trials()?);
     trials.extend(concurrency::trials());
     trials.extend(blocking::trials());
+    trials.extend(pubsub::trials());
     trials.extend(transcript::trials()?);
     trials.extend(command_info::trials());
     trials.extend(reference::trials());

@@ -6,6 +6,7 @@
 mod costs;
 mod faults;
 mod link;
+mod messages;
 mod sharing;
 
 use std::time::Duration;
@@ -23,7 +24,8 @@ use crate::support::{text, trial};
 type Test = (&'static str, fn() -> Result<()>);
 
 pub fn trials() -> Vec<Trial> {
-    let tests = [faults::TESTS, sharing::TESTS, link::TESTS, costs::TESTS].concat();
+    let tests =
+        [faults::TESTS, sharing::TESTS, link::TESTS, messages::TESTS, costs::TESTS].concat();
     let mut trials: Vec<_> =
         tests.into_iter().map(|(name, test)| trial(format!("tikv::{name}"), test)).collect();
     for (name, check) in conformance::CHECKS {

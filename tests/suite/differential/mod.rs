@@ -7,6 +7,7 @@
 
 mod check;
 mod dice;
+mod events;
 mod families;
 mod grammar;
 mod history;
@@ -33,6 +34,12 @@ pub fn trials() -> Result<Vec<Trial>> {
                 run::run(&mut Pair::start(backend, &[])?, seed)
             })));
         }
+    }
+    for seed in seeds(DEFAULT_SEEDS / 2)? {
+        let name = format!("differential::events_against_redis::seed_{seed}");
+        trials.push(redis::required_by(trial(name, move || {
+            run::run(&mut Pair::start(Backend::Embedded, &[])?.with_events()?, seed)
+        })));
     }
     Ok(trials)
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Result, bail};
 
 use super::check::{Case, Check};
+use super::events::Listeners;
 use super::history::{History, shortened};
 use crate::support::backend::{Backend, Deployment, Time};
 use crate::support::client::{Client, Command, words};
@@ -59,6 +60,7 @@ struct Link {
 pub struct Pair {
     pub backend: Backend,
     links: Vec<Link>,
+    listeners: Option<Listeners>,
     pub subject: Box<dyn Deployment>,
     reference: Box<dyn Deployment>,
     pub history: History,
@@ -69,13 +71,32 @@ impl Pair {
     pub fn start(backend: Backend, options: &[String]) -> Result<Pair> {
         let subject = backend.start(Time::System, options)?;
         let reference = Backend::Redis.start(Time::System, &[])?;
-        let mut pair =
-            Pair { backend, links: Vec::new(), subject, reference, history: History::default() };
+        let mut pair = Pair {
+            backend,
+            links: Vec::new(),
+            listeners: None,
+            subject,
+            reference,
+            history: History::default(),
+        };
         pair.reconnect()?;
         Ok(pair)
     }
 
+    /// Compares keyspace events as well, after each pipeline.
+    pub fn with_events(mut self) -> Result<Pair> {
+        self.listen().map(|()| self)
+    }
+
+    fn listen(&mut self) -> Result<()> {
+        self.listeners = Some(Listeners::start([&*self.subject, &*self.reference])?);
+        Ok(())
+    }
+
     fn reconnect(&mut self) -> Result<()> {
+        if self.listeners.is_some() {
+            self.listen()?;
+        }
         let link = |who: Who| {
             Ok(Link {
                 subject: self.subject.connect(who as usize)?,
@@ -109,6 +130,7 @@ impl Pair {
             let actual = link.subject.read()?;
             link.judge(call, expected, &actual)?;
         }
+        self.listeners.iter_mut().try_for_each(Listeners::compare)?;
         Ok(link.previous_reply.clone())
     }
 

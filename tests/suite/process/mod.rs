@@ -5,6 +5,7 @@ mod connections;
 mod crash;
 mod ledger;
 mod lifecycle;
+mod limits;
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -17,7 +18,10 @@ use crate::support::child::Child;
 use crate::support::client::Client;
 
 pub fn trials() -> Vec<Trial> {
-    [crash::trials(), lifecycle::trials(), connections::trials()].into_iter().flatten().collect()
+    [crash::trials(), lifecycle::trials(), connections::trials(), limits::trials()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 fn spawn(folder: &Path, options: &[&str]) -> Result<Child> {
@@ -32,7 +36,10 @@ pub struct Rutile {
 
 impl Rutile {
     pub fn start(folder: &Path, options: &[&str]) -> Result<Rutile> {
-        let mut child = spawn(folder, options)?;
+        Rutile::of(spawn(folder, options)?)
+    }
+
+    fn of(mut child: Child) -> Result<Rutile> {
         let rest = child.wait_for_log("listening on 127.0.0.1:")?;
         let port = rest.split(|c: char| !c.is_ascii_digit()).next().and_then(|n| n.parse().ok());
         let port = port.with_context(|| format!("the log gives no port: {rest}"))?;

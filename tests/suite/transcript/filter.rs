@@ -15,6 +15,7 @@ pub enum Filter {
     At(usize),
     Get(Vec<u8>),
     Grep(String),
+    Fields(Vec<Vec<u8>>),
     Save(String),
 }
 
@@ -31,6 +32,7 @@ impl Filter {
             ("at", [position]) => Filter::At(position.number()?),
             ("get", [name]) => Filter::Get(bytes(name)?),
             ("grep", [start]) => Filter::Grep(String::from_utf8(bytes(start)?)?),
+            ("fields", names) => Filter::Fields(names.iter().map(bytes).collect::<Result<_>>()?),
             ("save", [name]) => Filter::Save(String::from_utf8(bytes(name)?)?),
             (name, _) => bail!("unknown filter {name}, or wrong arguments for it"),
         })
@@ -68,6 +70,16 @@ impl Filter {
                 let text = String::from_utf8_lossy(reply.bytes()?);
                 let lines = text.split("\r\n").filter(|line| line.starts_with(start));
                 Reply::Array(lines.map(Reply::bulk).collect())
+            }
+            Filter::Fields(names) => {
+                let is_wanted = |field: &&str| {
+                    field.split_once('=').is_some_and(|(name, _)| names.contains(&name.into()))
+                };
+                let cut =
+                    |line: &str| line.split(' ').filter(is_wanted).collect::<Vec<_>>().join(" ");
+                Reply::Array(
+                    str::from_utf8(reply.bytes()?)?.lines().map(cut).map(Reply::bulk).collect(),
+                )
             }
             Filter::Save(name) => {
                 let value = match &reply {
