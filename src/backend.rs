@@ -1,6 +1,7 @@
 //! Opening the store that the options choose.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
 use rutile_store::embedded::Embedded;
@@ -37,6 +38,21 @@ impl Backend {
         let opened = open().with_context(|| format!("cannot open the data in {place}"))?;
         tracing::info!("Rutile {} keeps its data in {place}", env!("CARGO_PKG_VERSION"));
         Ok(opened)
+    }
+
+    /// Starts a compaction or a GC round, whether or not one is due. It needs a runtime.
+    pub fn reclaim_space(&self) {
+        match self {
+            Self::Embedded(store) => store.reclaim_space(),
+            Self::Tikv(store) => {
+                let round = store.collect_garbage(Duration::ZERO);
+                tokio::spawn(async {
+                    if let Err(error) = round.await {
+                        tracing::warn!("cannot collect old versions: {error}");
+                    }
+                });
+            }
+        }
     }
 
     pub fn store(&self) -> Arc<dyn Store> {

@@ -12,6 +12,7 @@ mod listener;
 mod server;
 mod state;
 mod sweeper;
+mod trimmer;
 
 pub use config::{Config, ConfigError};
 pub use rutile_store::Clock;

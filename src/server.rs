@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 use crate::backend::Backend;
 use crate::cluster::{self, Membership, link};
 use crate::state::State;
-use crate::{Config, listener, sweeper};
+use crate::{Config, listener, sweeper, trimmer};
 
 /// How long a stop waits for clients to take their last replies.
 const DRAIN_TIME: Duration = Duration::from_secs(10);
@@ -59,8 +59,14 @@ impl Server {
             state.executor.clone(),
         );
         let executor = Arc::new(executor?);
+        let reader = state.clone();
+        let stored = runtime.block_on(executor.read(move |txn| reader.stored_options.current(txn)));
+        let stored =
+            stored.map_err(anyhow::Error::msg).context("cannot read the stored options")?;
+        state.stored_options.log_differences(&stored);
 
         let mut tasks = JoinSet::new();
+        let trimmer = trimmer::run(state.clone(), executor.clone(), backend.clone());
         if let Backend::Tikv(store) = backend {
             let (link, identity) = link::open(&state.config.read(), &runtime)?;
             runtime.spawn(link::receive(link, identity.secret, state.clone()));
@@ -73,6 +79,7 @@ impl Server {
             tasks.spawn_on(cluster::collect_garbage(store, state), runtime.handle());
         }
         tasks.spawn_on(sweeper::run(state.clone(), executor.clone()), runtime.handle());
+        tasks.spawn_on(trimmer, runtime.handle());
         let waker = executor.clone();
         runtime.spawn(async move { waker.wake_waiters().await });
         for listener in listeners {

@@ -11,10 +11,14 @@ use rutile_executor::Waiters;
 use rutile_resp::Reply;
 use rutile_store::embedded::Embedded;
 use rutile_store::{Clock, Store};
+use rutile_types::Txn;
 use rutile_types::roster::Roster;
+use rutile_types::trimming::Threshold;
 use tokio::sync::{Notify, watch};
 
 use crate::backend::Backend;
+use crate::config::database::StoredOptions;
+use crate::trimmer::Situation;
 use crate::{Config, ConfigError, info};
 
 #[derive(Default)]
@@ -29,6 +33,7 @@ pub struct Counters {
 
 pub struct State {
     pub config: RwLock<Config>,
+    pub stored_options: StoredOptions,
     pub clock: Clock,
     pub started: Instant,
     /// Tells this run of the server from any other.
@@ -49,6 +54,7 @@ pub struct State {
 impl State {
     pub fn new(config: Config, clock: Clock, backend: &Backend) -> Self {
         Self {
+            stored_options: StoredOptions::new(&config),
             config: RwLock::new(config),
             clock,
             started: Instant::now(),
@@ -138,22 +144,42 @@ impl Host for State {
 
     fn set_options(&self, changes: &[[Bytes; 2]]) -> rutile_commands::Result<()> {
         let mut config = self.config.write();
-        *config = config.changed(changes).map_err(|(name, error)| match error {
-            ConfigError::Unknown(_) => Error::quoting(
-                "Unknown option or number of arguments for CONFIG SET - '",
-                name,
-                "'",
-            ),
-            ConfigError::Invalid { reason, .. } | ConfigError::Other(reason) => Error::quoting(
-                "CONFIG SET failed (possibly related to argument '",
-                name,
-                &format!("') - {reason}"),
-            ),
-        })?;
+        let changed = config.changed(changes).map_err(refusal)?;
+        self.stored_options.log_changes(&changed, changes);
+        *config = changed.with(&config.database);
         if let Some(store) = self.embedded.upgrade() {
             store.set_fsync(config.fsync);
         }
         Ok(())
+    }
+
+    fn database_option_names(&self) -> Vec<&'static str> {
+        StoredOptions::names()
+    }
+
+    fn options_with_stored(
+        &self,
+        txn: &mut Txn,
+    ) -> rutile_commands::Result<Vec<(&'static str, String)>> {
+        let database = self.stored_options.current(txn)?;
+        Ok(self.config.read().with(&database).values())
+    }
+
+    fn store_options(&self, txn: &mut Txn, changes: &[[Bytes; 2]]) -> rutile_commands::Result<()> {
+        let changed = self.config.read().changed(changes).map_err(refusal)?;
+        Ok(StoredOptions::store(txn, &changed, changes)?)
+    }
+
+    fn forget_options(&self, txn: &mut Txn, names: &[&str]) -> rutile_commands::Result<u64> {
+        Ok(StoredOptions::forget(txn, names)?)
+    }
+
+    fn trim_threshold(&self, txn: &mut Txn) -> rutile_commands::Result<Option<Threshold>> {
+        Ok(self.stored_options.current(txn)?.trimming.threshold())
+    }
+
+    fn trimming_info(&self, txn: &mut Txn) -> rutile_commands::Result<InfoSection> {
+        Ok(Situation::read(self, txn)?.info())
     }
 
     fn unblock(&self, client: u64, reply: &Reply) -> bool {
@@ -162,5 +188,19 @@ impl Host for State {
 
     fn shut_down(&self) {
         self.stop();
+    }
+}
+
+/// CONFIG SET's error for the option at fault.
+fn refusal((name, error): (&Bytes, ConfigError)) -> Error {
+    match error {
+        ConfigError::Unknown(_) => {
+            Error::quoting("Unknown option or number of arguments for CONFIG SET - '", name, "'")
+        }
+        ConfigError::Invalid { reason, .. } | ConfigError::Other(reason) => Error::quoting(
+            "CONFIG SET failed (possibly related to argument '",
+            name,
+            &format!("') - {reason}"),
+        ),
     }
 }

@@ -72,7 +72,7 @@ pub async fn collect_garbage(store: Arc<Tikv>, state: Arc<State>) {
             continue;
         }
         let round = tokio::select! {
-            round = store.collect_garbage() => round,
+            round = store.collect_garbage(GC_INTERVAL) => round,
             () = state.stopping() => return,
         };
         // Another namespace's front end may have just run a round, or another service may hold

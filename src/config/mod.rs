@@ -1,7 +1,9 @@
 //! Options, from the command line, a config file and CONFIG SET. All go through one table.
 
+pub(crate) mod database;
 mod options;
 mod reference;
+pub(crate) mod trimming;
 mod values;
 
 use std::ffi::OsString;
@@ -13,6 +15,7 @@ use rutile_store::embedded::{self, Fsync};
 use rutile_store::tikv;
 use tracing::level_filters::LevelFilter;
 
+use self::database::DatabaseOptions;
 use self::options::{OPTIONS, Setting, TIKV_TLS_OPTIONS};
 use self::values::Bind;
 
@@ -24,6 +27,7 @@ pub struct Config {
     pub(crate) bind: Vec<Bind>,
     pub(crate) dir: PathBuf,
     pub(crate) databases: u32,
+    pub(crate) database: DatabaseOptions,
     pub(crate) fsync: Fsync,
     pub(crate) transaction_rollback: bool,
     pub(crate) max_clients: u64,
@@ -61,6 +65,7 @@ impl Default for Config {
             bind: Bind::LOOPBACK.to_vec(),
             dir: store.dir,
             databases: 16,
+            database: DatabaseOptions::default(),
             fsync: store.fsync,
             transaction_rollback: false,
             max_clients: 10_000,

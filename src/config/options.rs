@@ -1,8 +1,10 @@
 //! The table of options.
 
 use rutile_store::embedded::Fsync;
+use rutile_types::trimming::SPEED_FACTORS;
 use tracing::level_filters::LevelFilter;
 
+use super::trimming::{Window, at_least, fraction};
 use super::values::{
     Bind, Choices, Parsed, YES_NO, choice, endpoints, identifier, integer, name_of, only, path,
     size, yes_no,
@@ -17,6 +19,8 @@ pub struct Setting {
     pub help: &'static str,
     /// CONFIG SET may change it.
     pub live: bool,
+    /// CONFIG SET stores it with the data, for all front ends. Its value is in `Config::database`.
+    pub is_of_database: bool,
     /// Its value may be given as several words.
     pub takes_list: bool,
     pub get: Getter,
@@ -25,11 +29,15 @@ pub struct Setting {
 
 impl Setting {
     const fn new(name: &'static str, help: &'static str, get: Getter, set: Setter) -> Self {
-        Self { name, help, live: false, takes_list: false, get, set }
+        Self { name, help, live: false, is_of_database: false, takes_list: false, get, set }
     }
 
     const fn live(self) -> Self {
         Self { live: true, ..self }
+    }
+
+    const fn of_database(self) -> Self {
+        Self { is_of_database: true, ..self.live() }
     }
 
     const fn list(self) -> Self {
@@ -52,6 +60,20 @@ macro_rules! fixed {
     };
 }
 
+/// An option for trimming sorted sets, whose field shows as it is written.
+macro_rules! trimming {
+    ($name:literal, $field:ident, $parse:expr, $help:literal) => {
+        Setting::new(
+            $name,
+            $help,
+            |config| config.database.trimming.$field.to_string(),
+            |config, text| $parse(text).map(|value| config.database.trimming.$field = value),
+        )
+        .of_database()
+    };
+}
+
+const DIRECTIONS: Choices<i8> = &[("0", 0), ("-1", -1), ("1", 1)];
 const FSYNC: Choices<Fsync> =
     &[("everysec", Fsync::EverySecond), ("always", Fsync::Always), ("no", Fsync::No)];
 const LOG_LEVELS: Choices<LevelFilter> = &[
@@ -118,6 +140,21 @@ pub const OPTIONS: &[Setting] = &[
         |config, text| size(text, 1 << 20..=MAX_SIZE).map(|n| config.query_buffer_limit = n),
     )
     .live(),
+    trimming!("zset-auto-del-threshold", threshold, |text| at_least(text, 0), "A pass trims the sorted sets that have more members than this. 0 is off."),
+    trimming!("zset-auto-del-direction", direction, |text| choice(text, DIRECTIONS), "The end that a pass removes from: 0 for the lowest ranks, -1 or 1 for the highest."),
+    trimming!("zset-auto-del-num", headroom, |text| at_least(text, 1), "How far below the threshold a pass trims."),
+    Setting::new(
+        "zset-auto-del-cron",
+        "The hours in which scheduled passes run, such as `02-04` or `22-02`, in the server's time zone.",
+        |config| config.database.trimming.window.map(|window| window.to_string()).unwrap_or_default(),
+        |config, text| Window::parse(text).map(|window| config.database.trimming.window = window),
+    )
+    .of_database(),
+    trimming!("zset-auto-del-interval", interval_hours, |text| at_least(text, 0), "The hours from the end of one scheduled pass to the start of the next."),
+    trimming!("zset-auto-del-cron-speed-factor", speed_factor, |text| fraction(text, SPEED_FACTORS), "After a trim, a scheduled pass sleeps this many times as long as it took: 0 to 1000."),
+    trimming!("zset-auto-del-scan-round-num", round_keys, |text| at_least(text, 1), "The keys that a pass examines in one round, after which it stores its cursor."),
+    trimming!("zset-compact-del-ratio", reclaim_ratio, |text| fraction(text, 0.0..=1.0), "Space is reclaimed after a whole pass only if it trimmed this share of the sorted sets: 0 to 1."),
+    trimming!("zset-compact-del-num", reclaim_sets, |text| at_least(text, 0), "Space is reclaimed after a whole pass only if it trimmed this many sorted sets."),
     Setting::new(
         "cache-size",
         "The memory in which the embedded store caches records and disk blocks.",

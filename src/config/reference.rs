@@ -25,8 +25,22 @@ cache-size 1gb
 A size is a number of bytes, or a number with a unit in either case: `k`, `m` and `g` are powers of 1000, and `kb`, `mb`
 and `gb` are powers of 1024.
 
-CONFIG GET reads every option. CONFIG SET changes those marked below until the server stops, and does not write the file.
-A fixed option is there for clients that read it, and accepts only its one value.
+CONFIG GET reads every option. CONFIG SET changes those marked `yes` on one server until it stops, and does not write the
+file. A fixed option is there for clients that read it, and accepts only its one value.
+
+## Options of the database
+
+CONFIG SET keeps the options marked `stored` with the data. Such a value survives a restart, and holds on every front end
+as soon as CONFIG SET has answered.
+
+- A stored value outranks the command line, the file and the default. A server logs a warning when the two differ, at its
+  start and when it takes the CONFIG SET.
+- `CONFIG UNSET name [name ...]` removes stored values, and each server goes back to its own.
+- While none is stored each front end uses its own value, so give all of them the same.
+- A CONFIG command that names or matches such an option is a transaction, and needs the store. Any other works while TiKV
+  is unreachable.
+- Inside MULTI a stored option changes with the transaction, and any other after it. So a CONFIG GET there that matches a
+  stored option shows the others as they were before EXEC.
 
 ## Options
 
@@ -42,7 +56,11 @@ impl Config {
         let rows = OPTIONS.iter().map(|option| {
             let default = (option.get)(&defaults);
             let default = if default.is_empty() { "\"\"" } else { &default };
-            let live = if option.live { "yes" } else { "no" };
+            let live = match (option.is_of_database, option.live) {
+                (true, _) => "stored",
+                (false, true) => "yes",
+                (false, false) => "no",
+            };
             let help = option.help.replace('|', "\\|");
             format!("| `{}` | `{default}` | {live} | {help} |\n", option.name)
         });

@@ -23,6 +23,14 @@ const FIELDS: [&str; 10] = [
     "subcommands",
 ];
 
+/// The commands that Redis lacks, and with them their subcommands.
+const OWN: [&str; 4] = ["config|unset", "zcap", "zsetautodel", "zsetautodeloff"];
+
+fn is_own(name: &Reply) -> bool {
+    let name = String::from_utf8_lossy(name.bytes().unwrap_or_default());
+    OWN.iter().any(|own| name == *own || name.starts_with(&format!("{own}|")))
+}
+
 pub fn trials() -> Vec<Trial> {
     let trials = [2, 3].map(|protocol| {
         trial(format!("command_info::equals_redis_under_resp{protocol}"), move || compare(protocol))
@@ -42,7 +50,11 @@ fn compare(protocol: u8) -> Result<()> {
     ensure!(names.contains(&Reply::bulk("command|list")), "COMMAND LIST omits itself");
 
     let mut differences = Vec::new();
-    for name in names {
+    for own in OWN {
+        ensure!(names.contains(&Reply::bulk(own)), "COMMAND LIST omits {own}");
+        ensure!(describe(&mut redis, own).is_err(), "Redis has {own}");
+    }
+    for name in names.iter().filter(|name| !is_own(name)) {
         let name = str::from_utf8(name.bytes()?)?;
         let (ours, mut theirs) = (describe(&mut rutile, name)?, describe(&mut redis, name)?);
         if let [.., specifications, subcommands] = &mut theirs[..] {
@@ -72,6 +84,7 @@ fn describe(client: &mut Client, name: &str) -> Result<Vec<Reply>> {
         for subcommand in subcommands.iter_mut() {
             *subcommand = subcommand.items()?.first().cloned().unwrap_or(Reply::Nil);
         }
+        subcommands.retain(|name| !is_own(name));
         subcommands.sort();
     }
     Ok(fields)

@@ -8,6 +8,7 @@ use crate::{Call, Host, Result, Session};
 
 pub type DataFn = fn(&mut Call, &mut Args) -> Result<Reply>;
 pub type SessionFn = fn(&mut Session, &dyn Host, &mut Args) -> Result<Reply>;
+pub type VariantFn = fn(&[Bytes], &dyn Host) -> Option<&'static Command>;
 
 #[derive(Clone, Copy)]
 pub enum Handler {
@@ -237,6 +238,10 @@ pub struct Command {
     pub summary: &'static str,
     /// How it differs from Redis, if it does.
     pub difference: &'static str,
+    /// Gives the entry that runs in this one's place, for requests that need another kind of handler.
+    pub variant: Option<VariantFn>,
+    /// An effect that runs on the same words if the handler succeeds, and gives the reply.
+    pub sequel: Option<&'static Command>,
 }
 
 impl Command {
@@ -254,6 +259,8 @@ impl Command {
             syntax: "",
             summary: "",
             difference: "",
+            variant: None,
+            sequel: None,
         }
     }
 
@@ -293,6 +300,14 @@ impl Command {
 
     pub const fn differs(self, difference: &'static str) -> Self {
         Self { difference, ..self }
+    }
+
+    pub const fn varies(self, variant: VariantFn) -> Self {
+        Self { variant: Some(variant), ..self }
+    }
+
+    pub const fn followed_by(self, effect: &'static Self) -> Self {
+        Self { sequel: Some(effect), ..self }
     }
 
     /// The stated categories, and those that follow from the flags.

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use rutile_resp::Reply;
+use rutile_types::Txn;
+use rutile_types::trimming::Threshold;
 
 use crate::Result;
 
@@ -30,11 +32,29 @@ pub trait Host: Send + Sync {
     /// INFO's sections, but for the one on the keyspace.
     fn info(&self) -> Vec<InfoSection>;
 
-    /// Every option and its value.
+    /// Every option and its value, leaving aside what the database has stored.
     fn options(&self) -> Vec<(&'static str, String)>;
 
-    /// Sets all of the options, or none.
+    /// Sets all of the options, or none. Those of the database are left to `store_options`.
     fn set_options(&self, changes: &[[Bytes; 2]]) -> Result<()>;
+
+    /// The options that belong to the database, and are stored with its data.
+    fn database_option_names(&self) -> Vec<&'static str>;
+
+    /// Every option and the value that is in force.
+    fn options_with_stored(&self, txn: &mut Txn) -> Result<Vec<(&'static str, String)>>;
+
+    /// Checks all of the changes, and stores those to options of the database.
+    fn store_options(&self, txn: &mut Txn, changes: &[[Bytes; 2]]) -> Result<()>;
+
+    /// Removes stored values, and returns how many there were.
+    fn forget_options(&self, txn: &mut Txn, names: &[&str]) -> Result<u64>;
+
+    /// The limit to which a pass trims the sorted sets that no rule governs.
+    fn trim_threshold(&self, txn: &mut Txn) -> Result<Option<Threshold>>;
+
+    /// INFO's section on those passes.
+    fn trimming_info(&self, txn: &mut Txn) -> Result<InfoSection>;
 
     /// Ends a blocked client's wait with `reply`, and returns whether it was waiting.
     fn unblock(&self, client: u64, reply: &Reply) -> bool;

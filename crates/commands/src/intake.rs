@@ -74,6 +74,7 @@ impl Intake {
                 "OOM command not allowed when free disk space < 'min-free-space'.",
             ));
         }
+        let command = command.variant.and_then(|variant| variant(&words, host)).unwrap_or(command);
         Ok(Invocation { command, words })
     }
 

@@ -10,7 +10,6 @@ mod command;
 mod describe;
 mod error;
 mod families;
-mod glob;
 mod host;
 mod intake;
 mod long_double;
@@ -28,5 +27,6 @@ pub use host::{Host, InfoSection, REDIS_VERSION};
 pub use intake::{Intake, Unit};
 #[doc(hidden)]
 pub use reference::reference;
+use rutile_types::glob;
 pub use session::Session;
 pub use table::Invocation;

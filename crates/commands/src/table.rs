@@ -105,7 +105,11 @@ impl Invocation {
 
     pub fn run(&self, call: &mut Call) -> Result<Reply> {
         match self.command.handler {
-            Handler::Read(run) | Handler::Write(run) => run(call, &mut self.args()),
+            Handler::Read(run) | Handler::Write(run) => {
+                let result = run(call, &mut self.args());
+                call.txn.raise_trims();
+                result
+            }
             _ => self.run_without_data(call.session, call.host),
         }
     }

@@ -145,6 +145,7 @@ fn attempt<'s>(
     };
     if !engine.store.is_remote() {
         let mut txn = Txn::new(snapshot, *layout, slot, None)?;
+        txn.share_rules(&engine.rules);
         attempt.run(&mut txn, slices)?;
         return Ok(txn);
     }
@@ -153,6 +154,7 @@ fn attempt<'s>(
     let keys = slices.iter().flat_map(|slice| slice.keys());
     let expected = keys.map(|(db, key)| directory.meta_key(layout, db, key)).collect();
     let mut txn = Txn::new(snapshot, *layout, slot, Some(expected))?;
+    txn.share_rules(&engine.rules);
     *engine.directory.lock() = txn.directory();
     attempt.run_batching_reads(&mut txn, slices)?;
     Ok(txn)

@@ -24,7 +24,8 @@ use std::thread::JoinHandle;
 use parking_lot::Mutex;
 use rutile_commands::{Host, Session};
 use rutile_store::Store;
-use rutile_types::{Directory, KeyId, Layout, Txn};
+use rutile_types::caps::Rules;
+use rutile_types::{Cached, Directory, KeyId, Layout, Txn};
 
 use self::group::{Attempt, Budget};
 use self::queue::Queue;
@@ -52,6 +53,7 @@ struct Engine {
     host: Arc<dyn Host>,
     layout: Layout,
     directory: Mutex<Directory>,
+    rules: Arc<Cached<Rules>>,
     first_slot: AtomicU32,
     readers: Queue,
     writers: Queue,
@@ -83,6 +85,7 @@ impl Executor {
             host,
             layout,
             directory: Mutex::default(),
+            rules: Arc::default(),
             first_slot: AtomicU32::new(0),
             readers: Queue::new(reading + SPARE_READ_LANES, reading),
             writers: Queue::new(WRITE_LANES as usize, writing),

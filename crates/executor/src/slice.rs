@@ -160,6 +160,9 @@ impl Slice {
             if self.escalation.alone || has(|handler| matches!(handler, Handler::Effect(_))) {
                 break;
             }
+            if invocations(unit).iter().any(|call| call.command.sequel.is_some()) {
+                break;
+            }
         }
         self.start = (self.session.clone(), self.output.len());
         match (reads, writes) {

@@ -83,7 +83,13 @@ impl Runner<'_> {
             (_, None) => invocation.run_without_data(self.session, self.host),
         };
         match result {
-            Ok(reply) => self.send(&reply),
+            Ok(reply) => match invocation.command.sequel {
+                Some(command) => {
+                    let effect = Invocation { command, ..invocation.clone() };
+                    self.progress.effects.push((self.output.len(), effect));
+                }
+                None => self.send(&reply),
+            },
             Err(Error::Reply(text)) => {
                 self.send(&Reply::Error(text.clone()));
                 return Ok(Some(text));

@@ -68,15 +68,19 @@ impl Tikv {
     }
 
     /// Lets the whole cluster drop versions that are past their life, as far as the safe points of
-    /// backups and other services allow. Returns whether a round was due.
-    pub fn collect_garbage(&self) -> impl Future<Output = Result<bool>> + use<> {
+    /// backups and other services allow. Returns whether a round was due, which it is if the safe
+    /// point would move by `least_step`.
+    pub fn collect_garbage(
+        &self,
+        least_step: Duration,
+    ) -> impl Future<Output = Result<bool>> + use<> {
         let client = self.client.clone();
         async move {
             let deadline = Instant::now() + GC_TIME;
             let now = timestamp::physical_ms(client.timestamp(deadline).await?);
             let target = now.saturating_sub(VERSION_LIFE.as_millis() as u64);
             let current = timestamp::physical_ms(client.safe_point(deadline).await?);
-            let is_due = target >= current + GC_INTERVAL.as_millis() as u64;
+            let is_due = target >= current + least_step.as_millis() as u64;
             if is_due {
                 client.collect_garbage(timestamp::compose(target, 0), deadline).await?;
             }

@@ -8,7 +8,7 @@ use crate::blob::Blob;
 use crate::catalog::{Counts, Db};
 use crate::layout::{self, Id, Keyspace, Layout};
 use crate::meta::{Encoding, Kind, Meta, Object, Value};
-use crate::{Error, Result, Txn, hash};
+use crate::{Error, Result, Txn, caps, hash};
 
 /// Hints need no value, but a record must have one.
 pub const MARKER: Bytes = Bytes::from_static(&[0]);
@@ -124,8 +124,22 @@ impl Entry {
         &self.record
     }
 
-    /// Stores a value. If the old one had an object that the new one has not, that is discarded.
+    /// The key's database and name.
+    pub(crate) fn place(&self, txn: &Txn) -> Result<(Db, &[u8])> {
+        let name = layout::plain_name(layout::split_meta(&self.record)?.1)?;
+        let place = txn.catalog().db_of(self.keyspace).zip(name.or(self.long_name.as_deref()));
+        place.ok_or(Error::Corrupt("a key's database or name is unknown"))
+    }
+
+    /// Stores a value, and trims it if it is a sorted set that is over its cap.
     pub(crate) fn put(&mut self, txn: &mut Txn, value: Value) -> Result<()> {
+        let is_sorted_set = value.kind == Kind::SortedSet;
+        self.put_uncapped(txn, value)?;
+        if is_sorted_set { caps::enforce(txn, self) } else { Ok(()) }
+    }
+
+    /// Stores a value. If the old one had an object that the new one has not, that is discarded.
+    pub(crate) fn put_uncapped(&mut self, txn: &mut Txn, value: Value) -> Result<()> {
         let object_id = |value: &Value| value.object.map(|object| object.id);
         if let Some(old) = self.value().filter(|old| object_id(old) != object_id(&value)) {
             discard_object(txn, old)?;

@@ -7,9 +7,9 @@ use bytes::Bytes;
 use rutile_store::Record;
 
 use crate::blob::Blob;
-use crate::meta::{Kind, Meta};
+use crate::meta::{Kind, Meta, Value};
 use crate::shelf::SHELVES;
-use crate::{Counts, Db, Error, Result, Txn, layout, positions};
+use crate::{Counts, Db, Error, Result, Txn, caps, layout, positions};
 
 /// The databases that hold keys, in order. This reads the slots and scans nothing.
 pub fn counts(txn: &mut Txn) -> Result<Vec<(Db, Counts)>> {
@@ -40,6 +40,7 @@ pub fn swap(txn: &mut Txn, first: Db, second: Db) -> Result<()> {
         catalog.bind(first, keyspaces[0]);
         catalog.bind(second, keyspaces[1]);
         txn.arrivals.swapped = true;
+        caps::swap(txn, first, second)?;
     }
     Ok(())
 }
@@ -52,7 +53,7 @@ pub fn scan(txn: &mut Txn, db: Db, cursor: u64, count: usize) -> Result<(Vec<(By
     let mut keys = Vec::with_capacity(records.len());
     for record in records {
         if let Some(key) = Live::of(record, txn.now_ms())? {
-            keys.push((key.name(txn)?, key.kind));
+            keys.push((key.name(txn)?, key.value.kind));
         }
     }
     Ok((keys, next))
@@ -67,21 +68,21 @@ pub fn random_key(txn: &mut Txn, db: Db) -> Result<Option<Bytes>> {
 }
 
 /// A key met on a walk.
-struct Live {
+pub(crate) struct Live {
     record: rutile_store::Key,
     long_name: Option<Blob>,
-    kind: Kind,
+    pub value: Value,
 }
 
 impl Live {
-    fn of((record, value): Record, now_ms: u64) -> Result<Option<Self>> {
+    pub fn of((record, value): Record, now_ms: u64) -> Result<Option<Self>> {
         let meta = Meta::decode(&value)?;
         let value = meta.value.filter(|value| value.expires_at.is_none_or(|at| at >= now_ms));
         let long_name = meta.long_name.map(Blob::of_object);
-        Ok(value.map(|value| Self { record, long_name, kind: value.kind }))
+        Ok(value.map(|value| Self { record, long_name, value }))
     }
 
-    fn name(&self, txn: &mut Txn) -> Result<Bytes> {
+    pub fn name(&self, txn: &mut Txn) -> Result<Bytes> {
         match (layout::plain_name(layout::split_meta(&self.record)?.1)?, self.long_name) {
             (Some(name), _) => Ok(Bytes::copy_from_slice(name)),
             (None, Some(blob)) => blob.read_all(txn),

@@ -9,6 +9,7 @@
 //!   all slots, and one that changes the catalog rewrites them all.
 
 mod blob;
+pub mod caps;
 mod catalog;
 mod codec;
 #[cfg(test)]
@@ -17,6 +18,7 @@ mod entry;
 mod error;
 mod events;
 mod format;
+pub mod glob;
 mod hash;
 pub mod keyspace;
 mod layout;
@@ -35,6 +37,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod tree;
+pub mod trimming;
 mod txn;
 mod watch;
 

@@ -6,6 +6,7 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use rutile_store::{Batch, Key, Snapshot};
 
+use crate::caps::Enforcement;
 use crate::catalog::{Catalog, Census, Counts, Db, Slot};
 use crate::layout::{self, Id, KeyId, Keyspace, Layout};
 use crate::records::Records;
@@ -39,6 +40,7 @@ pub struct Txn<'a> {
     /// The meta records in which something was found expired since the last mark.
     pub(crate) expired: Vec<Key>,
     pub(crate) arrivals: Arrivals,
+    pub(crate) caps: Enforcement,
     pub events: Events,
     rng: Option<SmallRng>,
 }
@@ -74,6 +76,7 @@ impl<'a> Txn<'a> {
             marked_changes: Changes::default(),
             expired: Vec::new(),
             arrivals: Arrivals::default(),
+            caps: Enforcement::default(),
             events: Events::default(),
             rng: None,
         })
@@ -161,6 +164,7 @@ impl<'a> Txn<'a> {
 
     pub fn roll_back(&mut self) {
         self.records.roll_back();
+        self.caps.trimmed.clear();
         self.events.roll_back();
         self.changes.clone_from(&self.marked_changes);
     }

@@ -1,8 +1,10 @@
 //! The commands, a family to a file. Each file's table entries stand above its handlers.
 
 mod blocking;
+mod capped;
 mod connection;
 mod database;
+mod database_options;
 mod expiry;
 mod hash;
 mod hash_expiry;
@@ -43,6 +45,7 @@ pub const FAMILIES: &[Family] = &[
     sorted_set_pop::FAMILY,
     sorted_set_range::FAMILY,
     blocking::SORTED_SETS,
+    capped::FAMILY,
     keys::FAMILY,
     sort::FAMILY,
     expiry::FAMILY,
@@ -50,6 +53,7 @@ pub const FAMILIES: &[Family] = &[
     transaction::FAMILY,
     connection::FAMILY,
     server::FAMILY,
+    database_options::FAMILY,
     introspection::FAMILY,
 ];
 

@@ -2,23 +2,25 @@
 
 use rutile_types::keyspace;
 
-use super::help;
 use super::prelude::*;
+use super::{database_options, help};
 use crate::{InfoSection, glob};
 
 pub const FAMILY: Family =
     Family { group: "server", categories: Categories::empty(), commands: COMMANDS };
 
-const ADMIN: Flags = ANYTIME.union(Flags::ADMIN).union(Flags::NOSCRIPT);
+pub const ADMIN: Flags = ANYTIME.union(Flags::ADMIN).union(Flags::NOSCRIPT);
 
 const COMMANDS: &[Command] = &[
     Command::new("config", -2, Handler::Container).about("", "Reads and changes options."),
     Command::new("config|get", -3, Handler::Effect(config_get))
+        .varies(database_options::get_variant)
         .flags(ADMIN)
         .about("parameter [parameter ...]", "Reads the options that match any of the patterns.")
         .differs("The options are those of [configuration.md](configuration.md)."),
     Command::local("config|help", 2, help).flags(ANYTIME).about("", "Lists the subcommands."),
     Command::new("config|set", -4, Handler::Effect(config_set))
+        .varies(database_options::set_variant)
         .flags(ADMIN)
         .tips(&[tip::ALL_NODES, tip::ALL_SUCCEEDED])
         .about("parameter value [parameter value ...]", "Changes all of the options, or none."),
@@ -53,6 +55,9 @@ fn info(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let everything = asked.is_empty() || ["default", "all", "everything"].into_iter().any(is_asked);
 
     let mut sections = call.host.info();
+    if everything || is_asked("zset") {
+        sections.push(call.host.trimming_info(call.txn)?);
+    }
     if everything || is_asked("keyspace") {
         let fields = keyspace::counts(call.txn)?.into_iter().map(|(db, counts)| {
             (
@@ -74,8 +79,11 @@ fn info(call: &mut Call, args: &mut Args) -> Result<Reply> {
 }
 
 fn config_get(_: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply> {
-    let patterns = args.rest();
-    let found = host.options().into_iter().filter_map(|(name, value)| {
+    Ok(options_matching(host.options(), args.rest()))
+}
+
+pub fn options_matching(options: Vec<(&'static str, String)>, patterns: &[Bytes]) -> Reply {
+    let found = options.into_iter().filter_map(|(name, value)| {
         let asked = patterns
             .iter()
             .find(|pattern| glob::matches(&pattern.to_ascii_lowercase(), name.as_bytes()))?;
@@ -83,10 +91,10 @@ fn config_get(_: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply
         let is_by_name = asked.eq_ignore_ascii_case(name.as_bytes());
         Some((if is_by_name { asked.clone() } else { Bytes::from(name) }, value))
     });
-    Ok(Reply::map(found))
+    Reply::map(found)
 }
 
-fn config_set(_: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply> {
+pub fn config_set(_: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply> {
     host.set_options(args.pairs().map_err(|_| Error::SYNTAX)?)?;
     Ok(Reply::OK)
 }

@@ -46,13 +46,15 @@ pub fn reclaim(shared: &Shared) {
         drop(ledger);
         let quiet = written - std::mem::replace(&mut written_before, written) < QUIET_BYTES;
         let tables = shared.disk.table_bytes();
-        if !quiet || freed < MIN_FREED_BYTES.max(tables / MIN_FREED_SHARE) {
+        let is_due = quiet && freed >= MIN_FREED_BYTES.max(tables / MIN_FREED_SHARE);
+        if !is_due && !shared.reclaim_wanted.load(Ordering::Relaxed) {
             continue;
         }
         // The old tables stay until the new ones are whole.
         if shared.disk.has_less_room_than(tables.saturating_sub(freed) + 2 * JOURNAL_BYTES as u64) {
             continue;
         }
+        shared.reclaim_wanted.store(false, Ordering::Relaxed);
         match compact(shared) {
             Ok(()) => tracing::info!(
                 "compacted {tables} bytes of tables to {}",

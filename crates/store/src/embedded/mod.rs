@@ -85,6 +85,8 @@ struct Shared {
     /// Wakes the keeper's threads, to stop.
     closing: Condvar,
     full: AtomicBool,
+    /// A full compaction has been asked for.
+    reclaim_wanted: AtomicBool,
 }
 
 impl Shared {
@@ -107,6 +109,7 @@ impl Embedded {
             accepted: Condvar::new(),
             progress: Condvar::new(),
             closing: Condvar::new(),
+            reclaim_wanted: AtomicBool::new(false),
         });
         let mut store = Self { shared, threads: Vec::new() };
         let floor = options.min_free_bytes;
@@ -118,6 +121,11 @@ impl Embedded {
 
     pub fn set_fsync(&self, fsync: Fsync) {
         self.shared.ledger.lock().fsync = fsync;
+    }
+
+    /// Has a full compaction start in the background, as soon as the disk has room for one.
+    pub fn reclaim_space(&self) {
+        self.shared.reclaim_wanted.store(true, Ordering::Relaxed);
     }
 
     fn spawn(

@@ -100,7 +100,20 @@ impl SortedSet {
     }
 
     /// Stores the changes, if there are any. A set with no members left is deleted.
-    pub fn save(mut self, txn: &mut Txn) -> Result<()> {
+    pub fn save(self, txn: &mut Txn) -> Result<()> {
+        self.save_with(txn, Entry::put)
+    }
+
+    /// For trims, which may leave a set over its cap between their steps.
+    pub(crate) fn save_uncapped(self, txn: &mut Txn) -> Result<()> {
+        self.save_with(txn, Entry::put_uncapped)
+    }
+
+    fn save_with(
+        mut self,
+        txn: &mut Txn,
+        put: fn(&mut Entry, &mut Txn, Value) -> Result<()>,
+    ) -> Result<()> {
         if !self.changed {
             let is_recoded = self.entry.encoding().is_some_and(|old| old != self.encoding);
             return if is_recoded { self.entry.recode(txn, self.encoding) } else { Ok(()) };
@@ -120,8 +133,8 @@ impl SortedSet {
         self.tree.encode(&mut body);
         let Self { encoding, expires_at, .. } = self;
         let (kind, body) = (Kind::SortedSet, body.into());
-        self.entry
-            .put(txn, Value { kind, encoding, expires_at, fields_expire_at: None, object, body })
+        let value = Value { kind, encoding, expires_at, fields_expire_at: None, object, body };
+        put(&mut self.entry, txn, value)
     }
 
     fn needs_table(&self) -> bool {
@@ -133,4 +146,9 @@ impl SortedSet {
         (self.tree, self.has_negative_zero) = (Tree::new(Shape::SORTED, None), false);
         self.table.take().map_or(Ok(()), |table| txn.discard(&layout::object(table.id)))
     }
+}
+
+/// The number of members, from the meta record alone. A tree's header starts with it.
+pub(crate) fn len_of(value: &Value) -> Result<u64> {
+    value.object.map_or_else(|| Reader(&value.body).number(), |object| Ok(object.len))
 }

@@ -1,0 +1,61 @@
+//! CONFIG, where it concerns options that belong to the database.
+//!
+//! Those are stored with the data, so a request that names one runs in a transaction. Other
+//! requests do not, and so work while the store is unreachable.
+
+use super::prelude::*;
+use super::server::{ADMIN, config_set, options_matching};
+use crate::glob;
+
+pub const FAMILY: Family =
+    Family { group: "server", categories: Categories::empty(), commands: COMMANDS };
+
+const COMMANDS: &[Command] = &[Command::new("config|unset", -3, Handler::Write(unset))
+    .flags(ADMIN)
+    .about(
+        "parameter [parameter ...]",
+        "Forgets what CONFIG SET stored for options of the database, and counts those that had a value.",
+    )
+    .differs("Redis does not have it.")];
+
+static GET: Command = Command::new("config|get", -3, Handler::Read(get)).flags(ADMIN);
+static SET: Command =
+    Command::new("config|set", -4, Handler::Write(set)).flags(ADMIN).followed_by(&SET_THE_REST);
+static SET_THE_REST: Command =
+    Command::new("config|set", -4, Handler::Effect(config_set)).flags(ADMIN);
+
+pub fn get_variant(words: &[Bytes], host: &dyn Host) -> Option<&'static Command> {
+    let names = host.database_option_names();
+    let mut patterns = words.iter().skip(2).map(|pattern| pattern.to_ascii_lowercase());
+    patterns
+        .any(|pattern| names.iter().any(|name| glob::matches(&pattern, name.as_bytes())))
+        .then_some(&GET)
+}
+
+pub fn set_variant(words: &[Bytes], host: &dyn Host) -> Option<&'static Command> {
+    let names = host.database_option_names();
+    let mut asked = words.iter().skip(2).step_by(2);
+    asked
+        .any(|asked| names.iter().any(|name| asked.eq_ignore_ascii_case(name.as_bytes())))
+        .then_some(&SET)
+}
+
+fn get(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    Ok(options_matching(call.host.options_with_stored(call.txn)?, args.rest()))
+}
+
+fn set(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    call.host.store_options(call.txn, args.pairs().map_err(|_| Error::SYNTAX)?)?;
+    Ok(Reply::OK)
+}
+
+fn unset(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let known = call.host.database_option_names();
+    let names = args.rest().iter().map(|asked| {
+        let name = known.iter().find(|name| asked.eq_ignore_ascii_case(name.as_bytes()));
+        name.copied()
+            .ok_or_else(|| Error::quoting("'", asked, "' is not an option of the database"))
+    });
+    let names = names.collect::<Result<Vec<_>>>()?;
+    Ok(call.host.forget_options(call.txn, &names)?.into())
+}

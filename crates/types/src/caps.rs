@@ -1,0 +1,226 @@
+//! Caps on sorted sets: rules that say how many members the keys that match a pattern may hold.
+//!
+//! [`Entry`] applies them whenever it stores a sorted set, so no command needs to know of them. The
+//! rules are on a shelf and are [`Cached`], so a write reads and guards no record for them, and yet
+//! cannot commit on the strength of rules that have changed.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::codec::{Put, Reader};
+use crate::{Cached, Class, Db, Entry, Error, Result, Shelf, SortedSet, Txn, glob, sorted_set};
+
+const SHELF: Shelf = Shelf::named("caps");
+
+/// Over all databases. Every front end holds them in memory, and a write may try each of them.
+pub const MAX_RULES: u64 = 1024;
+pub const MAX_PATTERN_BYTES: usize = 256;
+/// Matching may compare each byte of the pattern with each of the name.
+const COMPARISONS_PER_WORK: u64 = 1024;
+
+/// The keyspace event of every trim.
+pub(crate) const EVENT: &str = "zremrangebyrank";
+
+/// The end of a sorted set that members are removed from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    /// The lowest ranks.
+    Head = 0,
+    Tail = 1,
+}
+
+impl Side {
+    /// The ranks of the `count` members at this end of a set of `len`.
+    pub(crate) fn ranks(self, len: u64, count: u64) -> Range<u64> {
+        match self {
+            Self::Head => 0..count,
+            Self::Tail => len - count..len,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rule {
+    pub db: Db,
+    pub pattern: Bytes,
+    pub max: u64,
+    pub side: Side,
+}
+
+/// Why a rule was not set. Nothing has changed.
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("the cap must be at least 1")]
+    Zero,
+    #[error("the pattern is longer than {MAX_PATTERN_BYTES} bytes")]
+    LongPattern,
+    #[error("there are {MAX_RULES} rules already")]
+    TooMany,
+}
+
+/// The rules of all databases: by database, and within one in order of precedence.
+#[derive(Default)]
+pub struct Rules(Vec<Rule>);
+
+impl Rules {
+    pub fn all(&self) -> &[Rule] {
+        &self.0
+    }
+
+    pub fn of(&self, db: Db) -> &[Rule] {
+        let rest = &self.0[self.0.partition_point(|rule| rule.db < db)..];
+        &rest[..rest.partition_point(|rule| rule.db == db)]
+    }
+
+    pub fn governing(&self, txn: &mut Txn, db: Db, name: &[u8]) -> Result<Option<&Rule>> {
+        for rule in self.of(db) {
+            // Most rules fail on the plain bytes that they start with, for next to no work.
+            let mut plain =
+                rule.pattern.iter().take_while(|byte| !b"*?[\\".contains(byte)).zip(name);
+            if plain.any(|(wanted, byte)| wanted != byte) {
+                continue;
+            }
+            txn.charge(rule.pattern.len() as u64 * name.len() as u64 / COMPARISONS_PER_WORK)?;
+            if glob::matches(&rule.pattern, name) {
+                return Ok(Some(rule));
+            }
+        }
+        Ok(None)
+    }
+
+    fn load(txn: &mut Txn) -> Result<Self> {
+        let fields = SHELF.open(txn)?.all(txn, true)?;
+        let mut rules = fields.iter().map(Rule::decode).collect::<Result<Vec<_>>>()?;
+        rules.sort_by_key(|rule| (rule.db, Reverse(rule.pattern.len()), rule.pattern.clone()));
+        Ok(Self(rules))
+    }
+}
+
+/// What a transaction keeps for caps.
+#[derive(Default)]
+pub(crate) struct Enforcement {
+    cache: Option<Arc<Cached<Rules>>>,
+    /// The keys trimmed by the command under way.
+    pub trimmed: Vec<(Db, Bytes)>,
+}
+
+impl Txn<'_> {
+    /// Spares the transaction from reading rules that others have read. Caps hold without it too.
+    pub fn share_rules(&mut self, cache: &Arc<Cached<Rules>>) {
+        self.caps.cache = Some(Arc::clone(cache));
+    }
+
+    /// Raises the events of the trims that a command has caused, so that they follow its own.
+    pub fn raise_trims(&mut self) {
+        for (db, key) in self.caps.trimmed.drain(..) {
+            self.events.raise(Class::SORTED_SET, EVENT, db, &key);
+        }
+    }
+}
+
+/// The rules as this transaction sees them.
+pub fn rules(txn: &mut Txn) -> Result<Arc<Rules>> {
+    Arc::clone(txn.caps.cache.get_or_insert_default()).get(txn, Rules::load)
+}
+
+/// Adds a rule, or replaces the one with the same database and pattern. It trims nothing.
+pub fn set(txn: &mut Txn, rule: &Rule) -> Result<std::result::Result<(), Refusal>> {
+    if rule.max == 0 {
+        return Ok(Err(Refusal::Zero));
+    }
+    if rule.pattern.len() > MAX_PATTERN_BYTES {
+        return Ok(Err(Refusal::LongPattern));
+    }
+    let (shelf, field, value) = (SHELF.open(txn)?, field(rule.db, &rule.pattern), rule.value());
+    match shelf.get(txn, &field)? {
+        None if shelf.len() >= MAX_RULES => return Ok(Err(Refusal::TooMany)),
+        // Applications set their rules at every start, which should disturb no writer.
+        Some(old) if old == value => return Ok(Ok(())),
+        _ => {}
+    }
+    let mut shelf = SHELF.revise(txn)?;
+    shelf.set(txn, field, value, None)?;
+    shelf.save(txn).map(Ok)
+}
+
+/// Returns whether there was such a rule.
+pub fn remove(txn: &mut Txn, db: Db, pattern: &[u8]) -> Result<bool> {
+    let field = field(db, pattern);
+    if SHELF.open(txn)?.get(txn, &field)?.is_none() {
+        return Ok(false);
+    }
+    let mut shelf = SHELF.revise(txn)?;
+    shelf.remove(txn, &field)?;
+    shelf.save(txn).map(|()| true)
+}
+
+/// Rules go with their data, so that a swap puts no set over a cap.
+pub(crate) fn swap(txn: &mut Txn, first: Db, second: Db) -> Result<()> {
+    let rules = rules(txn)?;
+    let moving = [rules.of(first), rules.of(second)].concat();
+    if moving.is_empty() {
+        return Ok(());
+    }
+    let mut shelf = SHELF.revise(txn)?;
+    for rule in &moving {
+        shelf.remove(txn, &field(rule.db, &rule.pattern))?;
+    }
+    for rule in &moving {
+        let db = if rule.db == first { second } else { first };
+        shelf.set(txn, field(db, &rule.pattern), rule.value(), None)?;
+    }
+    shelf.save(txn)
+}
+
+/// Trims the sorted set that has just been stored through `entry`, if it is over its cap.
+pub(crate) fn enforce(txn: &mut Txn, entry: &mut Entry) -> Result<()> {
+    if txn.catalog().revision == 0 {
+        return Ok(());
+    }
+    let rules = rules(txn)?;
+    if rules.all().is_empty() {
+        return Ok(());
+    }
+    let (db, name) = entry.place(txn)?;
+    let Some(rule) = rules.governing(txn, db, name)? else { return Ok(()) };
+    if entry.value().map_or(Ok(0), sorted_set::len_of)? <= rule.max {
+        return Ok(());
+    }
+    let name = Bytes::copy_from_slice(name);
+    let mut set = SortedSet::open(txn, db, &name)?;
+    set.remove_ranks(txn, rule.side.ranks(set.len(), set.len().saturating_sub(rule.max)))?;
+    set.save_uncapped(txn)?;
+    *entry = Entry::open(txn, db, &name)?;
+    txn.caps.trimmed.push((db, name));
+    Ok(())
+}
+
+fn field(db: Db, pattern: &[u8]) -> Bytes {
+    let mut out = Vec::new();
+    out.number(db.into());
+    out.raw(pattern);
+    out.into()
+}
+
+impl Rule {
+    fn value(&self) -> Bytes {
+        let mut out = Vec::new();
+        out.number(self.max);
+        out.byte(self.side as u8);
+        out.into()
+    }
+
+    fn decode((field, value): &(Bytes, Bytes)) -> Result<Self> {
+        let (mut name, mut value) = (Reader(field), Reader(value));
+        let (db, max) = (name.small_number()?, value.number()?);
+        let side = match (max, value.byte()?) {
+            (1.., 0) => Side::Head,
+            (1.., 1) => Side::Tail,
+            _ => return Err(Error::Corrupt("a cap is malformed")),
+        };
+        Ok(Self { db, pattern: name.rest_of(field), max, side })
+    }
+}

@@ -1,0 +1,115 @@
+//! Options that belong to the database, and not to one front end.
+//!
+//! CONFIG SET puts them on a shelf, as text. A stored value outranks the command line and the file
+//! until CONFIG UNSET removes it. Every transaction sees the values of its own snapshot.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use rutile_types::{Cached, Result, Shelf, Txn};
+
+use super::Config;
+use super::options::{OPTIONS, Setting};
+use super::trimming::Trimming;
+
+const SHELF: Shelf = Shelf::named("options");
+
+/// The values of the options that the table marks with `of_database`. Those in [`Config`] are only
+/// what the server was started with: ask [`StoredOptions::current`] for those in force.
+#[derive(Clone, Debug, Default)]
+pub struct DatabaseOptions {
+    pub trimming: Trimming,
+}
+
+impl Config {
+    /// A copy with other values for the options of the database.
+    pub(crate) fn with(&self, database: &DatabaseOptions) -> Self {
+        Self { database: database.clone(), ..self.clone() }
+    }
+}
+
+pub struct StoredOptions {
+    /// The options that the server was started with.
+    given: Config,
+    unchanged: Arc<DatabaseOptions>,
+    /// `None` until a shelf is first revised.
+    cached: Cached<Option<Arc<DatabaseOptions>>>,
+}
+
+fn settings() -> impl Iterator<Item = &'static Setting> {
+    OPTIONS.iter().filter(|option| option.is_of_database)
+}
+
+impl StoredOptions {
+    pub fn new(given: &Config) -> Self {
+        let unchanged = Arc::new(given.database.clone());
+        Self { given: given.clone(), unchanged, cached: Cached::default() }
+    }
+
+    pub fn names() -> Vec<&'static str> {
+        settings().map(|option| option.name).collect()
+    }
+
+    /// The values in force. This reads no record unless a shelf has changed since the last call.
+    pub fn current(&self, txn: &mut Txn) -> Result<Arc<DatabaseOptions>> {
+        let loaded = self.cached.get(txn, |txn| self.load(txn).map(|all| Some(Arc::new(all))))?;
+        Ok(Arc::clone(Option::as_ref(&loaded).unwrap_or(&self.unchanged)))
+    }
+
+    fn load(&self, txn: &mut Txn) -> Result<DatabaseOptions> {
+        let mut config = self.given.clone();
+        for (name, value) in SHELF.open(txn)?.all(txn, true)? {
+            // A newer version may have stored options, or values, that this one does not know.
+            let Some(option) = settings().find(|option| option.name == name) else { continue };
+            if let Err(error) = option.apply(&mut config, &String::from_utf8_lossy(&value)) {
+                tracing::error!("cannot use a stored option: {error}");
+            }
+        }
+        Ok(config.database)
+    }
+
+    /// Stores the values that `changed` has for those of `changes` that belong to the database.
+    pub fn store(txn: &mut Txn, changed: &Config, changes: &[[Bytes; 2]]) -> Result<()> {
+        let mut shelf = SHELF.revise(txn)?;
+        for option in named_in(changes) {
+            shelf.set(txn, option.name.into(), (option.get)(changed).into(), None)?;
+        }
+        shelf.save(txn)
+    }
+
+    /// Returns how many of the options had a stored value.
+    pub fn forget(txn: &mut Txn, names: &[&str]) -> Result<u64> {
+        let (mut shelf, mut forgotten) = (SHELF.revise(txn)?, 0);
+        for name in names {
+            forgotten += u64::from(shelf.remove(txn, name.as_bytes())?);
+        }
+        shelf.save(txn).map(|()| forgotten)
+    }
+
+    /// Logs each value in force that is not the one that the server was started with.
+    pub fn log_differences(&self, current: &DatabaseOptions) {
+        let current = self.given.with(current);
+        settings().for_each(|option| self.log_difference(option, &current));
+    }
+
+    /// The same for the options that CONFIG SET has just stored.
+    pub fn log_changes(&self, changed: &Config, changes: &[[Bytes; 2]]) {
+        named_in(changes).for_each(|option| self.log_difference(option, changed));
+    }
+
+    fn log_difference(&self, option: &Setting, current: &Config) {
+        let (name, stored, given) = (option.name, (option.get)(current), (option.get)(&self.given));
+        if stored != given {
+            tracing::warn!(
+                "`{name}` is {stored:?}, as stored by CONFIG SET, and not this server's {given:?}; \
+                 CONFIG UNSET {name} goes back to that"
+            );
+        }
+    }
+}
+
+fn named_in(changes: &[[Bytes; 2]]) -> impl Iterator<Item = &'static Setting> {
+    settings().filter(|option| {
+        changes.iter().any(|[name, _]| name.eq_ignore_ascii_case(option.name.as_bytes()))
+    })
+}
