@@ -4,6 +4,7 @@
 //! that a test which needs Redis is reported as ignored, not passed, where there is none.
 
 mod blocking;
+mod capped;
 mod cluster;
 mod command_info;
 mod concurrency;
@@ -27,6 +28,7 @@ fn main() -> Result<ExitCode> {
     trials.extend(differential::trials()?);
     trials.extend(concurrency::trials());
     trials.extend(blocking::trials());
+    trials.extend(capped::trials());
     trials.extend(transcript::trials()?);
     trials.extend(command_info::trials());
     trials.extend(reference::trials());
