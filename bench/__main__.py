@@ -1,0 +1,62 @@
+"""The command line: chooses a benchmark, a store and a size."""
+
+import argparse
+import math
+import os
+import platform
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from bench import caps
+from bench.resp import ServerError
+from bench.servers import LaunchError, Setup
+
+BENCHMARKS: dict[str, Callable[[Setup], None]] = {"caps": caps.run}
+
+ENVIRONMENT = """environment:
+  RUTILE_BIN    the server [target/release/rutile]
+  TIKV_SIM_BIN  the simulator [target/release/tikv-sim]
+  PD            host:port of a cluster to use in place of the simulator; the data stays there
+  TMPDIR        where the embedded store's folder is made
+"""
+
+
+def positive(text: str) -> float:
+    value = float(text)
+    if not 0 < value < math.inf:
+        raise argparse.ArgumentTypeError("it must be a number above 0")
+    return value
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python3 -m bench",
+        description="Starts servers of its own, measures them, and prints Markdown tables.",
+        epilog=ENVIRONMENT,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("benchmark", choices=BENCHMARKS)
+    parser.add_argument("--store", choices=["embedded", "tikv"], default="embedded")
+    parser.add_argument("--scale", type=positive, default=1.0, help="multiplies sizes and times")
+    parser.add_argument(
+        "--tikv-dir", type=Path, help="a local TiKV's data folder, for measuring disk use"
+    )
+    args = parser.parse_args()
+    if args.tikv_dir and not args.tikv_dir.is_dir():
+        parser.error(f"{args.tikv_dir} is not a folder")
+
+    # Unwinding is what stops the servers.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
+    setup = Setup(on_tikv=args.store == "tikv", scale=args.scale, tikv_dir=args.tikv_dir)
+    print(f"{args.benchmark} on {setup.store_name} at scale {setup.scale:g}", end=", ")
+    print(f"{os.cpu_count()} CPUs, {platform.system()} {platform.machine()}", flush=True)
+    try:
+        BENCHMARKS[args.benchmark](setup)
+    except (LaunchError, ServerError, OSError) as error:
+        sys.exit(f"bench: {error}")
+
+
+if __name__ == "__main__":
+    main()
