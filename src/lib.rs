@@ -16,6 +16,7 @@ mod server;
 mod state;
 mod statistics;
 mod sweeper;
+mod trimmer;
 
 pub use config::{Config, ConfigError};
 pub use rutile_store::Clock;

@@ -14,7 +14,7 @@ use crate::backend::Backend;
 use crate::cluster::{self, Membership, link};
 use crate::descriptors::Descriptors;
 use crate::state::State;
-use crate::{Config, clients, listener, sweeper};
+use crate::{Config, clients, listener, sweeper, trimmer};
 
 /// How long a stop waits for clients to take their last replies.
 const DRAIN_TIME: Duration = Duration::from_secs(10);
@@ -61,8 +61,14 @@ impl Server {
             state.executor.clone(),
         );
         let executor = Arc::new(executor?);
+        let reader = state.clone();
+        let stored = runtime.block_on(executor.read(move |txn| reader.stored_options.current(txn)));
+        let stored =
+            stored.map_err(anyhow::Error::msg).context("cannot read the stored options")?;
+        state.stored_options.log_differences(&stored);
 
         let mut tasks = JoinSet::new();
+        let trimmer = trimmer::run(state.clone(), executor.clone(), backend.clone());
         if let Backend::Tikv(store) = backend {
             let (link, identity) = link::open(&state.config.read(), &runtime)?;
             runtime.spawn(link::receive(link, identity.secret, state.clone()));
@@ -77,6 +83,7 @@ impl Server {
         }
         runtime.spawn(clients::patrol(state.clone()));
         tasks.spawn_on(sweeper::run(state.clone(), executor.clone()), runtime.handle());
+        tasks.spawn_on(trimmer, runtime.handle());
         let waker = executor.clone();
         runtime.spawn(async move { waker.wake_waiters().await });
         for listener in listeners {

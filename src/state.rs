@@ -1,6 +1,6 @@
 //! What all connections share, which is also the server as commands see it.
 
-use std::sync::atomic::{AtomicU16, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -12,13 +12,16 @@ use rutile_resp::Reply;
 use rutile_store::embedded::{Embedded, Fsync};
 use rutile_store::{Clock, Store};
 use rutile_types::roster::Roster;
-use rutile_types::{Class, Events};
+use rutile_types::trimming::Threshold;
+use rutile_types::{Class, Events, Txn};
 use tokio::sync::{Notify, watch};
 
 use crate::backend::Backend;
 use crate::broker::Broker;
 use crate::clients::{Pause, Register};
+use crate::config::database::StoredOptions;
 use crate::statistics::Statistics;
+use crate::trimmer::Situation;
 use crate::{Config, ConfigError, info};
 
 #[derive(Default)]
@@ -40,6 +43,7 @@ pub struct Counters {
 
 pub struct State {
     pub config: RwLock<Config>,
+    pub stored_options: StoredOptions,
     pub clock: Clock,
     pub started: Instant,
     /// Tells this run of the server from any other.
@@ -49,8 +53,6 @@ pub struct State {
     pub clients: Register,
     pub pause: Pause,
     pub broker: Broker,
-    /// A copy of the option, which every group reads.
-    keyspace_events: AtomicU16,
     pub waiters: Arc<Waiters>,
     pub executor: Arc<rutile_executor::Stats>,
     /// On TiKV, the live front ends, unless the last attempt to read them failed.
@@ -66,7 +68,7 @@ pub struct State {
 impl State {
     pub fn new(config: Config, clock: Clock, backend: &Backend) -> Self {
         Self {
-            keyspace_events: config.keyspace_events.bits().into(),
+            stored_options: StoredOptions::new(&config),
             config: RwLock::new(config),
             clock,
             started: Instant::now(),
@@ -158,8 +160,8 @@ impl Host for State {
         memory_stats::memory_stats().map_or(0, |memory| memory.physical_mem as u64)
     }
 
-    fn wanted_events(&self) -> Class {
-        Class::from_bits_retain(self.keyspace_events.load(Ordering::Relaxed))
+    fn wanted_events(&self, txn: &mut Txn) -> rutile_types::Result<Class> {
+        self.stored_options.keyspace_events(txn)
     }
 
     fn report(&self, events: &Events) {
@@ -195,23 +197,42 @@ impl Host for State {
 
     fn set_options(&self, changes: &[[Bytes; 2]]) -> rutile_commands::Result<()> {
         let mut config = self.config.write();
-        *config = config.changed(changes).map_err(|(name, error)| match error {
-            ConfigError::Unknown(_) => Error::quoting(
-                "Unknown option or number of arguments for CONFIG SET - '",
-                name,
-                "'",
-            ),
-            ConfigError::Invalid { reason, .. } | ConfigError::Other(reason) => Error::quoting(
-                "CONFIG SET failed (possibly related to argument '",
-                name,
-                &format!("') - {reason}"),
-            ),
-        })?;
-        self.keyspace_events.store(config.keyspace_events.bits(), Ordering::Relaxed);
+        let changed = config.changed(changes).map_err(refusal)?;
+        self.stored_options.log_changes(&changed, changes);
+        *config = changed.with(&config.database);
         if let Some(store) = self.embedded.upgrade() {
             store.set_fsync(config.fsync);
         }
         Ok(())
+    }
+
+    fn database_option_names(&self) -> Vec<&'static str> {
+        StoredOptions::names()
+    }
+
+    fn options_with_stored(
+        &self,
+        txn: &mut Txn,
+    ) -> rutile_commands::Result<Vec<(&'static str, String)>> {
+        let database = self.stored_options.current(txn)?;
+        Ok(self.config.read().with(&database).values())
+    }
+
+    fn store_options(&self, txn: &mut Txn, changes: &[[Bytes; 2]]) -> rutile_commands::Result<()> {
+        let changed = self.config.read().changed(changes).map_err(refusal)?;
+        Ok(StoredOptions::store(txn, &changed, changes)?)
+    }
+
+    fn forget_options(&self, txn: &mut Txn, names: &[&str]) -> rutile_commands::Result<u64> {
+        Ok(StoredOptions::forget(txn, names)?)
+    }
+
+    fn trim_threshold(&self, txn: &mut Txn) -> rutile_commands::Result<Option<Threshold>> {
+        Ok(self.stored_options.current(txn)?.trimming.threshold())
+    }
+
+    fn trimming_info(&self, txn: &mut Txn) -> rutile_commands::Result<InfoSection> {
+        Ok(Situation::read(self, txn)?.info())
     }
 
     fn unblock(&self, client: u64, reply: &Reply) -> bool {
@@ -220,5 +241,19 @@ impl Host for State {
 
     fn shut_down(&self) {
         self.stop();
+    }
+}
+
+/// CONFIG SET's error for the option at fault.
+fn refusal((name, error): (&Bytes, ConfigError)) -> Error {
+    match error {
+        ConfigError::Unknown(_) => {
+            Error::quoting("Unknown option or number of arguments for CONFIG SET - '", name, "'")
+        }
+        ConfigError::Invalid { reason, .. } | ConfigError::Other(reason) => Error::quoting(
+            "CONFIG SET failed (possibly related to argument '",
+            name,
+            &format!("') - {reason}"),
+        ),
     }
 }

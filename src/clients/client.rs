@@ -95,9 +95,10 @@ impl Client {
     pub fn show(&self, session: &Session, activity: &Activity) {
         let shown = &self.shown;
         shown.active_at_ms.store(activity.now_ms, Relaxed);
-        shown
-            .command
-            .store(activity.command.map_or(0, |command| usize::from(command.id) + 1), Relaxed);
+        shown.command.store(
+            activity.command.and_then(Command::number).map_or(0, |id| usize::from(id) + 1),
+            Relaxed,
+        );
         shown.queued.store(activity.queued.map_or(0, |queued| queued as u64 + 1), Relaxed);
         shown.db.store(session.db, Relaxed);
         for (shown, count) in shown.subscriptions.iter().zip(session.subscriptions.counts) {

@@ -1,8 +1,10 @@
 //! Options, from the command line, a config file and CONFIG SET. All go through one table.
 
+pub(crate) mod database;
 mod options;
 mod output_limits;
 mod reference;
+pub(crate) mod trimming;
 mod values;
 
 use std::ffi::OsString;
@@ -12,9 +14,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use rutile_store::embedded::{self, Fsync};
 use rutile_store::tikv;
-use rutile_types::Class;
 use tracing::level_filters::LevelFilter;
 
+use self::database::DatabaseOptions;
 use self::options::{OPTIONS, Setting, TIKV_TLS_OPTIONS};
 pub use self::output_limits::OutputLimit;
 use self::output_limits::OutputLimits;
@@ -29,13 +31,13 @@ pub struct Config {
     pub(crate) bind: Vec<Bind>,
     pub(crate) dir: PathBuf,
     pub(crate) databases: u32,
+    pub(crate) database: DatabaseOptions,
     pub(crate) fsync: Fsync,
     pub(crate) transaction_rollback: bool,
     pub(crate) max_clients: u64,
     pub(crate) query_buffer_limit: u64,
     pub(crate) output_limits: OutputLimits,
     pub(crate) idle_seconds: u64,
-    pub(crate) keyspace_events: Class,
     /// Not an option: what the system allows.
     pub(crate) descriptors: Descriptors,
     pub(crate) pd: Vec<String>,
@@ -71,13 +73,13 @@ impl Default for Config {
             bind: Bind::LOOPBACK.to_vec(),
             dir: store.dir,
             databases: 16,
+            database: DatabaseOptions::default(),
             fsync: store.fsync,
             transaction_rollback: false,
             max_clients: 10_000,
             query_buffer_limit: 1 << 30,
             output_limits: OutputLimits::default(),
             idle_seconds: 0,
-            keyspace_events: Class::empty(),
             descriptors: Descriptors::UNLIMITED,
             pd: Vec::new(),
             namespace: DEFAULT_NAMESPACE.into(),

@@ -10,6 +10,7 @@ use crate::{Call, Host, Result, Session};
 pub type DataFn = fn(&mut Call, &mut Args) -> Result<Reply>;
 pub type SessionFn = fn(&mut Session, &dyn Host, &mut Args) -> Result<Reply>;
 pub type PublishFn = fn(&mut Events, &dyn Host, &mut Args) -> Result<Reply>;
+pub type VariantFn = fn(&[Bytes], &dyn Host) -> Option<&'static Command>;
 
 #[derive(Clone, Copy)]
 pub enum Handler {
@@ -245,10 +246,14 @@ pub struct Command {
     pub summary: &'static str,
     /// How it differs from Redis, if it does.
     pub difference: &'static str,
-    /// Its place in [`crate::numbered_commands`].
-    pub id: u16,
+    /// Given by the table.
+    pub(crate) id: Option<u16>,
     /// It runs once all that the client sent before it is final, and what follows waits for it.
     pub stands_alone: bool,
+    /// Gives the entry that runs in this one's place, for requests that need another kind of handler.
+    pub variant: Option<VariantFn>,
+    /// An effect that runs on the same words if the handler succeeds, and gives the reply.
+    pub sequel: Option<&'static Command>,
 }
 
 impl Command {
@@ -266,8 +271,10 @@ impl Command {
             syntax: "",
             summary: "",
             difference: "",
-            id: 0,
+            id: None,
             stands_alone: matches!(handler, Handler::Effect(_)),
+            variant: None,
+            sequel: None,
         }
     }
 
@@ -316,6 +323,14 @@ impl Command {
     /// Whether some argument is a key. A shard channel is described like one, but is none.
     pub fn has_keys(&self) -> bool {
         !self.keys.is_empty() && !self.flags.contains(Flags::PUBSUB)
+    }
+
+    pub const fn varies(self, variant: VariantFn) -> Self {
+        Self { variant: Some(variant), ..self }
+    }
+
+    pub const fn followed_by(self, effect: &'static Self) -> Self {
+        Self { sequel: Some(effect), ..self.alone() }
     }
 
     /// The stated categories, and those that follow from the flags.

@@ -147,6 +147,7 @@ impl Intake {
                 command.name
             )));
         }
+        let command = command.variant.and_then(|variant| variant(&words, host)).unwrap_or(command);
         Ok(Invocation { command, words })
     }
 

@@ -10,7 +10,6 @@ mod command;
 mod describe;
 mod error;
 mod families;
-mod glob;
 mod host;
 mod intake;
 mod long_double;
@@ -30,5 +29,6 @@ pub use intake::{Intake, Unit};
 pub use observe::count_refusal;
 #[doc(hidden)]
 pub use reference::reference;
+use rutile_types::glob;
 pub use session::{Labels, Session};
 pub use table::{Invocation, numbered_commands};

@@ -40,9 +40,10 @@ impl Observation {
         tally.is_reading = self.was_reading;
         // A script that passes its last command's error on adds no error of its own.
         let inner = std::mem::replace(&mut tally.last_error, code.clone());
+        let is_left_to_sequel = command.sequel.is_some() && code.is_none();
         tally.add(Usage {
-            command: Some(command.id),
-            calls: u64::from(!tally.is_resuming),
+            command: command.number(),
+            calls: u64::from(!tally.is_resuming && !is_left_to_sequel),
             nanoseconds: self.started.elapsed().as_nanos() as u64,
             failed: code.is_some().into(),
             rejected: 0,
@@ -53,7 +54,7 @@ impl Observation {
 
 /// Counts a request that gets the error `text` instead of running.
 pub fn count_refusal(tally: &mut Tally, command: Option<&Command>, text: &[u8]) {
-    let (command, error) = (command.map(|command| command.id), Some(error_code(text)));
+    let (command, error) = (command.and_then(Command::number), Some(error_code(text)));
     tally.last_error.clone_from(&error);
     tally.add(Usage { command, rejected: 1, error, ..Usage::default() });
 }
@@ -61,7 +62,7 @@ pub fn count_refusal(tally: &mut Tally, command: Option<&Command>, text: &[u8]) 
 /// Counts a command that has no handler to run, such as MULTI.
 pub fn count_control(tally: &mut Tally, command: &Command, error: Option<&Bytes>) {
     let (failed, error) = (error.is_some().into(), error.map(|text| error_code(text)));
-    tally.add(Usage { command: Some(command.id), calls: 1, failed, error, ..Usage::default() });
+    tally.add(Usage { command: command.number(), calls: 1, failed, error, ..Usage::default() });
 }
 
 fn error_code(text: &[u8]) -> Bytes {

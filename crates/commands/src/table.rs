@@ -40,7 +40,7 @@ static TABLE: LazyLock<HashMap<&'static [u8], Node>> = LazyLock::new(|| {
             ..*command
         })
     });
-    let commands = commands.zip(0..).map(|(command, id)| Command { id, ..command });
+    let commands = commands.zip(0..).map(|(command, id)| Command { id: Some(id), ..command });
     let (subcommands, commands): (Vec<_>, Vec<_>) = commands.partition(|c| c.name.contains('|'));
     let node = |command: Command| {
         let own = subcommands.iter().filter(|sub| sub.name.split('|').next() == Some(command.name));
@@ -65,7 +65,7 @@ pub fn commands() -> impl Iterator<Item = &'static Command> {
     nodes().into_iter().flat_map(|node| std::iter::once(&node.command).chain(&node.subcommands))
 }
 
-/// Every command, at the index that is its id.
+/// Every command, at the index that is its number.
 pub fn numbered_commands() -> &'static [&'static Command] {
     static NUMBERED: LazyLock<Vec<&Command>> = LazyLock::new(|| {
         let mut all: Vec<_> = commands().collect();
@@ -73,6 +73,13 @@ pub fn numbered_commands() -> &'static [&'static Command] {
         all
     });
     &NUMBERED
+}
+
+impl Command {
+    /// Its place in [`numbered_commands`]. A variant has that of the entry with its name.
+    pub fn number(&self) -> Option<u16> {
+        self.id.or_else(|| numbered_commands().iter().find(|entry| entry.name == self.name)?.id)
+    }
 }
 
 /// The command that `words` name, whatever their number.
@@ -123,6 +130,7 @@ impl Invocation {
         };
         let observation = Observation::start(self, &mut call.txn.events.tally);
         let result = run(call, &mut self.args());
+        call.txn.raise_trims();
         observation.end(self, &mut call.txn.events.tally, &result);
         call.txn.events.check_size()?;
         result

@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use rutile_commands::{Host, Unit};
 use rutile_store::Error::{NotCached, Unavailable};
-use rutile_types::{Error, KeyId, Txn};
+use rutile_types::{Class, Error, KeyId, Txn};
 
 use crate::serving::Server;
 use crate::slice::{Slice, needs_data};
@@ -37,6 +37,8 @@ impl Budget {
 pub struct Attempt<'a> {
     pub host: &'a dyn Host,
     pub budget: Budget,
+    /// The keyspace events to raise.
+    pub wanted: Class,
     /// Blocked clients are served only where the transaction can write.
     pub server: Option<Server<'a>>,
 }
@@ -65,10 +67,9 @@ impl Attempt<'_> {
     pub fn run(&mut self, txn: &mut Txn, slices: &mut [Box<Slice>]) -> rutile_types::Result<()> {
         self.server.iter_mut().for_each(|server| server.dealings.undo(server.waiters));
         let work_limit = txn.work().saturating_add(self.budget.group);
-        let wanted = self.host.wanted_events();
         for slice in slices {
             slice.rewind();
-            slice.events.want(wanted);
+            slice.events.want(self.wanted);
             std::mem::swap(&mut txn.events, &mut slice.events);
             let result = self.run_slice(txn, slice, work_limit);
             std::mem::swap(&mut txn.events, &mut slice.events);

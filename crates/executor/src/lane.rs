@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rutile_commands::Host;
 use rutile_store::{CommitError, Key, Snapshot};
-use rutile_types::{Error, Layout, Txn};
+use rutile_types::{Class, Error, Layout, Txn};
 
 use crate::Engine;
 use crate::group::{self, Attempt, Budget};
@@ -149,10 +149,13 @@ fn attempt<'s>(
     let mut attempt = Attempt {
         host: &**host,
         budget: if *alone { Budget::UNLIMITED } else { Budget::SHARED },
+        wanted: Class::empty(),
         server: slot.map(|_| Server { waiters, dealings, host: &**host, layout, lane: *lane }),
     };
     if !engine.store.is_remote() {
         let mut txn = Txn::new(snapshot, *layout, slot, None)?;
+        txn.share_rules(&engine.rules);
+        attempt.wanted = host.wanted_events(&mut txn)?;
         attempt.run(&mut txn, slices)?;
         return Ok(txn);
     }
@@ -161,7 +164,9 @@ fn attempt<'s>(
     let keys = slices.iter().flat_map(|slice| slice.keys());
     let expected = keys.map(|(db, key)| directory.meta_key(layout, db, key)).collect();
     let mut txn = Txn::new(snapshot, *layout, slot, Some(expected))?;
+    txn.share_rules(&engine.rules);
     *engine.directory.lock() = txn.directory();
+    attempt.wanted = host.wanted_events(&mut txn)?;
     attempt.run_batching_reads(&mut txn, slices)?;
     Ok(txn)
 }

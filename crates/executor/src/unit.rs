@@ -104,7 +104,13 @@ impl Runner<'_> {
         result: rutile_commands::Result<Reply>,
     ) -> rutile_types::Result<Option<Bytes>> {
         match result {
-            Ok(reply) => self.send(&reply),
+            Ok(reply) => match invocation.command.sequel {
+                Some(command) => {
+                    let effect = Invocation { command, ..invocation.clone() };
+                    self.progress.effects.push((self.output.len(), effect));
+                }
+                None => self.send(&reply),
+            },
             Err(Error::Reply(text)) => {
                 self.send(&Reply::Error(text.clone()));
                 return Ok(Some(text));

@@ -1,9 +1,11 @@
 //! The commands, a family to a file. Each file's table entries stand above its handlers.
 
 mod blocking;
+mod capped;
 mod client;
 mod connection;
 mod database;
+mod database_options;
 mod expiry;
 mod hash;
 mod hash_expiry;
@@ -47,6 +49,7 @@ pub const FAMILIES: &[Family] = &[
     sorted_set_pop::FAMILY,
     sorted_set_range::FAMILY,
     blocking::SORTED_SETS,
+    capped::FAMILY,
     keys::FAMILY,
     sort::FAMILY,
     expiry::FAMILY,
@@ -58,6 +61,7 @@ pub const FAMILIES: &[Family] = &[
     server::FAMILY,
     memory::FAMILY,
     standalone::FAMILY,
+    database_options::FAMILY,
     introspection::FAMILY,
 ];
 
