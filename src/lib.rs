@@ -4,14 +4,19 @@
 //! follows a request through the layers below it.
 
 mod backend;
+mod broker;
+mod clients;
 mod cluster;
 mod config;
 mod connection;
+mod descriptors;
 mod info;
 mod listener;
 mod server;
 mod state;
+mod statistics;
 mod sweeper;
+mod trimmer;
 
 pub use config::{Config, ConfigError};
 pub use rutile_store::Clock;

@@ -12,8 +12,9 @@ use tokio::task::JoinSet;
 
 use crate::backend::Backend;
 use crate::cluster::{self, Membership, link};
+use crate::descriptors::Descriptors;
 use crate::state::State;
-use crate::{Config, listener, sweeper};
+use crate::{Config, clients, listener, sweeper, trimmer};
 
 /// How long a stop waits for clients to take their last replies.
 const DRAIN_TIME: Duration = Duration::from_secs(10);
@@ -43,6 +44,7 @@ impl Server {
             .enable_all()
             .build()?;
         config.dir = std::path::absolute(&config.dir)?;
+        config.fit_to(Descriptors::claim()?);
         let listeners = listener::bind(&config, &runtime)?;
         let address = listeners
             .first()
@@ -59,20 +61,29 @@ impl Server {
             state.executor.clone(),
         );
         let executor = Arc::new(executor?);
+        let reader = state.clone();
+        let stored = runtime.block_on(executor.read(move |txn| reader.stored_options.current(txn)));
+        let stored =
+            stored.map_err(anyhow::Error::msg).context("cannot read the stored options")?;
+        state.stored_options.log_differences(&stored);
 
         let mut tasks = JoinSet::new();
+        let trimmer = trimmer::run(state.clone(), executor.clone(), backend.clone());
         if let Backend::Tikv(store) = backend {
             let (link, identity) = link::open(&state.config.read(), &runtime)?;
             runtime.spawn(link::receive(link, identity.secret, state.clone()));
             runtime.spawn(link::send(state.clone()));
-            let (state, executor) = (state.clone(), executor.clone());
+            let executor = executor.clone();
             let membership =
                 Membership { store: store.clone(), identity, state: state.clone(), executor };
             membership.renew().context("cannot register this front end")?;
             tasks.spawn_on(membership.keep(), runtime.handle());
-            tasks.spawn_on(cluster::collect_garbage(store, state), runtime.handle());
+            tasks.spawn_on(cluster::collect_garbage(store, state.clone()), runtime.handle());
+            runtime.block_on(link::joined(&state));
         }
+        runtime.spawn(clients::patrol(state.clone()));
         tasks.spawn_on(sweeper::run(state.clone(), executor.clone()), runtime.handle());
+        tasks.spawn_on(trimmer, runtime.handle());
         let waker = executor.clone();
         runtime.spawn(async move { waker.wake_waiters().await });
         for listener in listeners {
@@ -101,7 +112,10 @@ impl Drop for Server {
         tracing::info!("stopping");
         self.state.stop();
         let Some(mut parts) = self.parts.take() else { return };
-        let drain = async { while parts.tasks.join_next().await.is_some() {} };
+        let drain = async {
+            while parts.tasks.join_next().await.is_some() {}
+            link::flushed(&self.state).await;
+        };
         if parts.runtime.block_on(async { tokio::time::timeout(DRAIN_TIME, drain).await }).is_err()
         {
             tracing::warn!("closing the connections that are still busy");

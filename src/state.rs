@@ -9,31 +9,50 @@ use parking_lot::RwLock;
 use rutile_commands::{Error, Host, InfoSection};
 use rutile_executor::Waiters;
 use rutile_resp::Reply;
-use rutile_store::embedded::Embedded;
+use rutile_store::embedded::{Embedded, Fsync};
 use rutile_store::{Clock, Store};
 use rutile_types::roster::Roster;
+use rutile_types::trimming::Threshold;
+use rutile_types::{Class, Events, Txn};
 use tokio::sync::{Notify, watch};
 
 use crate::backend::Backend;
+use crate::broker::Broker;
+use crate::clients::{Pause, Register};
+use crate::config::database::StoredOptions;
+use crate::statistics::Statistics;
+use crate::trimmer::Situation;
 use crate::{Config, ConfigError, info};
 
 #[derive(Default)]
 pub struct Counters {
-    pub connected: AtomicU64,
+    /// Clients' sockets that are open, which `maxclients` limits.
+    pub connected: Arc<AtomicU64>,
+    pub last_client_id: AtomicU64,
     pub accepted: AtomicU64,
     pub rejected: AtomicU64,
-    pub commands: AtomicU64,
-    pub incoming_links: AtomicU64,
+    pub dropped_for_input: AtomicU64,
+    pub dropped_for_output: AtomicU64,
+    /// Subscribers that may have missed a message from another front end.
+    pub dropped_for_gaps: AtomicU64,
+    pub incoming_links: Arc<AtomicU64>,
+    /// Front ends that have been reached, or not, at the first attempt.
+    pub tried_links: AtomicU64,
     pub wake_ups: AtomicU64,
 }
 
 pub struct State {
     pub config: RwLock<Config>,
+    pub stored_options: StoredOptions,
     pub clock: Clock,
     pub started: Instant,
     /// Tells this run of the server from any other.
     pub run_id: [u8; 20],
     pub counters: Counters,
+    pub statistics: Statistics,
+    pub clients: Register,
+    pub pause: Pause,
+    pub broker: Broker,
     pub waiters: Arc<Waiters>,
     pub executor: Arc<rutile_executor::Stats>,
     /// On TiKV, the live front ends, unless the last attempt to read them failed.
@@ -49,11 +68,16 @@ pub struct State {
 impl State {
     pub fn new(config: Config, clock: Clock, backend: &Backend) -> Self {
         Self {
+            stored_options: StoredOptions::new(&config),
             config: RwLock::new(config),
             clock,
             started: Instant::now(),
             run_id: rand::random(),
             counters: Counters::default(),
+            statistics: Statistics::default(),
+            clients: Register::default(),
+            pause: Pause::default(),
+            broker: Broker::default(),
             waiters: Arc::default(),
             executor: Arc::default(),
             roster: watch::Sender::new(None),
@@ -89,19 +113,19 @@ impl State {
 }
 
 /// Adds one to a counter until it is dropped.
-pub struct Counted<'a> {
-    counter: &'a AtomicU64,
+pub struct Counted {
+    counter: Arc<AtomicU64>,
     /// The count before this one.
     pub others: u64,
 }
 
-impl<'a> Counted<'a> {
-    pub fn new(counter: &'a AtomicU64) -> Self {
-        Self { counter, others: counter.fetch_add(1, Ordering::Relaxed) }
+impl Counted {
+    pub fn new(counter: &Arc<AtomicU64>) -> Self {
+        Self { counter: counter.clone(), others: counter.fetch_add(1, Ordering::Relaxed) }
     }
 }
 
-impl Drop for Counted<'_> {
+impl Drop for Counted {
     fn drop(&mut self) {
         self.counter.fetch_sub(1, Ordering::Relaxed);
     }
@@ -128,6 +152,41 @@ impl Host for State {
         self.embedded.upgrade().is_some_and(|store| store.is_full())
     }
 
+    fn syncs_every_write(&self) -> bool {
+        self.on_tikv || self.config.read().fsync == Fsync::Always
+    }
+
+    fn resident_bytes(&self) -> u64 {
+        memory_stats::memory_stats().map_or(0, |memory| memory.physical_mem as u64)
+    }
+
+    fn wanted_events(&self, txn: &mut Txn) -> rutile_types::Result<Class> {
+        self.stored_options.keyspace_events(txn)
+    }
+
+    fn report(&self, events: &Events) {
+        self.statistics.count_tally(&events.tally);
+        if !events.messages().is_empty() {
+            self.publish(events.messages());
+        }
+    }
+
+    fn reset_statistics(&self) {
+        self.statistics.reset();
+        let Counters {
+            accepted,
+            rejected,
+            dropped_for_input,
+            dropped_for_output,
+            dropped_for_gaps,
+            ..
+        } = &self.counters;
+        for counter in [accepted, rejected, dropped_for_input, dropped_for_output, dropped_for_gaps]
+        {
+            counter.store(0, Ordering::Relaxed);
+        }
+    }
+
     fn info(&self) -> Vec<InfoSection> {
         info::sections(self)
     }
@@ -138,22 +197,42 @@ impl Host for State {
 
     fn set_options(&self, changes: &[[Bytes; 2]]) -> rutile_commands::Result<()> {
         let mut config = self.config.write();
-        *config = config.changed(changes).map_err(|(name, error)| match error {
-            ConfigError::Unknown(_) => Error::quoting(
-                "Unknown option or number of arguments for CONFIG SET - '",
-                name,
-                "'",
-            ),
-            ConfigError::Invalid { reason, .. } | ConfigError::Other(reason) => Error::quoting(
-                "CONFIG SET failed (possibly related to argument '",
-                name,
-                &format!("') - {reason}"),
-            ),
-        })?;
+        let changed = config.changed(changes).map_err(refusal)?;
+        self.stored_options.log_changes(&changed, changes);
+        *config = changed.with(&config.database);
         if let Some(store) = self.embedded.upgrade() {
             store.set_fsync(config.fsync);
         }
         Ok(())
+    }
+
+    fn database_option_names(&self) -> Vec<&'static str> {
+        StoredOptions::names()
+    }
+
+    fn options_with_stored(
+        &self,
+        txn: &mut Txn,
+    ) -> rutile_commands::Result<Vec<(&'static str, String)>> {
+        let database = self.stored_options.current(txn)?;
+        Ok(self.config.read().with(&database).values())
+    }
+
+    fn store_options(&self, txn: &mut Txn, changes: &[[Bytes; 2]]) -> rutile_commands::Result<()> {
+        let changed = self.config.read().changed(changes).map_err(refusal)?;
+        Ok(StoredOptions::store(txn, &changed, changes)?)
+    }
+
+    fn forget_options(&self, txn: &mut Txn, names: &[&str]) -> rutile_commands::Result<u64> {
+        Ok(StoredOptions::forget(txn, names)?)
+    }
+
+    fn trim_threshold(&self, txn: &mut Txn) -> rutile_commands::Result<Option<Threshold>> {
+        Ok(self.stored_options.current(txn)?.trimming.threshold())
+    }
+
+    fn trimming_info(&self, txn: &mut Txn) -> rutile_commands::Result<InfoSection> {
+        Ok(Situation::read(self, txn)?.info())
     }
 
     fn unblock(&self, client: u64, reply: &Reply) -> bool {
@@ -162,5 +241,19 @@ impl Host for State {
 
     fn shut_down(&self) {
         self.stop();
+    }
+}
+
+/// CONFIG SET's error for the option at fault.
+fn refusal((name, error): (&Bytes, ConfigError)) -> Error {
+    match error {
+        ConfigError::Unknown(_) => {
+            Error::quoting("Unknown option or number of arguments for CONFIG SET - '", name, "'")
+        }
+        ConfigError::Invalid { reason, .. } | ConfigError::Other(reason) => Error::quoting(
+            "CONFIG SET failed (possibly related to argument '",
+            name,
+            &format!("') - {reason}"),
+        ),
     }
 }

@@ -1,7 +1,9 @@
 //! What a front end does because it shares TiKV with others: it keeps a lease and a link
 //! to each of them, and when it has stood the longest it has the cluster drop old versions.
 
+pub mod frame;
 pub mod link;
+pub mod outbox;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -72,7 +74,7 @@ pub async fn collect_garbage(store: Arc<Tikv>, state: Arc<State>) {
             continue;
         }
         let round = tokio::select! {
-            round = store.collect_garbage() => round,
+            round = store.collect_garbage(GC_INTERVAL) => round,
             () = state.stopping() => return,
         };
         // Another namespace's front end may have just run a round, or another service may hold

@@ -4,11 +4,13 @@
 //! that a test which needs Redis is reported as ignored, not passed, where there is none.
 
 mod blocking;
+mod capped;
 mod cluster;
 mod command_info;
 mod concurrency;
 mod differential;
 mod process;
+mod pubsub;
 mod reference;
 mod support;
 mod transcript;
@@ -27,6 +29,8 @@ fn main() -> Result<ExitCode> {
     trials.extend(differential::trials()?);
     trials.extend(concurrency::trials());
     trials.extend(blocking::trials());
+    trials.extend(pubsub::trials());
+    trials.extend(capped::trials());
     trials.extend(transcript::trials()?);
     trials.extend(command_info::trials());
     trials.extend(reference::trials());

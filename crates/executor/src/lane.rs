@@ -4,8 +4,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use rutile_commands::Host;
 use rutile_store::{CommitError, Key, Snapshot};
-use rutile_types::{Error, Layout, Txn};
+use rutile_types::{Class, Error, Layout, Txn};
 
 use crate::Engine;
 use crate::group::{self, Attempt, Budget};
@@ -34,14 +35,21 @@ impl<E: Into<Error>> From<E> for Failure {
 type Run = fn(&Engine, &mut Group) -> Result<(), Failure>;
 
 pub fn serve_reads(engine: &Engine) {
-    serve(engine, &engine.readers, read, Group::release);
+    serve(engine, &engine.readers, read, |group| release(&*engine.host, group));
 }
 
 pub fn serve_writes(engine: &Engine) {
     // Even a group that changed nothing may have read what is not durable yet.
     serve(engine, &engine.writers, write, |group| {
-        engine.store.when_durable(Box::new(|| group.release()))
+        let host = engine.host.clone();
+        engine.store.when_durable(Box::new(move || release(&*host, group)))
     });
+}
+
+/// Messages are sent from here and not by each connection, so that they follow the commits' order.
+fn release(host: &dyn Host, mut group: Group) {
+    group.slices.iter_mut().for_each(|slice| slice.report(host));
+    group.release();
 }
 
 fn serve(engine: &Engine, queue: &Queue, run: Run, release: impl Fn(Group)) {
@@ -141,10 +149,13 @@ fn attempt<'s>(
     let mut attempt = Attempt {
         host: &**host,
         budget: if *alone { Budget::UNLIMITED } else { Budget::SHARED },
+        wanted: Class::empty(),
         server: slot.map(|_| Server { waiters, dealings, host: &**host, layout, lane: *lane }),
     };
     if !engine.store.is_remote() {
         let mut txn = Txn::new(snapshot, *layout, slot, None)?;
+        txn.share_rules(&engine.rules);
+        attempt.wanted = host.wanted_events(&mut txn)?;
         attempt.run(&mut txn, slices)?;
         return Ok(txn);
     }
@@ -153,7 +164,9 @@ fn attempt<'s>(
     let keys = slices.iter().flat_map(|slice| slice.keys());
     let expected = keys.map(|(db, key)| directory.meta_key(layout, db, key)).collect();
     let mut txn = Txn::new(snapshot, *layout, slot, Some(expected))?;
+    txn.share_rules(&engine.rules);
     *engine.directory.lock() = txn.directory();
+    attempt.wanted = host.wanted_events(&mut txn)?;
     attempt.run_batching_reads(&mut txn, slices)?;
     Ok(txn)
 }

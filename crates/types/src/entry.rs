@@ -8,7 +8,8 @@ use crate::blob::Blob;
 use crate::catalog::{Counts, Db};
 use crate::layout::{self, Id, Keyspace, Layout};
 use crate::meta::{Encoding, Kind, Meta, Object, Value};
-use crate::{Error, Result, Txn, hash};
+use crate::shelf::SHELVES;
+use crate::{Class, Error, Result, Txn, caps, hash};
 
 /// Hints need no value, but a record must have one.
 pub const MARKER: Bytes = Bytes::from_static(&[0]);
@@ -28,6 +29,14 @@ impl Entry {
         let keyspace = txn.catalog().binding(db).keyspace;
         let record = txn.layout.named(layout::metas(keyspace), name);
         let entry = Self::at(txn, record)?;
+        if txn.events.tally.is_reading && db != SHELVES {
+            if entry.exists() {
+                txn.events.tally.keys.hits += 1;
+            } else {
+                txn.events.tally.keys.misses += 1;
+                txn.events.raise(Class::MISS, "keymiss", db, name);
+            }
+        }
         Ok(Self { long_name: layout::is_long(name).then(|| name.clone()), ..entry })
     }
 
@@ -48,6 +57,8 @@ impl Entry {
         txn.records.require_writable()?;
         txn.expired.push(entry.record.clone());
         if key_expired {
+            txn.events.tally.keys.expired_keys += 1;
+            entry.raise(txn, Class::EXPIRED, "expired")?;
             entry.delete(txn)?;
             return Ok(entry);
         }
@@ -69,6 +80,30 @@ impl Entry {
     /// The last millisecond of the key's life.
     pub fn expires_at(&self) -> Option<u64> {
         self.value()?.expires_at
+    }
+
+    /// About the bytes of the key's own record, and the length of what it keeps in other records.
+    pub fn footprint(&self) -> Option<(u64, u64)> {
+        let (meta, value) = (self.meta.as_ref()?, self.value()?);
+        let name = meta.long_name.map_or(0, |name| name.len);
+        let bytes = (self.record.len() + meta.encode().len()) as u64 + name;
+        Some((bytes, value.object.map_or(0, |object| object.len)))
+    }
+
+    /// Raises a keyspace event. The key's name is worked out only if the event is wanted.
+    pub(crate) fn raise(&self, txn: &mut Txn, class: Class, event: &'static str) -> Result<()> {
+        let db = txn.events.wants(class).then(|| txn.catalog().db_of(self.keyspace));
+        let Some(db) = db.flatten() else { return Ok(()) };
+        let plain = layout::plain_name(layout::split_meta(&self.record)?.1)?;
+        let stored = self.meta.as_ref().and_then(|meta| meta.long_name);
+        let name = match (plain, &self.long_name, stored) {
+            (Some(name), ..) => Bytes::copy_from_slice(name),
+            (_, Some(name), _) => name.clone(),
+            (.., Some(name)) => Blob::of_object(name).read_all(txn)?,
+            _ => return Err(Error::Corrupt("a key's long name is missing")),
+        };
+        txn.events.raise(class, event, db, &name);
+        Ok(())
     }
 
     /// Does nothing to a missing key.
@@ -124,14 +159,31 @@ impl Entry {
         &self.record
     }
 
-    /// Stores a value. If the old one had an object that the new one has not, that is discarded.
+    /// The key's database and name.
+    pub(crate) fn place(&self, txn: &Txn) -> Result<(Db, &[u8])> {
+        let name = layout::plain_name(layout::split_meta(&self.record)?.1)?;
+        let place = txn.catalog().db_of(self.keyspace).zip(name.or(self.long_name.as_deref()));
+        place.ok_or(Error::Corrupt("a key's database or name is unknown"))
+    }
+
+    /// Stores a value, and trims it if it is a sorted set that is over its cap.
     pub(crate) fn put(&mut self, txn: &mut Txn, value: Value) -> Result<()> {
+        let is_sorted_set = value.kind == Kind::SortedSet;
+        self.put_uncapped(txn, value)?;
+        if is_sorted_set { caps::enforce(txn, self) } else { Ok(()) }
+    }
+
+    /// Stores a value. If the old one had an object that the new one has not, that is discarded.
+    pub(crate) fn put_uncapped(&mut self, txn: &mut Txn, value: Value) -> Result<()> {
         let object_id = |value: &Value| value.object.map(|object| object.id);
         if let Some(old) = self.value().filter(|old| object_id(old) != object_id(&value)) {
             discard_object(txn, old)?;
         }
         if matches!(value.kind, Kind::List | Kind::SortedSet) && self.kind() != Some(value.kind) {
             txn.arrivals.keys.extend(Layout::key_id_of_record(&self.record));
+        }
+        if !self.exists() {
+            self.raise(txn, Class::NEW, "new")?;
         }
         // An early hint is left in place, so that prolonging a key writes one record, not three.
         let old_hint = self.value().and(self.meta.as_ref()).and_then(|meta| meta.hint_at);
@@ -216,6 +268,7 @@ impl Entry {
         }
         let counts = |meta: &Option<Meta>| meta.as_ref().map_or_else(Counts::default, Meta::counts);
         txn.count(self.keyspace, counts(&new).plus(counts(&self.meta), -1));
+        txn.events.tally.has_changed = true;
         self.meta = new;
         Ok(())
     }

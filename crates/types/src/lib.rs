@@ -9,6 +9,7 @@
 //!   all slots, and one that changes the catalog rewrites them all.
 
 mod blob;
+pub mod caps;
 mod catalog;
 mod codec;
 #[cfg(test)]
@@ -17,6 +18,7 @@ mod entry;
 mod error;
 mod events;
 mod format;
+pub mod glob;
 mod hash;
 pub mod keyspace;
 mod layout;
@@ -32,16 +34,18 @@ mod sorted_set;
 mod string;
 pub mod sweep;
 mod table;
+mod tally;
 #[cfg(test)]
 mod tests;
 mod tree;
+pub mod trimming;
 mod txn;
 mod watch;
 
 pub use catalog::{Counts, Db, MAX_DATABASES};
 pub use entry::Entry;
 pub use error::{Error, Result};
-pub use events::{Class, Event, Events};
+pub use events::{Class, Events, Message};
 pub use format::{FORMAT_VERSION, FormatError};
 pub use hash::{FieldExpiry, Hash};
 pub use layout::{KeyId, Layout};
@@ -53,6 +57,7 @@ pub use set::{Combination, Set, SetOperation};
 pub use shelf::{Cached, Shelf};
 pub use sorted_set::{Aggregate, LexEdge, Operand, ScoreEdge, Scored, SortedSet};
 pub use string::Str;
+pub use tally::{KeyCounts, Tally, Usage};
 pub use tree::Direction;
 pub use txn::{Arrivals, Directory, Txn};
 pub use watch::Watch;

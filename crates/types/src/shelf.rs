@@ -45,6 +45,13 @@ impl Shelf {
     }
 }
 
+impl Txn<'_> {
+    /// Random, and new whenever a shelf is revised. It is 0 until then.
+    pub fn shelf_revision(&self) -> u64 {
+        self.catalog().revision
+    }
+}
+
 /// Random and not counted, since a revision that was never committed may have been cached.
 fn new_revision(txn: &mut Txn) -> Result<()> {
     let revision = 1 + txn.random_below(u64::MAX);

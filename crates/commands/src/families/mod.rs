@@ -1,8 +1,11 @@
 //! The commands, a family to a file. Each file's table entries stand above its handlers.
 
 mod blocking;
+mod capped;
+mod client;
 mod connection;
 mod database;
+mod database_options;
 mod expiry;
 mod hash;
 mod hash_expiry;
@@ -11,6 +14,8 @@ mod keys;
 mod lcs;
 mod list;
 mod list_pop;
+mod memory;
+mod pubsub;
 mod sampling;
 mod scanning;
 mod server;
@@ -20,6 +25,7 @@ mod sorted_set;
 mod sorted_set_algebra;
 mod sorted_set_pop;
 mod sorted_set_range;
+mod standalone;
 mod string;
 mod timing;
 mod transaction;
@@ -43,13 +49,19 @@ pub const FAMILIES: &[Family] = &[
     sorted_set_pop::FAMILY,
     sorted_set_range::FAMILY,
     blocking::SORTED_SETS,
+    capped::FAMILY,
     keys::FAMILY,
     sort::FAMILY,
     expiry::FAMILY,
     database::FAMILY,
     transaction::FAMILY,
+    pubsub::FAMILY,
     connection::FAMILY,
+    client::FAMILY,
     server::FAMILY,
+    memory::FAMILY,
+    standalone::FAMILY,
+    database_options::FAMILY,
     introspection::FAMILY,
 ];
 

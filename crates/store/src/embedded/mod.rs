@@ -51,6 +51,8 @@ pub struct Options {
     pub memtable_bytes: u64,
     /// The store counts as full while the disk has less room than this.
     pub min_free_bytes: u64,
+    /// How many tables are kept open.
+    pub open_tables: usize,
 }
 
 impl Options {
@@ -61,6 +63,7 @@ impl Options {
             cache_bytes: 256 << 20,
             memtable_bytes: 16 << 20,
             min_free_bytes: 256 << 20,
+            open_tables: 128,
         }
     }
 }
@@ -85,6 +88,8 @@ struct Shared {
     /// Wakes the keeper's threads, to stop.
     closing: Condvar,
     full: AtomicBool,
+    /// A full compaction has been asked for.
+    reclaim_wanted: AtomicBool,
 }
 
 impl Shared {
@@ -107,6 +112,7 @@ impl Embedded {
             accepted: Condvar::new(),
             progress: Condvar::new(),
             closing: Condvar::new(),
+            reclaim_wanted: AtomicBool::new(false),
         });
         let mut store = Self { shared, threads: Vec::new() };
         let floor = options.min_free_bytes;
@@ -118,6 +124,11 @@ impl Embedded {
 
     pub fn set_fsync(&self, fsync: Fsync) {
         self.shared.ledger.lock().fsync = fsync;
+    }
+
+    /// Has a full compaction start in the background, as soon as the disk has room for one.
+    pub fn reclaim_space(&self) {
+        self.shared.reclaim_wanted.store(true, Ordering::Relaxed);
     }
 
     fn spawn(
