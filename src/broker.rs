@@ -13,7 +13,7 @@ use parking_lot::RwLock;
 use rutile_commands::{PubSub, Topic, glob_matches};
 use rutile_types::Message;
 
-use crate::clients::Client;
+use crate::clients::{Client, Mail};
 use crate::cluster::frame::Frame;
 use crate::cluster::outbox::Outbox;
 use crate::state::State;
@@ -200,7 +200,7 @@ impl State {
         for message in messages {
             for (pattern, clients) in registry.subscribers.matching(message) {
                 for client in clients.values() {
-                    if !client.is_killed() && !client.post(pattern, message, limit) {
+                    if !client.is_killed() && !client.post(Mail::Message(pattern.cloned(), message.clone()), limit) {
                         self.drop_for_output(client);
                     }
                 }

@@ -1,6 +1,9 @@
 //! INFO's sections about the server.
 
 use bytes::Bytes;
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::TimeValLike;
+use rutile_commands::diagnostics::{Buckets, cumulative};
 use rutile_commands::{ClientView, Clients, Host, InfoSection, PubSub, REDIS_VERSION, Topic};
 
 use crate::state::{State, read};
@@ -28,10 +31,24 @@ fn error_field((code, count): (&Bytes, &u64)) -> (String, String) {
     (format!("errorstat_{code}"), format!("count={count}"))
 }
 
+/// Each is the bound of the bucket in which it lies.
+fn latency_field((name, buckets): &(&str, Buckets)) -> (String, String) {
+    let calls = buckets.iter().sum::<u64>() as f64;
+    let percentiles = [50.0, 99.0, 99.9].map(|percent: f64| {
+        let bound = cumulative(buckets).find(|(_, count)| *count as f64 * 100.0 >= calls * percent);
+        format!("p{percent}={}.000", bound.unwrap_or_default().0)
+    });
+    (format!("latency_percentiles_usec_{name}"), percentiles.join(","))
+}
+
+fn human(bytes: u64) -> String {
+    format!("{:.2}M", bytes as f64 / f64::from(1 << 20))
+}
+
 pub fn sections(state: &State) -> Vec<InfoSection> {
-    let (port, max_clients) = {
+    let (port, max_clients, config_file) = {
         let config = state.config.read();
-        (config.port, config.max_clients)
+        (config.port, config.max_clients, config.file.clone().unwrap_or_default())
     };
     let (counters, clients, commands) =
         (&state.counters, state.clients(None), state.statistics.commands());
@@ -41,7 +58,12 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
     let uptime = state.started.elapsed().as_secs();
     let resident = state.resident_bytes();
     let others = state.roster.borrow().as_ref().map_or(0, |roster| roster.others.len());
-    vec![
+    let usage = getrusage(UsageWho::RUSAGE_SELF).ok();
+    let seconds = usage.map_or([0; 2], |usage| [usage.system_time(), usage.user_time()].map(|time| time.num_microseconds()));
+    let [system, user] = seconds.map(|micros| format!("{:.6}", micros as f64 / 1e6));
+    let unit = if cfg!(target_os = "macos") { 1 } else { 1024 };
+    let peak = usage.map_or(0, |usage| usage.max_rss() as u64 * unit).max(resident);
+    let mut sections = vec![
         section!("Server",
             "redis_version": REDIS_VERSION,
             "rutile_version": env!("CARGO_PKG_VERSION"),
@@ -54,6 +76,8 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
             "server_time_usec": state.clock.now().as_micros(),
             "uptime_in_seconds": uptime,
             "uptime_in_days": uptime / 86_400,
+            "executable": std::env::current_exe().unwrap_or_default().display(),
+            "config_file": config_file.display(),
         ),
         section!("Clients",
             "connected_clients": clients.len(),
@@ -67,15 +91,21 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
         ),
         section!("Memory",
             "used_memory": resident,
-            "used_memory_human": format!("{:.2}M", resident as f64 / f64::from(1 << 20)),
+            "used_memory_human": human(resident),
             "used_memory_rss": resident,
+            "used_memory_rss_human": human(resident),
+            "used_memory_peak": peak,
+            "used_memory_peak_human": human(peak),
             "maxmemory": 0,
+            "maxmemory_human": "0B",
+            "mem_allocator": "mimalloc",
             "maxmemory_policy": "noeviction",
         ),
         section!("Persistence", "loading": 0, "async_loading": 0, "rdb_changes_since_last_save": total(Count::Changes)),
         section!("Stats",
             "total_connections_received": read(&counters.accepted),
-            "total_commands_processed": commands.iter().map(|(_, [calls, ..])| calls).sum::<u64>(),
+            "total_commands_processed": total(Count::Commands),
+            "instantaneous_ops_per_sec": read(&counters.commands_per_second),
             "total_net_input_bytes": total(Count::BytesRead),
             "total_net_output_bytes": total(Count::BytesWritten),
             "rejected_connections": read(&counters.rejected),
@@ -92,11 +122,14 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
             "client_output_buffer_limit_disconnections": read(&counters.dropped_for_output),
         ),
         section!("Replication", "role": "master", "connected_slaves": 0),
+        section!("CPU", "used_cpu_sys": system, "used_cpu_user": user),
+        section!("Modules",),
         InfoSection { title: "Commandstats", fields: commands.iter().map(command_field).collect() },
         InfoSection {
             title: "Errorstats",
             fields: state.statistics.errors().iter().map(error_field).collect(),
         },
+        InfoSection { title: "Latencystats", fields: state.command_latencies().iter().map(latency_field).collect() },
         section!("Cluster", "cluster_enabled": 0),
         section!("Storage",
             "storage_backend": if state.on_tikv { "tikv" } else { "embedded" },
@@ -108,6 +141,12 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
             "total_commits": read(&state.executor.commits),
             "total_committed_units": read(&state.executor.committed_units),
             "total_commit_conflicts": read(&state.executor.conflicts),
+            "total_commit_usec": read(&state.executor.total_commit_micros),
+            "sweeper_backlog_seconds": read(&counters.sweeper_backlog_ms) / 1000,
         ),
-    ]
+    ];
+    if let (Some((tables, free)), Some(storage)) = (state.disk_space(), sections.last_mut()) {
+        storage.fields.extend(section!("", "disk_table_bytes": tables, "disk_free_bytes": free).fields);
+    }
+    sections
 }

@@ -11,12 +11,15 @@ mod config;
 mod connection;
 mod descriptors;
 mod info;
-mod listener;
+mod metrics;
+mod net;
 mod server;
 mod state;
 mod statistics;
 mod sweeper;
 mod trimmer;
+mod users;
+mod watching;
 
 pub use config::{Config, ConfigError};
 pub use rutile_store::Clock;

@@ -13,8 +13,9 @@ use tokio::task::JoinSet;
 use crate::backend::Backend;
 use crate::cluster::{self, Membership, link};
 use crate::descriptors::Descriptors;
+use crate::net::listener::{self, Listener};
 use crate::state::State;
-use crate::{Config, clients, listener, sweeper, trimmer};
+use crate::{Config, clients, metrics, sweeper, trimmer, users};
 
 /// How long a stop waits for clients to take their last replies.
 const DRAIN_TIME: Duration = Duration::from_secs(10);
@@ -45,12 +46,12 @@ impl Server {
             .build()?;
         config.dir = std::path::absolute(&config.dir)?;
         config.fit_to(Descriptors::claim()?);
-        let listeners = listener::bind(&config, &runtime)?;
-        let address = listeners
-            .first()
-            .context("none of the addresses in `bind` is available")?
-            .local_addr()?;
-        config.port = address.port();
+        config.log_remarks();
+        let context = runtime.enter();
+        let listeners = listener::bind(&mut config)?;
+        let for_metrics = (config.metrics_port != 0).then(|| listener::bind_all(&config, config.metrics_port)).transpose()?;
+        drop(context);
+        let address = listeners.iter().find_map(Listener::address).unwrap_or(([0; 4], 0).into());
         let (backend, layout) = Backend::open(&config, &clock)?;
         let state = Arc::new(State::new(config, clock, &backend));
         let executor = Executor::start(
@@ -61,6 +62,8 @@ impl Server {
             state.executor.clone(),
         );
         let executor = Arc::new(executor?);
+        state.choose_notes();
+        runtime.block_on(users::start(&state, &executor))?;
         let reader = state.clone();
         let stored = runtime.block_on(executor.read(move |txn| reader.stored_options.current(txn)));
         let stored =
@@ -82,12 +85,21 @@ impl Server {
             runtime.block_on(link::joined(&state));
         }
         runtime.spawn(clients::patrol(state.clone()));
+        runtime.spawn(users::follow(state.clone(), executor.clone()));
+        if let Some(listeners) = for_metrics {
+            let stored = metrics::Stored::default();
+            runtime.spawn(stored.clone().follow(state.clone(), executor.clone()));
+            for listener in listeners {
+                tracing::info!("serving metrics on {}", listener.local_addr()?);
+                runtime.spawn(metrics::serve(listener, state.clone(), stored.clone()));
+            }
+        }
         tasks.spawn_on(sweeper::run(state.clone(), executor.clone()), runtime.handle());
         tasks.spawn_on(trimmer, runtime.handle());
         let waker = executor.clone();
         runtime.spawn(async move { waker.wake_waiters().await });
         for listener in listeners {
-            tracing::info!("listening on {}", listener.local_addr()?);
+            tracing::info!("listening on {}", listener.describe());
             tasks.spawn_on(
                 listener::accept(listener, state.clone(), executor.clone()),
                 runtime.handle(),
@@ -96,7 +108,7 @@ impl Server {
         Ok(Self { address, state, parts: Some(Parts { tasks, runtime, _executor: executor }) })
     }
 
-    /// The first address that the server listens on.
+    /// The first TCP address that the server listens on. Its port is 0 if there is none.
     pub fn address(&self) -> SocketAddr {
         self.address
     }

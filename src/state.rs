@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::RwLock;
+use rutile_commands::acl::Access;
+use rutile_commands::diagnostics::{Buckets, Diagnostics};
 use rutile_commands::{Error, Host, InfoSection};
 use rutile_executor::Waiters;
 use rutile_resp::Reply;
@@ -22,6 +24,7 @@ use crate::clients::{Pause, Register};
 use crate::config::database::StoredOptions;
 use crate::statistics::Statistics;
 use crate::trimmer::Situation;
+use crate::watching::Monitors;
 use crate::{Config, ConfigError, info};
 
 #[derive(Default)]
@@ -39,6 +42,8 @@ pub struct Counters {
     /// Front ends that have been reached, or not, at the first attempt.
     pub tried_links: AtomicU64,
     pub wake_ups: AtomicU64,
+    pub sweeper_backlog_ms: AtomicU64,
+    pub commands_per_second: AtomicU64,
 }
 
 pub struct State {
@@ -51,6 +56,11 @@ pub struct State {
     pub counters: Counters,
     pub statistics: Statistics,
     pub clients: Register,
+    pub access: Access,
+    /// Of the shelves, when `access` was read from them.
+    pub users_revision: tokio::sync::Mutex<Option<u64>>,
+    pub diagnostics: Diagnostics,
+    pub monitors: Monitors,
     pub pause: Pause,
     pub broker: Broker,
     pub waiters: Arc<Waiters>,
@@ -76,6 +86,10 @@ impl State {
             counters: Counters::default(),
             statistics: Statistics::default(),
             clients: Register::default(),
+            access: Access::default(),
+            users_revision: None.into(),
+            diagnostics: Diagnostics::default(),
+            monitors: Monitors::default(),
             pause: Pause::default(),
             broker: Broker::default(),
             waiters: Arc::default(),
@@ -94,6 +108,15 @@ impl State {
     /// Whether the database's background jobs are this server's to run.
     pub fn runs_jobs(&self) -> bool {
         !self.on_tikv || self.roster.borrow().as_ref().is_some_and(Roster::runs_jobs)
+    }
+
+    pub fn has_other_front_ends(&self) -> bool {
+        self.on_tikv && self.roster.borrow().as_ref().is_none_or(|roster| !roster.others.is_empty())
+    }
+
+    /// The embedded store's bytes in tables, and those that are free on its disk.
+    pub fn disk_space(&self) -> Option<(u64, u64)> {
+        self.embedded.upgrade().map(|store| store.space())
     }
 
     /// Waits, and returns whether the server is still running.
@@ -166,9 +189,27 @@ impl Host for State {
 
     fn report(&self, events: &Events) {
         self.statistics.count_tally(&events.tally);
+        events.tally.notes().iter().for_each(|note| self.take_note(note));
         if !events.messages().is_empty() {
             self.publish(events.messages());
         }
+    }
+
+    fn report_commit(&self, time: Duration) {
+        self.note_commit(time);
+    }
+
+    fn diagnostics(&self) -> &Diagnostics {
+        &self.diagnostics
+    }
+
+    fn command_latencies(&self) -> Vec<(&'static str, Buckets)> {
+        self.statistics.latencies()
+    }
+
+    fn rewrite_options(&self) -> rutile_commands::Result<()> {
+        // Locked for writing, so that two rewrites take turns.
+        self.config.write().rewrite().map_err(|error| Error::other(format_args!("{error:#}")))
     }
 
     fn reset_statistics(&self) {
@@ -191,7 +232,7 @@ impl Host for State {
         info::sections(self)
     }
 
-    fn options(&self) -> Vec<(&'static str, String)> {
+    fn options(&self) -> Vec<(String, String)> {
         self.config.read().values()
     }
 
@@ -203,6 +244,8 @@ impl Host for State {
         if let Some(store) = self.embedded.upgrade() {
             store.set_fsync(config.fsync);
         }
+        drop(config);
+        self.choose_notes();
         Ok(())
     }
 
@@ -213,7 +256,7 @@ impl Host for State {
     fn options_with_stored(
         &self,
         txn: &mut Txn,
-    ) -> rutile_commands::Result<Vec<(&'static str, String)>> {
+    ) -> rutile_commands::Result<Vec<(String, String)>> {
         let database = self.stored_options.current(txn)?;
         Ok(self.config.read().with(&database).values())
     }

@@ -2,11 +2,13 @@
 //! another's cache line, and INFO adds them up.
 
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use rutile_commands::diagnostics::{Buckets, Histogram};
 use rutile_commands::numbered_commands;
 use rutile_types::Tally;
 
@@ -17,6 +19,7 @@ const MAX_ERROR_CODES: usize = 128;
 
 #[derive(Clone, Copy)]
 pub enum Count {
+    Commands,
     Hits,
     Misses,
     ExpiredKeys,
@@ -37,20 +40,17 @@ pub type CommandCounts = [u64; 4];
 struct Shard {
     counts: [AtomicU64; COUNTS],
     commands: Box<[[AtomicU64; 4]]>,
+    microseconds: Box<[Histogram]>,
 }
 
 pub struct Statistics {
-    shards: Box<[Shard]>,
+    shards: Box<[OnceLock<Shard>]>,
     errors: Mutex<BTreeMap<Bytes, u64>>,
 }
 
 impl Default for Statistics {
     fn default() -> Self {
-        let shard = |_| Shard {
-            counts: Default::default(),
-            commands: numbered_commands().iter().map(|_| Default::default()).collect(),
-        };
-        Self { shards: (0..SHARDS).map(shard).collect(), errors: Mutex::default() }
+        Self { shards: (0..SHARDS).map(|_| OnceLock::new()).collect(), errors: Mutex::default() }
     }
 }
 
@@ -64,7 +64,15 @@ impl Statistics {
     fn own_shard(&self) -> &Shard {
         static THREADS: AtomicUsize = AtomicUsize::new(0);
         thread_local!(static INDEX: usize = THREADS.fetch_add(1, Relaxed) % SHARDS);
-        &self.shards[INDEX.with(|index| *index)]
+        self.shards[INDEX.with(|index| *index)].get_or_init(|| Shard {
+            counts: Default::default(),
+            commands: numbered_commands().iter().map(|_| Default::default()).collect(),
+            microseconds: numbered_commands().iter().map(|_| Histogram::default()).collect(),
+        })
+    }
+
+    fn shards(&self) -> impl Iterator<Item = &Shard> {
+        self.shards.iter().filter_map(OnceLock::get)
     }
 
     pub fn count(&self, count: Count, amount: usize) {
@@ -79,8 +87,12 @@ impl Statistics {
         count(Count::ExpiredKeys, keys.expired_keys);
         count(Count::ExpiredFields, keys.expired_fields);
         count(Count::Changes, keys.changes);
+        count(Count::Commands, tally.usages().iter().map(|usage| usage.calls).sum());
         for usage in tally.usages() {
-            if let Some(counters) = usage.command.map(|id| &shard.commands[usize::from(id)]) {
+            if let Some(id) = usage.command.map(usize::from) {
+                // Runs that were merged count with their mean.
+                shard.microseconds[id].add(usage.nanoseconds.div_ceil(1000 * usage.calls.max(1)), usage.calls);
+                let counters = &shard.commands[id];
                 let amounts = [usage.calls, usage.nanoseconds, usage.rejected, usage.failed];
                 counters.iter().zip(amounts).for_each(|(counter, amount)| add(counter, amount));
             }
@@ -95,13 +107,13 @@ impl Statistics {
     }
 
     pub fn total(&self, count: Count) -> u64 {
-        self.shards.iter().map(|shard| shard.counts[count as usize].load(Relaxed)).sum()
+        self.shards().map(|shard| shard.counts[count as usize].load(Relaxed)).sum()
     }
 
     /// The commands that have been used.
     pub fn commands(&self) -> Vec<(&'static str, CommandCounts)> {
         let total = |id: usize, field: usize| -> u64 {
-            self.shards.iter().map(|shard| shard.commands[id][field].load(Relaxed)).sum()
+            self.shards().map(|shard| shard.commands[id][field].load(Relaxed)).sum()
         };
         let all = numbered_commands().iter().enumerate();
         let all =
@@ -109,12 +121,23 @@ impl Statistics {
         all.filter(|(_, counts)| *counts != [0; 4]).collect()
     }
 
+    /// The microseconds of the commands that have run.
+    pub fn latencies(&self) -> Vec<(&'static str, Buckets)> {
+        let total = |id: usize| {
+            let all = self.shards().map(|shard| shard.microseconds[id].read());
+            all.fold(Buckets::default(), |sum, own| std::array::from_fn(|n| sum[n] + own[n]))
+        };
+        let all = numbered_commands().iter().enumerate().map(|(id, command)| (command.name, total(id)));
+        all.filter(|(_, buckets)| *buckets != Buckets::default()).collect()
+    }
+
     pub fn errors(&self) -> BTreeMap<Bytes, u64> {
         self.errors.lock().clone()
     }
 
     pub fn reset(&self) {
-        for shard in &self.shards {
+        for shard in self.shards() {
+            shard.microseconds.iter().for_each(Histogram::reset);
             let counts = &shard.counts[..Count::Changes as usize];
             for counter in counts.iter().chain(shard.commands.as_flattened()) {
                 counter.store(0, Relaxed);

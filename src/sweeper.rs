@@ -1,6 +1,7 @@
 //! The background job that deletes expired keys and garbage, in small transactions.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use rutile_executor::Executor;
@@ -17,7 +18,7 @@ pub async fn run(state: Arc<State>, executor: Arc<Executor>) {
     let mut sweeper = Arc::new(Sweeper::default());
     loop {
         let stepped =
-            if state.runs_jobs() { step(&executor, &mut sweeper).await } else { Ok(None) };
+            if state.runs_jobs() { step(&state, &executor, &mut sweeper).await } else { Ok(None) };
         let pause = match stepped {
             Ok(Some(rest)) => rest,
             Ok(None) if state.on_tikv => REMOTE_IDLE_PAUSE,
@@ -34,10 +35,11 @@ pub async fn run(state: Arc<State>, executor: Arc<Executor>) {
 }
 
 /// Returns how long to rest, if there was anything to do.
-async fn step(executor: &Executor, sweeper: &mut Arc<Sweeper>) -> Result<Option<Duration>, String> {
+async fn step(state: &State, executor: &Executor, sweeper: &mut Arc<Sweeper>) -> Result<Option<Duration>, String> {
     let started = Instant::now();
     let current = Arc::clone(sweeper);
     let (mut chores, next) = executor.read(move |txn| current.look(txn)).await?;
+    state.counters.sweeper_backlog_ms.store(chores.backlog_ms, Relaxed);
     let held = executor.slowly_held();
     chores.leave_out(|key| held.contains(&key));
     let (busy, is_behind) = (!chores.is_empty(), chores.is_behind);

@@ -1,7 +1,5 @@
 //! What other threads can see of a connection, and do to it.
 
-use std::net::SocketAddr;
-use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
@@ -12,13 +10,20 @@ use parking_lot::Mutex;
 use rutile_commands::{ClientView, Command, Labels, Session, numbered_commands};
 use rutile_resp::{Protocol, Reply};
 use rutile_types::Message;
-use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 
 use crate::config::OutputLimit;
+use crate::net::Wire;
 
 /// About what the protocol adds to a message.
 const FRAMING_BYTES: usize = 48;
+
+pub enum Mail {
+    /// With the pattern that it matched, if any.
+    Message(Option<Bytes>, Message),
+    /// For a monitor.
+    Line(Bytes),
+}
 
 /// What a connection is doing, apart from its session.
 pub struct Activity {
@@ -51,14 +56,13 @@ struct Shown {
 
 pub struct Client {
     pub id: u64,
-    address: SocketAddr,
-    local_address: SocketAddr,
+    address: Arc<str>,
+    local_address: Arc<str>,
     descriptor: i32,
     opened_at_ms: u64,
     pub labels: Mutex<Arc<Labels>>,
     shown: Shown,
-    /// Messages, each with the pattern that it matched, if any.
-    mail: Mutex<Vec<(Option<Bytes>, Message)>>,
+    mail: Mutex<Vec<Mail>>,
     mail_bytes: AtomicU64,
     /// Since when its output has been at the soft limit.
     pub slow_since_ms: Mutex<Option<u64>>,
@@ -71,15 +75,15 @@ impl Client {
     /// Also returns the bell that rings when there is mail, or when the client is killed.
     pub fn new(
         id: u64,
-        stream: &TcpStream,
+        wire: &Wire,
         now_ms: u64,
-    ) -> std::io::Result<(Self, mpsc::Receiver<()>)> {
+    ) -> (Self, mpsc::Receiver<()>) {
         let (bell, ringing) = mpsc::channel(1);
         let client = Self {
             id,
-            address: stream.peer_addr()?,
-            local_address: stream.local_addr()?,
-            descriptor: stream.as_raw_fd(),
+            address: wire.address.clone(),
+            local_address: wire.local_address.clone(),
+            descriptor: wire.descriptor(),
             opened_at_ms: now_ms,
             labels: Mutex::default(),
             shown: Shown { active_at_ms: now_ms.into(), ..Shown::default() },
@@ -89,7 +93,7 @@ impl Client {
             is_killed: AtomicBool::new(false),
             bell,
         };
-        Ok((client, ringing))
+        (client, ringing)
     }
 
     pub fn show(&self, session: &Session, activity: &Activity) {
@@ -117,8 +121,8 @@ impl Client {
         let since = |then_ms| Duration::from_millis(now_ms.saturating_sub(then_ms));
         ClientView {
             id: self.id,
-            address: self.address,
-            local_address: self.local_address,
+            address: self.address.clone(),
+            local_address: self.local_address.clone(),
             descriptor: self.descriptor,
             age: since(self.opened_at_ms),
             idle: since(shown.active_at_ms.load(Relaxed)),
@@ -157,14 +161,17 @@ impl Client {
 
     /// Adds a message to the mail, and returns whether there was room for it. After a refusal the
     /// client must be killed, as it has missed a message.
-    pub fn post(&self, pattern: Option<&Bytes>, message: &Message, limit: OutputLimit) -> bool {
-        let text = pattern.map_or(0, Bytes::len) + message.channel.len() + message.payload.len();
+    pub fn post(&self, item: Mail, limit: OutputLimit) -> bool {
+        let text = match &item {
+            Mail::Message(pattern, message) => pattern.as_ref().map_or(0, Bytes::len) + message.channel.len() + message.payload.len(),
+            Mail::Line(line) => line.len(),
+        };
         let (mut mail, bytes) = (self.mail.lock(), (FRAMING_BYTES + text) as u64);
         let waiting = self.mail_bytes.fetch_add(bytes, SeqCst) + bytes;
         if limit.is_hard_reached(waiting + self.shown.output_bytes.load(Relaxed)) {
             return false;
         }
-        mail.push((pattern.cloned(), message.clone()));
+        mail.push(item);
         self.ring();
         true
     }
@@ -179,7 +186,14 @@ impl Client {
             self.shown.output_bytes.fetch_add(self.mail_bytes.swap(0, SeqCst), Relaxed);
             std::mem::take(&mut *mail)
         };
-        for (pattern, Message { is_sharded, channel, payload }) in mail {
+        for item in mail {
+            let (pattern, Message { is_sharded, channel, payload }) = match item {
+                Mail::Message(pattern, message) => (pattern, message),
+                Mail::Line(line) => {
+                    Reply::Status(line).encode(protocol, output);
+                    continue;
+                }
+            };
             let push = match pattern {
                 Some(pattern) => {
                     vec!["pmessage".into(), pattern.into(), channel.into(), payload.into()]

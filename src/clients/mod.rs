@@ -3,22 +3,25 @@
 mod client;
 mod pause;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rutile_commands::{ClientView, Clients};
-use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 
-pub use self::client::{Activity, Client};
+pub use self::client::{Activity, Client, Mail};
 pub use self::pause::{Hold, MAX_WAIT_TIME, Pause};
+use crate::net::Wire;
 use crate::state::State;
+use crate::statistics::Count;
 
 /// How often `timeout` and the soft limits on output are checked.
 const PATROL_INTERVAL: Duration = Duration::from_millis(250);
+/// The rate of commands is taken over this many patrols.
+const RATE_SAMPLES: usize = 7;
 
 #[derive(Default)]
 pub struct Register {
@@ -43,18 +46,19 @@ pub struct Presence<'a> {
 }
 
 impl<'a> Presence<'a> {
-    pub fn new(state: &'a State, stream: &TcpStream) -> std::io::Result<Self> {
+    pub fn new(state: &'a State, wire: &Wire) -> Self {
         let id = state.counters.last_client_id.fetch_add(1, Relaxed) + 1;
-        let (client, bell) = Client::new(id, stream, state.clock.now_ms())?;
+        let (client, bell) = Client::new(id, wire, state.clock.now_ms());
         let client = Arc::new(client);
         state.clients.clients.lock().insert(id, client.clone());
-        Ok(Self { client, bell, state })
+        Self { client, bell, state }
     }
 }
 
 impl Drop for Presence<'_> {
     fn drop(&mut self) {
         self.state.broker.forget(self.client.id);
+        self.state.set_monitor(&self.client, false);
         self.state.clients.clients.lock().remove(&self.client.id);
     }
 }
@@ -97,7 +101,15 @@ impl Clients for State {
 /// Closes connections that have idled or lagged for too long. One task for all of them spares each
 /// command a timer.
 pub async fn patrol(state: Arc<State>) {
+    let mut earlier = VecDeque::new();
     while state.pause(PATROL_INTERVAL).await {
+        let (now, commands) = (Instant::now(), state.statistics.total(Count::Commands));
+        earlier.push_front((now, commands));
+        earlier.truncate(RATE_SAMPLES);
+        let (then, before) = earlier[earlier.len() - 1];
+        let rate = commands.saturating_sub(before) as f64 / (now - then).max(PATROL_INTERVAL).as_secs_f64();
+        state.counters.commands_per_second.store(rate as u64, Relaxed);
+
         let (limits, idle_seconds) = {
             let config = state.config.read();
             (config.output_limits, config.idle_seconds)
@@ -106,7 +118,7 @@ pub async fn patrol(state: Arc<State>) {
         for client in state.clients.all() {
             let view = client.view(now_ms);
             let (limit, mut slow_since_ms) =
-                (limits.of(view.is_subscribed()), client.slow_since_ms.lock());
+                (limits.of(view.is_listening()), client.slow_since_ms.lock());
             *slow_since_ms =
                 limit.is_soft_reached(view.output_bytes).then(|| slow_since_ms.unwrap_or(now_ms));
             if slow_since_ms
@@ -114,7 +126,7 @@ pub async fn patrol(state: Arc<State>) {
             {
                 state.drop_for_output(&client);
             }
-            let may_idle = idle_seconds == 0 || client.is_busy() || view.is_subscribed();
+            let may_idle = idle_seconds == 0 || client.is_busy() || view.is_listening();
             if !may_idle && view.idle.as_secs() > idle_seconds {
                 client.kill();
             }

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use rutile_types::{Cached, Class, Result, Shelf, Txn};
 
 use super::Config;
-use super::options::{OPTIONS, Setting};
+use super::options::{self, Setting};
 use super::trimming::Trimming;
 
 const SHELF: Shelf = Shelf::named("options");
@@ -41,7 +41,7 @@ pub struct StoredOptions {
 }
 
 fn settings() -> impl Iterator<Item = &'static Setting> {
-    OPTIONS.iter().filter(|option| option.is_of_database)
+    options::all().filter(|option| option.is_of_database)
 }
 
 impl StoredOptions {

@@ -1,23 +1,29 @@
 //! Options, from the command line, a config file and CONFIG SET. All go through one table.
 
+mod access;
 pub(crate) mod database;
+pub(crate) mod file;
+mod inert;
 mod options;
 mod output_limits;
 mod reference;
+mod setting;
 pub(crate) mod trimming;
 mod values;
 
-use std::ffi::OsString;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use bytes::Bytes;
 use rutile_store::embedded::{self, Fsync};
 use rutile_store::tikv;
 use tracing::level_filters::LevelFilter;
 
+pub use self::access::{ClientCertificates, Tls};
+use self::access::{UserOptions, Watching};
+use self::inert::Inert;
 use self::database::DatabaseOptions;
-use self::options::{OPTIONS, Setting, TIKV_TLS_OPTIONS};
+use self::options::TIKV_TLS_OPTIONS;
 pub use self::output_limits::OutputLimit;
 use self::output_limits::OutputLimits;
 use self::values::Bind;
@@ -52,6 +58,18 @@ pub struct Config {
     memtable_bytes: u64,
     min_free_bytes: u64,
     log_level: LevelFilter,
+    log_file: String,
+    pub(crate) users: UserOptions,
+    pub(crate) is_protected: bool,
+    pub(crate) unix_socket: String,
+    pub(crate) unix_socket_mode: u32,
+    pub(crate) tls: Tls,
+    pub(crate) metrics_port: u16,
+    pub(crate) watching: Watching,
+    inert: Inert,
+    /// The names that were given, and have no effect.
+    passed_over: BTreeSet<String>,
+    pub(crate) file: Option<PathBuf>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -92,38 +110,26 @@ impl Default for Config {
             memtable_bytes: store.memtable_bytes,
             min_free_bytes: store.min_free_bytes,
             log_level: LevelFilter::INFO,
+            log_file: String::new(),
+            users: UserOptions::default(),
+            is_protected: true,
+            unix_socket: String::new(),
+            unix_socket_mode: 0,
+            tls: Tls::default(),
+            metrics_port: 0,
+            watching: Watching::default(),
+            inert: Inert::default(),
+            passed_over: BTreeSet::new(),
+            file: None,
         }
     }
 }
 
 impl Config {
-    /// Reads `[CONFIG_FILE] [--name value]...`, without the program's name. Later settings win.
-    pub fn from_args(args: impl IntoIterator<Item: Into<OsString>>) -> Result<Self, ConfigError> {
-        let text = |arg: OsString| {
-            arg.into_string().map_err(|arg| ConfigError::Other(format!("{arg:?} is not UTF-8")))
-        };
-        let args = args.into_iter().map(|arg| text(arg.into())).collect::<Result<Vec<_>, _>>()?;
-        let (mut config, mut args) = (Self::default(), args.iter().map(String::as_str).peekable());
-        if let Some(file) = args.next_if(|arg| !arg.starts_with("--")) {
-            config.read_file(Path::new(file))?;
-        }
-        while let Some(arg) = args.next() {
-            let option = arg.strip_prefix("--").ok_or_else(|| ConfigError::Unknown(arg.into()))?;
-            let (name, joined) =
-                option.split_once('=').map_or((option, None), |(name, value)| (name, Some(value)));
-            let values = joined
-                .into_iter()
-                .chain(std::iter::from_fn(|| args.next_if(|arg| !arg.starts_with("--"))));
-            config.set_words(name, &values.collect::<Vec<_>>())?;
-        }
-        config.check_tikv()?;
-        Ok(config)
-    }
-
     /// The text of `rutile --help`.
     pub fn help() -> String {
         let defaults = Self::default();
-        let options = OPTIONS.iter().map(|option| {
+        let options = options::all().map(|option| {
             format!(
                 "  --{} (default {:?})\n      {}\n",
                 option.name,
@@ -136,6 +142,25 @@ impl Config {
 
     pub fn log_level(&self) -> LevelFilter {
         self.log_level
+    }
+
+    /// Where the log goes, if not to standard error.
+    pub fn log_file(&self) -> Option<&Path> {
+        (!self.log_file.is_empty()).then(|| Path::new(&self.log_file))
+    }
+
+    /// Logs what the options do not do that their author may expect.
+    pub(crate) fn log_remarks(&self) {
+        if !self.passed_over.is_empty() {
+            let names = Vec::from_iter(self.passed_over.iter().map(String::as_str)).join(", ");
+            tracing::info!("these options have no effect here: {names}");
+        }
+        if self.pd.is_empty() && self.fsync != Fsync::Always {
+            tracing::warn!("`appendfsync` is not `always`, so a power cut can lose acknowledged writes");
+        }
+        if !self.is_protected && self.bind.iter().any(|bind| !bind.ip.is_loopback()) {
+            tracing::warn!("`protected-mode` is off: unless the default user has a password, anyone who can connect has all the data");
+        }
     }
 
     /// Lowers `maxclients` to what the limit on open files leaves for clients.
@@ -198,75 +223,6 @@ impl Config {
         };
         Err(ConfigError::Other(problem))
     }
-
-    pub(crate) fn values(&self) -> Vec<(&'static str, String)> {
-        OPTIONS.iter().map(|option| (option.name, (option.get)(self))).collect()
-    }
-
-    /// A copy with CONFIG SET's changes, or the name at fault and why.
-    pub(crate) fn changed<'a>(
-        &self,
-        changes: &'a [[Bytes; 2]],
-    ) -> Result<Self, (&'a Bytes, ConfigError)> {
-        let (mut config, mut seen) = (self.clone(), Vec::new());
-        for [name, value] in changes {
-            let mut change = || {
-                let option = find(&String::from_utf8_lossy(name))?;
-                if !option.live {
-                    return Err(option.invalid("can't set immutable config"));
-                }
-                if seen.contains(&option.name) {
-                    return Err(option.invalid("duplicate parameter"));
-                }
-                seen.push(option.name);
-                option.apply(&mut config, &String::from_utf8_lossy(value))
-            };
-            change().map_err(|error| (name, error))?;
-        }
-        Ok(config)
-    }
-
-    fn read_file(&mut self, path: &Path) -> Result<(), ConfigError> {
-        let at = |place: String, error: &dyn std::fmt::Display| {
-            ConfigError::Other(format!("{place}: {error}"))
-        };
-        let text = std::fs::read_to_string(path)
-            .map_err(|error| at(format!("cannot read {path:?}"), &error))?;
-        for (index, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {
-            self.read_line(line.trim())
-                .map_err(|error| at(format!("{path:?}, line {}", index + 1), &error))?;
-        }
-        Ok(())
-    }
-
-    fn read_line(&mut self, line: &str) -> Result<(), ConfigError> {
-        if line.starts_with('#') {
-            return Ok(());
-        }
-        let words = rutile_resp::split_line(line.as_bytes());
-        let words = words.ok_or_else(|| ConfigError::Other("unbalanced quotes".into()))?;
-        let words = words.iter().map(|word| str::from_utf8(word)).collect::<Result<Vec<_>, _>>();
-        match words.map_err(|error| ConfigError::Other(error.to_string()))?.split_first() {
-            Some((name, values)) => self.set_words(name, values),
-            None => Ok(()),
-        }
-    }
-
-    fn set_words(&mut self, name: &str, values: &[&str]) -> Result<(), ConfigError> {
-        let option = find(name)?;
-        match values.len() {
-            0 => Err(option.invalid("a value is missing")),
-            2.. if !option.takes_list => {
-                Err(option.invalid("it takes one value; quote one that has spaces"))
-            }
-            _ => option.apply(self, &values.join(" ")),
-        }
-    }
-}
-
-fn find(name: &str) -> Result<&'static Setting, ConfigError> {
-    let option = OPTIONS.iter().find(|option| option.name.eq_ignore_ascii_case(name));
-    option.ok_or_else(|| ConfigError::Unknown(name.into()))
 }
 
 #[cfg(test)]
@@ -317,7 +273,7 @@ mod tests {
     fn every_option_takes_its_own_value_back() {
         let mut config = Config::default();
         for (name, value) in Config::default().values() {
-            config.set_words(name, &[&value]).unwrap();
+            config.set_words(&name, &[value]).unwrap();
         }
         assert_eq!(config.values(), Config::default().values());
     }

@@ -7,7 +7,7 @@ use tracing::level_filters::LevelFilter;
 
 use super::trimming::{Window, at_least, fraction};
 use super::values::{
-    Bind, Choices, Parsed, YES_NO, choice, endpoints, identifier, integer, name_of, only, path,
+    Bind, Choices, Parsed, YES_NO, choice, endpoints, identifier, integer, name_of, path,
     size, yes_no,
 };
 use super::{Config, ConfigError};
@@ -29,11 +29,11 @@ pub struct Setting {
 }
 
 impl Setting {
-    const fn new(name: &'static str, help: &'static str, get: Getter, set: Setter) -> Self {
+    pub const fn new(name: &'static str, help: &'static str, get: Getter, set: Setter) -> Self {
         Self { name, help, live: false, is_of_database: false, takes_list: false, get, set }
     }
 
-    const fn live(self) -> Self {
+    pub const fn live(self) -> Self {
         Self { live: true, ..self }
     }
 
@@ -41,7 +41,7 @@ impl Setting {
         Self { is_of_database: true, ..self.live() }
     }
 
-    const fn list(self) -> Self {
+    pub const fn list(self) -> Self {
         Self { takes_list: true, ..self }
     }
 
@@ -52,13 +52,6 @@ impl Setting {
     pub fn invalid(&self, reason: impl Into<String>) -> ConfigError {
         ConfigError::Invalid { name: self.name, reason: reason.into() }
     }
-}
-
-/// An option that clients read, and that has one possible value here.
-macro_rules! fixed {
-    ($name:literal, $value:literal, $help:literal) => {
-        Setting::new($name, $help, |_| $value.into(), |_, text| only(text, $value)).live()
-    };
 }
 
 /// An option for trimming sorted sets, whose field shows as it is written.
@@ -83,14 +76,20 @@ const LOG_LEVELS: Choices<LevelFilter> = &[
     ("notice", LevelFilter::INFO),
     ("warning", LevelFilter::WARN),
     ("nothing", LevelFilter::OFF),
+    ("info", LevelFilter::INFO),
+    ("error", LevelFilter::ERROR),
 ];
 pub const TIKV_TLS_OPTIONS: [&str; 3] = ["tikv-ca-cert-file", "tikv-cert-file", "tikv-key-file"];
 const MAX_SIZE: u64 = i64::MAX as u64;
 
-pub const OPTIONS: &[Setting] = &[
+pub fn all() -> impl Iterator<Item = &'static Setting> {
+    OPTIONS.iter().chain(super::access::OPTIONS)
+}
+
+const OPTIONS: &[Setting] = &[
     Setting::new(
         "port",
-        "The TCP port. With 0 the system picks one, and the log names it.",
+        "The TCP port. With 0 the system picks one and the log names it, unless `tls-port` or `unixsocket` is set: then there is none.",
         |config| config.port.to_string(),
         |config, text| integer(text, 0..=65_535).map(|port| config.port = port),
     ),
@@ -239,13 +238,8 @@ pub const OPTIONS: &[Setting] = &[
     ),
     Setting::new(
         "loglevel",
-        "How much goes to standard error: `debug`, `verbose`, `notice`, `warning` or `nothing`.",
+        "How much is logged: `debug`, `verbose`, `notice`, `warning` or `nothing`.",
         |config| name_of(config.log_level, LOG_LEVELS),
         |config, text| choice(text, LOG_LEVELS).map(|level| config.log_level = level),
     ),
-    fixed!("appendonly", "yes", "Fixed: every write is logged."),
-    fixed!("save", "", "Fixed: there are no periodic snapshots."),
-    fixed!("maxmemory", "0", "Fixed: the data is on disk. See `cache-size`."),
-    fixed!("maxmemory-policy", "noeviction", "Fixed: no key is ever evicted."),
-    fixed!("proto-max-bulk-len", "536870912", "Fixed: the longest argument or string."),
 ];

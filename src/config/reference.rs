@@ -1,7 +1,6 @@
 //! Writes `docs/configuration.md` from the table of options.
 
-use super::Config;
-use super::options::OPTIONS;
+use super::{Config, inert, options};
 
 const HEAD: &str = r#"# Configuration
 
@@ -14,7 +13,12 @@ rutile [CONFIG_FILE] [--name value]...
 The file is read first and the command line after it, and a later setting wins. `--name=value` works too. An unknown
 option or a bad value stops the server from starting, and the message names it.
 
-The file has one option on each line. A line that starts with `#` is a comment, and a value with spaces is quoted.
+The file has one option on each line, in Redis's syntax. A line that starts with `#` is a comment, and a value with spaces
+is quoted. `include PATH` reads other files, and takes wildcards. Pika's `name : value` lines work too, and its `db-path`
+is `dir`. [dist/rutile.conf](../dist/rutile.conf) is an example.
+
+Redis's and Pika's own files can be used as they are, but Redis's has `appendfsync everysec`: remove that line to keep
+every acknowledged write through a power cut.
 
 ```text
 port 7000
@@ -25,8 +29,8 @@ cache-size 1gb
 A size is a number of bytes, or a number with a unit in either case: `k`, `m` and `g` are powers of 1000, and `kb`, `mb`
 and `gb` are powers of 1024.
 
-CONFIG GET reads every option. CONFIG SET changes those marked `yes` on one server until it stops, and does not write the
-file. A fixed option is there for clients that read it, and accepts only its one value.
+CONFIG GET reads every option. CONFIG SET changes those marked `yes` on one server until it stops. CONFIG REWRITE writes
+them to the file, and keeps its comments and other lines.
 
 ## Options of the database
 
@@ -48,12 +52,31 @@ as soon as CONFIG SET has answered.
 |---|---|---|---|
 "#;
 
+const WITHOUT_EFFECT: &str = "
+## Options without effect
+
+These options of Redis's can be given, read and set, and change nothing. A file may also hold Redis's `cluster-` options
+and Pika's own. The log names those that were given, once.
+
+| reason | options |
+|---|---|
+";
+
+const REFUSED: &str = "
+## Options that are refused
+
+Ignoring these would matter, so any other value stops the server from starting.
+
+| name | only value | why |
+|---|---|---|
+";
+
 impl Config {
     /// The text of `docs/configuration.md`.
     #[doc(hidden)]
     pub fn reference() -> String {
         let defaults = Self::default();
-        let rows = OPTIONS.iter().map(|option| {
+        let rows = options::all().map(|option| {
             let default = (option.get)(&defaults);
             let default = if default.is_empty() { "\"\"" } else { &default };
             let live = match (option.is_of_database, option.live) {
@@ -64,6 +87,12 @@ impl Config {
             let help = option.help.replace('|', "\\|");
             format!("| `{}` | `{default}` | {live} | {help} |\n", option.name)
         });
-        format!("{HEAD}{}", rows.collect::<String>())
+        let inert = inert::WITHOUT_EFFECT.iter().map(|(reason, group)| {
+            let names: Vec<_> = inert::defaults(group).map(|(name, _)| format!("`{name}`")).collect();
+            format!("| {reason} | {} |\n", names.join(", "))
+        });
+        let refused = inert::REFUSED.iter().map(|(name, only, advice)| format!("| `{name}` | `{only:?}` | {advice} |\n"));
+        let [rows, inert, refused]: [String; 3] = [rows.collect(), inert.collect(), refused.collect()];
+        format!("{HEAD}{rows}{WITHOUT_EFFECT}{inert}{REFUSED}{refused}")
     }
 }

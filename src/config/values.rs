@@ -57,15 +57,6 @@ pub fn yes_no(text: &str) -> Parsed<bool> {
     choice(text, YES_NO).map_err(|_| "argument must be 'yes' or 'no'".into())
 }
 
-/// For an option that clients read, and that has one possible value here.
-pub fn only(text: &str, value: &str) -> Parsed<()> {
-    if text.eq_ignore_ascii_case(value) {
-        Ok(())
-    } else {
-        Err(format!("only {value:?} is supported"))
-    }
-}
-
 pub fn path(text: &str) -> Parsed<String> {
     if text.contains('\0') {
         Err("a path cannot contain a zero byte".into())

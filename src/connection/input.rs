@@ -14,6 +14,8 @@ use crate::state::State;
 /// A slice takes no further unit once it has this many, or holds this much.
 const MAX_SLICE_UNITS: usize = 1024;
 const MAX_SLICE_BYTES: usize = 16 << 20;
+/// The most that an unfinished request may hold before its client has logged in.
+const MAX_STRANGER_BYTES: usize = 160 << 10;
 const READ_BYTES: usize = 16 << 10;
 
 #[derive(Default)]
@@ -40,6 +42,9 @@ impl Input {
         {
             let unit = match self.parser.next(&mut self.buffer) {
                 Ok(Some(words)) => self.intake.take(words, &slice.session, state),
+                Ok(None) if self.is_too_much_for_a_stranger(slice, state) => {
+                    Unit::Close(Some(Reply::Error("ERR Protocol error: unauthenticated bulk length".into())))
+                }
                 Ok(None) => break,
                 Err(error) => {
                     Unit::Close(Some(Reply::Error(format!("ERR Protocol error: {error}").into())))
@@ -50,6 +55,10 @@ impl Input {
             bytes += unit.bytes();
             slice.push(unit);
         }
+    }
+
+    fn is_too_much_for_a_stranger(&self, slice: &Slice, state: &State) -> bool {
+        self.buffer.len() + self.parser.held_bytes() > MAX_STRANGER_BYTES && slice.session.needs_auth(&state.access)
     }
 
     /// The memory in requests that have yet to run, parsed or not.

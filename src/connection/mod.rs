@@ -5,26 +5,23 @@
 
 mod input;
 
-use std::io::{self, ErrorKind};
-use std::mem::MaybeUninit;
-use std::net::Shutdown;
+use std::io;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rutile_commands::{Labels, Session};
-use rutile_executor::{Executor, Probe, Slice};
-use socket2::SockRef;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
-use tokio::net::tcp::OwnedWriteHalf;
+use rutile_commands::{Labels, Session, Unit};
+use rutile_executor::{Executor, Slice};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, sleep_until};
 
 use self::input::Input;
 use crate::clients::{Activity, Client, Hold, MAX_WAIT_TIME, Presence};
 use crate::cluster::link;
+use crate::net::Wire;
 use crate::state::State;
 use crate::statistics::Count;
+use crate::users;
 
 /// No more commands run while this much output is waiting for the client.
 const MAX_UNSENT_BYTES: usize = 64 << 20;
@@ -48,13 +45,15 @@ struct Connection<'a> {
     labels: Arc<Labels>,
 }
 
-pub async fn serve(stream: TcpStream, state: &State, executor: &Executor) -> io::Result<()> {
-    let mut presence = Presence::new(state, &stream)?;
-    let (mut reader, writer) = stream.into_split();
-    let (writer, client) = (Arc::new(writer), presence.client.clone());
+pub async fn serve(mut reader: Wire, state: &State, executor: &Executor) -> io::Result<()> {
+    let mut presence = Presence::new(state, &reader);
+    let (mut writer, client) = (reader.clone(), presence.client.clone());
     let mut slice = Slice::new(Session::new(client.id));
-    slice.probe = Some(probe(&writer, client.clone()));
+    // A lane can then see that the client has left, sooner than this task would notice.
+    let (has_left, watched) = (reader.watcher(), client.clone());
+    slice.probe = Some(Arc::new(move || watched.is_killed() || has_left()));
     let labels = slice.session.labels.clone();
+    slice.session.log_out(&state.access);
     let mut own =
         Connection { state, client, input: Input::default(), sent: 0, delayed: None, labels };
     let mut stopping = pin!(state.stopping());
@@ -75,7 +74,7 @@ pub async fn serve(stream: TcpStream, state: &State, executor: &Executor) -> io:
         let has_work = ran
             && (own.can_run(&slice)
                 || (!is_waiting && slice.is_empty() && !own.input.buffer.is_empty()));
-        let has_output = own.sent < slice.output.len();
+        let has_output = own.sent < slice.output.len() || writer.is_unflushed();
         let is_over = at_end || stopped || slice.is_closed() || (own.input.finished && !is_waiting);
         match &slice.blocked {
             Some(blocked) if at_end || stopped => blocked.abandon(),
@@ -93,7 +92,7 @@ pub async fn serve(stream: TcpStream, state: &State, executor: &Executor) -> io:
         tokio::select! {
             biased;
             () = &mut stopping, if !stopped => stopped = true,
-            written = write(&writer, &slice.output[own.sent..]), if has_output => {
+            written = write(&mut writer, &slice.output[own.sent..]), if has_output => {
                 own.drop_sent(&mut slice.output, written?);
             }
             Some(ending) = async { Some(slice.blocked.as_ref()?.ending().await) } => slice.unblock(ending),
@@ -112,11 +111,10 @@ pub async fn serve(stream: TcpStream, state: &State, executor: &Executor) -> io:
         }
     }
     drop(presence);
-    if stopped && reader.try_read(&mut [0]).is_err() {
+    if stopped && !reader.has_input() {
         return Ok(());
     }
-    SockRef::from(reader.as_ref()).shutdown(Shutdown::Write)?;
-    linger(&mut reader).await
+    close(writer).await
 }
 
 impl Connection<'_> {
@@ -136,6 +134,13 @@ impl Connection<'_> {
         let start = slice.output.len();
         slice = executor.advance(slice).await;
 
+        if std::mem::take(&mut slice.session.changed_users) {
+            users::spread(self.state, executor, self.client.id).await;
+            if slice.session.labels.account.as_ref().is_some_and(|own| own.is_deleted()) {
+                self.input.finished = true;
+                slice.push(Unit::Close(None));
+            }
+        }
         if let Some(delay) = slice.session.delay.take() {
             self.delayed =
                 Some((Instant::now() + delay.min(MAX_WAIT_TIME), slice.output.split_off(start)));
@@ -173,7 +178,10 @@ impl Connection<'_> {
     fn show(&mut self, slice: &Slice, is_blocked: bool, is_busy: bool) {
         if !Arc::ptr_eq(&self.labels, &slice.session.labels) {
             self.labels = slice.session.labels.clone();
-            *self.client.labels.lock() = self.labels.clone();
+            let before = std::mem::replace(&mut *self.client.labels.lock(), self.labels.clone());
+            if before.is_monitor != self.labels.is_monitor {
+                self.state.set_monitor(&self.client, self.labels.is_monitor);
+            }
         }
         let activity = Activity {
             now_ms: self.state.clock.now_ms(),
@@ -209,37 +217,21 @@ async fn end_of(hold: Option<Hold>, due: Option<Instant>) -> Option<()> {
     Some(())
 }
 
-async fn write(writer: &OwnedWriteHalf, bytes: &[u8]) -> io::Result<usize> {
-    loop {
-        match writer.try_write(bytes) {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => writer.writable().await?,
-            result => return result,
-        }
-    }
+/// With no bytes, it sends those that the stream has kept.
+async fn write(wire: &mut Wire, bytes: &[u8]) -> io::Result<usize> {
+    if bytes.is_empty() { wire.flush().await.map(|()| 0) } else { wire.write(bytes).await }
 }
 
-/// A way for a lane to see that the client has left, sooner than its task would notice.
-fn probe(writer: &Arc<OwnedWriteHalf>, client: Arc<Client>) -> Probe {
-    let writer = Arc::downgrade(writer);
-    Arc::new(move || {
-        let Some(writer) = writer.upgrade().filter(|_| !client.is_killed()) else { return true };
-        let stream: &TcpStream = (*writer).as_ref();
-        match SockRef::from(stream).peek(&mut [MaybeUninit::uninit()]) {
-            Ok(bytes) => bytes == 0,
-            Err(error) => !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted),
-        }
-    })
-}
-
-pub async fn refuse(mut stream: TcpStream, reply: &[u8]) -> io::Result<()> {
-    stream.write_all(reply).await?;
-    stream.shutdown().await?;
-    linger(&mut stream).await
+pub async fn refuse(mut wire: Wire, reply: &[u8]) -> io::Result<()> {
+    wire.write_all(reply).await?;
+    close(wire).await
 }
 
 /// Closing with input unread resets the connection, which can destroy the last replies.
-async fn linger(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<()> {
-    tokio::time::timeout(LINGER_TIME, tokio::io::copy(stream, &mut tokio::io::sink()))
-        .await?
-        .map(drop)
+async fn close(mut wire: Wire) -> io::Result<()> {
+    let linger = async {
+        wire.shutdown().await?;
+        tokio::io::copy(&mut wire, &mut tokio::io::sink()).await
+    };
+    tokio::time::timeout(LINGER_TIME, linger).await?.map(drop)
 }

@@ -1,6 +1,5 @@
 //! What commands need from the server that runs them.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,6 +8,8 @@ use rutile_resp::Reply;
 use rutile_types::trimming::Threshold;
 use rutile_types::{Class, Db, Events, Message, Txn};
 
+use crate::acl::{Access, Users};
+use crate::diagnostics::{Buckets, Diagnostics};
 use crate::{Command, Labels, Result};
 
 /// The version that clients are told, and go by when they choose features.
@@ -19,7 +20,7 @@ pub struct InfoSection {
     pub fields: Vec<(String, String)>,
 }
 
-pub trait Host: PubSub + Clients + Send + Sync {
+pub trait Host: PubSub + Clients + Gate + Send + Sync {
     /// Time since the Unix epoch, by this server's clock.
     fn now(&self) -> Duration;
 
@@ -42,13 +43,24 @@ pub trait Host: PubSub + Clients + Send + Sync {
     /// Sends the messages and counts the work of commands whose outcome is final.
     fn report(&self, events: &Events);
 
+    /// Counts a commit by how long it took to become durable.
+    fn report_commit(&self, time: Duration);
+
     fn reset_statistics(&self);
+
+    fn diagnostics(&self) -> &Diagnostics;
+
+    /// The microseconds of the commands that have run.
+    fn command_latencies(&self) -> Vec<(&'static str, Buckets)>;
+
+    /// Writes the options in force to the config file.
+    fn rewrite_options(&self) -> Result<()>;
 
     /// INFO's sections, but for the one on the keyspace.
     fn info(&self) -> Vec<InfoSection>;
 
     /// Every option and its value, leaving aside what the database has stored.
-    fn options(&self) -> Vec<(&'static str, String)>;
+    fn options(&self) -> Vec<(String, String)>;
 
     /// Sets all of the options, or none. Those of the database are left to `store_options`.
     fn set_options(&self, changes: &[[Bytes; 2]]) -> Result<()>;
@@ -57,7 +69,7 @@ pub trait Host: PubSub + Clients + Send + Sync {
     fn database_option_names(&self) -> Vec<&'static str>;
 
     /// Every option and the value that is in force.
-    fn options_with_stored(&self, txn: &mut Txn) -> Result<Vec<(&'static str, String)>>;
+    fn options_with_stored(&self, txn: &mut Txn) -> Result<Vec<(String, String)>>;
 
     /// Checks all of the changes, and stores those to options of the database.
     fn store_options(&self, txn: &mut Txn, changes: &[[Bytes; 2]]) -> Result<()>;
@@ -76,6 +88,18 @@ pub trait Host: PubSub + Clients + Send + Sync {
 
     /// Starts a clean stop, and returns at once.
     fn shut_down(&self);
+}
+
+/// Who may come in.
+pub trait Gate {
+    fn access(&self) -> &Access;
+
+    /// Whether a new user starts with all channels.
+    fn grants_all_channels(&self) -> bool;
+
+    fn read_users_file(&self) -> Result<Users>;
+
+    fn write_users_file(&self, text: &[u8]) -> Result<()>;
 }
 
 /// What a client can subscribe to.
@@ -117,8 +141,8 @@ pub trait PubSub {
 /// A connection as CLIENT LIST shows it.
 pub struct ClientView {
     pub id: u64,
-    pub address: SocketAddr,
-    pub local_address: SocketAddr,
+    pub address: Arc<str>,
+    pub local_address: Arc<str>,
     pub descriptor: i32,
     pub age: Duration,
     pub idle: Duration,
@@ -139,6 +163,11 @@ pub struct ClientView {
 impl ClientView {
     pub fn is_subscribed(&self) -> bool {
         self.subscriptions != [0; 3]
+    }
+
+    /// Whether it is sent things that it has not asked for one by one.
+    pub fn is_listening(&self) -> bool {
+        self.is_subscribed() || self.labels.is_monitor
     }
 }
 

@@ -129,9 +129,14 @@ impl Intake {
         if !command.accepts(words.len()) {
             return Err(Error::arity(command.name));
         }
-        if self.queue.is_some() && command.flags.contains(Flags::NO_MULTI) {
+        if session.is_stranger && !command.flags.contains(Flags::NO_AUTH) && session.needs_auth(host.access()) {
+            return Err(Error::fixed("NOAUTH Authentication required."));
+        }
+        let in_multi = self.queue.is_some();
+        if in_multi && command.flags.contains(Flags::NO_MULTI) {
             return Err(Error::other("Command not allowed inside a transaction"));
         }
+        session.check(command, &words, in_multi, &mut self.events.tally)?;
         if command.flags.contains(Flags::DENYOOM) && host.is_full() {
             return Err(Error::fixed(
                 "OOM command not allowed when free disk space < 'min-free-space'.",

@@ -4,10 +4,12 @@
 //! function serves a plain call and MULTI, and can run again after a conflict. It validates before
 //! it changes anything, since an error reply undoes nothing.
 
+pub mod acl;
 mod args;
 mod call;
 mod command;
 mod describe;
+pub mod diagnostics;
 mod error;
 mod families;
 mod host;
@@ -16,17 +18,18 @@ mod long_double;
 mod observe;
 mod reference;
 mod score;
+mod secrets;
 mod session;
 mod syntax;
 mod table;
 
 pub use call::Call;
-pub use command::{Command, Handler};
+pub use command::{Command, Flags, Handler};
 pub use error::{Error, Result, Wait};
 pub use glob::matches as glob_matches;
-pub use host::{ClientView, Clients, Host, InfoSection, PubSub, REDIS_VERSION, Topic};
+pub use host::{ClientView, Clients, Gate, Host, InfoSection, PubSub, REDIS_VERSION, Topic};
 pub use intake::{Intake, Unit};
-pub use observe::count_refusal;
+pub use observe::{count_refusal, note_control};
 #[doc(hidden)]
 pub use reference::reference;
 use rutile_types::glob;

@@ -2,14 +2,17 @@
 //!
 //! What it learns goes into the transaction's tally, and so counts only if the run does.
 
-use std::time::Instant;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use rutile_resp::Reply;
-use rutile_types::{Tally, Usage};
+use rutile_types::{Db, Note, Noted, Tally, Usage};
 
+use crate::acl::Refusal;
 use crate::command::Flags;
-use crate::{Command, Error, Invocation, Result};
+use crate::secrets::redacted;
+use crate::{Command, Error, Host, Invocation, Result, Session, table};
 
 /// A longer first word is taken for part of the message.
 const MAX_CODE_BYTES: usize = 32;
@@ -19,18 +22,26 @@ pub struct Observation {
     started: Instant,
     /// Of the script that runs it.
     was_reading: bool,
+    db: Db,
+    /// Where its note goes: before those of the commands that it runs.
+    place: usize,
 }
 
 impl Observation {
-    pub fn start(invocation: &Invocation, tally: &mut Tally) -> Self {
+    /// Fails if the user may not run it, which can have changed since it was taken in.
+    pub fn start(invocation: &Invocation, session: &Session, tally: &mut Tally) -> Result<Self> {
+        if let Err(Error::Reply(text)) = session.check(invocation.command, &invocation.words, false, tally) {
+            count_refusal(tally, Some(invocation.command), &text);
+            return Err(Error::Reply(text));
+        }
         let reads = invocation.command.flags.contains(Flags::READONLY);
         (tally.has_changed, tally.last_error) = (false, None);
         let was_reading = std::mem::replace(&mut tally.is_reading, reads);
-        Self { started: Instant::now(), was_reading }
+        Ok(Self { started: Instant::now(), was_reading, db: session.db, place: tally.notes().len() })
     }
 
-    pub fn end(self, invocation: &Invocation, tally: &mut Tally, result: &Result<Reply>) {
-        let command = invocation.command;
+    pub fn end(self, invocation: &Invocation, session: &mut Session, host: &dyn Host, tally: &mut Tally, result: &Result<Reply>) {
+        let (command, time) = (invocation.command, self.started.elapsed());
         let code = match result {
             Ok(Reply::Error(text)) | Err(Error::Reply(text)) => Some(error_code(text)),
             _ => None,
@@ -41,14 +52,41 @@ impl Observation {
         // A script that passes its last command's error on adds no error of its own.
         let inner = std::mem::replace(&mut tally.last_error, code.clone());
         let is_left_to_sequel = command.sequel.is_some() && code.is_none();
+        let is_call = !tally.is_resuming && !is_left_to_sequel;
+        if let Some(user) = session.failed_login.take() {
+            Refusal::Login.note(session, &user, false, tally);
+        }
+        if is_call && is_noted(host, time) {
+            let words = redacted(command.name, &invocation.words);
+            tally.note(self.place, run_note(command, words, session, self.db, time));
+        }
         tally.add(Usage {
             command: command.number(),
-            calls: u64::from(!tally.is_resuming && !is_left_to_sequel),
-            nanoseconds: self.started.elapsed().as_nanos() as u64,
+            calls: is_call.into(),
+            nanoseconds: time.as_nanos() as u64,
             failed: code.is_some().into(),
             rejected: 0,
             error: code.filter(|code| inner.as_ref() != Some(code)),
         });
+    }
+}
+
+fn is_noted(host: &dyn Host, time: Duration) -> bool {
+    time.as_nanos() as u64 >= host.diagnostics().noted_from_nanos.load(Relaxed)
+}
+
+fn run_note(command: &Command, words: Vec<Bytes>, session: &Session, db: Db, time: Duration) -> Note {
+    let (command, in_script) = (command.number().unwrap_or_default(), session.in_script);
+    Note { client: session.id, what: Noted::Run { command, words, db, in_script, time } }
+}
+
+/// Shows monitors a command that has no handler, such as MULTI, at the place where it takes effect.
+pub fn note_control(name: &'static str, session: &Session, host: &dyn Host, tally: &mut Tally) {
+    if is_noted(host, Duration::ZERO)
+        && let Some(node) = table::find(name.as_bytes())
+    {
+        let note = run_note(&node.command, vec![name.into()], session, session.db, Duration::ZERO);
+        tally.note(tally.notes().len(), note);
     }
 }
 

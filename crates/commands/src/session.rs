@@ -9,6 +9,7 @@ use rutile_resp::Protocol;
 use rutile_types::{Db, Txn, Watch};
 
 use crate::Topic;
+use crate::acl::{Account, DEFAULT_USER};
 
 /// A plain value, cheap to clone: the executor keeps a copy to go back to if a commit fails.
 #[derive(Clone, Default)]
@@ -22,11 +23,17 @@ pub struct Session {
     pub delay: Option<Duration>,
     /// The connection is to close after that reply.
     pub is_leaving: bool,
+    /// The users have been changed, and that reply is to wait until all front ends know.
+    pub changed_users: bool,
+    /// It has not logged in, and was not let in without.
+    pub(crate) is_stranger: bool,
+    /// The user that the running command has failed to log in as.
+    pub(crate) failed_login: Option<Bytes>,
     pub(crate) muting: Muting,
     pub(crate) watches: Option<Arc<BTreeMap<(Db, Bytes), Watch>>>,
 }
 
-/// What a client says about itself.
+/// What other threads can see of a client.
 #[derive(Clone, Default)]
 pub struct Labels {
     pub name: Bytes,
@@ -34,6 +41,14 @@ pub struct Labels {
     pub library_version: Bytes,
     pub no_evict: bool,
     pub no_touch: bool,
+    pub is_monitor: bool,
+    pub account: Option<Arc<Account>>,
+}
+
+impl Labels {
+    pub fn user_name(&self) -> Bytes {
+        self.account.as_ref().map_or(DEFAULT_USER, |account| account.name.clone())
+    }
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

@@ -128,10 +128,10 @@ impl Invocation {
         let (Handler::Read(run) | Handler::Write(run)) = self.command.handler else {
             return self.run_without_data(call.session, call.host, &mut call.txn.events);
         };
-        let observation = Observation::start(self, &mut call.txn.events.tally);
+        let observation = Observation::start(self, call.session, &mut call.txn.events.tally)?;
         let result = run(call, &mut self.args());
         call.txn.raise_trims();
-        observation.end(self, &mut call.txn.events.tally, &result);
+        observation.end(self, call.session, call.host, &mut call.txn.events.tally, &result);
         call.txn.events.check_size()?;
         result
     }
@@ -142,13 +142,13 @@ impl Invocation {
         host: &dyn Host,
         events: &mut Events,
     ) -> Result<Reply> {
-        let observation = Observation::start(self, &mut events.tally);
+        let observation = Observation::start(self, session, &mut events.tally)?;
         let result = match self.command.handler {
             Handler::Local(run) | Handler::Effect(run) => run(session, host, &mut self.args()),
             Handler::Publish(run) => run(events, host, &mut self.args()),
             _ => Err(Error::other(format_args!("'{}' cannot run here", self.command.name))),
         };
-        observation.end(self, &mut events.tally, &result);
+        observation.end(self, session, host, &mut events.tally, &result);
         events.check_size()?;
         result
     }

@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rutile_commands::Host;
 use rutile_store::{CommitError, Key, Snapshot};
@@ -41,8 +41,15 @@ pub fn serve_reads(engine: &Engine) {
 pub fn serve_writes(engine: &Engine) {
     // Even a group that changed nothing may have read what is not durable yet.
     serve(engine, &engine.writers, write, |group| {
-        let host = engine.host.clone();
-        engine.store.when_durable(Box::new(move || release(&*host, group)))
+        let (host, stats) = (engine.host.clone(), engine.stats.clone());
+        engine.store.when_durable(Box::new(move || {
+            if let Some(time) = group.committed_from.map(|start| start.elapsed()) {
+                stats.commit_micros.add(time.as_micros() as u64, 1);
+                stats.total_commit_micros.fetch_add(time.as_micros() as u64, Relaxed);
+                host.report_commit(time);
+            }
+            release(&*host, group);
+        }))
     });
 }
 
@@ -115,8 +122,9 @@ fn write(engine: &Engine, group: &mut Group) -> Result<(), Failure> {
         if holds_next {
             hold.extend(batch.meeting_points().cloned());
         }
+        let start = Instant::now();
         match transaction.commit(batch) {
-            Ok(()) => break,
+            Ok(()) => break group.committed_from = Some(start),
             Err(CommitError::Conflict) => losses += 1,
             Err(CommitError::Refused(error)) => return Err(error.into()),
             Err(CommitError::Unknown(cause)) => return Err(Failure::Unknown(cause)),
@@ -132,6 +140,7 @@ fn write(engine: &Engine, group: &mut Group) -> Result<(), Failure> {
         }
     }
     let units: usize = group.slices.iter().map(|slice| slice.progress.units).sum();
+    engine.stats.group_units.add(units as u64, 1);
     engine.stats.commits.fetch_add(1, Relaxed);
     engine.stats.committed_units.fetch_add(units as u64, Relaxed);
     Ok(())

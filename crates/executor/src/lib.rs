@@ -22,6 +22,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
+use rutile_commands::diagnostics::Histogram;
 use rutile_commands::{Host, Session};
 use rutile_store::Store;
 use rutile_types::caps::Rules;
@@ -46,6 +47,10 @@ pub struct Stats {
     /// The units in those commits' groups.
     pub committed_units: AtomicU64,
     pub conflicts: AtomicU64,
+    pub group_units: Histogram,
+    /// From the start of each commit until it is durable.
+    pub commit_micros: Histogram,
+    pub total_commit_micros: AtomicU64,
 }
 
 struct Engine {

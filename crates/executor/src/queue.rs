@@ -6,6 +6,7 @@
 //! on connections bounds the queue.
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
 use foldhash::HashSet;
 use parking_lot::{Condvar, Mutex};
@@ -39,6 +40,8 @@ pub struct Group {
     #[allow(clippy::vec_box, reason = "slices are boxed to cross channels cheaply")]
     pub slices: Vec<Box<Slice>>,
     pub dealings: Dealings,
+    /// When the commit that succeeded began.
+    pub committed_from: Option<Instant>,
     senders: Vec<oneshot::Sender<Box<Slice>>>,
 }
 
@@ -74,7 +77,7 @@ impl Queue {
     }
 
     pub async fn submit(&self, mut slice: Box<Slice>, keys: Vec<KeyId>) -> Box<Slice> {
-        slice.waiting_since.get_or_insert_with(std::time::Instant::now);
+        slice.waiting_since.get_or_insert_with(Instant::now);
         let (sender, receiver) = oneshot::channel();
         let wake = {
             let mut state = self.state.lock();

@@ -1,7 +1,7 @@
 //! Runs one unit and encodes its reply.
 
 use bytes::Bytes;
-use rutile_commands::{Call, Error, Handler, Host, Invocation, Session, Unit, count_refusal};
+use rutile_commands::{Call, Error, Handler, Host, Invocation, Session, Unit, count_refusal, note_control};
 use rutile_resp::Reply;
 use rutile_store::Error::NotCached;
 use rutile_types::{Events, Txn};
@@ -135,6 +135,7 @@ impl Runner<'_> {
         if !self.session.is_muted() {
             Reply::encode_array_header(invocations.len(), self.output);
         }
+        note_control("MULTI", self.session, self.host, &mut txn.events.tally);
         for (index, invocation) in invocations.iter().enumerate() {
             txn.charge(1)?;
             match self.call(txn, invocation) {
@@ -161,6 +162,7 @@ impl Runner<'_> {
                 Err(error) => return Err(error),
             }
         }
+        note_control("EXEC", self.session, self.host, &mut txn.events.tally);
         Ok(())
     }
 

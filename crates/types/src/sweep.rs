@@ -46,6 +46,8 @@ pub struct Chores {
     garbage: Vec<Key>,
     /// Clients may be making work faster than it is done.
     pub is_behind: bool,
+    /// How long the oldest entry has been due.
+    pub backlog_ms: u64,
 }
 
 impl Sweeper {
@@ -64,11 +66,14 @@ impl Sweeper {
         if rewind_ms == u64::MAX {
             next.cursors.clear();
         }
-        let mut is_behind = false;
+        let (mut is_behind, mut backlog_ms) = (false, 0);
         let mut due = |txn: &mut Txn, queue: &[u8], until: u64, limit: usize| {
             let start = self.cursors.get(queue).map_or(queue, |cursor| cursor);
             let entries = txn.records.scan(start, &layout::timed(queue, until, b""), limit)?;
             let keys: Vec<Key> = entries.into_iter().map(|(key, _)| key).collect();
+            if let Some(first) = keys.first() {
+                backlog_ms = now.saturating_sub(layout::split_timed(queue, first)?.0).max(backlog_ms);
+            }
             if let Some(last) = keys.get(limit - 1) {
                 is_behind |= layout::split_timed(queue, last)?.0.saturating_add(BEHIND_MS) < now;
             }
@@ -95,7 +100,7 @@ impl Sweeper {
                 }
             }
         }
-        Ok((Chores { is_behind, ..chores }, next))
+        Ok((Chores { is_behind, backlog_ms, ..chores }, next))
     }
 }
 

@@ -1,7 +1,25 @@
 //! What a transaction adds to the server's statistics. It is undone with the transaction, so work
 //! that runs again is counted once.
 
+use std::time::Duration;
+
 use bytes::Bytes;
+
+use crate::Db;
+
+/// Further notes of one slice are dropped, so that a script's loop cannot fill the memory.
+const MAX_NOTES: usize = 200_000;
+
+/// Something about a client's command that a log or a monitor is to show.
+pub struct Note {
+    pub client: u64,
+    pub what: Noted,
+}
+
+pub enum Noted {
+    Run { command: u16, words: Vec<Bytes>, db: Db, in_script: bool, time: Duration },
+    Refusal { reason: &'static str, context: &'static str, user: Bytes, object: Bytes },
+}
 
 #[derive(Clone, Copy, Default)]
 pub struct KeyCounts {
@@ -39,7 +57,8 @@ pub struct Tally {
     /// The code of the error that the latest command answered with.
     pub last_error: Option<Bytes>,
     usages: Vec<Usage>,
-    marked: (KeyCounts, usize),
+    notes: Vec<Note>,
+    marked: (KeyCounts, usize, usize),
 }
 
 impl Tally {
@@ -57,6 +76,16 @@ impl Tally {
         }
     }
 
+    pub fn note(&mut self, place: usize, note: Note) {
+        if place < MAX_NOTES {
+            self.notes.insert(place.min(self.notes.len()), note);
+        }
+    }
+
+    pub fn notes(&self) -> &[Note] {
+        &self.notes
+    }
+
     pub fn usages(&self) -> &[Usage] {
         &self.usages
     }
@@ -68,11 +97,12 @@ impl Tally {
     }
 
     pub(crate) fn mark(&mut self) {
-        self.marked = (self.keys, self.usages.len());
+        self.marked = (self.keys, self.usages.len(), self.notes.len());
     }
 
     pub(crate) fn roll_back(&mut self) {
         (self.keys, self.is_reading) = (self.marked.0, false);
         self.usages.truncate(self.marked.1);
+        self.notes.truncate(self.marked.2);
     }
 }

@@ -58,41 +58,46 @@ const COMMANDS: &[Command] = &[
 
 const NO_TRACKING: Error = Error::fixed("ERR client-side caching is not supported");
 
-fn line(client: &ClientView) -> String {
-    let ClientView { id, address, local_address, descriptor, db, labels, watches, .. } = client;
+impl ClientView {
+/// Its line in CLIENT LIST.
+pub(crate) fn line(&self) -> String {
+    let ClientView { id, address, local_address, descriptor, db, labels, watches, .. } = self;
     let flags = [
-        (client.is_subscribed(), 'P'),
-        (client.queued.is_some(), 'x'),
-        (client.is_blocked, 'b'),
+        (labels.is_monitor, 'O'),
+        (self.is_subscribed(), 'P'),
+        (self.queued.is_some(), 'x'),
+        (self.is_blocked, 'b'),
         (labels.no_evict, 'e'),
         (labels.no_touch, 'T'),
     ];
     let flags: String =
         flags.into_iter().filter_map(|(is_on, flag)| is_on.then_some(flag)).collect();
     let ([sub, psub, ssub], input, output) =
-        (client.subscriptions, client.input_bytes, client.output_bytes);
+        (self.subscriptions, self.input_bytes, self.output_bytes);
     format!(
         "id={id} addr={address} laddr={local_address} fd={descriptor} name={name} age={age} \
          idle={idle} flags={flags} db={db} sub={sub} psub={psub} ssub={ssub} multi={multi} \
          watch={watches} qbuf={input} qbuf-free=0 argv-mem=0 multi-mem=0 rbs=0 rbp=0 obl=0 oll=0 \
-         omem={output} tot-mem={total} events={events} cmd={command} user=default redir=-1 \
+         omem={output} tot-mem={total} events={events} cmd={command} user={user} redir=-1 \
          resp={resp} lib-name={library} lib-ver={version}\n",
+        user = String::from_utf8_lossy(&labels.user_name()),
         name = String::from_utf8_lossy(&labels.name),
-        age = client.age.as_secs(),
-        idle = client.idle.as_secs(),
+        age = self.age.as_secs(),
+        idle = self.idle.as_secs(),
         flags = if flags.is_empty() { "N" } else { &flags },
-        multi = client.queued.map_or(-1, |queued| queued as i64),
+        multi = self.queued.map_or(-1, |queued| queued as i64),
         total = input + output,
         events = if output > 0 { "rw" } else { "r" },
-        command = client.command.map_or("NULL", |command| command.name),
-        resp = 2 + u8::from(client.is_resp3),
+        command = self.command.map_or("NULL", |command| command.name),
+        resp = 2 + u8::from(self.is_resp3),
         library = String::from_utf8_lossy(&labels.library_name),
         version = String::from_utf8_lossy(&labels.library_version),
     )
 }
+}
 
 fn listing(clients: Vec<ClientView>) -> Reply {
-    Reply::Verbatim(clients.iter().map(line).collect::<String>().into())
+    Reply::Verbatim(clients.iter().map(ClientView::line).collect::<String>().into())
 }
 
 fn of_type(name: &Bytes) -> Result<fn(&ClientView) -> bool> {
@@ -124,12 +129,13 @@ struct Filter<'a> {
     address: Option<&'a Bytes>,
     local_address: Option<&'a Bytes>,
     is_of_type: Option<fn(&ClientView) -> bool>,
+    user: Option<&'a Bytes>,
     least_age: Duration,
     includes_caller: bool,
 }
 
 impl<'a> Filter<'a> {
-    fn parse(args: &mut Args<'a>) -> Result<Self> {
+    fn parse(args: &mut Args<'a>, host: &dyn Host) -> Result<Self> {
         let mut filter = Self::default();
         while let Some(word) = args.word() {
             match &*word {
@@ -146,7 +152,7 @@ impl<'a> Filter<'a> {
                     Err(_) => return Err(Error::other("maxage is not an integer or out of range")),
                 },
                 b"user" => match args.bytes()? {
-                    user if user == "default" => {}
+                    user if host.access().account(user).is_some() => filter.user = Some(user),
                     user => return Err(Error::quoting("No such user '", user, "'")),
                 },
                 b"skipme" if args.accept("yes") => filter.includes_caller = false,
@@ -158,9 +164,10 @@ impl<'a> Filter<'a> {
     }
 
     fn passes(&self, client: &ClientView, caller: u64) -> bool {
-        self.address.is_none_or(|address| *address == client.address.to_string())
-            && self.local_address.is_none_or(|local| *local == client.local_address.to_string())
+        self.address.is_none_or(|address| *address == client.address.as_bytes())
+            && self.local_address.is_none_or(|local| *local == client.local_address.as_bytes())
             && self.is_of_type.is_none_or(|is_of_type| is_of_type(client))
+            && self.user.is_none_or(|user| *user == client.labels.user_name())
             && client.age >= self.least_age
             && (self.includes_caller || client.id != caller)
     }
@@ -170,7 +177,7 @@ fn kill(session: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply
     let is_old_form = args.len() == 1;
     let filter = match is_old_form {
         true => Filter { address: args.optional(), includes_caller: true, ..Filter::default() },
-        false => Filter::parse(args)?,
+        false => Filter::parse(args, host)?,
     };
     let mut clients = host.clients(filter.id);
     clients.retain(|client| filter.passes(client, session.id));

@@ -17,6 +17,7 @@ const CLIENT: Flags = ANYTIME.union(Flags::NOSCRIPT);
 const HANDSHAKE: Flags = CLIENT.union(FAST).union(Flags::NO_AUTH).union(Flags::ALLOW_BUSY);
 
 const COMMANDS: &[Command] = &[
+    Command::local("auth", -2, super::acl::auth).flags(HANDSHAKE).alone().about("[username] password", "Logs in."),
     Command::new("client", -2, Handler::Container).about("", "Describes and controls connections."),
     Command::local("client|getname", 2, getname)
         .flags(CLIENT)
@@ -76,15 +77,17 @@ fn select(session: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Rep
     Ok(Reply::OK)
 }
 
-fn reset(session: &mut Session, _: &dyn Host, _: &mut Args) -> Result<Reply> {
+fn reset(session: &mut Session, host: &dyn Host, _: &mut Args) -> Result<Reply> {
     // The library's name and version outlast a reset. The connection ends the subscriptions.
     *session = Session { labels: Arc::clone(&session.labels), ..Session::new(session.id) };
     let labels = Arc::make_mut(&mut session.labels);
     (labels.name, labels.no_evict, labels.no_touch) = (Bytes::new(), false, false);
+    labels.is_monitor = false;
+    session.log_out(host.access());
     Ok(Reply::status("RESET"))
 }
 
-fn hello(session: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> {
+fn hello(session: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply> {
     let protocol = match (!args.is_empty()).then(|| args.int()) {
         None => session.protocol,
         Some(Ok(2)) => Protocol::Resp2,
@@ -94,17 +97,21 @@ fn hello(session: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> 
             return Err(Error::other("Protocol version is not an integer or out of range"));
         }
     };
-    let (mut user, mut name) = (None, None);
+    let (mut login, mut name) = (None, None);
     while let Some(option) = args.optional() {
         match &*Word::new(option) {
-            b"auth" if args.len() >= 2 => user = Some((args.bytes()?, args.bytes()?).0),
+            b"auth" if args.len() >= 2 => login = Some((args.bytes()?, args.bytes()?)),
             b"setname" if !args.is_empty() => name = Some(label(args.bytes()?).ok_or(BAD_NAME)?),
             _ => return Err(Error::quoting("Syntax error in HELLO option '", option, "'")),
         }
     }
-    // The only user is the default one, which has no password and so accepts any.
-    if user.is_some_and(|user| user != "default") {
-        return Err(Error::fixed("WRONGPASS invalid username-password pair or user is disabled."));
+    login.map(|(user, password)| session.log_in(host.access(), user, password)).transpose()?;
+    if session.needs_auth(host.access()) {
+        return Err(Error::fixed(
+            "NOAUTH HELLO must be called with the client already authenticated, otherwise the HELLO \
+             <proto> AUTH <user> <pass> option can be used to authenticate the client and select \
+             the RESP protocol version at the same time",
+        ));
     }
     name.map(|name| set_name(session, &name)).transpose()?;
     session.protocol = protocol;

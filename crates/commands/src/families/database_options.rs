@@ -5,7 +5,7 @@
 
 use super::prelude::*;
 use super::server::{ADMIN, config_set, options_matching};
-use crate::glob;
+use crate::{acl, glob};
 
 pub const FAMILY: Family =
     Family { group: "server", categories: Categories::empty(), commands: COMMANDS };
@@ -18,6 +18,9 @@ const COMMANDS: &[Command] = &[Command::new("config|unset", -3, Handler::Write(u
         "Forgets what CONFIG SET stored for options of the database, and counts those that had a value.",
     )
     .differs("Redis does not have it.")];
+
+/// It sets the default user's password, and users are stored too.
+const PASSWORD_OPTION: &str = "requirepass";
 
 static GET: Command = Command::new("config|get", -3, Handler::Read(get)).flags(ADMIN).alone();
 static SET: Command =
@@ -34,7 +37,7 @@ pub fn get_variant(words: &[Bytes], host: &dyn Host) -> Option<&'static Command>
 }
 
 pub fn set_variant(words: &[Bytes], host: &dyn Host) -> Option<&'static Command> {
-    let names = host.database_option_names();
+    let names = [host.database_option_names(), vec![PASSWORD_OPTION]].concat();
     let mut asked = words.iter().skip(2).step_by(2);
     asked
         .any(|asked| names.iter().any(|name| asked.eq_ignore_ascii_case(name.as_bytes())))
@@ -46,7 +49,13 @@ fn get(call: &mut Call, args: &mut Args) -> Result<Reply> {
 }
 
 fn set(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    call.host.store_options(call.txn, args.pairs().map_err(|_| Error::SYNTAX)?)?;
+    let changes = args.pairs().map_err(|_| Error::SYNTAX)?;
+    call.host.store_options(call.txn, changes)?;
+    let is_password = |[name, _]: &&[Bytes; 2]| name.eq_ignore_ascii_case(PASSWORD_OPTION.as_bytes());
+    if let Some([_, password]) = changes.iter().find(is_password) {
+        acl::stored::set_default_password(call.txn, password)?;
+        call.session.changed_users = true;
+    }
     Ok(Reply::OK)
 }
 

@@ -1,5 +1,6 @@
 //! The commands, a family to a file. Each file's table entries stand above its handlers.
 
+mod acl;
 mod blocking;
 mod capped;
 mod client;
@@ -29,6 +30,7 @@ mod standalone;
 mod string;
 mod timing;
 mod transaction;
+mod watching;
 
 use rutile_resp::Reply;
 
@@ -62,6 +64,8 @@ pub const FAMILIES: &[Family] = &[
     memory::FAMILY,
     standalone::FAMILY,
     database_options::FAMILY,
+    acl::FAMILY,
+    watching::FAMILY,
     introspection::FAMILY,
 ];
 

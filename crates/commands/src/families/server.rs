@@ -23,6 +23,11 @@ const COMMANDS: &[Command] = &[
         .flags(ADMIN)
         .tips(&[tip::ALL_NODES, tip::ALL_SUCCEEDED])
         .about("", "Sets this front end's statistics in INFO to zero."),
+    Command::new("config|rewrite", 2, Handler::Effect(|_, host, _| host.rewrite_options().map(|()| Reply::OK)))
+        .flags(ADMIN)
+        .tips(&[tip::ALL_NODES, tip::ALL_SUCCEEDED])
+        .about("", "Writes this front end's options to its config file.")
+        .differs("It leaves out users and stored options, which are kept with the data."),
     Command::new("config|set", -4, Handler::Effect(config_set))
         .varies(database_options::set_variant)
         .flags(ADMIN)
@@ -59,8 +64,9 @@ fn info(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let everything = asked.is_empty() || ["default", "all", "everything"].into_iter().any(is_asked);
 
     let mut sections = call.host.info();
-    if !["commandstats", "all", "everything"].into_iter().any(is_asked) {
-        sections.retain(|section| section.title != "Commandstats");
+    if !["all", "everything"].into_iter().any(is_asked) {
+        let is_usual = |title| !matches!(title, "Commandstats" | "Latencystats");
+        sections.retain(|section| is_usual(section.title) || is_asked(section.title));
     }
     if everything || is_asked("zset") {
         sections.push(call.host.trimming_info(call.txn)?);
@@ -89,7 +95,7 @@ fn config_get(_: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply
     Ok(options_matching(host.options(), args.rest()))
 }
 
-pub fn options_matching(options: Vec<(&'static str, String)>, patterns: &[Bytes]) -> Reply {
+pub fn options_matching(options: Vec<(String, String)>, patterns: &[Bytes]) -> Reply {
     let found = options.into_iter().filter_map(|(name, value)| {
         let asked = patterns
             .iter()

@@ -190,8 +190,12 @@ impl Disk {
         Ok(paths)
     }
 
+    pub fn room(&self) -> std::io::Result<u64> {
+        fs4::available_space(&self.dir)
+    }
+
     pub fn has_less_room_than(&self, bytes: u64) -> bool {
-        fs4::available_space(&self.dir).is_ok_and(|room| room < bytes)
+        self.room().is_ok_and(|room| room < bytes)
     }
 }
 

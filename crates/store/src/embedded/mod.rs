@@ -122,6 +122,11 @@ impl Embedded {
         Ok(store)
     }
 
+    /// The bytes in tables, and those that are free on the disk.
+    pub fn space(&self) -> (u64, u64) {
+        (self.shared.disk.table_bytes(), self.shared.disk.room().unwrap_or(0))
+    }
+
     pub fn set_fsync(&self, fsync: Fsync) {
         self.shared.ledger.lock().fsync = fsync;
     }

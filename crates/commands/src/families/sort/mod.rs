@@ -101,7 +101,14 @@ impl<'a> Options<'a> {
 }
 
 fn sort(call: &mut Call, args: &mut Args, may_store: bool) -> Result<Reply> {
+    let words = [&[args.command.into()], args.clone().rest()].concat();
     let (key, mut options) = (args.bytes()?, Options::parse(args, may_store)?);
+    let option = options.by.as_ref().map(|_| "BY").or(options.gets.first().map(|_| "GET"));
+    if let Some(option) = option
+        && !call.session.reads_all_keys(crate::table::resolve(&words)?, &words)
+    {
+        return Err(Error::other(format_args!("{option} option of SORT denied due to insufficient ACL permissions.")));
+    }
     let mut elements = call.reading(true, |call| read(call, key, &mut options))?;
     if !options.unsorted {
         elements = sorted(call, &elements, &options)?;

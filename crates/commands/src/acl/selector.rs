@@ -1,0 +1,225 @@
+//! One set of permissions: commands, keys and channels. A user has one or more.
+
+use bytes::Bytes;
+
+use super::{Refusal, RuleError};
+use crate::command::{Categories, KeyUse};
+use crate::{Command, glob, numbered_commands, table};
+
+/// Commands of Redis's that Rutile lacks. Rules may name them, so that a team's users carry over.
+const ABSENT: &[&str] = &[
+    "asking", "cluster", "debug", "failover", "module",
+    "pfdebug", "pfselftest", "restore-asking", "sentinel",
+];
+
+#[derive(Clone)]
+struct KeyPattern {
+    pattern: Bytes,
+    reads: bool,
+    writes: bool,
+}
+
+#[derive(Clone)]
+pub(crate) struct Selector {
+    /// What the rules start from: all commands, or none.
+    from_all: bool,
+    /// In lower case and in order, each with its sign. They are what is stored, so that a category
+    /// covers the commands that a later release adds to it.
+    rules: Vec<(bool, Bytes)>,
+    /// By command id.
+    allowed: Vec<bool>,
+    /// Commands that are allowed with these first arguments only.
+    first_arguments: Vec<(u16, Bytes)>,
+    /// `None` allows all.
+    keys: Option<Vec<KeyPattern>>,
+    channels: Option<Vec<Bytes>>,
+}
+
+impl Selector {
+    pub fn new(all_channels: bool) -> Self {
+        Self {
+            from_all: false,
+            rules: Vec::new(),
+            allowed: vec![false; numbered_commands().len()],
+            first_arguments: Vec::new(),
+            keys: Some(Vec::new()),
+            channels: (!all_channels).then(Vec::new),
+        }
+    }
+
+    pub fn apply(&mut self, rule: &[u8]) -> Result<(), RuleError> {
+        match (&rule.to_ascii_lowercase()[..], rule) {
+            (b"allkeys" | b"~*", _) => self.keys = None,
+            (b"resetkeys", _) => self.keys = Some(Vec::new()),
+            (b"allchannels" | b"&*", _) => self.channels = None,
+            (b"resetchannels", _) => self.channels = Some(Vec::new()),
+            (b"allcommands" | b"+@all", _) => self.start_from(true),
+            (b"nocommands" | b"-@all", _) => self.start_from(false),
+            ([sign @ (b'+' | b'-'), name @ ..], _) => self.set_commands(*sign == b'+', name)?,
+            (_, [b'~' | b'%', ..]) => self.add_keys(rule)?,
+            (_, [b'&', pattern @ ..]) => {
+                let channels = self.channels.as_mut().ok_or(RuleError::AfterAllChannels)?;
+                let pattern = one_word(pattern)?;
+                if !channels.contains(&pattern) {
+                    channels.push(pattern);
+                }
+            }
+            _ => return Err(RuleError::Syntax),
+        }
+        Ok(())
+    }
+
+    fn start_from(&mut self, all: bool) {
+        self.from_all = all;
+        self.allowed.fill(all);
+        self.rules.clear();
+        self.first_arguments.clear();
+    }
+
+    fn add_keys(&mut self, rule: &[u8]) -> Result<(), RuleError> {
+        let keys = self.keys.as_mut().ok_or(RuleError::AfterAllKeys)?;
+        let mut parts = rule.splitn(2, |byte| *byte == b'~');
+        let access = parts.next().unwrap_or_default().to_ascii_uppercase();
+        let access = access.strip_prefix(b"%").unwrap_or(b"RW");
+        if access.is_empty() || access.iter().any(|letter| !b"RW".contains(letter)) {
+            return Err(RuleError::Syntax);
+        }
+        let (reads, writes) = (access.contains(&b'R'), access.contains(&b'W'));
+        let pattern = one_word(parts.next().unwrap_or_default())?;
+        match keys.iter_mut().find(|known| known.pattern == pattern) {
+            Some(known) => (known.reads, known.writes) = (known.reads | reads, known.writes | writes),
+            None => keys.push(KeyPattern { pattern, reads, writes }),
+        }
+        Ok(())
+    }
+
+    fn set_commands(&mut self, allow: bool, name: &[u8]) -> Result<(), RuleError> {
+        let covers = |outer: &[u8], inner: &[u8]| {
+            inner.strip_prefix(outer).is_some_and(|rest| matches!(rest, [] | [b'|', ..]))
+        };
+        let category = name.strip_prefix(b"@").map(category_named);
+        let category = category.map(|found| found.ok_or(RuleError::Unknown)).transpose()?;
+        let is_named = |command: &&&Command| match category {
+            Some(category) => command.all_categories().contains(category),
+            None => covers(name, command.name.as_bytes()),
+        };
+        let named: Vec<u16> = numbered_commands().iter().filter(is_named).filter_map(|c| c.id).collect();
+        if named.is_empty()
+            && category.is_none()
+            && !ABSENT.iter().any(|absent| covers(absent.as_bytes(), name))
+        {
+            self.allow_first_argument(allow, name)?;
+        }
+        named.iter().for_each(|id| self.allowed[usize::from(*id)] = allow);
+        self.first_arguments.retain(|(id, _)| !named.contains(id));
+        self.rules.retain(|(_, earlier)| !covers(name, earlier));
+        self.rules.push((allow, one_word(name)?));
+        Ok(())
+    }
+
+    /// As in `+select|0`.
+    fn allow_first_argument(&mut self, allow: bool, name: &[u8]) -> Result<(), RuleError> {
+        let words: Vec<&[u8]> = name.split(|byte| *byte == b'|').collect();
+        let node = table::find(words[0]).filter(|_| allow).ok_or(RuleError::Unknown)?;
+        match words[1..] {
+            [[]] => Err(RuleError::Syntax),
+            [argument] if node.subcommands.is_empty() => {
+                let argument = one_word(argument)?;
+                self.first_arguments.extend(node.command.id.map(|id| (id, argument)));
+                Ok(())
+            }
+            [subcommand, _] if node.subcommand(subcommand).is_some() => Err(RuleError::TooDeep),
+            _ => Err(RuleError::Unknown),
+        }
+    }
+
+    pub fn is_unrestricted(&self) -> bool {
+        self.from_all && self.rules.is_empty() && self.keys.is_none() && self.channels.is_none()
+    }
+
+    /// The first thing in a request that is not allowed.
+    pub fn check(&self, command: &'static Command, words: &[Bytes]) -> Result<(), Refusal> {
+        if !self.allows_command(command, words) {
+            return Err(Refusal::Command(command.name));
+        }
+        for keys in command.keys.iter().filter(|_| command.has_keys()) {
+            let usage = keys.usage_in(words);
+            if let Some(key) = keys.find(words).find(|key| !self.allows_key(key, usage)) {
+                return Err(Refusal::Key(key.clone()));
+            }
+        }
+        let (count, is_pattern) = match command.name {
+            "publish" | "spublish" => (1, false),
+            "subscribe" | "ssubscribe" => (usize::MAX, false),
+            "psubscribe" => (usize::MAX, true),
+            _ => return Ok(()),
+        };
+        let mut channels = words.iter().skip(1).take(count);
+        let refused = channels.find(|channel| !self.allows_channel(channel, is_pattern));
+        refused.map_or(Ok(()), |channel| Err(Refusal::Channel(channel.clone())))
+    }
+
+    fn allows_command(&self, command: &Command, words: &[Bytes]) -> bool {
+        let is_first = |argument: &[u8]| words.get(1).is_some_and(|word| word.eq_ignore_ascii_case(argument));
+        let Some(own) = command.number() else { return false };
+        self.allowed[usize::from(own)]
+            || self.first_arguments.iter().any(|(id, argument)| *id == own && is_first(argument))
+    }
+
+    fn allows_key(&self, key: &[u8], usage: KeyUse) -> bool {
+        let reads = usage.contains(KeyUse::ACCESS);
+        let writes = usage.intersects(KeyUse::INSERT | KeyUse::UPDATE | KeyUse::DELETE);
+        self.keys.as_ref().is_none_or(|keys| {
+            let mut able = keys.iter().filter(|keys| keys.reads >= reads && keys.writes >= writes);
+            able.any(|keys| glob::matches(&keys.pattern, key))
+        })
+    }
+
+    pub fn reads_all_keys(&self) -> bool {
+        self.keys.as_ref().is_none_or(|keys| keys.iter().any(|k| k.reads && k.pattern == "*"))
+    }
+
+    /// A pattern is allowed only if it is listed as it is.
+    pub fn allows_channel(&self, name: &[u8], is_pattern: bool) -> bool {
+        let allows = |own: &Bytes| if is_pattern { own == name } else { glob::matches(own, name) };
+        self.channels.as_ref().is_none_or(|channels| channels.iter().any(allows))
+    }
+
+    pub fn command_rules(&self) -> Vec<Vec<u8>> {
+        let signed = |allow, name: &[u8]| [if allow { b"+" } else { b"-" }, name].concat();
+        let rules = self.rules.iter().map(|(allow, name)| signed(*allow, name));
+        [signed(self.from_all, b"@all")].into_iter().chain(rules).collect()
+    }
+
+    pub fn key_rules(&self) -> Vec<Vec<u8>> {
+        let rule = |keys: &KeyPattern| {
+            let access: &[u8] = match (keys.reads, keys.writes) {
+                (true, false) => b"%R~",
+                (false, true) => b"%W~",
+                _ => b"~",
+            };
+            [access, &keys.pattern].concat()
+        };
+        self.keys.as_ref().map_or(vec![b"~*".into()], |keys| keys.iter().map(rule).collect())
+    }
+
+    pub fn channel_rules(&self) -> Vec<Vec<u8>> {
+        let rule = |pattern: &Bytes| [b"&", &pattern[..]].concat();
+        self.channels.as_ref().map_or(vec![b"&*".into()], |all| all.iter().map(rule).collect())
+    }
+
+    /// The rules that make it.
+    pub fn describe(&self) -> Vec<u8> {
+        let reset = Vec::from_iter(self.channels.as_ref().map(|_| b"resetchannels".to_vec()));
+        [self.key_rules(), reset, self.channel_rules(), self.command_rules()].concat().join(&b' ')
+    }
+}
+
+pub(crate) fn category_named(name: &[u8]) -> Option<Categories> {
+    Categories::from_name(&str::from_utf8(name).ok()?.to_ascii_uppercase())
+}
+
+/// Rules are stored with spaces between them.
+fn one_word(text: &[u8]) -> Result<Bytes, RuleError> {
+    super::is_one_word(text).then(|| Bytes::copy_from_slice(text)).ok_or(RuleError::Syntax)
+}

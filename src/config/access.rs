@@ -1,0 +1,185 @@
+//! The options about who may connect, how, and what is recorded of them.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, ensure};
+use rutile_commands::acl::{Users, stored};
+
+use super::file;
+use super::options::Setting;
+use super::values::{Choices, Parsed, YES_NO, choice, integer, name_of, path, yes_no};
+
+/// The most entries that a log may be told to keep.
+const MAX_KEPT: u64 = 1_000_000;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ClientCertificates {
+    #[default]
+    Required,
+    Optional,
+    Ignored,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Tls {
+    pub port: u16,
+    pub certificate_file: String,
+    pub key_file: String,
+    pub authority_file: String,
+    pub client_certificates: ClientCertificates,
+    pub only_version_1_3: bool,
+}
+
+#[derive(Clone, Default)]
+pub struct UserOptions {
+    pub password: String,
+    pub file: String,
+    pub all_channels: bool,
+    /// Each a name and its rules.
+    lines: Vec<String>,
+}
+
+impl std::fmt::Debug for UserOptions {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_struct("UserOptions").field("file", &self.file).finish_non_exhaustive()
+    }
+}
+
+impl UserOptions {
+    fn add_line(&mut self, line: &str) -> Parsed<()> {
+        if line.is_empty() {
+            return Ok(());
+        }
+        self.lines.push(line.into());
+        stored::define(&mut Users::new(), line.as_bytes(), self.all_channels)
+    }
+
+    /// Those of the `user` lines, or of `aclfile`.
+    pub fn all(&self) -> anyhow::Result<Users> {
+        let mut users = Users::new();
+        let mut define = |line: &[u8]| stored::define(&mut users, line, self.all_channels).map_err(|error| anyhow!(error));
+        self.lines.iter().try_for_each(|line| define(line.as_bytes()))?;
+        if !self.file.is_empty() {
+            ensure!(self.lines.is_empty(), "define users with `user` or in `aclfile`, not in both");
+            file::each_line(Path::new(&self.file), |line| {
+                let (word, rest) = line.split_at_checked(5).unwrap_or_default();
+                let is_user = word.trim_ascii_end().eq_ignore_ascii_case(b"user");
+                define(is_user.then_some(rest).context("a line must start with `user`")?)
+            })?;
+        }
+        Ok(users)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Watching {
+    slow_micros: i64,
+    pub slow_kept: usize,
+    spike_ms: u64,
+    pub refusals_kept: usize,
+}
+
+impl Default for Watching {
+    fn default() -> Self {
+        Self { slow_micros: 10_000, slow_kept: 128, spike_ms: 0, refusals_kept: 128 }
+    }
+}
+
+impl Watching {
+    pub fn slow_from(self) -> Option<Duration> {
+        self.slow_micros.try_into().ok().map(Duration::from_micros)
+    }
+
+    pub fn spike_from(self) -> Option<Duration> {
+        (self.spike_ms > 0).then(|| Duration::from_millis(self.spike_ms))
+    }
+}
+
+/// Whether the versions named are TLS 1.3 alone. Older ones than 1.2 are never offered.
+fn only_version_1_3(text: &str) -> Parsed<bool> {
+    const VERSIONS: Choices<u8> = &[("TLSv1", 0), ("TLSv1.1", 1), ("TLSv1.2", 2), ("TLSv1.3", 3)];
+    let named = text.split_whitespace().map(|word| choice(word, VERSIONS)).collect::<Parsed<Vec<_>>>()?;
+    Ok(named.contains(&3) && !named.contains(&2))
+}
+
+const CHANNELS: Choices<bool> = &[("resetchannels", false), ("allchannels", true)];
+const CERTIFICATES: Choices<ClientCertificates> = &[
+    ("yes", ClientCertificates::Required),
+    ("no", ClientCertificates::Ignored),
+    ("optional", ClientCertificates::Optional),
+];
+
+/// An option whose value is a path, or a number in a range.
+macro_rules! plain {
+    ($name:literal, $($field:ident).+, $parse:expr, $help:literal) => {
+        Setting::new($name, $help, |config| config.$($field).+.to_string(), |config, text| $parse(text).map(|value| config.$($field).+ = value))
+    };
+}
+
+fn port(text: &str) -> Parsed<u16> {
+    integer(text, 0..=65_535)
+}
+
+fn kept(text: &str) -> Parsed<usize> {
+    integer(text, 0..=MAX_KEPT)
+}
+
+pub const OPTIONS: &[Setting] = &[
+    plain!("requirepass", users.password, |text: &str| Ok(text.into()), "The default user's password. CONFIG SET stores its hash, for all front ends.").live(),
+    Setting::new("user", "A user's name and ACL rules. Give it once for each user.", |_| String::new(), |config, text| config.users.add_line(text)).list(),
+    plain!("aclfile", users.file, path, "A file of `user` lines, in place of that option. ACL LOAD and ACL SAVE use it."),
+    Setting::new(
+        "acl-pubsub-default",
+        "The channels that a new user starts with: `resetchannels` or `allchannels`.",
+        |config| name_of(config.users.all_channels, CHANNELS),
+        |config, text| choice(text, CHANNELS).map(|all| config.users.all_channels = all),
+    )
+    .live(),
+    plain!("acllog-max-len", watching.refusals_kept, kept, "How many entries ACL LOG keeps.").live(),
+    Setting::new(
+        "protected-mode",
+        "With `yes`, only local clients may connect while the default user has no password.",
+        |config| name_of(config.is_protected, YES_NO),
+        |config, text| yes_no(text).map(|on| config.is_protected = on),
+    )
+    .live(),
+    plain!("unixsocket", unix_socket, path, "The path of a Unix socket to listen on."),
+    Setting::new(
+        "unixsocketperm",
+        "That socket's permissions, in octal. With 0 they follow the umask.",
+        |config| format!("{:o}", config.unix_socket_mode),
+        |config, text| {
+            let mode = u32::from_str_radix(text, 8).ok().filter(|mode| *mode <= 0o777);
+            mode.map(|mode| config.unix_socket_mode = mode).ok_or("argument must be an octal number between 0 and 777 inclusive".into())
+        },
+    ),
+    plain!("tls-port", tls.port, port, "The port for clients that use TLS. 0 is none."),
+    plain!("tls-cert-file", tls.certificate_file, path, "The PEM file of the server's certificate chain."),
+    plain!("tls-key-file", tls.key_file, path, "The PEM file of that certificate's key."),
+    plain!("tls-ca-cert-file", tls.authority_file, path, "The PEM file of the authorities that sign clients' certificates."),
+    Setting::new(
+        "tls-auth-clients",
+        "Whether a client must show a certificate: `yes`, `no` or `optional`.",
+        |config| name_of(config.tls.client_certificates, CERTIFICATES),
+        |config, text| choice(text, CERTIFICATES).map(|wanted| config.tls.client_certificates = wanted),
+    ),
+    Setting::new(
+        "tls-protocols",
+        "`TLSv1.3` turns TLS 1.2 off. Otherwise both are offered, and never an older one.",
+        |config| if config.tls.only_version_1_3 { "TLSv1.3" } else { "" }.into(),
+        |config, text| only_version_1_3(text).map(|only| config.tls.only_version_1_3 = only),
+    )
+    .list(),
+    plain!("metrics-port", metrics_port, port, "The HTTP port for `/metrics`, `/healthz` and `/readyz`, on the addresses of `bind`. 0 is none."),
+    plain!(
+        "slowlog-log-slower-than",
+        watching.slow_micros,
+        |text: &str| if text == "-1" { Ok(-1) } else { integer(text, 0..=i64::MAX as u64) },
+        "SLOWLOG records commands that take this many microseconds. -1 is off."
+    )
+    .live(),
+    plain!("slowlog-max-len", watching.slow_kept, kept, "How many entries SLOWLOG keeps.").live(),
+    plain!("latency-monitor-threshold", watching.spike_ms, |text| integer(text, 0..=i64::MAX as u64), "LATENCY records events that take this many milliseconds. 0 is off.").live(),
+    plain!("logfile", log_file, path, "A file to append the log to, in place of standard error. It may be rotated at any time."),
+];

@@ -1,0 +1,161 @@
+//! Options of Redis and Pika that Rutile does not have, and what is done about each.
+
+use std::collections::BTreeMap;
+
+use super::values::{Parsed, size, yes_no};
+
+/// Redis's options that have no effect here, by the reason. Each word is `name=default`, with `+` for
+/// a space. Clients can read and set them.
+pub const WITHOUT_EFFECT: &[(&str, &str)] = &[
+    (
+        "Rutile chooses how values are stored, and OBJECT ENCODING follows Redis's defaults.",
+        "hash-max-listpack-entries=512 hash-max-listpack-value=64 list-max-listpack-size=-2 \
+         list-compress-depth=0 set-max-intset-entries=512 set-max-listpack-entries=128 \
+         set-max-listpack-value=64 zset-max-listpack-entries=128 zset-max-listpack-value=64 \
+         proto-max-bulk-len=536870912 sanitize-dump-payload=no",
+    ),
+    (
+        "The data is on disk, and no key is evicted. See `cache-size`.",
+        "maxmemory=0 maxmemory-samples=5 maxmemory-eviction-tenacity=10 maxmemory-clients=0 \
+         lfu-decay-time=1 lfu-log-factor=10 activedefrag=no active-defrag-cycle-max=25 \
+         active-defrag-cycle-min=1 active-defrag-ignore-bytes=104857600 \
+         active-defrag-max-scan-fields=1000 active-defrag-threshold-lower=10 \
+         active-defrag-threshold-upper=100 activerehashing=yes active-expire-effort=1 \
+         jemalloc-bg-thread=yes disable-thp=yes lazyfree-lazy-eviction=no lazyfree-lazy-expire=no \
+         lazyfree-lazy-server-del=no lazyfree-lazy-user-del=no lazyfree-lazy-user-flush=no \
+         tracking-table-max-keys=1000000",
+    ),
+    (
+        "Every write is logged, and there are no periodic snapshots. See `appendfsync`.",
+        "appendonly=yes save= appendfilename=appendonly.aof appenddirname=appendonlydir \
+         no-appendfsync-on-rewrite=no auto-aof-rewrite-percentage=100 \
+         auto-aof-rewrite-min-size=67108864 aof-load-truncated=yes aof-use-rdb-preamble=yes \
+         aof-timestamp-enabled=no aof-rewrite-incremental-fsync=yes rdb-save-incremental-fsync=yes \
+         rdbcompression=yes rdbchecksum=yes rdb-del-sync-files=no stop-writes-on-bgsave-error=yes \
+         shutdown-on-sigint=default shutdown-on-sigterm=default shutdown-timeout=10",
+    ),
+    (
+        "Rutile follows a Redis only to move in from it, and has no replicas of its own.",
+        "replica-serve-stale-data=yes replica-read-only=yes replica-priority=100 \
+         replica-lazy-flush=no replica-announced=yes replica-announce-ip= replica-announce-port=0 \
+         replica-ignore-maxmemory=yes replica-ignore-disk-write-errors=no min-replicas-max-lag=10 \
+         repl-backlog-size=1048576 repl-backlog-ttl=3600 repl-disable-tcp-nodelay=no \
+         repl-diskless-load=disabled repl-diskless-sync=yes repl-diskless-sync-delay=5 \
+         repl-diskless-sync-max-replicas=0 repl-ping-replica-period=10 repl-timeout=60 \
+         propagation-error-behavior=ignore bind-source-addr=",
+    ),
+    (
+        "Rutile stays in the foreground, uses every core, and has fixed settings for sockets and statistics.",
+        "daemonize=no supervised=no pidfile= always-show-logo=no set-proc-title=yes \
+         proc-title-template={title}+{listen-addr}+{server-mode} locale-collate= syslog-enabled=no \
+         syslog-ident=redis syslog-facility=local0 hide-user-data-from-log=no crash-log-enabled=yes \
+         crash-memcheck-enabled=yes ignore-warnings= oom-score-adj=no oom-score-adj-values=0+200+800 \
+         hz=10 dynamic-hz=yes io-threads=1 io-threads-do-reads=no server-cpulist= bio-cpulist= \
+         aof-rewrite-cpulist= bgsave-cpulist= tcp-backlog=511 tcp-keepalive=300 latency-tracking=yes \
+         latency-tracking-info-percentiles=50+99+99.9 socket-mark-id=0 \
+         max-new-connections-per-cycle=10 max-new-tls-connections-per-cycle=1 \
+         enable-debug-command=no enable-module-command=no enable-protected-configs=no",
+    ),
+    (
+        "TLS uses the ciphers and session cache of rustls.",
+        "tls-ciphers= tls-ciphersuites= tls-prefer-server-ciphers=no tls-dh-params-file= \
+         tls-session-caching=yes tls-session-cache-size=20480 tls-session-cache-timeout=300 \
+         tls-cluster=no tls-client-cert-file= tls-client-key-file= tls-client-key-file-pass=",
+    ),
+];
+
+/// Options whose loss would matter: each with the one value that is accepted, and the advice.
+pub const REFUSED: &[(&str, &str, &str)] = &[
+    ("cluster-enabled", "no", "front ends that share a TiKV act as one server; see `pd`"),
+    ("maxmemory-policy", "noeviction", "no key is ever evicted"),
+    ("min-replicas-to-write", "0", "replication is TiKV's job; see `pd`"),
+    ("loadmodule", "", "there are no modules"),
+    ("rename-command", "", "deny the command with a `user` rule instead"),
+    ("tls-replication", "no", "a Redis is followed without TLS"),
+    ("tls-key-file-pass", "", "the key file must not be encrypted"),
+    ("tls-ca-cert-dir", "", "put the authorities into `tls-ca-cert-file`"),
+    ("userpass", "", "define a `user` instead"),
+    ("userblacklist", "", "define a `user` instead"),
+    ("network-interface", "", "use `bind`"),
+];
+
+/// Patterns for what only a file may hold: the options of Redis Cluster, and Pika's own.
+const PASSED_OVER: &str = "cluster-* admin-* arena-block-size binlog-file-size blob-* block-cache \
+    block-size cache-index-and-filter-blocks cache-lfu-decay-time cache-maxmemory* cache-model cache-num \
+    cache-type compact-cron compact-interval compression* consensus-level db-instance-num \
+    db-statistics-level db-sync-* default-slot-num delayed-write-rate disable-auto-compactions dump-* \
+    enable-blob-* enable-db-statistics enable-partitioned-index-filters expire-logs-* instance-mode \
+    internal-used-* least-free-disk-resume-size level-compaction-* level0-* log-path log-retention-time \
+    manually-resume-interval master-run-id max-background-* max-bytes-for-level-multiplier max-cache-* \
+    max-client-response-size max-compaction-bytes max-conn-rbuf-size max-rsync-parallel-num \
+    max-subcompactions max-total-wal-size max-write-buffer-* min-blob-size min-check-resume-ratio \
+    min-write-buffer-* num-shard-bits optimize-filters-for-hits pin-l0-* rate-limiter-* replication-id \
+    replication-num rocksdb-* root-connection-num rsync-timeout-ms rtc-cache-read run-id \
+    share-block-cache slotmigrate* slow-cmd-* slowlog-write-errorlog small-compaction-* sync-*-num \
+    sync-window-size target-file-size-base thread-*-num thread-num thread-pool-size \
+    throttle-bytes-per-second wash-data write-binlog write-buffer-size zset-cache-*";
+
+/// Older spellings, and Pika's, become today's.
+pub fn canonical(name: &str) -> String {
+    name.to_ascii_lowercase().replace('_', "-").replace("ziplist", "listpack").replace("slave", "replica")
+}
+
+pub fn defaults(group: &'static str) -> impl Iterator<Item = (&'static str, &'static str)> {
+    group.split_whitespace().filter_map(|word| word.split_once('='))
+}
+
+fn all_defaults() -> impl Iterator<Item = (&'static str, &'static str)> {
+    WITHOUT_EFFECT.iter().flat_map(|(_, group)| defaults(group))
+}
+
+pub fn is_passed_over(name: &str) -> bool {
+    let name = canonical(name);
+    let matches = |pattern: &str| rutile_commands::glob_matches(pattern.as_bytes(), name.as_bytes());
+    PASSED_OVER.split_whitespace().any(matches)
+}
+
+/// The values that have been given to options without effect.
+#[derive(Clone, Debug, Default)]
+pub struct Inert(BTreeMap<&'static str, String>);
+
+impl Inert {
+    /// Returns `None` for a name that is not known here. A value must be of its default's kind.
+    pub fn set(&mut self, name: &str, text: &str) -> Option<(&'static str, Parsed<()>)> {
+        let name = canonical(name);
+        if let Some((name, only, advice)) = REFUSED.iter().find(|(own, ..)| *own == name) {
+            let refusal = || format!("only {only:?} is supported: {advice}");
+            return Some((name, text.eq_ignore_ascii_case(only).then_some(()).ok_or_else(refusal)));
+        }
+        let (name, default) = all_defaults().find(|(own, _)| *own == name)?;
+        let is_choice = matches!(name, "supervised" | "oom-score-adj" | "sanitize-dump-payload")
+            || name.starts_with("enable-");
+        let value = if yes_no(default).is_ok() && !is_choice {
+            yes_no(text).map(|_| text.to_ascii_lowercase())
+        } else if default.parse::<i64>().is_ok() && text.trim_end_matches('%').parse::<i64>().is_err() {
+            size(text, 0..=u64::MAX).map(|bytes| bytes.to_string())
+        } else {
+            Ok(text.into())
+        };
+        Some((name, value.map(|value| drop(self.0.insert(name, value)))))
+    }
+
+    /// Those that have been given a value.
+    pub fn given(&self) -> impl Iterator<Item = (&'static str, String)> {
+        self.0.clone().into_iter()
+    }
+
+    /// Every option that clients can read, under its older spelling too.
+    pub fn values(&self) -> Vec<(String, String)> {
+        let refused = REFUSED.iter().map(|(name, only, _)| (*name, *only));
+        let mut values = Vec::new();
+        for (name, default) in all_defaults().chain(refused.filter(|(_, only)| !only.is_empty())) {
+            let value = self.0.get(name).cloned().unwrap_or_else(|| default.replace('+', " "));
+            let older = name.replace("listpack", "ziplist").replace("replica", "slave");
+            if older != name && !name.starts_with("set-") {
+                values.push((older, value.clone()));
+            }
+            values.push((name.into(), value));
+        }
+        values
+    }
+}
