@@ -6,6 +6,7 @@ mod crash;
 mod ledger;
 mod lifecycle;
 mod limits;
+mod operations;
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -18,7 +19,7 @@ use crate::support::child::Child;
 use crate::support::client::Client;
 
 pub fn trials() -> Vec<Trial> {
-    [crash::trials(), lifecycle::trials(), connections::trials(), limits::trials()]
+    [crash::trials(), lifecycle::trials(), connections::trials(), limits::trials(), operations::trials()]
         .into_iter()
         .flatten()
         .collect()
