@@ -200,7 +200,9 @@ impl State {
         for message in messages {
             for (pattern, clients) in registry.subscribers.matching(message) {
                 for client in clients.values() {
-                    if !client.is_killed() && !client.post(Mail::Message(pattern.cloned(), message.clone()), limit) {
+                    if !client.is_killed()
+                        && !client.post(Mail::Message(pattern.cloned(), message.clone()), limit)
+                    {
                         self.drop_for_output(client);
                     }
                 }

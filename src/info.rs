@@ -59,7 +59,9 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
     let resident = state.resident_bytes();
     let others = state.roster.borrow().as_ref().map_or(0, |roster| roster.others.len());
     let usage = getrusage(UsageWho::RUSAGE_SELF).ok();
-    let seconds = usage.map_or([0; 2], |usage| [usage.system_time(), usage.user_time()].map(|time| time.num_microseconds()));
+    let seconds = usage.map_or([0; 2], |usage| {
+        [usage.system_time(), usage.user_time()].map(|time| time.num_microseconds())
+    });
     let [system, user] = seconds.map(|micros| format!("{:.6}", micros as f64 / 1e6));
     let unit = if cfg!(target_os = "macos") { 1 } else { 1024 };
     let peak = usage.map_or(0, |usage| usage.max_rss() as u64 * unit).max(resident);
@@ -129,7 +131,10 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
             title: "Errorstats",
             fields: state.statistics.errors().iter().map(error_field).collect(),
         },
-        InfoSection { title: "Latencystats", fields: state.command_latencies().iter().map(latency_field).collect() },
+        InfoSection {
+            title: "Latencystats",
+            fields: state.command_latencies().iter().map(latency_field).collect(),
+        },
         section!("Cluster", "cluster_enabled": 0),
         section!("Storage",
             "storage_backend": if state.on_tikv { "tikv" } else { "embedded" },
@@ -146,7 +151,9 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
         ),
     ];
     if let (Some((tables, free)), Some(storage)) = (state.disk_space(), sections.last_mut()) {
-        storage.fields.extend(section!("", "disk_table_bytes": tables, "disk_free_bytes": free).fields);
+        storage
+            .fields
+            .extend(section!("", "disk_table_bytes": tables, "disk_free_bytes": free).fields);
     }
     sections
 }

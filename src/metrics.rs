@@ -45,10 +45,18 @@ const FIELDS: &[(&str, &str, &str)] = &[
     ("front_ends", "front_ends", "Front ends with a live lease."),
     ("runs_background_jobs", "runs_background_jobs", "1 on the front end that sweeps and trims."),
     ("total_commit_conflicts", "commit_conflicts_total", "Groups that ran again after a conflict."),
-    ("sweeper_backlog_seconds", "sweeper_backlog_seconds", "How long the oldest garbage or expired key has waited."),
+    (
+        "sweeper_backlog_seconds",
+        "sweeper_backlog_seconds",
+        "How long the oldest garbage or expired key has waited.",
+    ),
     ("disk_table_bytes", "disk_table_bytes", "The size of the embedded store's tables."),
     ("disk_free_bytes", "disk_free_bytes", "Room on the embedded store's disk."),
-    ("current_task_spend_time", "trim_pass_seconds", "How long the current pass over sorted sets has run."),
+    (
+        "current_task_spend_time",
+        "trim_pass_seconds",
+        "How long the current pass over sorted sets has run.",
+    ),
     ("current_del_members_num", "trim_pass_removed_members", "Members that it has removed."),
     ("last_finish_time", "trim_last_pass_timestamp_seconds", "When the last whole pass ended."),
     ("last_all_keys_num", "trim_last_pass_examined_sets", "Sorted sets that it examined."),
@@ -114,12 +122,16 @@ fn answer(path: &str, state: &State, stored: &Stored) -> Response<String> {
         "/metrics" => (StatusCode::OK, page(state, stored)),
         "/healthz" => (StatusCode::OK, "alive\n".into()),
         "/readyz" if stored.is_fresh() => (StatusCode::OK, "ready\n".into()),
-        "/readyz" => (StatusCode::SERVICE_UNAVAILABLE, "stopping, or the store does not answer\n".into()),
+        "/readyz" => {
+            (StatusCode::SERVICE_UNAVAILABLE, "stopping, or the store does not answer\n".into())
+        }
         _ => (StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz\n".into()),
     };
     let mut response = Response::new(body);
     *response.status_mut() = status;
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; version=0.0.4"));
+    response
+        .headers_mut()
+        .insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; version=0.0.4"));
     response
 }
 
@@ -158,7 +170,11 @@ impl Page {
 
 fn page(state: &State, stored: &Stored) -> String {
     let mut page = Page::default();
-    page.start("ready", "gauge", "1 while the store answers.").sample("", "", u8::from(stored.is_fresh()));
+    page.start("ready", "gauge", "1 while the store answers.").sample(
+        "",
+        "",
+        u8::from(stored.is_fresh()),
+    );
     let (sections, reading) = (info::sections(state), stored.0.lock());
     let sections = sections.iter().chain(reading.as_ref().map(|reading| &reading.trimming));
     for (field, value) in sections.flat_map(|section| &section.fields) {
@@ -176,16 +192,27 @@ fn page(state: &State, stored: &Stored) -> String {
     page.start("commands_total", "counter", "Commands that ran.");
     commands.iter().for_each(|(name, [calls, ..])| page.sample("", &label(*name), calls));
     page.start("command_errors_total", "counter", "Commands that failed or were refused.");
-    commands.iter().for_each(|(name, [.., rejected, failed])| page.sample("", &label(*name), rejected + failed));
-    page.start("command_duration_seconds", "histogram", "The time to run a command, without its commit.");
+    commands.iter().for_each(|(name, [.., rejected, failed])| {
+        page.sample("", &label(*name), rejected + failed)
+    });
+    page.start(
+        "command_duration_seconds",
+        "histogram",
+        "The time to run a command, without its commit.",
+    );
     for (name, buckets) in state.command_latencies() {
-        let nanoseconds = commands.iter().find(|(own, _)| *own == name).map_or(0, |(_, counts)| counts[1]);
+        let nanoseconds =
+            commands.iter().find(|(own, _)| *own == name).map_or(0, |(_, counts)| counts[1]);
         page.histogram(&label(name), &buckets, nanoseconds / 1000, 1e6);
     }
     let stats = &state.executor;
     page.start("group_units", "histogram", "Commands, transactions and scripts in one commit.")
         .histogram("", &stats.group_units.read(), read(&stats.committed_units), 1.0);
-    page.start("commit_duration_seconds", "histogram", "The time from starting a commit until it is durable.")
-        .histogram("", &stats.commit_micros.read(), read(&stats.total_commit_micros), 1e6);
+    page.start(
+        "commit_duration_seconds",
+        "histogram",
+        "The time from starting a commit until it is durable.",
+    )
+    .histogram("", &stats.commit_micros.read(), read(&stats.total_commit_micros), 1e6);
     page.text
 }

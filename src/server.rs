@@ -49,7 +49,9 @@ impl Server {
         config.log_remarks();
         let context = runtime.enter();
         let listeners = listener::bind(&mut config)?;
-        let for_metrics = (config.metrics_port != 0).then(|| listener::bind_all(&config, config.metrics_port)).transpose()?;
+        let for_metrics = (config.metrics_port != 0)
+            .then(|| listener::bind_all(&config, config.metrics_port))
+            .transpose()?;
         drop(context);
         let address = listeners.iter().find_map(Listener::address).unwrap_or(([0; 4], 0).into());
         let (backend, layout) = Backend::open(&config, &clock)?;

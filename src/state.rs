@@ -253,10 +253,7 @@ impl Host for State {
         StoredOptions::names()
     }
 
-    fn options_with_stored(
-        &self,
-        txn: &mut Txn,
-    ) -> rutile_commands::Result<Vec<(String, String)>> {
+    fn options_with_stored(&self, txn: &mut Txn) -> rutile_commands::Result<Vec<(String, String)>> {
         let database = self.stored_options.current(txn)?;
         Ok(self.config.read().with(&database).values())
     }

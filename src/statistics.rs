@@ -91,7 +91,8 @@ impl Statistics {
         for usage in tally.usages() {
             if let Some(id) = usage.command.map(usize::from) {
                 // Runs that were merged count with their mean.
-                shard.microseconds[id].add(usage.nanoseconds.div_ceil(1000 * usage.calls.max(1)), usage.calls);
+                shard.microseconds[id]
+                    .add(usage.nanoseconds.div_ceil(1000 * usage.calls.max(1)), usage.calls);
                 let counters = &shard.commands[id];
                 let amounts = [usage.calls, usage.nanoseconds, usage.rejected, usage.failed];
                 counters.iter().zip(amounts).for_each(|(counter, amount)| add(counter, amount));
@@ -127,7 +128,8 @@ impl Statistics {
             let all = self.shards().map(|shard| shard.microseconds[id].read());
             all.fold(Buckets::default(), |sum, own| std::array::from_fn(|n| sum[n] + own[n]))
         };
-        let all = numbered_commands().iter().enumerate().map(|(id, command)| (command.name, total(id)));
+        let all =
+            numbered_commands().iter().enumerate().map(|(id, command)| (command.name, total(id)));
         all.filter(|(_, buckets)| *buckets != Buckets::default()).collect()
     }
 

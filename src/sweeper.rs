@@ -35,7 +35,11 @@ pub async fn run(state: Arc<State>, executor: Arc<Executor>) {
 }
 
 /// Returns how long to rest, if there was anything to do.
-async fn step(state: &State, executor: &Executor, sweeper: &mut Arc<Sweeper>) -> Result<Option<Duration>, String> {
+async fn step(
+    state: &State,
+    executor: &Executor,
+    sweeper: &mut Arc<Sweeper>,
+) -> Result<Option<Duration>, String> {
     let started = Instant::now();
     let current = Arc::clone(sweeper);
     let (mut chores, next) = executor.read(move |txn| current.look(txn)).await?;

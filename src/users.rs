@@ -29,7 +29,9 @@ impl Gate for State {
 
     fn read_users_file(&self) -> rutile_commands::Result<Users> {
         let options = self.config.read().users.clone();
-        let users = (!options.file.is_empty()).then(|| options.all()).ok_or_else(|| Error::other(NO_FILE))?;
+        let users = (!options.file.is_empty())
+            .then(|| options.all())
+            .ok_or_else(|| Error::other(NO_FILE))?;
         let users = users.map_err(|error| Error::other(format_args!("{error:#}")))?;
         Ok(stored::with_default(users, options.password.as_bytes()))
     }
@@ -47,12 +49,18 @@ pub async fn start(state: &State, executor: &Executor) -> anyhow::Result<()> {
     let (users, password) = (options.all()?, options.password);
     // A front end that defines no users joins those that the others have defined.
     if !state.on_tikv || !users.is_empty() || !password.is_empty() {
-        let adopted = executor.write(Vec::new(), move |txn| stored::adopt(txn, &users, password.as_bytes()));
-        for name in adopted.await.map_err(|error| anyhow!(error)).context("cannot store the users")? {
+        let adopted =
+            executor.write(Vec::new(), move |txn| stored::adopt(txn, &users, password.as_bytes()));
+        for name in
+            adopted.await.map_err(|error| anyhow!(error)).context("cannot store the users")?
+        {
             tracing::info!("the options have changed the user \"{}\"", name.escape_ascii());
         }
     }
-    refresh(state, executor, None).await.map_err(|error| anyhow!(error)).context("cannot read the users")
+    refresh(state, executor, None)
+        .await
+        .map_err(|error| anyhow!(error))
+        .context("cannot read the users")
 }
 
 pub async fn follow(state: Arc<State>, executor: Arc<Executor>) {

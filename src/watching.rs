@@ -36,7 +36,8 @@ impl State {
         // Locked until the choice is stored, so that two threads do not undo each other's.
         let monitors = self.monitors.0.write();
         let for_monitors = (!monitors.is_empty()).then_some(Duration::ZERO);
-        let least = [for_monitors, options.slow_from(), options.spike_from()].into_iter().flatten().min();
+        let least =
+            [for_monitors, options.slow_from(), options.spike_from()].into_iter().flatten().min();
         let nanos = least.and_then(|least| least.as_nanos().try_into().ok());
         self.diagnostics.noted_from_nanos.store(nanos.unwrap_or(u64::MAX), Relaxed);
     }
@@ -53,7 +54,12 @@ impl State {
         let (command, words, db, in_script, time) = match &note.what {
             Noted::Refusal { reason, context, user, object } => {
                 let subject = (*reason, *context, object.clone(), user.clone());
-                return self.access.log.add(subject, client.as_ref(), self.clock.now_ms(), options.refusals_kept);
+                return self.access.log.add(
+                    subject,
+                    client.as_ref(),
+                    self.clock.now_ms(),
+                    options.refusals_kept,
+                );
             }
             Noted::Run { command, words, db, in_script, time } => {
                 (numbered_commands()[usize::from(*command)], words, db, *in_script, *time)
@@ -65,14 +71,19 @@ impl State {
             self.diagnostics.add_slow(words, time, client.as_ref(), now, options.slow_kept);
         }
         if is_timed && options.spike_from().is_some_and(|least| time >= least) {
-            let event = if command.flags.contains(Flags::FAST) { "fast-command" } else { "command" };
+            let event =
+                if command.flags.contains(Flags::FAST) { "fast-command" } else { "command" };
             self.diagnostics.add_spike(event, time, now);
         }
         let monitors: Vec<_> = self.monitors.0.read().values().cloned().collect();
         if monitors.is_empty() || command.flags.contains(Flags::ADMIN) {
             return;
         }
-        let source = if in_script { "lua" } else { client.as_ref().map_or("unknown", |client| &client.address) };
+        let source = if in_script {
+            "lua"
+        } else {
+            client.as_ref().map_or("unknown", |client| &client.address)
+        };
         let mut line = format!("{}.{:06} [{db} {source}]", now.as_secs(), now.subsec_micros());
         words.iter().for_each(|word| add_quoted(&mut line, word));
         let (line, limit) = (Bytes::from(line), self.config.read().output_limits.of(true));

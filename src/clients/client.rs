@@ -73,11 +73,7 @@ pub struct Client {
 
 impl Client {
     /// Also returns the bell that rings when there is mail, or when the client is killed.
-    pub fn new(
-        id: u64,
-        wire: &Wire,
-        now_ms: u64,
-    ) -> (Self, mpsc::Receiver<()>) {
+    pub fn new(id: u64, wire: &Wire, now_ms: u64) -> (Self, mpsc::Receiver<()>) {
         let (bell, ringing) = mpsc::channel(1);
         let client = Self {
             id,
@@ -163,7 +159,11 @@ impl Client {
     /// client must be killed, as it has missed a message.
     pub fn post(&self, item: Mail, limit: OutputLimit) -> bool {
         let text = match &item {
-            Mail::Message(pattern, message) => pattern.as_ref().map_or(0, Bytes::len) + message.channel.len() + message.payload.len(),
+            Mail::Message(pattern, message) => {
+                pattern.as_ref().map_or(0, Bytes::len)
+                    + message.channel.len()
+                    + message.payload.len()
+            }
             Mail::Line(line) => line.len(),
         };
         let (mut mail, bytes) = (self.mail.lock(), (FRAMING_BYTES + text) as u64);

@@ -107,7 +107,8 @@ pub async fn patrol(state: Arc<State>) {
         earlier.push_front((now, commands));
         earlier.truncate(RATE_SAMPLES);
         let (then, before) = earlier[earlier.len() - 1];
-        let rate = commands.saturating_sub(before) as f64 / (now - then).max(PATROL_INTERVAL).as_secs_f64();
+        let rate = commands.saturating_sub(before) as f64
+            / (now - then).max(PATROL_INTERVAL).as_secs_f64();
         state.counters.commands_per_second.store(rate as u64, Relaxed);
 
         let (limits, idle_seconds) = {

@@ -31,9 +31,9 @@ use tokio::time::{Instant, interval, sleep, timeout, timeout_at};
 
 use super::frame::Frame;
 use super::outbox::Outbox;
-use crate::state::{Counted, State, read};
 use crate::Config;
 use crate::net::listener;
+use crate::state::{Counted, State, read};
 
 /// One from each other front end, and as many again whose peers have died unnoticed.
 const MAX_INCOMING: usize = 2 * MAX_SEATS as usize;

@@ -58,7 +58,9 @@ impl UserOptions {
     /// Those of the `user` lines, or of `aclfile`.
     pub fn all(&self) -> anyhow::Result<Users> {
         let mut users = Users::new();
-        let mut define = |line: &[u8]| stored::define(&mut users, line, self.all_channels).map_err(|error| anyhow!(error));
+        let mut define = |line: &[u8]| {
+            stored::define(&mut users, line, self.all_channels).map_err(|error| anyhow!(error))
+        };
         self.lines.iter().try_for_each(|line| define(line.as_bytes()))?;
         if !self.file.is_empty() {
             ensure!(self.lines.is_empty(), "define users with `user` or in `aclfile`, not in both");
@@ -99,7 +101,8 @@ impl Watching {
 /// Whether the versions named are TLS 1.3 alone. Older ones than 1.2 are never offered.
 fn only_version_1_3(text: &str) -> Parsed<bool> {
     const VERSIONS: Choices<u8> = &[("TLSv1", 0), ("TLSv1.1", 1), ("TLSv1.2", 2), ("TLSv1.3", 3)];
-    let named = text.split_whitespace().map(|word| choice(word, VERSIONS)).collect::<Parsed<Vec<_>>>()?;
+    let named =
+        text.split_whitespace().map(|word| choice(word, VERSIONS)).collect::<Parsed<Vec<_>>>()?;
     Ok(named.contains(&3) && !named.contains(&2))
 }
 
@@ -126,9 +129,26 @@ fn kept(text: &str) -> Parsed<usize> {
 }
 
 pub const OPTIONS: &[Setting] = &[
-    plain!("requirepass", users.password, |text: &str| Ok(text.into()), "The default user's password. CONFIG SET stores its hash, for all front ends.").live(),
-    Setting::new("user", "A user's name and ACL rules. Give it once for each user.", |_| String::new(), |config, text| config.users.add_line(text)).list(),
-    plain!("aclfile", users.file, path, "A file of `user` lines, in place of that option. ACL LOAD and ACL SAVE use it."),
+    plain!(
+        "requirepass",
+        users.password,
+        |text: &str| Ok(text.into()),
+        "The default user's password. CONFIG SET stores its hash, for all front ends."
+    )
+    .live(),
+    Setting::new(
+        "user",
+        "A user's name and ACL rules. Give it once for each user.",
+        |_| String::new(),
+        |config, text| config.users.add_line(text),
+    )
+    .list(),
+    plain!(
+        "aclfile",
+        users.file,
+        path,
+        "A file of `user` lines, in place of that option. ACL LOAD and ACL SAVE use it."
+    ),
     Setting::new(
         "acl-pubsub-default",
         "The channels that a new user starts with: `resetchannels` or `allchannels`.",
@@ -136,7 +156,8 @@ pub const OPTIONS: &[Setting] = &[
         |config, text| choice(text, CHANNELS).map(|all| config.users.all_channels = all),
     )
     .live(),
-    plain!("acllog-max-len", watching.refusals_kept, kept, "How many entries ACL LOG keeps.").live(),
+    plain!("acllog-max-len", watching.refusals_kept, kept, "How many entries ACL LOG keeps.")
+        .live(),
     Setting::new(
         "protected-mode",
         "With `yes`, only local clients may connect while the default user has no password.",
@@ -151,18 +172,31 @@ pub const OPTIONS: &[Setting] = &[
         |config| format!("{:o}", config.unix_socket_mode),
         |config, text| {
             let mode = u32::from_str_radix(text, 8).ok().filter(|mode| *mode <= 0o777);
-            mode.map(|mode| config.unix_socket_mode = mode).ok_or("argument must be an octal number between 0 and 777 inclusive".into())
+            mode.map(|mode| config.unix_socket_mode = mode)
+                .ok_or("argument must be an octal number between 0 and 777 inclusive".into())
         },
     ),
     plain!("tls-port", tls.port, port, "The port for clients that use TLS. 0 is none."),
-    plain!("tls-cert-file", tls.certificate_file, path, "The PEM file of the server's certificate chain."),
+    plain!(
+        "tls-cert-file",
+        tls.certificate_file,
+        path,
+        "The PEM file of the server's certificate chain."
+    ),
     plain!("tls-key-file", tls.key_file, path, "The PEM file of that certificate's key."),
-    plain!("tls-ca-cert-file", tls.authority_file, path, "The PEM file of the authorities that sign clients' certificates."),
+    plain!(
+        "tls-ca-cert-file",
+        tls.authority_file,
+        path,
+        "The PEM file of the authorities that sign clients' certificates."
+    ),
     Setting::new(
         "tls-auth-clients",
         "Whether a client must show a certificate: `yes`, `no` or `optional`.",
         |config| name_of(config.tls.client_certificates, CERTIFICATES),
-        |config, text| choice(text, CERTIFICATES).map(|wanted| config.tls.client_certificates = wanted),
+        |config, text| {
+            choice(text, CERTIFICATES).map(|wanted| config.tls.client_certificates = wanted)
+        },
     ),
     Setting::new(
         "tls-protocols",
@@ -171,7 +205,12 @@ pub const OPTIONS: &[Setting] = &[
         |config, text| only_version_1_3(text).map(|only| config.tls.only_version_1_3 = only),
     )
     .list(),
-    plain!("metrics-port", metrics_port, port, "The HTTP port for `/metrics`, `/healthz` and `/readyz`, on the addresses of `bind`. 0 is none."),
+    plain!(
+        "metrics-port",
+        metrics_port,
+        port,
+        "The HTTP port for `/metrics`, `/healthz` and `/readyz`, on the addresses of `bind`. 0 is none."
+    ),
     plain!(
         "slowlog-log-slower-than",
         watching.slow_micros,
@@ -180,6 +219,17 @@ pub const OPTIONS: &[Setting] = &[
     )
     .live(),
     plain!("slowlog-max-len", watching.slow_kept, kept, "How many entries SLOWLOG keeps.").live(),
-    plain!("latency-monitor-threshold", watching.spike_ms, |text| integer(text, 0..=i64::MAX as u64), "LATENCY records events that take this many milliseconds. 0 is off.").live(),
-    plain!("logfile", log_file, path, "A file to append the log to, in place of standard error. It may be rotated at any time."),
+    plain!(
+        "latency-monitor-threshold",
+        watching.spike_ms,
+        |text| integer(text, 0..=i64::MAX as u64),
+        "LATENCY records events that take this many milliseconds. 0 is off."
+    )
+    .live(),
+    plain!(
+        "logfile",
+        log_file,
+        path,
+        "A file to append the log to, in place of standard error. It may be rotated at any time."
+    ),
 ];

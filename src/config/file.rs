@@ -44,26 +44,40 @@ pub fn read(path: &Path, set: &mut dyn FnMut(&str, &[String]) -> Result<()>) -> 
     read_nested(path, set, 0)
 }
 
-fn read_nested(path: &Path, set: &mut dyn FnMut(&str, &[String]) -> Result<()>, depth: usize) -> Result<()> {
-    ensure!(depth < MAX_INCLUDE_DEPTH, "files include each other more than {MAX_INCLUDE_DEPTH} deep");
+fn read_nested(
+    path: &Path,
+    set: &mut dyn FnMut(&str, &[String]) -> Result<()>,
+    depth: usize,
+) -> Result<()> {
+    ensure!(
+        depth < MAX_INCLUDE_DEPTH,
+        "files include each other more than {MAX_INCLUDE_DEPTH} deep"
+    );
     each_line(path, |line| match parse(line)? {
-            None => Ok(()),
-            Some((name, values)) if name != "include" => set(&name, &values),
-            Some((_, values)) => match &values[..] {
-                [pattern] if pattern.contains(['*', '?', '[']) => glob::glob(pattern)?
-                    .try_for_each(|path| read_nested(&path?, set, depth + 1)),
-                [path] => read_nested(Path::new(path), set, depth + 1),
-                _ => bail!("`include` takes one path"),
-            },
+        None => Ok(()),
+        Some((name, values)) if name != "include" => set(&name, &values),
+        Some((_, values)) => match &values[..] {
+            [pattern] if pattern.contains(['*', '?', '[']) => {
+                glob::glob(pattern)?.try_for_each(|path| read_nested(&path?, set, depth + 1))
+            }
+            [path] => read_nested(Path::new(path), set, depth + 1),
+            _ => bail!("`include` takes one path"),
+        },
     })
 }
 
 /// Calls `visit` with each line that is not empty or a comment. An error names the line.
 pub fn each_line(path: &Path, mut visit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
     let text = std::fs::read(path).with_context(|| format!("cannot read {path:?}"))?;
-    ensure!(!text.contains(&0), "{path:?} has zero bytes, as a file in UTF-16 does: save it as UTF-8");
-    let mut lines = lines(&text).map(<[u8]>::trim_ascii).zip(1..).filter(|(line, _)| !is_blank(line));
-    lines.try_for_each(|(line, number)| visit(line).with_context(|| format!("{path:?}, line {number}")))
+    ensure!(
+        !text.contains(&0),
+        "{path:?} has zero bytes, as a file in UTF-16 does: save it as UTF-8"
+    );
+    let mut lines =
+        lines(&text).map(<[u8]>::trim_ascii).zip(1..).filter(|(line, _)| !is_blank(line));
+    lines.try_for_each(|(line, number)| {
+        visit(line).with_context(|| format!("{path:?}, line {number}"))
+    })
 }
 
 fn is_blank(line: &[u8]) -> bool {

@@ -97,7 +97,10 @@ const PASSED_OVER: &str = "cluster-* admin-* arena-block-size binlog-file-size b
 
 /// Older spellings, and Pika's, become today's.
 pub fn canonical(name: &str) -> String {
-    name.to_ascii_lowercase().replace('_', "-").replace("ziplist", "listpack").replace("slave", "replica")
+    name.to_ascii_lowercase()
+        .replace('_', "-")
+        .replace("ziplist", "listpack")
+        .replace("slave", "replica")
 }
 
 pub fn defaults(group: &'static str) -> impl Iterator<Item = (&'static str, &'static str)> {
@@ -110,7 +113,8 @@ fn all_defaults() -> impl Iterator<Item = (&'static str, &'static str)> {
 
 pub fn is_passed_over(name: &str) -> bool {
     let name = canonical(name);
-    let matches = |pattern: &str| rutile_commands::glob_matches(pattern.as_bytes(), name.as_bytes());
+    let matches =
+        |pattern: &str| rutile_commands::glob_matches(pattern.as_bytes(), name.as_bytes());
     PASSED_OVER.split_whitespace().any(matches)
 }
 
@@ -131,7 +135,9 @@ impl Inert {
             || name.starts_with("enable-");
         let value = if yes_no(default).is_ok() && !is_choice {
             yes_no(text).map(|_| text.to_ascii_lowercase())
-        } else if default.parse::<i64>().is_ok() && text.trim_end_matches('%').parse::<i64>().is_err() {
+        } else if default.parse::<i64>().is_ok()
+            && text.trim_end_matches('%').parse::<i64>().is_err()
+        {
             size(text, 0..=u64::MAX).map(|bytes| bytes.to_string())
         } else {
             Ok(text.into())

@@ -21,8 +21,8 @@ use tracing::level_filters::LevelFilter;
 
 pub use self::access::{ClientCertificates, Tls};
 use self::access::{UserOptions, Watching};
-use self::inert::Inert;
 use self::database::DatabaseOptions;
+use self::inert::Inert;
 use self::options::TIKV_TLS_OPTIONS;
 pub use self::output_limits::OutputLimit;
 use self::output_limits::OutputLimits;
@@ -156,10 +156,14 @@ impl Config {
             tracing::info!("these options have no effect here: {names}");
         }
         if self.pd.is_empty() && self.fsync != Fsync::Always {
-            tracing::warn!("`appendfsync` is not `always`, so a power cut can lose acknowledged writes");
+            tracing::warn!(
+                "`appendfsync` is not `always`, so a power cut can lose acknowledged writes"
+            );
         }
         if !self.is_protected && self.bind.iter().any(|bind| !bind.ip.is_loopback()) {
-            tracing::warn!("`protected-mode` is off: unless the default user has a password, anyone who can connect has all the data");
+            tracing::warn!(
+                "`protected-mode` is off: unless the default user has a password, anyone who can connect has all the data"
+            );
         }
     }
 

@@ -7,8 +7,8 @@ use tracing::level_filters::LevelFilter;
 
 use super::trimming::{Window, at_least, fraction};
 use super::values::{
-    Bind, Choices, Parsed, YES_NO, choice, endpoints, identifier, integer, name_of, path,
-    size, yes_no,
+    Bind, Choices, Parsed, YES_NO, choice, endpoints, identifier, integer, name_of, path, size,
+    yes_no,
 };
 use super::{Config, ConfigError};
 

@@ -88,11 +88,15 @@ impl Config {
             format!("| `{}` | `{default}` | {live} | {help} |\n", option.name)
         });
         let inert = inert::WITHOUT_EFFECT.iter().map(|(reason, group)| {
-            let names: Vec<_> = inert::defaults(group).map(|(name, _)| format!("`{name}`")).collect();
+            let names: Vec<_> =
+                inert::defaults(group).map(|(name, _)| format!("`{name}`")).collect();
             format!("| {reason} | {} |\n", names.join(", "))
         });
-        let refused = inert::REFUSED.iter().map(|(name, only, advice)| format!("| `{name}` | `{only:?}` | {advice} |\n"));
-        let [rows, inert, refused]: [String; 3] = [rows.collect(), inert.collect(), refused.collect()];
+        let refused = inert::REFUSED
+            .iter()
+            .map(|(name, only, advice)| format!("| `{name}` | `{only:?}` | {advice} |\n"));
+        let [rows, inert, refused]: [String; 3] =
+            [rows.collect(), inert.collect(), refused.collect()];
         format!("{HEAD}{rows}{WITHOUT_EFFECT}{inert}{REFUSED}{refused}")
     }
 }

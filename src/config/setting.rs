@@ -28,13 +28,18 @@ impl Config {
         let args = args.into_iter().map(|arg| text(arg.into())).collect::<Result<Vec<_>, _>>()?;
         let mut args = args.into_iter().peekable();
         let mut config = match args.next_if(|arg| !arg.starts_with("--")) {
-            Some(path) => Self::from_file(Path::new(&path)).map_err(|error| ConfigError::Other(format!("{error:#}")))?,
+            Some(path) => Self::from_file(Path::new(&path))
+                .map_err(|error| ConfigError::Other(format!("{error:#}")))?,
             None => Self::default(),
         };
         while let Some(arg) = args.next() {
             let option = arg.strip_prefix("--").ok_or_else(|| ConfigError::Unknown(arg.clone()))?;
-            let (name, joined) = option.split_once('=').map_or((option, None), |(name, value)| (name, Some(value.into())));
-            let values = joined.into_iter().chain(std::iter::from_fn(|| args.next_if(|arg| !arg.starts_with("--"))));
+            let (name, joined) = option
+                .split_once('=')
+                .map_or((option, None), |(name, value)| (name, Some(value.into())));
+            let values = joined
+                .into_iter()
+                .chain(std::iter::from_fn(|| args.next_if(|arg| !arg.starts_with("--"))));
             config.set_words(name, &values.collect::<Vec<_>>())?;
         }
         config.check_tikv()?;
@@ -58,14 +63,17 @@ impl Config {
         };
         match values.len() {
             0 => Err(option.invalid("a value is missing")),
-            2.. if !option.takes_list => Err(option.invalid("it takes one value; quote one that has spaces")),
+            2.. if !option.takes_list => {
+                Err(option.invalid("it takes one value; quote one that has spaces"))
+            }
             _ => option.apply(self, &values.join(" ")),
         }
     }
 
     /// Returns the option's usual name.
     fn set_inert(&mut self, name: &str, text: &str) -> Result<&'static str, ConfigError> {
-        let (name, result) = self.inert.set(name, text).ok_or_else(|| ConfigError::Unknown(name.into()))?;
+        let (name, result) =
+            self.inert.set(name, text).ok_or_else(|| ConfigError::Unknown(name.into()))?;
         result.map(|()| name).map_err(|reason| ConfigError::Invalid { name, reason })
     }
 
@@ -75,18 +83,26 @@ impl Config {
     }
 
     /// A copy with CONFIG SET's changes, or the name at fault and why.
-    pub(crate) fn changed<'a>(&self, changes: &'a [[Bytes; 2]]) -> Result<Self, (&'a Bytes, ConfigError)> {
+    pub(crate) fn changed<'a>(
+        &self,
+        changes: &'a [[Bytes; 2]],
+    ) -> Result<Self, (&'a Bytes, ConfigError)> {
         let (mut config, mut seen) = (self.clone(), Vec::new());
         for [name, value] in changes {
             let mut change = || {
                 let (name, value) = (String::from_utf8_lossy(name), String::from_utf8_lossy(value));
                 let name = match find(&name) {
-                    Some(option) if !option.live => return Err(option.invalid("can't set immutable config")),
+                    Some(option) if !option.live => {
+                        return Err(option.invalid("can't set immutable config"));
+                    }
                     Some(option) => option.apply(&mut config, &value).map(|()| option.name)?,
                     None => config.set_inert(&name, &value)?,
                 };
                 if seen.contains(&name) {
-                    return Err(ConfigError::Invalid { name, reason: "duplicate parameter".into() });
+                    return Err(ConfigError::Invalid {
+                        name,
+                        reason: "duplicate parameter".into(),
+                    });
                 }
                 seen.push(name);
                 Ok(())
@@ -104,9 +120,14 @@ impl Config {
             written.dir = std::path::absolute(&written.dir)?;
             let own = options::all().map(|option| (option.name, (option.get)(self)));
             let written: BTreeMap<String, String> = written.values().into_iter().collect();
-            let changes = own.chain(self.inert.given()).filter(|(name, value)| written.get(*name) != Some(value));
-            let changes = changes.map(|(name, value)| (name.into(), file::quoted(&value))).collect();
-            file::rewrite(path, &changes, |name| find(name).map_or_else(|| inert::canonical(name), |option| option.name.into()))
+            let changes = own
+                .chain(self.inert.given())
+                .filter(|(name, value)| written.get(*name) != Some(value));
+            let changes =
+                changes.map(|(name, value)| (name.into(), file::quoted(&value))).collect();
+            file::rewrite(path, &changes, |name| {
+                find(name).map_or_else(|| inert::canonical(name), |option| option.name.into())
+            })
         };
         rewrite().context("Rewriting config file")
     }

@@ -42,9 +42,9 @@ impl Input {
         {
             let unit = match self.parser.next(&mut self.buffer) {
                 Ok(Some(words)) => self.intake.take(words, &slice.session, state),
-                Ok(None) if self.is_too_much_for_a_stranger(slice, state) => {
-                    Unit::Close(Some(Reply::Error("ERR Protocol error: unauthenticated bulk length".into())))
-                }
+                Ok(None) if self.is_too_much_for_a_stranger(slice, state) => Unit::Close(Some(
+                    Reply::Error("ERR Protocol error: unauthenticated bulk length".into()),
+                )),
                 Ok(None) => break,
                 Err(error) => {
                     Unit::Close(Some(Reply::Error(format!("ERR Protocol error: {error}").into())))
@@ -58,7 +58,8 @@ impl Input {
     }
 
     fn is_too_much_for_a_stranger(&self, slice: &Slice, state: &State) -> bool {
-        self.buffer.len() + self.parser.held_bytes() > MAX_STRANGER_BYTES && slice.session.needs_auth(&state.access)
+        self.buffer.len() + self.parser.held_bytes() > MAX_STRANGER_BYTES
+            && slice.session.needs_auth(&state.access)
     }
 
     /// The memory in requests that have yet to run, parsed or not.

@@ -85,7 +85,8 @@ pub fn bind_all(config: &Config, wanted_port: u16) -> anyhow::Result<Vec<TcpList
                 port = listener.local_addr()?.port();
                 listeners.push(listener);
             }
-            Err(error) if bind.optional && (error.kind() != ErrorKind::AddrInUse || wanted_port == 0) => {}
+            Err(error)
+                if bind.optional && (error.kind() != ErrorKind::AddrInUse || wanted_port == 0) => {}
             Err(error) => return Err(error).with_context(|| format!("cannot listen on {address}")),
         }
     }
@@ -108,7 +109,8 @@ pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 fn listen_at(path: &str, mode: u32) -> io::Result<Listener> {
     // Only a socket that a dead server has left is replaced.
     if fs::symlink_metadata(path).is_ok_and(|found| found.file_type().is_socket())
-        && std::os::unix::net::UnixStream::connect(path).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+        && std::os::unix::net::UnixStream::connect(path)
+            .is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
     {
         fs::remove_file(path)?;
     }
@@ -169,9 +171,10 @@ impl Arrival {
     async fn open(self) -> io::Result<Wire> {
         match self {
             Self::Ready(wire) => Ok(wire),
-            Self::Tls(stream, acceptor, addresses) => {
-                Ok(Wire::new(tokio::time::timeout(HANDSHAKE_TIME, acceptor.accept(stream)).await??, addresses))
-            }
+            Self::Tls(stream, acceptor, addresses) => Ok(Wire::new(
+                tokio::time::timeout(HANDSHAKE_TIME, acceptor.accept(stream)).await??,
+                addresses,
+            )),
         }
     }
 }

@@ -54,7 +54,11 @@ pub struct Wire {
 
 impl Wire {
     pub fn new(stream: impl Stream, [address, local_address]: [String; 2]) -> Self {
-        Self { stream: Arc::new(Mutex::new(stream)), address: address.into(), local_address: local_address.into() }
+        Self {
+            stream: Arc::new(Mutex::new(stream)),
+            address: address.into(),
+            local_address: local_address.into(),
+        }
     }
 
     pub fn descriptor(&self) -> i32 {
@@ -81,7 +85,9 @@ impl Wire {
         move || match stream.upgrade().map(|stream| peek(&*stream.lock())) {
             None | Some(Ok(0)) => true,
             Some(Ok(_)) => false,
-            Some(Err(error)) => !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted),
+            Some(Err(error)) => {
+                !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
+            }
         }
     }
 }
@@ -91,13 +97,21 @@ fn peek(stream: &dyn Stream) -> io::Result<usize> {
 }
 
 impl AsyncRead for Wire {
-    fn poll_read(self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
         Pin::new(&mut *self.stream.lock()).poll_read(context, buffer)
     }
 }
 
 impl AsyncWrite for Wire {
-    fn poll_write(self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         Pin::new(&mut *self.stream.lock()).poll_write(context, bytes)
     }
 

@@ -14,7 +14,8 @@ use crate::config::{ClientCertificates, Tls};
 
 pub fn acceptor(options: &Tls) -> Result<TlsAcceptor> {
     let provider = Arc::new(ring::default_provider());
-    let allowed = ALL_VERSIONS.iter().filter(|own| !options.only_version_1_3 || ***own != version::TLS12);
+    let allowed =
+        ALL_VERSIONS.iter().filter(|own| !options.only_version_1_3 || ***own != version::TLS12);
     let builder = ServerConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(&allowed.copied().collect::<Vec<_>>())?;
     let builder = match options.client_certificates {
@@ -26,12 +27,17 @@ pub fn acceptor(options: &Tls) -> Result<TlsAcceptor> {
             authorities.into_iter().try_for_each(|authority| roots.add(authority))?;
             let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider);
             let is_optional = wanted == ClientCertificates::Optional;
-            builder.with_client_cert_verifier(if is_optional { verifier.allow_unauthenticated() } else { verifier }.build()?)
+            builder.with_client_cert_verifier(
+                if is_optional { verifier.allow_unauthenticated() } else { verifier }.build()?,
+            )
         }
     };
     let chain = certificates("tls-cert-file", &options.certificate_file)?;
-    let key = PrivateKeyDer::from_pem_file(&options.key_file).with_context(|| unreadable("tls-key-file", &options.key_file))?;
-    let config = builder.with_single_cert(chain, key).context("`tls-key-file` does not go with `tls-cert-file`")?;
+    let key = PrivateKeyDer::from_pem_file(&options.key_file)
+        .with_context(|| unreadable("tls-key-file", &options.key_file))?;
+    let config = builder
+        .with_single_cert(chain, key)
+        .context("`tls-key-file` does not go with `tls-cert-file`")?;
     Ok(Arc::new(config).into())
 }
 
@@ -40,7 +46,8 @@ fn unreadable(option: &str, path: &str) -> String {
 }
 
 fn certificates(option: &str, path: &str) -> Result<Vec<CertificateDer<'static>>> {
-    let all = CertificateDer::pem_file_iter(path).and_then(|all| all.collect::<Result<Vec<_>, _>>());
+    let all =
+        CertificateDer::pem_file_iter(path).and_then(|all| all.collect::<Result<Vec<_>, _>>());
     let all = all.with_context(|| unreadable(option, path))?;
     ensure!(!all.is_empty(), "`{option}` {path:?} holds no certificate in PEM form");
     Ok(all)

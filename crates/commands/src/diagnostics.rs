@@ -72,14 +72,24 @@ pub struct Diagnostics {
 }
 
 impl Diagnostics {
-    pub fn add_slow(&self, words: &[Bytes], time: Duration, client: Option<&ClientView>, now: Duration, most: usize) {
+    pub fn add_slow(
+        &self,
+        words: &[Bytes],
+        time: Duration,
+        client: Option<&ClientView>,
+        now: Duration,
+        most: usize,
+    ) {
         let shown = if words.len() > MAX_SLOW_WORDS { MAX_SLOW_WORDS - 1 } else { words.len() };
         // Copied, since a word shares the memory of all that arrived with it.
         let shorten = |word: &Bytes| match word.split_at_checked(MAX_SLOW_WORD_BYTES) {
-            Some((start, rest @ [_, ..])) => [start, format!("... ({} more bytes)", rest.len()).as_bytes()].concat(),
+            Some((start, rest @ [_, ..])) => {
+                [start, format!("... ({} more bytes)", rest.len()).as_bytes()].concat()
+            }
             _ => word.to_vec(),
         };
-        let rest = (shown < words.len()).then(|| format!("... ({} more arguments)", words.len() - shown));
+        let rest =
+            (shown < words.len()).then(|| format!("... ({} more arguments)", words.len() - shown));
         let words = words[..shown].iter().map(shorten).chain(rest.map(Vec::from));
         let mut log = self.slow_log.lock();
         log.push_front(SlowEntry {

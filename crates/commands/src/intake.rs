@@ -129,7 +129,10 @@ impl Intake {
         if !command.accepts(words.len()) {
             return Err(Error::arity(command.name));
         }
-        if session.is_stranger && !command.flags.contains(Flags::NO_AUTH) && session.needs_auth(host.access()) {
+        if session.is_stranger
+            && !command.flags.contains(Flags::NO_AUTH)
+            && session.needs_auth(host.access())
+        {
             return Err(Error::fixed("NOAUTH Authentication required."));
         }
         let in_multi = self.queue.is_some();

@@ -30,17 +30,31 @@ pub struct Observation {
 impl Observation {
     /// Fails if the user may not run it, which can have changed since it was taken in.
     pub fn start(invocation: &Invocation, session: &Session, tally: &mut Tally) -> Result<Self> {
-        if let Err(Error::Reply(text)) = session.check(invocation.command, &invocation.words, false, tally) {
+        if let Err(Error::Reply(text)) =
+            session.check(invocation.command, &invocation.words, false, tally)
+        {
             count_refusal(tally, Some(invocation.command), &text);
             return Err(Error::Reply(text));
         }
         let reads = invocation.command.flags.contains(Flags::READONLY);
         (tally.has_changed, tally.last_error) = (false, None);
         let was_reading = std::mem::replace(&mut tally.is_reading, reads);
-        Ok(Self { started: Instant::now(), was_reading, db: session.db, place: tally.notes().len() })
+        Ok(Self {
+            started: Instant::now(),
+            was_reading,
+            db: session.db,
+            place: tally.notes().len(),
+        })
     }
 
-    pub fn end(self, invocation: &Invocation, session: &mut Session, host: &dyn Host, tally: &mut Tally, result: &Result<Reply>) {
+    pub fn end(
+        self,
+        invocation: &Invocation,
+        session: &mut Session,
+        host: &dyn Host,
+        tally: &mut Tally,
+        result: &Result<Reply>,
+    ) {
         let (command, time) = (invocation.command, self.started.elapsed());
         let code = match result {
             Ok(Reply::Error(text)) | Err(Error::Reply(text)) => Some(error_code(text)),
@@ -75,7 +89,13 @@ fn is_noted(host: &dyn Host, time: Duration) -> bool {
     time.as_nanos() as u64 >= host.diagnostics().noted_from_nanos.load(Relaxed)
 }
 
-fn run_note(command: &Command, words: Vec<Bytes>, session: &Session, db: Db, time: Duration) -> Note {
+fn run_note(
+    command: &Command,
+    words: Vec<Bytes>,
+    session: &Session,
+    db: Db,
+    time: Duration,
+) -> Note {
     let (command, in_script) = (command.number().unwrap_or_default(), session.in_script);
     Note { client: session.id, what: Noted::Run { command, words, db, in_script, time } }
 }

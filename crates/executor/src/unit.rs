@@ -1,7 +1,9 @@
 //! Runs one unit and encodes its reply.
 
 use bytes::Bytes;
-use rutile_commands::{Call, Error, Handler, Host, Invocation, Session, Unit, count_refusal, note_control};
+use rutile_commands::{
+    Call, Error, Handler, Host, Invocation, Session, Unit, count_refusal, note_control,
+};
 use rutile_resp::Reply;
 use rutile_store::Error::NotCached;
 use rutile_types::{Events, Txn};

@@ -57,7 +57,7 @@ pub use set::{Combination, Set, SetOperation};
 pub use shelf::{Cached, Shelf};
 pub use sorted_set::{Aggregate, LexEdge, Operand, ScoreEdge, Scored, SortedSet};
 pub use string::Str;
-pub use tally::{Note, Noted, KeyCounts, Tally, Usage};
+pub use tally::{KeyCounts, Note, Noted, Tally, Usage};
 pub use tree::Direction;
 pub use txn::{Arrivals, Directory, Txn};
 pub use watch::Watch;

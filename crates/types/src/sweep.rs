@@ -72,7 +72,8 @@ impl Sweeper {
             let entries = txn.records.scan(start, &layout::timed(queue, until, b""), limit)?;
             let keys: Vec<Key> = entries.into_iter().map(|(key, _)| key).collect();
             if let Some(first) = keys.first() {
-                backlog_ms = now.saturating_sub(layout::split_timed(queue, first)?.0).max(backlog_ms);
+                backlog_ms =
+                    now.saturating_sub(layout::split_timed(queue, first)?.0).max(backlog_ms);
             }
             if let Some(last) = keys.get(limit - 1) {
                 is_behind |= layout::split_timed(queue, last)?.0.saturating_add(BEHIND_MS) < now;

@@ -19,10 +19,16 @@ use crate::support::child::Child;
 use crate::support::client::Client;
 
 pub fn trials() -> Vec<Trial> {
-    [crash::trials(), lifecycle::trials(), connections::trials(), limits::trials(), operations::trials()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        crash::trials(),
+        lifecycle::trials(),
+        connections::trials(),
+        limits::trials(),
+        operations::trials(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 fn spawn(folder: &Path, options: &[&str]) -> Result<Child> {

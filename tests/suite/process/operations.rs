@@ -27,7 +27,10 @@ pub fn trials() -> Vec<Trial> {
         trial("process::operations::a_file_is_read_and_rewritten", a_file_is_read_and_rewritten),
         trial("process::operations::a_bad_file_is_refused_with_its_line", a_bad_file_is_refused),
         trial("process::operations::users_follow_their_options", users_follow_their_options),
-        trial("process::operations::a_users_file_is_saved_and_loaded", a_users_file_is_saved_and_loaded),
+        trial(
+            "process::operations::a_users_file_is_saved_and_loaded",
+            a_users_file_is_saved_and_loaded,
+        ),
         trial("process::operations::tls_checks_clients", tls_checks_clients),
         trial("process::operations::a_unix_socket_outlives_a_kill", a_unix_socket_outlives_a_kill),
         trial("process::operations::metrics_are_served", metrics_are_served),
@@ -36,7 +39,11 @@ pub fn trials() -> Vec<Trial> {
 
 /// Starts with `rutile.conf` in the folder.
 fn with_file(folder: &Path) -> Result<Child> {
-    Child::spawn(Command::new(env!("CARGO_BIN_EXE_rutile")).current_dir(folder).args(["rutile.conf", "--port", "0"]))
+    Child::spawn(Command::new(env!("CARGO_BIN_EXE_rutile")).current_dir(folder).args([
+        "rutile.conf",
+        "--port",
+        "0",
+    ]))
 }
 
 fn free_port() -> Result<u16> {
@@ -66,7 +73,10 @@ fn a_file_is_read_and_rewritten() -> Result<()> {
     fs::write(folder.path().join("more.conf"), pika)?;
     let server = Rutile::of(with_file(folder.path())?)?;
     let log = server.child.log()?;
-    ensure!(log.contains("no effect here: cluster-node-timeout, daemonize, save, thread-num\n"), "{log}");
+    ensure!(
+        log.contains("no effect here: cluster-node-timeout, daemonize, save, thread-num\n"),
+        "{log}"
+    );
     ensure!(folder.path().join("my data").is_dir());
 
     let (mut client, password) = (server.connect()?, ": a\"\r\nport 1 #é");
@@ -131,7 +141,10 @@ fn users_follow_their_options() -> Result<()> {
         let server = Rutile::start(folder.path(), options)?;
         let mut client = server.connect()?;
         for login in bad {
-            ensure!(client.call(words(&format!("AUTH {login}")))?.is_error(), "{options:?} let in {login}");
+            ensure!(
+                client.call(words(&format!("AUTH {login}")))?.is_error(),
+                "{options:?} let in {login}"
+            );
         }
         good.iter().try_for_each(|login| client.run(&format!("AUTH {login}")).map(drop))?;
         client.run(change)?;
@@ -147,7 +160,8 @@ fn a_users_file_is_saved_and_loaded() -> Result<()> {
     let folder = TempDir::new()?;
     let path = folder.path().join("users.acl");
     fs::write(&path, "# People\r\nUSER a on >pw +ping (~k +get)\r\n")?;
-    let server = Rutile::start(&folder.path().join("data"), &["--aclfile", &path.to_string_lossy()])?;
+    let server =
+        Rutile::start(&folder.path().join("data"), &["--aclfile", &path.to_string_lossy()])?;
     let mut client = server.connect()?;
     client.run("ACL SETUSER b on nopass")?;
     client.run("ACL SAVE")?;
@@ -170,7 +184,9 @@ fn tls_checks_clients() -> Result<()> {
     let authority = CertifiedIssuer::self_signed(params, KeyPair::generate()?)?;
     let key = KeyPair::generate()?;
     let certificate = CertificateParams::new(["localhost".into()])?.signed_by(&key, &authority)?;
-    for (name, text) in [("ca", authority.pem()), ("cert", certificate.pem()), ("key", key.serialize_pem())] {
+    for (name, text) in
+        [("ca", authority.pem()), ("cert", certificate.pem()), ("key", key.serialize_pem())]
+    {
         fs::write(folder.path().join(name), text)?;
     }
     let talk = |port, shows_certificate: bool| {
@@ -179,17 +195,26 @@ fn tls_checks_clients() -> Result<()> {
         let builder = ClientConfig::builder_with_provider(ring::default_provider().into());
         let builder = builder.with_safe_default_protocol_versions()?.with_root_certificates(roots);
         let config = match shows_certificate {
-            true => builder.with_client_auth_cert(vec![certificate.der().clone()], PrivatePkcs8KeyDer::from(key.serialize_der()).into())?,
+            true => builder.with_client_auth_cert(
+                vec![certificate.der().clone()],
+                PrivatePkcs8KeyDer::from(key.serialize_der()).into(),
+            )?,
             false => builder.with_no_client_auth(),
         };
         let connection = ClientConnection::new(Arc::new(config), "localhost".try_into()?)?;
         // The reply is larger than any buffer on its way.
-        exchange(StreamOwned::new(connection, connect(port)?), "SETRANGE k 9000000 x\r\nGET k\r\nQUIT\r\n")
+        exchange(
+            StreamOwned::new(connection, connect(port)?),
+            "SETRANGE k 9000000 x\r\nGET k\r\nQUIT\r\n",
+        )
     };
     for (wanted, admits_anyone) in [("yes", false), ("optional", true), ("no", true)] {
         let port = free_port()?;
         let files = "tls-ca-cert-file ca\ntls-cert-file cert\ntls-key-file key";
-        fs::write(folder.path().join("rutile.conf"), format!("tls-port {port}\ntls-auth-clients {wanted}\n{files}"))?;
+        fs::write(
+            folder.path().join("rutile.conf"),
+            format!("tls-port {port}\ntls-auth-clients {wanted}\n{files}"),
+        )?;
         let mut child = with_file(folder.path())?;
         ensure!(child.wait_for_log("listening on 127.0.0.1:")? == format!("{port} with TLS"));
         let reply = talk(port, true)?;
@@ -210,7 +235,10 @@ fn a_unix_socket_outlives_a_kill() -> Result<()> {
         ensure!(fs::metadata(&path)?.permissions().mode() & 0o777 == 0o600);
         // A second server must not take the socket of one that runs.
         ensure!(!spawn(&folder.path().join("other"), &options)?.wait_for_exit()?.success());
-        ensure!(exchange(UnixStream::connect(&path)?, "INCR n\r\nQUIT\r\n")? == format!(":{count}\r\n+OK\r\n"));
+        ensure!(
+            exchange(UnixStream::connect(&path)?, "INCR n\r\nQUIT\r\n")?
+                == format!(":{count}\r\n+OK\r\n")
+        );
     }
     Ok(())
 }
@@ -218,7 +246,9 @@ fn a_unix_socket_outlives_a_kill() -> Result<()> {
 fn metrics_are_served() -> Result<()> {
     let (folder, port) = (TempDir::new()?, free_port()?);
     let server = Rutile::start(folder.path(), &["--metrics-port", &port.to_string()])?;
-    let get = |path: &str| exchange(connect(port)?, &format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n"));
+    let get = |path: &str| {
+        exchange(connect(port)?, &format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n"))
+    };
     server.connect()?.pipeline(&["SET a 1", "SET b 2", "LPUSH a x"].map(words))?;
     let page = wait_for("the keys to be counted", || {
         Ok(Some(get("/metrics")?).filter(|page| page.contains("rutile_keys{db=\"0\"} 2\n")))

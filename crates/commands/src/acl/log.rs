@@ -36,13 +36,21 @@ impl Log {
     pub fn add(&self, subject: Subject, client: Option<&ClientView>, now_ms: u64, most: usize) {
         let client = client.map(|client| client.line().trim_end().into()).unwrap_or_default();
         let (next_id, entries) = &mut *self.inner.lock();
-        let is_like = |old: &Entry| old.subject == subject && now_ms.abs_diff(old.updated_ms) <= GROUPED_MS;
+        let is_like =
+            |old: &Entry| old.subject == subject && now_ms.abs_diff(old.updated_ms) <= GROUPED_MS;
         let like = entries.iter().take(GROUPED_ENTRIES).position(is_like);
         let entry = match like.and_then(|index| entries.remove(index)) {
             Some(old) => Entry { count: old.count + 1, client, updated_ms: now_ms, ..old },
             None => {
                 *next_id += 1;
-                Entry { subject, count: 1, client, id: *next_id - 1, created_ms: now_ms, updated_ms: now_ms }
+                Entry {
+                    subject,
+                    count: 1,
+                    client,
+                    id: *next_id - 1,
+                    created_ms: now_ms,
+                    updated_ms: now_ms,
+                }
             }
         };
         entries.push_front(entry);
@@ -62,7 +70,10 @@ impl Log {
                 ("context", context.into()),
                 ("object", object.into()),
                 ("username", user.into()),
-                ("age-seconds", Reply::Double(now_ms.saturating_sub(entry.updated_ms) as f64 / 1000.0)),
+                (
+                    "age-seconds",
+                    Reply::Double(now_ms.saturating_sub(entry.updated_ms) as f64 / 1000.0),
+                ),
                 ("client-info", entry.client.clone().into()),
                 ("entry-id", entry.id.into()),
                 ("timestamp-created", entry.created_ms.into()),

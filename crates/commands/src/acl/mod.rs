@@ -81,7 +81,17 @@ impl Refusal {
             _ => return format!("No permissions to access a {reason}").into(),
         };
         let object = excerpt(object, MAX_ECHO_BYTES);
-        [b"User ", user, b" has no permissions to ", verb, b" the '", object, b"' ", reason.as_bytes()].concat()
+        [
+            b"User ",
+            user,
+            b" has no permissions to ",
+            verb,
+            b" the '",
+            object,
+            b"' ",
+            reason.as_bytes(),
+        ]
+        .concat()
     }
 
     /// Leaves it for ACL LOG.
@@ -92,7 +102,8 @@ impl Refusal {
             (false, true) => "multi",
             (false, false) => "toplevel",
         };
-        let [user, object] = [user, object].map(|text| Bytes::copy_from_slice(&text[..text.len().min(log::MAX_TEXT_BYTES)]));
+        let [user, object] = [user, object]
+            .map(|text| Bytes::copy_from_slice(&text[..text.len().min(log::MAX_TEXT_BYTES)]));
         let what = Noted::Refusal { reason, context, user, object };
         tally.note(tally.notes().len(), Note { client: session.id, what });
     }
@@ -141,9 +152,12 @@ pub struct Access {
 impl Access {
     pub fn update(&self, users: Users) {
         let mut accounts = self.accounts.write();
-        accounts.extract_if(.., |name, _| !users.contains_key(name)).for_each(|(_, gone)| gone.set(None));
+        accounts
+            .extract_if(.., |name, _| !users.contains_key(name))
+            .for_each(|(_, gone)| gone.set(None));
         for (name, user) in users {
-            let new = || Account { name: name.clone(), is_unrestricted: false.into(), user: None.into() };
+            let new =
+                || Account { name: name.clone(), is_unrestricted: false.into(), user: None.into() };
             accounts.entry(name.clone()).or_insert_with(|| new().into()).set(Some(user));
         }
     }
@@ -174,10 +188,13 @@ impl Session {
     }
 
     pub(crate) fn log_in(&mut self, access: &Access, name: &Bytes, password: &[u8]) -> Result<()> {
-        let account = access.account(name).filter(|account| account.is(|user| user.accepts(password)));
+        let account =
+            access.account(name).filter(|account| account.is(|user| user.accepts(password)));
         if account.is_none() {
             self.failed_login = Some(name.clone());
-            return Err(Error::fixed("WRONGPASS invalid username-password pair or user is disabled."));
+            return Err(Error::fixed(
+                "WRONGPASS invalid username-password pair or user is disabled.",
+            ));
         }
         self.is_stranger = false;
         Arc::make_mut(&mut self.labels).account = account;
@@ -219,6 +236,7 @@ impl Session {
     /// Whether a command whose keys cannot be known in advance may read them.
     pub(crate) fn reads_all_keys(&self, command: &'static Command, words: &[Bytes]) -> bool {
         let suffices = |own: &Selector| own.reads_all_keys() && own.check(command, words).is_ok();
-        self.restricted_account().is_none_or(|account| account.is(|user| user.selectors.iter().any(suffices)))
+        self.restricted_account()
+            .is_none_or(|account| account.is(|user| user.selectors.iter().any(suffices)))
     }
 }

@@ -8,8 +8,15 @@ use crate::{Command, glob, numbered_commands, table};
 
 /// Commands of Redis's that Rutile lacks. Rules may name them, so that a team's users carry over.
 const ABSENT: &[&str] = &[
-    "asking", "cluster", "debug", "failover", "module",
-    "pfdebug", "pfselftest", "restore-asking", "sentinel",
+    "asking",
+    "cluster",
+    "debug",
+    "failover",
+    "module",
+    "pfdebug",
+    "pfselftest",
+    "restore-asking",
+    "sentinel",
 ];
 
 #[derive(Clone)]
@@ -87,7 +94,9 @@ impl Selector {
         let (reads, writes) = (access.contains(&b'R'), access.contains(&b'W'));
         let pattern = one_word(parts.next().unwrap_or_default())?;
         match keys.iter_mut().find(|known| known.pattern == pattern) {
-            Some(known) => (known.reads, known.writes) = (known.reads | reads, known.writes | writes),
+            Some(known) => {
+                (known.reads, known.writes) = (known.reads | reads, known.writes | writes)
+            }
             None => keys.push(KeyPattern { pattern, reads, writes }),
         }
         Ok(())
@@ -103,7 +112,8 @@ impl Selector {
             Some(category) => command.all_categories().contains(category),
             None => covers(name, command.name.as_bytes()),
         };
-        let named: Vec<u16> = numbered_commands().iter().filter(is_named).filter_map(|c| c.id).collect();
+        let named: Vec<u16> =
+            numbered_commands().iter().filter(is_named).filter_map(|c| c.id).collect();
         if named.is_empty()
             && category.is_none()
             && !ABSENT.iter().any(|absent| covers(absent.as_bytes(), name))
@@ -160,7 +170,8 @@ impl Selector {
     }
 
     fn allows_command(&self, command: &Command, words: &[Bytes]) -> bool {
-        let is_first = |argument: &[u8]| words.get(1).is_some_and(|word| word.eq_ignore_ascii_case(argument));
+        let is_first =
+            |argument: &[u8]| words.get(1).is_some_and(|word| word.eq_ignore_ascii_case(argument));
         let Some(own) = command.number() else { return false };
         self.allowed[usize::from(own)]
             || self.first_arguments.iter().any(|(id, argument)| *id == own && is_first(argument))

@@ -46,12 +46,16 @@ pub(crate) fn check_name(name: &[u8]) -> Result<()> {
     if name.len() > MAX_NAME_BYTES {
         return Err(Error::other("the user's name is too long"));
     }
-    is_one_word(name).then_some(()).ok_or(Error::fixed("ERR Usernames can't contain spaces or null characters"))
+    is_one_word(name)
+        .then_some(())
+        .ok_or(Error::fixed("ERR Usernames can't contain spaces or null characters"))
 }
 
 pub(crate) fn check_room(txn: &mut Txn) -> Result<()> {
     let has_room = USERS.open(txn)?.len() < MAX_USERS;
-    has_room.then_some(()).ok_or_else(|| Error::other(format_args!("there are {MAX_USERS} users already")))
+    has_room
+        .then_some(())
+        .ok_or_else(|| Error::other(format_args!("there are {MAX_USERS} users already")))
 }
 
 pub(crate) fn put(txn: &mut Txn, name: &Bytes, user: &User) -> rutile_types::Result<()> {
@@ -79,9 +83,14 @@ pub(crate) fn set_default_password(txn: &mut Txn, password: &[u8]) -> rutile_typ
 }
 
 /// Adds the user that `line` defines: its name, and then its rules. The error is for people.
-pub fn define(users: &mut Users, line: &[u8], all_channels: bool) -> std::result::Result<(), String> {
+pub fn define(
+    users: &mut Users,
+    line: &[u8],
+    all_channels: bool,
+) -> std::result::Result<(), String> {
     let line = line.trim_ascii();
-    let (name, rules) = line.split_at(line.iter().position(u8::is_ascii_whitespace).unwrap_or(line.len()));
+    let (name, rules) =
+        line.split_at(line.iter().position(u8::is_ascii_whitespace).unwrap_or(line.len()));
     let user = check_name(name).and_then(|()| User::parse(rules, all_channels));
     match user.map(|user| users.insert(Bytes::copy_from_slice(name), user)) {
         Ok(None) => Ok(()),
@@ -94,7 +103,8 @@ pub fn define(users: &mut Users, line: &[u8], all_channels: bool) -> std::result
 /// Stores what has changed in the options since a front end last started, and returns the names
 /// of the users that this changes.
 pub fn adopt(txn: &mut Txn, users: &Users, password: &[u8]) -> rutile_types::Result<Vec<Bytes>> {
-    let mut given: BTreeMap<Bytes, Bytes> = users.iter().map(|(name, user)| (name.clone(), user.describe())).collect();
+    let mut given: BTreeMap<Bytes, Bytes> =
+        users.iter().map(|(name, user)| (name.clone(), user.describe())).collect();
     if !password.is_empty() && !users.contains_key(&DEFAULT_USER) {
         let mut holder = User::new(false);
         holder.set_password(password);

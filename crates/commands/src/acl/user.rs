@@ -66,7 +66,9 @@ impl User {
             }
             bytes += rule.len() + 1;
             if bytes > MAX_RULES_BYTES {
-                return Err(Error::other(format_args!("a user's rules exceed {MAX_RULES_BYTES} bytes")));
+                return Err(Error::other(format_args!(
+                    "a user's rules exceed {MAX_RULES_BYTES} bytes"
+                )));
             }
             self.apply(&rule).map_err(|error| {
                 Error::quoting("Error in ACL SETUSER modifier '", &rule, &format!("': {error}"))
@@ -129,7 +131,11 @@ impl User {
 
     /// A request needs one selector that allows all of it. Otherwise the refusal is that of the
     /// selector that got furthest.
-    pub(crate) fn check(&self, command: &'static Command, words: &[Bytes]) -> std::result::Result<(), Refusal> {
+    pub(crate) fn check(
+        &self,
+        command: &'static Command,
+        words: &[Bytes],
+    ) -> std::result::Result<(), Refusal> {
         let progress = |refusal: &Refusal| match refusal {
             Refusal::Key(name) => (1, words.iter().position(|word| word == name)),
             Refusal::Channel(name) => (2, words.iter().position(|word| word == name)),
@@ -165,6 +171,7 @@ impl User {
 }
 
 fn checked_hash(text: &[u8]) -> std::result::Result<String, RuleError> {
-    let is_hash = text.len() == 64 && text.iter().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+    let is_hash =
+        text.len() == 64 && text.iter().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
     is_hash.then(|| String::from_utf8_lossy(text).into_owned()).ok_or(RuleError::BadHash)
 }

@@ -61,9 +61,12 @@ fn at_most_one<'a>(args: &mut Args<'a>) -> Result<Option<&'a Bytes>> {
 
 fn cat(_: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> {
     let Some(name) = at_most_one(args)? else {
-        return Ok(Reply::array(Categories::all().iter_names().map(|(name, _)| name.to_lowercase())));
+        return Ok(Reply::array(
+            Categories::all().iter_names().map(|(name, _)| name.to_lowercase()),
+        ));
     };
-    let category = category_named(name).ok_or_else(|| Error::quoting("Unknown category '", name, "'"))?;
+    let category =
+        category_named(name).ok_or_else(|| Error::quoting("Unknown category '", name, "'"))?;
     let members = table::commands().filter(|command| command.all_categories().contains(category));
     Ok(Reply::array(members.map(|command| command.name)))
 }
@@ -132,23 +135,30 @@ fn getuser(call: &mut Call, args: &mut Args) -> Result<Reply> {
         ("flags", Reply::Set(user.flags().into_iter().map(Reply::from).collect())),
         ("passwords", Reply::array(user.password_hashes.clone())),
     ];
-    let others = Reply::array(user.selectors[1..].iter().map(|other| Reply::map(permissions(other))));
-    Ok(Reply::map(login.into_iter().chain(permissions(&user.selectors[0])).chain([("selectors", others)])))
+    let others =
+        Reply::array(user.selectors[1..].iter().map(|other| Reply::map(permissions(other))));
+    Ok(Reply::map(
+        login.into_iter().chain(permissions(&user.selectors[0])).chain([("selectors", others)]),
+    ))
 }
 
 fn dryrun(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let (name, words) = (args.bytes()?, args.rest());
-    let user = stored::get(call.txn, name)?.ok_or_else(|| Error::quoting("User '", name, "' not found"))?;
-    let command = table::resolve(words).map_err(|_| Error::quoting("Command '", &words[0], "' not found"))?;
+    let user = stored::get(call.txn, name)?
+        .ok_or_else(|| Error::quoting("User '", name, "' not found"))?;
+    let command =
+        table::resolve(words).map_err(|_| Error::quoting("Command '", &words[0], "' not found"))?;
     if !command.accepts(words.len()) {
         return Err(Error::arity(command.name));
     }
-    let refusal = user.check(command, words).err().filter(|_| !command.flags.contains(Flags::NO_AUTH));
+    let refusal =
+        user.check(command, words).err().filter(|_| !command.flags.contains(Flags::NO_AUTH));
     Ok(refusal.map_or(Reply::OK, |refusal| Reply::Bulk(refusal.text(name, true).into())))
 }
 
 fn lines(call: &mut Call) -> Result<Vec<Bytes>> {
-    let line = |(name, user): (Bytes, User)| [b"user ", &name[..], b" ", &user.describe()].concat().into();
+    let line =
+        |(name, user): (Bytes, User)| [b"user ", &name[..], b" ", &user.describe()].concat().into();
     Ok(stored::all(call.txn)?.into_iter().map(line).collect())
 }
 

@@ -59,41 +59,41 @@ const COMMANDS: &[Command] = &[
 const NO_TRACKING: Error = Error::fixed("ERR client-side caching is not supported");
 
 impl ClientView {
-/// Its line in CLIENT LIST.
-pub(crate) fn line(&self) -> String {
-    let ClientView { id, address, local_address, descriptor, db, labels, watches, .. } = self;
-    let flags = [
-        (labels.is_monitor, 'O'),
-        (self.is_subscribed(), 'P'),
-        (self.queued.is_some(), 'x'),
-        (self.is_blocked, 'b'),
-        (labels.no_evict, 'e'),
-        (labels.no_touch, 'T'),
-    ];
-    let flags: String =
-        flags.into_iter().filter_map(|(is_on, flag)| is_on.then_some(flag)).collect();
-    let ([sub, psub, ssub], input, output) =
-        (self.subscriptions, self.input_bytes, self.output_bytes);
-    format!(
-        "id={id} addr={address} laddr={local_address} fd={descriptor} name={name} age={age} \
+    /// Its line in CLIENT LIST.
+    pub(crate) fn line(&self) -> String {
+        let ClientView { id, address, local_address, descriptor, db, labels, watches, .. } = self;
+        let flags = [
+            (labels.is_monitor, 'O'),
+            (self.is_subscribed(), 'P'),
+            (self.queued.is_some(), 'x'),
+            (self.is_blocked, 'b'),
+            (labels.no_evict, 'e'),
+            (labels.no_touch, 'T'),
+        ];
+        let flags: String =
+            flags.into_iter().filter_map(|(is_on, flag)| is_on.then_some(flag)).collect();
+        let ([sub, psub, ssub], input, output) =
+            (self.subscriptions, self.input_bytes, self.output_bytes);
+        format!(
+            "id={id} addr={address} laddr={local_address} fd={descriptor} name={name} age={age} \
          idle={idle} flags={flags} db={db} sub={sub} psub={psub} ssub={ssub} multi={multi} \
          watch={watches} qbuf={input} qbuf-free=0 argv-mem=0 multi-mem=0 rbs=0 rbp=0 obl=0 oll=0 \
          omem={output} tot-mem={total} events={events} cmd={command} user={user} redir=-1 \
          resp={resp} lib-name={library} lib-ver={version}\n",
-        user = String::from_utf8_lossy(&labels.user_name()),
-        name = String::from_utf8_lossy(&labels.name),
-        age = self.age.as_secs(),
-        idle = self.idle.as_secs(),
-        flags = if flags.is_empty() { "N" } else { &flags },
-        multi = self.queued.map_or(-1, |queued| queued as i64),
-        total = input + output,
-        events = if output > 0 { "rw" } else { "r" },
-        command = self.command.map_or("NULL", |command| command.name),
-        resp = 2 + u8::from(self.is_resp3),
-        library = String::from_utf8_lossy(&labels.library_name),
-        version = String::from_utf8_lossy(&labels.library_version),
-    )
-}
+            user = String::from_utf8_lossy(&labels.user_name()),
+            name = String::from_utf8_lossy(&labels.name),
+            age = self.age.as_secs(),
+            idle = self.idle.as_secs(),
+            flags = if flags.is_empty() { "N" } else { &flags },
+            multi = self.queued.map_or(-1, |queued| queued as i64),
+            total = input + output,
+            events = if output > 0 { "rw" } else { "r" },
+            command = self.command.map_or("NULL", |command| command.name),
+            resp = 2 + u8::from(self.is_resp3),
+            library = String::from_utf8_lossy(&labels.library_name),
+            version = String::from_utf8_lossy(&labels.library_version),
+        )
+    }
 }
 
 fn listing(clients: Vec<ClientView>) -> Reply {

@@ -17,7 +17,10 @@ const CLIENT: Flags = ANYTIME.union(Flags::NOSCRIPT);
 const HANDSHAKE: Flags = CLIENT.union(FAST).union(Flags::NO_AUTH).union(Flags::ALLOW_BUSY);
 
 const COMMANDS: &[Command] = &[
-    Command::local("auth", -2, super::acl::auth).flags(HANDSHAKE).alone().about("[username] password", "Logs in."),
+    Command::local("auth", -2, super::acl::auth)
+        .flags(HANDSHAKE)
+        .alone()
+        .about("[username] password", "Logs in."),
     Command::new("client", -2, Handler::Container).about("", "Describes and controls connections."),
     Command::local("client|getname", 2, getname)
         .flags(CLIENT)

@@ -51,7 +51,8 @@ fn get(call: &mut Call, args: &mut Args) -> Result<Reply> {
 fn set(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let changes = args.pairs().map_err(|_| Error::SYNTAX)?;
     call.host.store_options(call.txn, changes)?;
-    let is_password = |[name, _]: &&[Bytes; 2]| name.eq_ignore_ascii_case(PASSWORD_OPTION.as_bytes());
+    let is_password =
+        |[name, _]: &&[Bytes; 2]| name.eq_ignore_ascii_case(PASSWORD_OPTION.as_bytes());
     if let Some([_, password]) = changes.iter().find(is_password) {
         acl::stored::set_default_password(call.txn, password)?;
         call.session.changed_users = true;

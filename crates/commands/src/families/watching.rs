@@ -24,19 +24,26 @@ const fn latency(name: &'static str, arity: i32, run: SessionFn) -> Command {
 const COMMANDS: &[Command] = &[
     Command::new("latency", -2, Handler::Container).about("", "Describes how long commands take."),
     latency("latency|doctor", 2, doctor).about("", "Sums up the spikes in words."),
-    latency("latency|graph", 3, graph).about("event", "Draws an event's spikes.").differs("It draws a bar on each line."),
+    latency("latency|graph", 3, graph)
+        .about("event", "Draws an event's spikes.")
+        .differs("It draws a bar on each line."),
     Command::local("latency|help", 2, help).flags(ANYTIME).about("", "Lists the subcommands."),
-    latency("latency|histogram", -2, histogram).about("[command [command ...]]", "Counts commands by their microseconds."),
+    latency("latency|histogram", -2, histogram)
+        .about("[command [command ...]]", "Counts commands by their microseconds."),
     latency("latency|history", 3, history).about("event", "Lists an event's spikes."),
     latency("latency|latest", 2, latest)
         .about("", "Gives each event's latest and worst spike.")
         .differs("The events are `command`, `fast-command` and `commit`."),
-    latency("latency|reset", -2, reset).tips(&[tip::ALL_NODES, tip::SUM]).about("[event [event ...]]", "Forgets spikes."),
+    latency("latency|reset", -2, reset)
+        .tips(&[tip::ALL_NODES, tip::SUM])
+        .about("[event [event ...]]", "Forgets spikes."),
     Command::local("monitor", 1, monitor)
         .flags(ADMIN)
         .alone()
         .about("", "Sends each command that runs from now on.")
-        .differs("It shows one front end's commands, once they are durable, and none that was undone."),
+        .differs(
+            "It shows one front end's commands, once they are durable, and none that was undone.",
+        ),
     Command::new("slowlog", -2, Handler::Container).about("", "Describes slow commands."),
     slowlog("slowlog|get", -2, slowlog_get)
         .tips(&[tip::ALL_NODES, tip::VARIES])
@@ -46,7 +53,9 @@ const COMMANDS: &[Command] = &[
     slowlog("slowlog|len", 2, |_, host, _| Ok(host.diagnostics().slow_log.lock().len().into()))
         .tips(&[tip::ALL_NODES, tip::SUM, tip::VARIES])
         .about("", "Counts the slow log's entries."),
-    slowlog("slowlog|reset", 2, slowlog_reset).tips(&[tip::ALL_NODES, tip::ALL_SUCCEEDED]).about("", "Empties the slow log."),
+    slowlog("slowlog|reset", 2, slowlog_reset)
+        .tips(&[tip::ALL_NODES, tip::ALL_SUCCEEDED])
+        .about("", "Empties the slow log."),
 ];
 
 fn monitor(session: &mut Session, _: &dyn Host, _: &mut Args) -> Result<Reply> {
@@ -92,7 +101,8 @@ fn latest(_: &mut Session, host: &dyn Host, _: &mut Args) -> Result<Reply> {
 }
 
 fn history(_: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply> {
-    let samples = of_event(host, args.bytes()?, |spikes| spikes.samples.clone()).unwrap_or_default();
+    let samples =
+        of_event(host, args.bytes()?, |spikes| spikes.samples.clone()).unwrap_or_default();
     Ok(Reply::array(samples.into_iter().map(|(second, ms)| Reply::array([second, ms]))))
 }
 
@@ -112,15 +122,23 @@ fn graph(_: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply> {
         };
         spikes.samples.iter().map(bar).collect::<String>()
     });
-    let text = text.ok_or_else(|| Error::quoting("No samples available for event '", event, "'"))?;
+    let text =
+        text.ok_or_else(|| Error::quoting("No samples available for event '", event, "'"))?;
     Ok(Reply::Verbatim(text.into()))
 }
 
 fn doctor(_: &mut Session, host: &dyn Host, _: &mut Args) -> Result<Reply> {
     let line = |(event, Spikes { samples, worst_ms }): (&&str, &Spikes)| {
         let mean = samples.iter().map(|(_, ms)| ms).sum::<u64>() / samples.len().max(1) as u64;
-        let advice = if *event == "commit" { "Look at the disk, or at TiKV." } else { "SLOWLOG GET names them." };
-        format!("{event}: {} spikes, {mean} ms on average and {worst_ms} ms at worst. {advice}\n", samples.len())
+        let advice = if *event == "commit" {
+            "Look at the disk, or at TiKV."
+        } else {
+            "SLOWLOG GET names them."
+        };
+        format!(
+            "{event}: {} spikes, {mean} ms on average and {worst_ms} ms at worst. {advice}\n",
+            samples.len()
+        )
     };
     let text: String = host.diagnostics().spikes.lock().iter().map(line).collect();
     let none = "No spikes are recorded. Only those of at least `latency-monitor-threshold` are, and none while it is 0.\n";
@@ -131,12 +149,19 @@ fn histogram(_: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply>
     let asked = args.rest();
     let is_asked = |name: &str| {
         let mut forms = [name].into_iter().chain(name.split('|').next());
-        asked.is_empty() || forms.any(|form| asked.iter().any(|word| word.eq_ignore_ascii_case(form.as_bytes())))
+        asked.is_empty()
+            || forms.any(|form| asked.iter().any(|word| word.eq_ignore_ascii_case(form.as_bytes())))
     };
     let histograms = host.command_latencies().into_iter().filter(|(name, _)| is_asked(name));
     Ok(Reply::map(histograms.map(|(name, buckets)| {
         let used = cumulative(&buckets).zip(buckets).filter(|(_, count)| *count > 0);
         let calls = Reply::from(buckets.iter().sum::<u64>());
-        (name, Reply::map([("calls", calls), ("histogram_usec", Reply::map(used.map(|(total, _)| total)))]))
+        (
+            name,
+            Reply::map([
+                ("calls", calls),
+                ("histogram_usec", Reply::map(used.map(|(total, _)| total))),
+            ]),
+        )
     })))
 }

@@ -107,7 +107,9 @@ fn sort(call: &mut Call, args: &mut Args, may_store: bool) -> Result<Reply> {
     if let Some(option) = option
         && !call.session.reads_all_keys(crate::table::resolve(&words)?, &words)
     {
-        return Err(Error::other(format_args!("{option} option of SORT denied due to insufficient ACL permissions.")));
+        return Err(Error::other(format_args!(
+            "{option} option of SORT denied due to insufficient ACL permissions."
+        )));
     }
     let mut elements = call.reading(true, |call| read(call, key, &mut options))?;
     if !options.unsorted {
