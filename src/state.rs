@@ -124,6 +124,10 @@ impl Host for State {
         self.config.read().transaction_rollback
     }
 
+    fn hll_sparse_max_bytes(&self) -> usize {
+        self.config.read().hll_sparse_max_bytes as usize
+    }
+
     fn is_full(&self) -> bool {
         self.embedded.upgrade().is_some_and(|store| store.is_full())
     }

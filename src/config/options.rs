@@ -105,6 +105,13 @@ pub const OPTIONS: &[Setting] = &[
     )
     .live(),
     Setting::new(
+        "hll-sparse-max-bytes",
+        "A sparse HyperLogLog that would grow beyond this size turns into a dense one of 12,304 bytes.",
+        |config| config.hll_sparse_max_bytes.to_string(),
+        |config, text| size(text, 0..=MAX_SIZE).map(|n| config.hll_sparse_max_bytes = n),
+    )
+    .live(),
+    Setting::new(
         "maxclients",
         "The most connections at a time.",
         |config| config.max_clients.to_string(),

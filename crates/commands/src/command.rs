@@ -66,6 +66,9 @@ bitflags::bitflags! {
         const LIST = 1 << 5;
         const HASH = 1 << 6;
         const STRING = 1 << 7;
+        const BITMAP = 1 << 24;
+        const HYPERLOGLOG = 1 << 25;
+        const GEO = 1 << 26;
         const ADMIN = 1 << 8;
         const FAST = 1 << 9;
         const SLOW = 1 << 10;
@@ -147,6 +150,12 @@ pub enum Keys {
     AllButLast(KeyUse),
     /// After the last STORE among SORT's options.
     SortStore(KeyUse),
+    /// After the last use of this keyword among GEORADIUS's options, which start at `from`.
+    GeoStore {
+        keyword: &'static str,
+        from: usize,
+        usage: KeyUse,
+    },
     /// Keys that only running the command reveals, such as those that SORT's patterns name.
     Unknown(KeyUse),
 }
@@ -165,6 +174,9 @@ impl Keys {
             Self::Counted(index, _) => (index + 1, 1, count_at(index, words)),
             Self::AllButLast(_) => (1, 1, words.len().saturating_sub(2)),
             Self::SortStore(_) => (sort_store_index(words).unwrap_or(words.len()), 1, 1),
+            Self::GeoStore { keyword, from, .. } => {
+                (geo_store_index(words, keyword, from).unwrap_or(words.len()), 1, 1)
+            }
             Self::Unknown(_) => (0, 1, 0),
         };
         words.iter().skip(first).step_by(step).take(count)
@@ -185,6 +197,7 @@ impl Keys {
             | Self::Counted(_, usage)
             | Self::AllButLast(usage)
             | Self::SortStore(usage)
+            | Self::GeoStore { usage, .. }
             | Self::Unknown(usage) => usage,
             Self::Varying(_, usage, _) => usage | KeyUse::VARIABLE_FLAGS,
         }
@@ -216,6 +229,18 @@ fn sort_store_index(words: &[Bytes]) -> Option<usize> {
             }
             _ => 1,
         };
+    }
+    found
+}
+
+/// Redis names the first, although it writes to the last.
+fn geo_store_index(words: &[Bytes], keyword: &str, from: usize) -> Option<usize> {
+    let (mut index, mut found) = (from, None);
+    while index + 1 < words.len() {
+        if words[index].eq_ignore_ascii_case(keyword.as_bytes()) {
+            found = Some(index + 1);
+        }
+        index += if matches!(&*Word::new(&words[index]), b"store" | b"storedist") { 2 } else { 1 };
     }
     found
 }

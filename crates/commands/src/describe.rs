@@ -63,6 +63,7 @@ impl Range {
             Keys::Pair(index, _) => (index, index as i64 + 1, 1),
             Keys::Every { first, step, .. } => (first, -1, step),
             Keys::AllButLast(_) => (1, -2, 1),
+            Keys::GeoStore { .. } => return None,
             Keys::Counted(..) | Keys::SortStore(_) | Keys::Unknown(_) => return None,
         };
         Some(Self { first: first as i64, last, step: step as i64 })
@@ -93,6 +94,12 @@ fn key_specification(keys: Keys) -> Reply {
             let fields = [("keynumidx", 0), ("firstkey", 1), ("keystep", 1)];
             (from(index as i64), method("keynum", &fields))
         }
+        (Keys::GeoStore { keyword, from, .. }, None) => {
+            let search =
+                Reply::map([("keyword", Reply::from(keyword)), ("startfrom", from.into())]);
+            let begin = Reply::map([("type", "keyword".into()), ("spec", search)]);
+            (begin, method("range", &[("lastkey", 0), ("keystep", 1), ("limit", 0)]))
+        }
         (_, None) => (method("unknown", &[]), method("unknown", &[])),
     };
     Reply::map([("flags", key_use(keys.usage())), ("begin_search", begin), ("find_keys", find)])
@@ -104,9 +111,10 @@ pub fn docs(command: &Command) -> (&'static str, Reply) {
     // A test sees to it that every entry parses.
     let arguments = syntax::parse(command.syntax).unwrap_or_default();
     if !arguments.is_empty() {
-        // No command names more than two runs of keys: its first specification, then its last.
+        // The syntax names keys in the order of their specifications, and the last has the rest.
         let last = command.keys.len().saturating_sub(1);
-        let mut specifications = std::iter::once(0).chain(std::iter::repeat(last));
+        let named = (0..last).filter(|index| !matches!(command.keys[*index], Keys::Unknown(_)));
+        let mut specifications = named.chain(std::iter::repeat(last));
         fields.push(("arguments", argument_docs(&arguments, &mut specifications)));
     }
     if let subcommands @ [_, ..] = subcommands(command) {

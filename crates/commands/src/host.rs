@@ -24,6 +24,9 @@ pub trait Host: Send + Sync {
     /// Whether an EXEC in which a command fails is undone.
     fn rolls_back(&self) -> bool;
 
+    /// The length beyond which a sparse HyperLogLog turns dense.
+    fn hll_sparse_max_bytes(&self) -> usize;
+
     /// Whether commands that add data are to be refused.
     fn is_full(&self) -> bool;
 

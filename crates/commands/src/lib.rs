@@ -10,8 +10,11 @@ mod command;
 mod describe;
 mod error;
 mod families;
+mod geohash;
 mod glob;
 mod host;
+#[doc(hidden)]
+pub mod hyperloglog;
 mod intake;
 mod long_double;
 mod reference;

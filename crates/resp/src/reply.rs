@@ -18,6 +18,8 @@ pub enum Reply {
     Integer(i64),
     /// A bulk string in RESP2.
     Double(f64),
+    /// A double whose digits the command has chosen.
+    Decimal(Bytes),
     Bulk(Bytes),
     /// Text meant for people, which `redis-cli` prints unquoted.
     Verbatim(Bytes),
@@ -52,6 +54,8 @@ impl Reply {
             Self::Error(text) => line(b'-', text, out),
             Self::Integer(value) => number(b':', *value, out),
             Self::Double(value) => double(*value, resp3, out),
+            Self::Decimal(digits) if resp3 => line(b',', digits, out),
+            Self::Decimal(digits) => blob(b'$', b"", digits, out),
             Self::Verbatim(text) if resp3 => blob(b'=', b"txt:", text, out),
             Self::Bulk(bytes) | Self::Verbatim(bytes) => blob(b'$', b"", bytes, out),
             Self::Null | Self::NullArray if resp3 => out.extend_from_slice(b"_\r\n"),

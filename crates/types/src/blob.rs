@@ -22,6 +22,10 @@ const MAX_BLOB_BYTES: u64 = 512 << 20;
 const MAX_CHUNKS_FREED_AT_ONCE: usize = 16;
 /// Chunks fetched in one round trip.
 const PREFETCH_CHUNKS: usize = 512;
+/// A blob that is made piece by piece asks for this much at a time.
+const PIECE_BYTES: usize = 32 * CHUNK_BYTES;
+
+static ZEROS: [u8; CHUNK_BYTES] = [0; CHUNK_BYTES];
 
 #[derive(Clone, Copy)]
 pub struct Blob {
@@ -41,6 +45,36 @@ impl Blob {
         let object = Object { id: txn.new_id()?, len: 0 };
         Self::of_object(object).write(txn, 0, bytes)?;
         Ok(Object { len: bytes.len() as u64, ..object })
+    }
+
+    /// Stores `len` bytes that `piece` gives range by range, each padded with zeros. Chunks of
+    /// nothing but zeros are left out.
+    pub fn create_object_in_pieces(
+        txn: &mut Txn,
+        len: usize,
+        mut piece: impl FnMut(&mut Txn, Range<usize>) -> Result<Vec<u8>>,
+    ) -> Result<Object> {
+        let object = Object { id: txn.new_id()?, len: len as u64 };
+        for start in (0..len).step_by(PIECE_BYTES) {
+            let bytes = piece(txn, start..len.min(start + PIECE_BYTES))?;
+            for (index, chunk) in (start / CHUNK_BYTES..).zip(bytes.chunks(CHUNK_BYTES)) {
+                if chunk != &ZEROS[..chunk.len()] {
+                    txn.records.put(Self::of_object(object).key(index), chunk.to_vec())?;
+                }
+            }
+        }
+        Ok(object)
+    }
+
+    /// Fetches parts of several blobs, as far as one round trip goes.
+    pub fn prefetch(
+        txn: &mut Txn,
+        parts: impl Iterator<Item = (Self, Range<usize>)>,
+    ) -> Result<()> {
+        let keys = parts.flat_map(|(blob, range)| {
+            chunks_of(&(range.start..range.end.min(blob.len as usize))).map(move |i| blob.key(i))
+        });
+        txn.records.prefetch(keys.take(PREFETCH_CHUNKS))
     }
 
     /// Stores one of many blobs inside a collection's object.

@@ -38,6 +38,32 @@ impl Str {
         entry.put(txn, string(encoding, expires_at, object, body))
     }
 
+    /// Makes a key a string of `len` bytes that does not expire. `piece` gives them range by range,
+    /// each padded with zeros, and can still read what the key held.
+    pub fn replace_in_pieces(
+        txn: &mut Txn,
+        entry: &mut Entry,
+        len: usize,
+        mut piece: impl FnMut(&mut Txn, Range<usize>) -> Result<Vec<u8>>,
+    ) -> Result<()> {
+        if len > MAX_INLINE_BYTES {
+            let object = Blob::create_object_in_pieces(txn, len, piece)?;
+            return entry.put(txn, string(Encoding::Raw, None, Some(object), Bytes::new()));
+        }
+        let mut bytes = piece(txn, 0..len)?;
+        bytes.resize(len, 0);
+        Self::replace(txn, entry, bytes.into(), Encoding::Raw, None)
+    }
+
+    /// Fetches parts of strings that are about to be read, as far as one round trip goes.
+    pub fn prefetch<'s>(
+        txn: &mut Txn,
+        parts: impl Iterator<Item = (&'s Self, Range<usize>)>,
+    ) -> Result<()> {
+        let blob = |string: &Self| string.entry.value()?.object.map(Blob::of_object);
+        Blob::prefetch(txn, parts.filter_map(|(string, range)| Some((blob(string)?, range))))
+    }
+
     /// Zero for a missing key.
     pub fn len(&self) -> usize {
         self.entry
@@ -68,6 +94,14 @@ impl Str {
     pub fn set(&mut self, txn: &mut Txn, bytes: Bytes, encoding: Encoding) -> Result<()> {
         let expires_at = self.entry.expires_at();
         Self::replace(txn, &mut self.entry, bytes, encoding, expires_at)
+    }
+
+    /// Changes only the encoding, as Redis does when it gets ready to edit a string in place.
+    pub fn make_raw(&mut self, txn: &mut Txn) -> Result<()> {
+        match self.entry.encoding() {
+            None | Some(Encoding::Raw) => Ok(()),
+            Some(_) => self.entry.recode(txn, Encoding::Raw),
+        }
     }
 
     /// Overwrites from `offset` on, padding with zeros, and touches only the chunks concerned.

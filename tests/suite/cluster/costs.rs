@@ -13,6 +13,7 @@ use crate::support::{in_parallel, scaled};
 pub const TESTS: &[Test] = &[
     ("costs::round_trips_are_few_and_shared", || undisturbed(round_trips_are_few_and_shared)),
     ("costs::a_rank_takes_a_round_trip_for_each_level", || undisturbed(a_rank_is_cheap)),
+    ("costs::bits_and_places_read_only_what_they_need", || undisturbed(parts_are_cheap)),
     ("costs::a_hot_key_shares_its_commits", a_hot_key_shares_its_commits),
 ];
 
@@ -105,6 +106,29 @@ fn a_rank_is_cheap(cluster: &Cluster, client: &mut Client) -> Result<()> {
         ensure!(client.run(&line)?.integer()? == rank as i64);
         let (round_trips, _) = cost(cluster, client, &[words(&line)], limit)?;
         println!("{line} among {members}: {round_trips} round trips");
+        ensure!(round_trips <= limit, "{line} took {round_trips} round trips");
+    }
+    Ok(())
+}
+
+/// Each limit is far below what reading the whole value, or its parts one by one, would take.
+fn parts_are_cheap(cluster: &Cluster, client: &mut Client) -> Result<()> {
+    let each = |count: usize, part: fn(usize) -> String| (0..count).map(part).collect::<String>();
+    client.run("CONFIG SET hll-sparse-max-bytes 0")?;
+    client.pipeline(&(0..30).map(|n| words(&format!("PFADD day:{n} {n}"))).collect::<Vec<_>>())?;
+    client.run("SETBIT bits 4294967295 1")?;
+    let grid = each(10_000, |n| format!(" {} {} place:{n}", n / 100, (n % 100) as f64 / 2.0));
+    client.run(&format!("GEOADD places{grid}"))?;
+    cluster.simulator()?.set_latency(LATENCY);
+    for (line, limit) in [
+        ("GETBIT bits 4294967295".to_owned(), 3),
+        ("BITFIELD bits INCRBY u8 4000000000 1".to_owned(), 5),
+        ("BITPOS bits 0".to_owned(), 3),
+        (format!("BITFIELD_RO bits{}", each(30, |n| format!(" GET u8 #{n}00000"))), 3),
+        (format!("PFCOUNT{}", each(30, |n| format!(" day:{n}"))), 3),
+        ("GEOSEARCH places FROMLONLAT 45 21.3 BYRADIUS 100 km".to_owned(), 5),
+    ] {
+        let (round_trips, _) = cost(cluster, client, &[words(&line)], limit)?;
         ensure!(round_trips <= limit, "{line} took {round_trips} round trips");
     }
     Ok(())

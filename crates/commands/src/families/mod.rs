@@ -1,11 +1,16 @@
 //! The commands, a family to a file. Each file's table entries stand above its handlers.
 
+mod bitfield;
+mod bitmap;
 mod blocking;
 mod connection;
 mod database;
 mod expiry;
+mod geo;
+mod geo_search;
 mod hash;
 mod hash_expiry;
+mod hyperloglog;
 mod introspection;
 mod keys;
 mod lcs;
@@ -32,6 +37,8 @@ use crate::{Host, Result, Session, table};
 
 pub const FAMILIES: &[Family] = &[
     string::FAMILY,
+    bitmap::FAMILY,
+    hyperloglog::FAMILY,
     list::FAMILY,
     list_pop::FAMILY,
     blocking::LISTS,
@@ -43,6 +50,7 @@ pub const FAMILIES: &[Family] = &[
     sorted_set_pop::FAMILY,
     sorted_set_range::FAMILY,
     blocking::SORTED_SETS,
+    geo::FAMILY,
     keys::FAMILY,
     sort::FAMILY,
     expiry::FAMILY,

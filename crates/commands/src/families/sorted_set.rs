@@ -9,13 +9,10 @@ use crate::score;
 pub const FAMILY: Family = family(COMMANDS);
 
 const COMMANDS: &[Command] = &[
-    Command::write("zadd", -4, |call, args| add(call, args, AddOptions::default()))
-        .keys(&[Keys::At(1, UPDATE)])
-        .flags(GROWS_FAST)
-        .about(
-            "key [NX | XX] [GT | LT] [CH] [INCR] score member [score member ...]",
-            "Gives members scores, and counts those that are new.",
-        ),
+    Command::write("zadd", -4, zadd).keys(&[Keys::At(1, UPDATE)]).flags(GROWS_FAST).about(
+        "key [NX | XX] [GT | LT] [CH] [INCR] score member [score member ...]",
+        "Gives members scores, and counts those that are new.",
+    ),
     Command::read("zcard", 2, |call, args| Ok(call.sorted_set(args.bytes()?)?.len().into()))
         .keys(&[Keys::At(1, INSPECT)])
         .flags(FAST)
@@ -123,6 +120,10 @@ impl AddOptions {
             self.only_new || (self.only_greater && new <= old) || (self.only_less && new >= old);
         (!is_refused).then_some(new)
     }
+}
+
+pub fn zadd(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    add(call, args, AddOptions::default())
 }
 
 /// Redis reads ZADD's options here too, so an increment of `NX` is an error of syntax.

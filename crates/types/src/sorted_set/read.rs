@@ -21,6 +21,15 @@ pub enum ScoreEdge {
     After(f64),
 }
 
+impl ScoreEdge {
+    fn probe(self) -> [u8; element::SCORE_BYTES] {
+        match self {
+            Self::Before(score) => element::ordinal(score).to_be_bytes(),
+            Self::After(score) => (element::ordinal(score) + 1).to_be_bytes(),
+        }
+    }
+}
+
 /// A place in the order of members.
 #[derive(Clone, Copy)]
 pub enum LexEdge<'m> {
@@ -64,11 +73,13 @@ impl SortedSet {
         }
     }
 
+    /// Fetches the pages that lead to the edges of several ranges, in one round trip for each level.
+    pub fn prefetch_edges(&self, txn: &mut Txn, edges: &[ScoreEdge]) -> Result<()> {
+        self.tree.prefetch_probes(txn, &edges.iter().map(|edge| edge.probe()).collect::<Vec<_>>())
+    }
+
     pub fn ranks_by_score(&self, txn: &mut Txn, edges: [ScoreEdge; 2]) -> Result<Range<u64>> {
-        let probes = edges.map(|edge| match edge {
-            ScoreEdge::Before(score) => element::ordinal(score).to_be_bytes(),
-            ScoreEdge::After(score) => (element::ordinal(score) + 1).to_be_bytes(),
-        });
+        let probes = edges.map(ScoreEdge::probe);
         self.tree.prefetch_probes(txn, &probes)?;
         let (start, end) = (self.tree.rank(txn, &probes[0])?.0, self.tree.rank(txn, &probes[1])?.0);
         Ok(start..end.max(start))

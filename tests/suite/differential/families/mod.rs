@@ -3,8 +3,11 @@
 //! To add a command, add a [`Form`]; `grammar` explains its template. To add a type, add a file
 //! and list it in [`FAMILIES`].
 
+mod bitmaps;
 mod databases;
+mod geo;
 pub mod hashes;
+mod hyperloglogs;
 mod keys;
 mod lists;
 mod sets;
@@ -20,10 +23,13 @@ use super::pair::Pair;
 
 pub const FAMILIES: &[Family] = &[
     strings::FAMILY,
+    bitmaps::FAMILY,
+    hyperloglogs::FAMILY,
     hashes::FAMILY,
     lists::FAMILY,
     sets::FAMILY,
     sorted_sets::FAMILY,
+    geo::FAMILY,
     sorting::FAMILY,
     keys::FAMILY,
     databases::FAMILY,

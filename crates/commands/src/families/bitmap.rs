@@ -1,0 +1,285 @@
+//! Strings as rows of bits, in which bit 0 is the highest of the first byte.
+//!
+//! Nothing here holds more than a piece of a string that it reads.
+
+use std::ops::Range;
+
+use rutile_resp::{MAX_BULK_BYTES, parse_int};
+use rutile_types::{Str, Txn};
+
+use super::bitfield::{bitfield, bitfield_ro, bitfield_usage};
+use super::prelude::*;
+use crate::args::int;
+
+pub const FAMILY: Family =
+    Family { group: "bitmap", categories: Categories::BITMAP, commands: COMMANDS };
+
+const COMMANDS: &[Command] = &[
+    Command::read("bitcount", -2, bitcount)
+        .keys(&[Keys::At(1, READ)])
+        .about("key [start end [BYTE | BIT]]", "Counts the bits that are set."),
+    Command::write("bitfield", -2, bitfield)
+        .keys(&[Keys::Varying(1, READ_UPDATE, bitfield_usage)])
+        .flags(GROWS)
+        .about(
+            "key [GET type offset] [SET type offset value] [INCRBY type offset increment] [OVERFLOW <WRAP | SAT | FAIL>]",
+            "Reads and changes integers of any width within a string, in any number of steps.",
+        )
+        .differs(
+            "It refuses a write that would end beyond 512 MiB, and a `#` offset that overflows 64 bits. Lengthening the string counts as a change for WATCH even if every step fails.",
+        ),
+    Command::read("bitfield_ro", -2, bitfield_ro)
+        .keys(&[Keys::At(1, READ)])
+        .flags(FAST)
+        .about("key [GET type offset [GET type offset ...]]", "BITFIELD with only GET."),
+    Command::write("bitop", -4, bitop)
+        .keys(&[Keys::At(2, OVERWRITE), Keys::all_from(3, READ)])
+        .flags(GROWS)
+        .about(
+            "<AND | OR | XOR | NOT> destination key [key ...]",
+            "Combines strings bit by bit, and stores the result.",
+        ),
+    Command::read("bitpos", -3, bitpos)
+        .keys(&[Keys::At(1, READ)])
+        .about("key bit [start [end [BYTE | BIT]]]", "Finds the first bit that is set, or clear."),
+    Command::read("getbit", 3, getbit)
+        .keys(&[Keys::At(1, READ)])
+        .flags(FAST)
+        .about("key offset", "Reads one bit, which is 0 beyond the end."),
+    Command::write("setbit", 4, setbit)
+        .keys(&[Keys::At(1, READ_UPDATE)])
+        .flags(GROWS)
+        .about("key offset value", "Changes one bit, padding the string with zeros if need be."),
+];
+
+pub const MAX_BITS: u64 = MAX_BULK_BYTES as u64 * 8;
+pub const BAD_OFFSET: Error = Error::fixed("ERR bit offset is not an integer or out of range");
+
+/// The most that BITCOUNT and BITPOS read at a time.
+const MAX_PIECE_BYTES: usize = 4 << 20;
+/// BITPOS often ends early, so its pieces start at this size and grow by this factor.
+const FIRST_PIECE_BYTES: usize = 16 << 10;
+const PIECE_GROWTH: usize = 4;
+/// BITOP fetches a piece of this many strings in one round trip.
+const SOURCES_PER_FETCH: usize = 16;
+const COMBINED_BYTES_PER_WORK: usize = 4096;
+
+/// A bit's offset, from a number of fields that are `width` bits wide.
+pub fn bit_offset(text: &[u8], width: u64) -> Result<u64> {
+    let offset = parse_int(text).and_then(|count| u64::try_from(count).ok()?.checked_mul(width));
+    offset.filter(|offset| *offset < MAX_BITS).ok_or(BAD_OFFSET)
+}
+
+/// The bytes that hold a range of bits.
+pub fn bytes_of(bits: &Range<u64>) -> Range<usize> {
+    (bits.start / 8) as usize..bits.end.div_ceil(8) as usize
+}
+
+/// The byte that a bit is in, and its mask there.
+fn locate(args: &mut Args) -> Result<(usize, u8)> {
+    bit_offset(args.bytes()?, 1).map(|offset| ((offset / 8) as usize, 0x80 >> (offset % 8)))
+}
+
+fn getbit(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let (key, (index, mask)) = (args.bytes()?, locate(args)?);
+    let byte = call.string(key)?.read(call.txn, index..index + 1)?;
+    Ok(byte.first().is_some_and(|byte| byte & mask != 0).into())
+}
+
+fn setbit(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let (key, (index, mask)) = (args.bytes()?, locate(args)?);
+    let bit = match &args.bytes()?[..] {
+        b"0" => 0,
+        b"1" => mask,
+        _ => return Err(Error::other("bit is not an integer or out of range")),
+    };
+    let mut string = call.string(key)?;
+    let stored = string.read(call.txn, index..index + 1)?.first().copied();
+    let old = stored.unwrap_or(0);
+    let new = (old & !mask) | bit;
+    if stored == Some(new) {
+        string.make_raw(call.txn)?;
+    } else {
+        string.write(call.txn, index, &[new])?;
+        call.notify(Class::STRING, "setbit", key);
+    }
+    Ok((old & mask != 0).into())
+}
+
+/// Both ends are included, and count from the string's end if negative.
+struct Span {
+    start: i64,
+    end: i64,
+    /// How many bits each counts for.
+    unit: i64,
+}
+
+impl Span {
+    const WHOLE: Self = Self { start: 0, end: -1, unit: 8 };
+
+    fn unit(word: Option<&Bytes>) -> Result<i64> {
+        match word.map(|word| Word::new(word)).as_deref() {
+            None | Some(b"byte") => Ok(8),
+            Some(b"bit") => Ok(1),
+            Some(_) => Err(Error::SYNTAX),
+        }
+    }
+
+    /// As in GETRANGE, an end before the string counts as its start.
+    fn bits(&self, string: &Str) -> Range<u64> {
+        let units = string.len() as i64 * 8 / self.unit;
+        let place = |index: i64| if index < 0 { (index + units).max(0) } else { index.min(units) };
+        let (start, end) = (place(self.start), (place(self.end) + 1).min(units));
+        if start < end { (start * self.unit) as u64..(end * self.unit) as u64 } else { 0..0 }
+    }
+}
+
+/// Reads a range of bits in order, looking for those of one value.
+struct Scan<'a> {
+    string: &'a Str,
+    bits: Range<u64>,
+    sought: bool,
+    piece_bytes: usize,
+}
+
+impl Scan<'_> {
+    /// The next piece and the offset of its first bit. In it, just the sought bits are set.
+    fn next_piece(&mut self, txn: &mut Txn) -> Result<Option<(u64, Vec<u8>)>> {
+        if self.bits.is_empty() {
+            return Ok(None);
+        }
+        let base = self.bits.start / 8 * 8;
+        let end = self.bits.end.min(base + self.piece_bytes as u64 * 8);
+        let mut piece = Vec::from(self.string.read(txn, bytes_of(&(base..end)))?);
+        if !self.sought {
+            piece.iter_mut().for_each(|byte| *byte = !*byte);
+        }
+        if let Some(first) = piece.first_mut() {
+            *first &= u8::MAX >> (self.bits.start - base);
+        }
+        if let Some(last) = piece.last_mut() {
+            *last &= u8::MAX << (end.next_multiple_of(8) - end);
+        }
+        self.bits.start = end;
+        self.piece_bytes = (self.piece_bytes * PIECE_GROWTH).min(MAX_PIECE_BYTES);
+        Ok(Some((base, piece)))
+    }
+}
+
+/// Eight bytes at a time, with zeros after the last.
+fn words(bytes: &[u8]) -> impl Iterator<Item = u64> {
+    let (whole, rest) = bytes.as_chunks();
+    let mut last = [0; 8];
+    last[..rest.len()].copy_from_slice(rest);
+    whole.iter().copied().chain([last]).map(u64::from_be_bytes)
+}
+
+fn bitcount(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let key = args.bytes()?;
+    let span = match args.len() {
+        0 => Span::WHOLE,
+        2 | 3 => Span { start: args.int()?, end: args.int()?, unit: Span::unit(args.optional())? },
+        _ => return Err(Error::SYNTAX),
+    };
+    let string = call.string(key)?;
+    let bits = if span.end < span.start && span.start < 0 { 0..0 } else { span.bits(&string) };
+    let mut scan = Scan { string: &string, bits, sought: true, piece_bytes: MAX_PIECE_BYTES };
+    let mut count = 0u64;
+    while let Some((_, piece)) = scan.next_piece(call.txn)? {
+        count += words(&piece).map(|word| u64::from(word.count_ones())).sum::<u64>();
+    }
+    Ok(count.into())
+}
+
+fn bitpos(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let (key, sought) = match (args.bytes()?, args.int()?) {
+        (key, bit @ (0 | 1)) => (key, bit == 1),
+        _ => return Err(Error::other("The bit argument must be 1 or 0.")),
+    };
+    let (start, end, unit) = (args.optional(), args.optional(), args.optional());
+    args.end()?;
+    let span = Span {
+        start: start.map_or(Ok(0), |start| int(start))?,
+        unit: Span::unit(unit)?,
+        end: end.map_or(Ok(-1), |end| int(end))?,
+    };
+    let string = call.string(key)?;
+    if !string.entry.exists() {
+        return Ok(Reply::Integer(if sought { -1 } else { 0 }));
+    }
+    let bits = span.bits(&string);
+    // Unless an end is given, the zeros that pad the string count too.
+    let padding = (!sought && end.is_none() && !bits.is_empty()).then_some(bits.end);
+    let mut scan = Scan { string: &string, bits, sought, piece_bytes: FIRST_PIECE_BYTES };
+    while let Some((base, piece)) = scan.next_piece(call.txn)? {
+        if let Some((index, word)) = words(&piece).enumerate().find(|(_, word)| *word != 0) {
+            return Ok((base + index as u64 * 64 + u64::from(word.leading_zeros())).into());
+        }
+    }
+    Ok(padding.map_or(Reply::Integer(-1), Reply::from))
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Operation {
+    And,
+    Or,
+    Xor,
+    Not,
+}
+
+impl Operation {
+    /// What leaves the first operand as it is, or for NOT inverts it.
+    fn start(self, len: usize) -> Vec<u8> {
+        vec![if matches!(self, Self::And | Self::Not) { u8::MAX } else { 0 }; len]
+    }
+
+    /// Both continue with zeros.
+    fn apply(self, result: &mut Vec<u8>, operand: &[u8]) {
+        if self == Self::And {
+            result.truncate(operand.len());
+        }
+        let pairs = result.iter_mut().zip(operand);
+        match self {
+            Self::And => pairs.for_each(|(result, byte)| *result &= byte),
+            Self::Or => pairs.for_each(|(result, byte)| *result |= byte),
+            Self::Xor | Self::Not => pairs.for_each(|(result, byte)| *result ^= byte),
+        }
+    }
+}
+
+fn bitop(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let operation = match args.word().as_deref() {
+        Some(b"and") => Operation::And,
+        Some(b"or") => Operation::Or,
+        Some(b"xor") => Operation::Xor,
+        Some(b"not") => Operation::Not,
+        _ => return Err(Error::SYNTAX),
+    };
+    let (destination, keys) = (args.bytes()?, args.rest());
+    if operation == Operation::Not && keys.len() > 1 {
+        return Err(Error::other("BITOP NOT must be called with a single source key."));
+    }
+    let sources = keys.iter().map(|key| call.string(key)).collect::<Result<Vec<_>>>()?;
+    let len = sources.iter().map(Str::len).max().unwrap_or(0);
+    let mut target = call.entry(destination)?;
+    if len == 0 {
+        if target.delete(call.txn)? {
+            call.notify(Class::GENERIC, "del", destination);
+        }
+        return Ok(len.into());
+    }
+    Str::replace_in_pieces(call.txn, &mut target, len, |txn, range| {
+        let mut result = operation.start(range.len());
+        for batch in sources.chunks(SOURCES_PER_FETCH) {
+            Str::prefetch(txn, batch.iter().map(|source| (source, range.clone())))?;
+            for source in batch {
+                let operand = source.read(txn, range.clone())?;
+                txn.charge(1 + (operand.len() / COMBINED_BYTES_PER_WORK) as u64)?;
+                operation.apply(&mut result, &operand);
+            }
+        }
+        Ok(result)
+    })?;
+    call.notify(Class::STRING, "set", destination);
+    Ok(len.into())
+}
