@@ -124,7 +124,7 @@ fn parts_are_cheap(cluster: &Cluster, client: &mut Client) -> Result<()> {
         ("GETBIT bits 4294967295".to_owned(), 3),
         ("BITFIELD bits INCRBY u8 4000000000 1".to_owned(), 5),
         ("BITPOS bits 0".to_owned(), 3),
-        (format!("BITFIELD_RO bits{}", each(30, |n| format!(" GET u8 #{n}00000"))), 3),
+        (format!("BITFIELD_RO bits{}", each(30, |n| format!(" GET u8 #{}", n * 100_000))), 3),
         (format!("PFCOUNT{}", each(30, |n| format!(" day:{n}"))), 3),
         ("GEOSEARCH places FROMLONLAT 45 21.3 BYRADIUS 100 km".to_owned(), 5),
     ] {

@@ -49,7 +49,8 @@ const COMMANDS: &[Command] = &[
     Command::write("setbit", 4, setbit)
         .keys(&[Keys::At(1, READ_UPDATE)])
         .flags(GROWS)
-        .about("key offset value", "Changes one bit, padding the string with zeros if need be."),
+        .about("key offset value", "Changes one bit, padding the string with zeros if need be.")
+        .differs("INFO has no `rdb_changes_since_last_save` that counts its changes."),
 ];
 
 pub const MAX_BITS: u64 = MAX_BULK_BYTES as u64 * 8;
