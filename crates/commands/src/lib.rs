@@ -12,7 +12,10 @@ mod describe;
 pub mod diagnostics;
 mod error;
 mod families;
+mod geohash;
 mod host;
+#[doc(hidden)]
+pub mod hyperloglog;
 mod intake;
 mod long_double;
 mod observe;

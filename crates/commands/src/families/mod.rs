@@ -1,6 +1,8 @@
 //! The commands, a family to a file. Each file's table entries stand above its handlers.
 
 mod acl;
+mod bitfield;
+mod bitmap;
 mod blocking;
 mod capped;
 mod client;
@@ -8,8 +10,11 @@ mod connection;
 mod database;
 mod database_options;
 mod expiry;
+mod geo;
+mod geo_search;
 mod hash;
 mod hash_expiry;
+mod hyperloglog;
 mod introspection;
 mod keys;
 mod lcs;
@@ -40,6 +45,8 @@ use crate::{Host, Result, Session, table};
 
 pub const FAMILIES: &[Family] = &[
     string::FAMILY,
+    bitmap::FAMILY,
+    hyperloglog::FAMILY,
     list::FAMILY,
     list_pop::FAMILY,
     blocking::LISTS,
@@ -52,6 +59,7 @@ pub const FAMILIES: &[Family] = &[
     sorted_set_range::FAMILY,
     blocking::SORTED_SETS,
     capped::FAMILY,
+    geo::FAMILY,
     keys::FAMILY,
     sort::FAMILY,
     expiry::FAMILY,
