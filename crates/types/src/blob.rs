@@ -17,7 +17,7 @@ const CHUNK_BYTES: usize = 16 << 10;
 /// Values up to this long stay in the record that owns them.
 pub const MAX_INLINE_BYTES: usize = 4 << 10;
 /// Nothing longer is ever stored, so a longer length is damage.
-const MAX_BLOB_BYTES: u64 = 512 << 20;
+const MAX_BLOB_BYTES: u64 = crate::MAX_TRANSACTION_BYTES as u64;
 /// A blob of this many chunks is deleted at once, which is cheaper than a visit by the sweeper.
 const MAX_CHUNKS_FREED_AT_ONCE: usize = 16;
 /// Chunks fetched in one round trip.

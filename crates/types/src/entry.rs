@@ -131,7 +131,7 @@ impl Entry {
             discard_object(txn, old)?;
         }
         if matches!(value.kind, Kind::List | Kind::SortedSet) && self.kind() != Some(value.kind) {
-            txn.arrivals.keys.extend(Layout::key_id_of_record(&self.record));
+            self.wake_waiters(txn);
         }
         // An early hint is left in place, so that prolonging a key writes one record, not three.
         let old_hint = self.value().and(self.meta.as_ref()).and_then(|meta| meta.hint_at);
@@ -150,6 +150,20 @@ impl Entry {
         let Some(meta) = &self.meta else { return Ok(()) };
         let value = meta.value.clone().map(|value| Value { encoding, ..value });
         self.replace(txn, Some(Meta { value, ..*meta }))
+    }
+
+    /// Stores a change that a watcher does not notice. The object and the expiry must be the same.
+    pub(crate) fn amend(&mut self, txn: &mut Txn, value: Value) -> Result<()> {
+        let Some(meta) = &self.meta else { return Ok(()) };
+        self.replace(txn, Some(Meta { value: Some(value), ..*meta }))
+    }
+
+    /// Has the clients that are blocked on this key look at it again.
+    pub(crate) fn wake_waiters(&self, txn: &mut Txn) {
+        let key = Layout::key_id_of_record(&self.record);
+        if txn.arrivals.keys.last() != key.as_ref() {
+            txn.arrivals.keys.extend(key);
+        }
     }
 
     /// Gives a missing key a stamp for at least `life_ms`, and at most twice that.
@@ -208,6 +222,14 @@ impl Entry {
         }
         let counts = |meta: &Option<Meta>| meta.as_ref().map_or_else(Counts::default, Meta::counts);
         txn.count(self.keyspace, counts(&new).plus(counts(&self.meta), -1));
+        // A stream that goes ends the wait of its groups' readers.
+        let stream = |meta: &Option<Meta>| {
+            let value = meta.as_ref()?.value.as_ref().filter(|value| value.kind == Kind::Stream)?;
+            value.object.map(|object| object.id)
+        };
+        if stream(&self.meta) != stream(&new) {
+            self.wake_waiters(txn);
+        }
         self.meta = new;
         Ok(())
     }

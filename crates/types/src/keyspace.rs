@@ -29,6 +29,7 @@ pub fn flush(txn: &mut Txn, only: Option<Db>) -> Result<()> {
         catalog.bind(db, new);
         txn.discard(&layout::metas(old))?;
         txn.discard(&layout::hints(old))?;
+        txn.arrivals.swapped = true;
     }
     Ok(())
 }

@@ -29,6 +29,7 @@ mod sample;
 mod set;
 mod shelf;
 mod sorted_set;
+pub mod stream;
 mod string;
 pub mod sweep;
 mod table;

@@ -270,7 +270,7 @@ fn total_packed_size(elements: &[Bytes]) -> u64 {
 }
 
 /// What an element takes in a listpack: a header, its bytes or its value, and the length of both.
-fn packed_size(element: &[u8]) -> u64 {
+pub(crate) fn packed_size(element: &[u8]) -> u64 {
     let len = element.len() as u64;
     let size = match (parse_int(element), len) {
         (Some(0..=127), _) => 1,

@@ -14,10 +14,11 @@ pub enum Kind {
     List = 3,
     Set = 4,
     SortedSet = 5,
+    Stream = 6,
 }
 
 impl Kind {
-    const ALL: &[Self] = &[Self::String, Self::Hash, Self::List, Self::Set, Self::SortedSet];
+    const ALL: &[Self] = &[Self::String, Self::Hash, Self::List, Self::Set, Self::SortedSet, Self::Stream];
 
     /// The name that TYPE gives.
     pub fn name(self) -> &'static str {
@@ -27,6 +28,7 @@ impl Kind {
             Self::List => "list",
             Self::Set => "set",
             Self::SortedSet => "zset",
+            Self::Stream => "stream",
         }
     }
 }
@@ -44,6 +46,7 @@ pub enum Encoding {
     Intset = 6,
     Quicklist = 7,
     Skiplist = 8,
+    Stream = 9,
 }
 
 impl Encoding {
@@ -57,6 +60,7 @@ impl Encoding {
         Self::Intset,
         Self::Quicklist,
         Self::Skiplist,
+        Self::Stream,
     ];
 
     pub fn name(self) -> &'static str {
@@ -70,6 +74,7 @@ impl Encoding {
             Self::Intset => "intset",
             Self::Quicklist => "quicklist",
             Self::Skiplist => "skiplist",
+            Self::Stream => "stream",
         }
     }
 }

@@ -21,9 +21,9 @@ struct Changes {
 /// What blocked clients may have been waiting for. A rollback takes nothing off it.
 #[derive(Default)]
 pub struct Arrivals {
-    /// Keys that have become something to pop from.
+    /// Keys that have become something to pop from, and streams that have grown, come or gone.
     pub keys: Vec<KeyId>,
-    /// Databases have been swapped.
+    /// Databases have been swapped or flushed.
     pub swapped: bool,
 }
 

@@ -1,4 +1,4 @@
-//! A counted B+tree of byte strings, which lists and sorted sets are built on.
+//! A counted B+tree of byte strings, which lists, sorted sets and streams are built on.
 //!
 //! Any tree can be read and changed by index. A *sorted* one keeps its elements in bytewise order
 //! and can be searched by content too. The root is part of its owner's meta record, the other pages
@@ -17,6 +17,7 @@
 mod balance;
 mod cell;
 mod cursor;
+mod keyed;
 mod page;
 mod path;
 mod removal;
@@ -58,6 +59,10 @@ impl Shape {
         Self { number: 0, leaf_bytes: 1024, max_children: 64, max_short_bytes: 500, head_bytes: 0 };
     /// Elements are distinct and in bytewise order, which a change by index must keep.
     pub const SORTED: Self = Self { head_bytes: 128, ..Self::SEQUENCE };
+
+    pub const fn numbered(self, number: u8) -> Self {
+        Self { number, ..self }
+    }
 }
 
 #[derive(Clone)]

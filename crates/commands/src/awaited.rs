@@ -1,0 +1,77 @@
+//! What a blocked client waits for, and whether a key has it. Looking changes nothing, so a poll
+//! needs no write.
+
+use bytes::Bytes;
+use foldhash::HashMap;
+use rutile_types::stream::{Stream, StreamId};
+use rutile_types::{Db, Entry, Kind, Result, Txn};
+
+#[derive(Debug)]
+pub enum Awaited {
+    /// A key of this type. One of another type does not end the wait.
+    Elements(Kind),
+    /// An entry after an id, which is given for each key.
+    Entries {
+        after: HashMap<Bytes, StreamId>,
+        /// Replace the command's last words when it runs again, so that `$` is resolved only once.
+        ids: Vec<Bytes>,
+    },
+    /// An entry that is new to a group, or the end of the group or its stream.
+    Deliveries { group: Bytes },
+}
+
+impl Awaited {
+    /// Makes a blocked command's words those with which it is to run again.
+    pub fn pin(&self, words: &mut Vec<Bytes>) {
+        if let Self::Entries { ids, .. } = self {
+            words.truncate(words.len().saturating_sub(ids.len()));
+            words.extend_from_slice(ids);
+        }
+    }
+
+    pub fn ends_with_its_key(&self) -> bool {
+        matches!(self, Self::Deliveries { .. })
+    }
+}
+
+/// One look at a key, which answers for all who wait for it until the key is changed.
+pub struct Sighting {
+    key: Bytes,
+    kind: Option<Kind>,
+    stream: Option<Stream>,
+    /// Whether the wait is over for the readers of each group that has been asked about.
+    groups: HashMap<Bytes, bool>,
+}
+
+impl Sighting {
+    pub fn of(txn: &mut Txn, db: Db, key: &Bytes) -> Result<Self> {
+        let entry = Entry::open(txn, db, key)?;
+        let kind = entry.kind();
+        let stream = if kind == Some(Kind::Stream) { Stream::of(entry)? } else { None };
+        Ok(Self { key: key.clone(), kind, stream, groups: HashMap::default() })
+    }
+
+    pub fn exists(&self) -> bool {
+        self.kind.is_some()
+    }
+
+    /// Whether the command that waits for `awaited` would now get a reply.
+    pub fn ends(&mut self, txn: &mut Txn, awaited: &Awaited) -> Result<bool> {
+        match (awaited, &mut self.stream) {
+            (Awaited::Elements(kind), _) => Ok(self.kind == Some(*kind)),
+            (_, None) => Ok(awaited.ends_with_its_key()),
+            (Awaited::Entries { after, .. }, Some(stream)) => {
+                Ok(after.get(&self.key).is_some_and(|after| stream.top_id() > *after))
+            }
+            (Awaited::Deliveries { group: name }, Some(stream)) => {
+                if let Some(known) = self.groups.get(name) {
+                    return Ok(*known);
+                }
+                let group = stream.group(txn, name)?;
+                let is_over = group.is_none_or(|group| stream.top_id() > group.last_delivered);
+                self.groups.insert(name.clone(), is_over);
+                Ok(is_over)
+            }
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! A tree whose root has a record of its own, so that a command that does not use the tree neither
+//! reads nor rewrites any of it. The meta record holds only its length.
+
+use rutile_store::Key;
+
+use crate::codec::Reader;
+use crate::layout::{self, Id};
+use crate::tree::{Shape, Tree};
+use crate::{Error, Result, Txn};
+
+/// A tree numbers its pages from 1.
+const HEADER_PAGE: u64 = 0;
+
+pub struct Annex {
+    shape: Shape,
+    owner: Id,
+    /// An empty tree has no record.
+    stored_len: u64,
+    tree: Option<Tree>,
+    changed: bool,
+}
+
+impl Annex {
+    pub fn new(number: u8, owner: Id, stored_len: u64) -> Self {
+        let shape = Shape::SORTED.numbered(number);
+        Self { shape, owner, stored_len, tree: None, changed: false }
+    }
+
+    pub fn len(&self) -> u64 {
+        self.tree.as_ref().map_or(self.stored_len, Tree::len)
+    }
+
+    pub fn read(&mut self, txn: &mut Txn) -> Result<&Tree> {
+        Ok(self.load(txn)?)
+    }
+
+    pub fn edit(&mut self, txn: &mut Txn) -> Result<&mut Tree> {
+        self.changed = true;
+        self.load(txn)
+    }
+
+    pub fn is_changed(&self) -> bool {
+        self.changed
+    }
+
+    pub fn save(&self, txn: &mut Txn) -> Result<()> {
+        let Some(tree) = self.tree.as_ref().filter(|_| self.changed) else { return Ok(()) };
+        let mut header = Vec::new();
+        tree.encode(&mut header);
+        match tree.len() {
+            0 => txn.records.delete(self.key(), header.len()),
+            _ => txn.records.put(self.key(), header),
+        }
+    }
+
+    fn load(&mut self, txn: &mut Txn) -> Result<&mut Tree> {
+        let tree = match self.tree.take() {
+            Some(tree) => tree,
+            None if self.stored_len == 0 => Tree::new(self.shape, Some(self.owner)),
+            None => {
+                let header = txn.records.get(&self.key())?;
+                let header = header.ok_or(Error::Corrupt("the root of a tree is missing"))?;
+                Tree::decode(self.shape, Some(self.owner), &header, &mut Reader(&header))?
+            }
+        };
+        Ok(self.tree.insert(tree))
+    }
+
+    fn key(&self) -> Key {
+        layout::page(self.owner, self.shape.number, HEADER_PAGE)
+    }
+}
