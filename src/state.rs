@@ -12,6 +12,7 @@ use rutile_resp::Reply;
 use rutile_store::embedded::Embedded;
 use rutile_store::{Clock, Store};
 use rutile_types::roster::Roster;
+use rutile_types::stream::NodeLimits;
 use tokio::sync::{Notify, watch};
 
 use crate::backend::Backend;
@@ -122,6 +123,10 @@ impl Host for State {
 
     fn rolls_back(&self) -> bool {
         self.config.read().transaction_rollback
+    }
+
+    fn stream_nodes(&self) -> NodeLimits {
+        self.config.read().stream_nodes
     }
 
     fn is_full(&self) -> bool {

@@ -11,6 +11,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use rutile_store::embedded::{self, Fsync};
 use rutile_store::tikv;
+use rutile_types::stream::NodeLimits;
 use tracing::level_filters::LevelFilter;
 
 use self::options::{OPTIONS, Setting, TIKV_TLS_OPTIONS};
@@ -28,6 +29,7 @@ pub struct Config {
     pub(crate) transaction_rollback: bool,
     pub(crate) max_clients: u64,
     pub(crate) query_buffer_limit: u64,
+    pub(crate) stream_nodes: NodeLimits,
     pub(crate) pd: Vec<String>,
     pub(crate) namespace: String,
     /// The authority's certificate, our own, and its key.
@@ -65,6 +67,7 @@ impl Default for Config {
             transaction_rollback: false,
             max_clients: 10_000,
             query_buffer_limit: 1 << 30,
+            stream_nodes: NodeLimits::default(),
             pd: Vec::new(),
             namespace: DEFAULT_NAMESPACE.into(),
             tikv_tls: Default::default(),

@@ -119,6 +119,20 @@ pub const OPTIONS: &[Setting] = &[
     )
     .live(),
     Setting::new(
+        "stream-node-max-entries",
+        "The most entries in a stream's node, or 0 for no limit. Trimming with `~` removes whole nodes; they do not affect how entries are stored.",
+        |config| config.stream_nodes.entries.to_string(),
+        |config, text| integer(text, 0..=MAX_SIZE).map(|n| config.stream_nodes.entries = n),
+    )
+    .live(),
+    Setting::new(
+        "stream-node-max-bytes",
+        "The size at which a stream's node is full, measured as Redis would store it, or 0 for no limit.",
+        |config| config.stream_nodes.bytes.to_string(),
+        |config, text| size(text, 0..=MAX_SIZE).map(|n| config.stream_nodes.bytes = n),
+    )
+    .live(),
+    Setting::new(
         "cache-size",
         "The memory in which the embedded store caches records and disk blocks.",
         |config| config.cache_bytes.to_string(),

@@ -16,6 +16,7 @@ const TESTS: &[(&str, Test)] = &[
     ("a_queue_delivers_each_element_once", a_queue_delivers_each_element_once),
     ("timeouts_that_race_pushes_lose_nothing", timeouts_lose_nothing),
     ("departures_that_race_pushes_lose_nothing", departures_lose_nothing),
+    ("a_group_shares_a_stream_that_each_reader_sees_whole", a_stream_reaches_its_readers),
 ];
 
 pub fn trials() -> Vec<Trial> {
@@ -101,4 +102,42 @@ fn departures_lose_nothing(database: &dyn Deployment) -> Result<()> {
         client.finish_sending()?;
         client.read_or_close()?.map_or(Ok(None), |reply| element(&reply))
     })
+}
+
+/// The numbers in the entries of a reply to XREAD, which are also their ids' milliseconds.
+fn entry_numbers(reply: &Reply) -> Result<Vec<i64>> {
+    let entries = reply.items()?[0].items()?[1].items()?;
+    entries.iter().map(|entry| entry.items()?[1].items()?[1].integer()).collect()
+}
+
+fn a_stream_reaches_its_readers(database: &dyn Deployment) -> Result<()> {
+    const WORKERS: usize = 4;
+    const READERS: usize = 3;
+    let each = scaled(200, 20_000) / WORKERS;
+    let all: Vec<i64> = (1..=(each * WORKERS) as i64).collect();
+    database.connect(0)?.run("XGROUP CREATE log workers 0 MKSTREAM")?;
+    let seen = in_parallel(WORKERS + READERS + 1, |n| {
+        let (mut client, mut seen) = (database.connect(n)?, Vec::new());
+        if n < WORKERS {
+            let take = format!("XREADGROUP GROUP workers w{n} COUNT 1 BLOCK 0 STREAMS log >");
+            for _ in 0..each {
+                seen.extend(entry_numbers(&client.run(&take)?)?);
+            }
+        } else if n < WORKERS + READERS {
+            while seen.len() < all.len() {
+                let read = format!("XREAD BLOCK 0 STREAMS log {}", seen.last().unwrap_or(&0));
+                seen.extend(entry_numbers(&client.run(&read)?)?);
+            }
+        } else {
+            all.iter().try_for_each(|n| client.run(&format!("XADD log {n} n {n}")).map(drop))?;
+        }
+        Ok(seen)
+    })?;
+    let mut shared = seen[..WORKERS].concat();
+    shared.sort_unstable();
+    ensure!(shared == all, "the group got {shared:?}");
+    ensure!(seen[WORKERS..][..READERS].iter().all(|seen| *seen == all), "a reader missed entries");
+    let pending = database.connect(0)?.run("XPENDING log workers")?.items()?[0].integer()?;
+    ensure!(pending == all.len() as i64, "{pending} entries are pending");
+    Ok(())
 }

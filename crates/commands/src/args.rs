@@ -39,12 +39,18 @@ impl Deref for Word {
 pub struct Args<'a> {
     /// The command's name, for errors.
     pub command: &'static str,
+    /// The name as the client spelled it, which a few errors repeat.
+    pub spelling: &'a [u8],
     rest: &'a [Bytes],
 }
 
 impl<'a> Args<'a> {
     pub fn new(command: &'static str, rest: &'a [Bytes]) -> Self {
-        Self { command, rest }
+        Self { command, spelling: command.as_bytes(), rest }
+    }
+
+    pub fn spelled(self, spelling: &'a [u8]) -> Self {
+        Self { spelling, ..self }
     }
 
     pub fn len(&self) -> usize {

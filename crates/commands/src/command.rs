@@ -66,6 +66,7 @@ bitflags::bitflags! {
         const LIST = 1 << 5;
         const HASH = 1 << 6;
         const STRING = 1 << 7;
+        const STREAM = 1 << 27;
         const ADMIN = 1 << 8;
         const FAST = 1 << 9;
         const SLOW = 1 << 10;
@@ -143,6 +144,11 @@ pub enum Keys {
     Counted(usize, KeyUse),
     /// One key with at most this use. The function tells its use in a given request.
     Varying(usize, KeyUse, fn(&[Bytes]) -> KeyUse),
+    /// The first half of what follows STREAMS, which clients look for from this index on.
+    Streams {
+        from: usize,
+        usage: KeyUse,
+    },
     /// Every argument but the last.
     AllButLast(KeyUse),
     /// After the last STORE among SORT's options.
@@ -163,6 +169,10 @@ impl Keys {
             Self::Pair(index, _) => (index, 1, 2),
             Self::Every { first, step, .. } => (first, step, usize::MAX),
             Self::Counted(index, _) => (index + 1, 1, count_at(index, words)),
+            Self::Streams { .. } => {
+                let first = first_stream_index(words);
+                (first, 1, (words.len() - first) / 2)
+            }
             Self::AllButLast(_) => (1, 1, words.len().saturating_sub(2)),
             Self::SortStore(_) => (sort_store_index(words).unwrap_or(words.len()), 1, 1),
             Self::Unknown(_) => (0, 1, 0),
@@ -172,6 +182,9 @@ impl Keys {
 
     /// Whether `words` hold as many keys as they announce, and announce at least one.
     pub fn are_complete(self, words: &[Bytes]) -> bool {
+        if let Self::Streams { .. } = self {
+            return self.find(words).next().is_some();
+        }
         let Self::Counted(index, _) = self else { return true };
         (1..words.len().saturating_sub(index)).contains(&count_at(index, words))
     }
@@ -182,6 +195,7 @@ impl Keys {
             Self::At(_, usage)
             | Self::Pair(_, usage)
             | Self::Every { usage, .. }
+            | Self::Streams { usage, .. }
             | Self::Counted(_, usage)
             | Self::AllButLast(usage)
             | Self::SortStore(usage)
@@ -196,6 +210,20 @@ impl Keys {
             _ => self.usage(),
         }
     }
+}
+
+/// Steps over the options' arguments, since a group or a consumer may be called STREAMS.
+fn first_stream_index(words: &[Bytes]) -> usize {
+    let mut index = 1;
+    while let Some(word) = words.get(index) {
+        index += match &*Word::new(word) {
+            b"streams" => return index + 1,
+            b"group" => 3,
+            b"block" | b"count" => 2,
+            _ => 1,
+        };
+    }
+    words.len()
 }
 
 fn count_at(index: usize, words: &[Bytes]) -> usize {

@@ -62,6 +62,7 @@ impl Range {
             Keys::At(index, _) | Keys::Varying(index, ..) => (index, index as i64, 1),
             Keys::Pair(index, _) => (index, index as i64 + 1, 1),
             Keys::Every { first, step, .. } => (first, -1, step),
+            Keys::Streams { .. } => return None,
             Keys::AllButLast(_) => (1, -2, 1),
             Keys::Counted(..) | Keys::SortStore(_) | Keys::Unknown(_) => return None,
         };
@@ -88,6 +89,12 @@ fn key_specification(keys: Keys) -> Reply {
         (_, Some(Range { first, last, step })) => {
             let last = if last < 0 { last } else { last - first };
             (from(first), method("range", &[("lastkey", last), ("keystep", step), ("limit", 0)]))
+        }
+        (Keys::Streams { from, .. }, None) => {
+            let place =
+                Reply::map([("keyword", Reply::from("STREAMS")), ("startfrom", from.into())]);
+            let begin = Reply::map([("type", "keyword".into()), ("spec", place)]);
+            (begin, method("range", &[("lastkey", -1), ("keystep", 1), ("limit", 2)]))
         }
         (Keys::Counted(index, _), None) => {
             let fields = [("keynumidx", 0), ("firstkey", 1), ("keystep", 1)];

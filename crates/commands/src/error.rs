@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use rutile_resp::Reply;
-use rutile_types::Kind;
+
+use crate::Awaited;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -24,8 +25,7 @@ pub enum Error {
 #[derive(Debug)]
 pub struct Wait {
     pub keys: Vec<Bytes>,
-    /// A key of another type does not end the wait.
-    pub kind: Kind,
+    pub awaited: Awaited,
     pub timeout: Option<Duration>,
     /// The reply where waiting is not allowed.
     pub instead: Reply,

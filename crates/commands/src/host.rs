@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use rutile_resp::Reply;
+use rutile_types::stream::NodeLimits;
 
 use crate::Result;
 
@@ -23,6 +24,9 @@ pub trait Host: Send + Sync {
 
     /// Whether an EXEC in which a command fails is undone.
     fn rolls_back(&self) -> bool;
+
+    /// The size of the nodes in which approximate trimming removes a stream's entries.
+    fn stream_nodes(&self) -> NodeLimits;
 
     /// Whether commands that add data are to be refused.
     fn is_full(&self) -> bool;

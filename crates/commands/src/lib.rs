@@ -5,6 +5,7 @@
 //! it changes anything, since an error reply undoes nothing.
 
 mod args;
+mod awaited;
 mod call;
 mod command;
 mod describe;
@@ -20,6 +21,7 @@ mod session;
 mod syntax;
 mod table;
 
+pub use awaited::{Awaited, Sighting};
 pub use call::Call;
 pub use command::{Command, Handler};
 pub use error::{Error, Result, Wait};

@@ -120,6 +120,7 @@ impl Invocation {
     fn args(&self) -> Args<'_> {
         let name_words = 1 + usize::from(self.command.name.as_bytes().contains(&b'|'));
         Args::new(self.command.name, self.words.get(name_words..).unwrap_or_default())
+            .spelled(self.words.get(name_words - 1).map_or(&[][..], |name| &name[..]))
     }
 }
 

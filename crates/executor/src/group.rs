@@ -5,7 +5,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use rutile_commands::{Host, Unit};
+use rutile_commands::{Handler, Host, Unit};
 use rutile_store::Error::{NotCached, Unavailable};
 use rutile_types::{Error, KeyId, Txn};
 
@@ -89,11 +89,17 @@ impl Attempt<'_> {
         // A client that may block goes behind those that are waiting for the same keys.
         if let (Some(server), Unit::Call(call)) = (&self.server, &slice.units[slice.progress.units])
             && call.may_block()
+            && matches!(call.command.handler, Handler::Write(_))
         {
             self.serve(txn, call.keys().map(|key| server.layout.key_id(key)).collect())?;
         }
         txn.set_budget(self.budget.unit);
         match run_unit(txn, slice, self.host) {
+            // Only a write lane can put a client in line, although it need write nothing.
+            Ok(()) if self.server.is_none() && slice.progress.blocks.take().is_some() => {
+                slice.progress.escalation.write = true;
+                return Ok(false);
+            }
             Ok(()) => {}
             Err(Error::Store(NotCached)) if txn.is_deferring() => {}
             Err(error @ Error::Store(Unavailable(_))) => return Err(error),

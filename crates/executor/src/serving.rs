@@ -5,9 +5,9 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use rutile_commands::{Call, Error, Host, Invocation, Wait};
+use rutile_commands::{Awaited, Call, Error, Host, Invocation, Sighting, Wait};
 use rutile_resp::Reply;
-use rutile_types::{Entry, KeyId, Layout, Txn};
+use rutile_types::{KeyId, Layout, Txn};
 
 use crate::slice::Slice;
 use crate::waiters::{Ending, LineName, Status, Waiter, Waiters};
@@ -21,6 +21,8 @@ pub struct Dealings {
     served: Vec<(Arc<Waiter>, Ending)>,
     /// Keys that were given data, and may have some left.
     arrivals: Vec<KeyId>,
+    /// Those who wait for these keys, up to this order, have been offered all that arrived.
+    seen: u64,
 }
 
 impl Dealings {
@@ -34,6 +36,7 @@ impl Dealings {
         }
         self.enlisted.clear();
         self.arrivals.clear();
+        self.seen = waiters.last_order();
     }
 
     /// The attempt has been committed, so later groups must find the lines as it left them.
@@ -44,7 +47,9 @@ impl Dealings {
             waiters.catch_up(&waiter, self.epoch);
         }
         if !self.arrivals.is_empty() {
-            waiters.announce(&self.arrivals);
+            self.arrivals.sort_unstable();
+            self.arrivals.dedup();
+            waiters.announce(&self.arrivals, self.seen);
         }
     }
 
@@ -117,22 +122,28 @@ impl Server<'_> {
         line: &LineName,
     ) -> rutile_types::Result<bool> {
         txn.set_budget(None);
-        let (mut last, served_before) = (0, self.dealings.served.len());
-        loop {
-            txn.mark();
-            let Some(kind) = Entry::open(txn, line.0, &line.1)?.kind() else {
-                return Ok(self.dealings.served.len() > served_before);
-            };
-            let Some(waiter) = self.waiters.next_in_line(key, line, last) else { return Ok(false) };
+        txn.mark();
+        let (mut sighting, mut last, mut has_popped) =
+            (Sighting::of(txn, line.0, &line.1)?, 0, false);
+        while let Some(waiter) = self.waiters.next_in_line(key, line, last, sighting.exists()) {
             last = waiter.order();
-            if waiter.wait.kind == kind {
-                self.serve_waiter(txn, waiter)?;
+            if sighting.ends(txn, &waiter.wait.awaited)? {
+                let pops = matches!(waiter.wait.awaited, Awaited::Elements(_));
+                has_popped |= self.serve_waiter(txn, waiter)? && pops;
+                txn.mark();
+                sighting = Sighting::of(txn, line.0, &line.1)?;
             }
         }
+        Ok(has_popped && !sighting.exists())
     }
 
-    fn serve_waiter(&mut self, txn: &mut Txn, waiter: Arc<Waiter>) -> rutile_types::Result<()> {
-        let Some(unclaimed) = waiter.claim(self.lane) else { return Ok(()) };
+    /// Returns whether the waiter has got its reply.
+    fn serve_waiter(&mut self, txn: &mut Txn, waiter: Arc<Waiter>) -> rutile_types::Result<bool> {
+        let Some(unclaimed) = waiter.claim(self.lane) else {
+            // Another lane may have it, and let it go again.
+            self.dealings.seen = 0;
+            return Ok(false);
+        };
         // Listed before the command runs, so that the claim is let go even after a panic.
         self.dealings.served.push((Arc::clone(&waiter), None));
         let session = &mut waiter.session.clone();
@@ -149,6 +160,6 @@ impl Server<'_> {
             }
             _ => self.waiters.release(&waiter, Status::Claimed, unclaimed),
         }
-        reply.map(drop)
+        reply.map(|reply| reply.is_some())
     }
 }

@@ -88,7 +88,30 @@ impl Waiter {
 
 /// A database and a key's name.
 pub(crate) type LineName = (Db, Bytes);
-type Line = BTreeMap<u64, Arc<Waiter>>;
+
+#[derive(Default)]
+struct Line {
+    /// By order of arrival.
+    waiters: BTreeMap<u64, Arc<Waiter>>,
+    /// How many of them are answered if the key is missing.
+    dependents: usize,
+}
+
+impl Line {
+    fn insert(&mut self, waiter: &Arc<Waiter>) {
+        if self.waiters.insert(waiter.order, Arc::clone(waiter)).is_none() {
+            self.dependents += usize::from(waiter.wait.awaited.ends_with_its_key());
+        }
+    }
+
+    /// Returns whether that leaves the line empty.
+    fn remove(&mut self, waiter: &Waiter) -> bool {
+        if self.waiters.remove(&waiter.order).is_some() {
+            self.dependents -= usize::from(waiter.wait.awaited.ends_with_its_key());
+        }
+        self.waiters.is_empty()
+    }
+}
 
 #[derive(Default)]
 struct Registry {
@@ -138,11 +161,16 @@ impl Waiters {
 
     /// Says that someone else's commit may have given these keys data.
     pub fn wake(&self, keys: &[KeyId]) {
+        self.wake_after(keys, 0);
+    }
+
+    /// The same, where those up to the order `seen` are known to have nothing to gain.
+    fn wake_after(&self, keys: &[KeyId], seen: u64) {
         let epoch = self.epoch.fetch_add(1, SeqCst) + 1;
         for key in keys {
             self.woken_at[*key as usize / 2 % WAKE_BUCKETS].fetch_max(epoch, SeqCst);
         }
-        self.stir(keys.iter().copied());
+        self.stir(keys.iter().copied(), seen);
     }
 
     /// The keys that this front end's commits give data, for other front ends' waiters.
@@ -150,8 +178,8 @@ impl Waiters {
         self.announcements.subscribe()
     }
 
-    pub(crate) fn announce(&self, keys: &[KeyId]) {
-        self.wake(keys);
+    pub(crate) fn announce(&self, keys: &[KeyId], seen: u64) {
+        self.wake_after(keys, seen);
         // This fails only when there is no other front end.
         let _ = self.announcements.send(keys.into());
     }
@@ -164,15 +192,18 @@ impl Waiters {
     pub(crate) fn catch_up(&self, waiter: &Waiter, epoch: u64) {
         let is_woken =
             |key: &KeyId| self.woken_at[*key as usize / 2 % WAKE_BUCKETS].load(SeqCst) > epoch;
-        self.stir(waiter.key_ids.iter().copied().filter(is_woken));
+        self.stir(waiter.key_ids.iter().copied().filter(is_woken), 0);
     }
 
-    fn stir(&self, keys: impl Iterator<Item = KeyId>) {
+    fn stir(&self, keys: impl Iterator<Item = KeyId>, seen: u64) {
         if !self.is_occupied() {
             return;
         }
         let Registry { lines, stirred, .. } = &mut *self.registry.lock();
-        stirred.extend(keys.filter(|key| lines.contains_key(key)));
+        let has_unseen = |line: &Line| line.waiters.keys().next_back() > Some(&seen);
+        stirred.extend(
+            keys.filter(|key| lines.get(key).is_some_and(|all| all.values().any(has_unseen))),
+        );
         if !stirred.is_empty() {
             self.stirring.notify_one();
         }
@@ -194,16 +225,24 @@ impl Waiters {
         self.registry.lock().lines.get(&key).into_iter().flat_map(HashMap::keys).cloned().collect()
     }
 
-    /// The first in a line who arrived after the one with the order `after`.
+    /// No client that is waiting has a higher order, and all that come later do. Zero if there is none.
+    pub(crate) fn last_order(&self) -> u64 {
+        if self.is_occupied() { self.registry.lock().last_order } else { 0 }
+    }
+
+    /// The first in a line who arrived after the one with the order `after`. For a missing key there
+    /// is none unless that can end somebody's wait.
     pub(crate) fn next_in_line(
         &self,
         key: KeyId,
         name: &LineName,
         after: u64,
+        key_exists: bool,
     ) -> Option<Arc<Waiter>> {
         let registry = self.registry.lock();
-        let mut later =
-            registry.lines.get(&key)?.get(name)?.range((Bound::Excluded(after), Bound::Unbounded));
+        let line =
+            registry.lines.get(&key)?.get(name).filter(|line| key_exists || line.dependents > 0)?;
+        let mut later = line.waiters.range((Bound::Excluded(after), Bound::Unbounded));
         later.next().map(|(_, waiter)| Arc::clone(waiter))
     }
 
@@ -211,11 +250,12 @@ impl Waiters {
     pub(crate) fn enlist(
         &self,
         lane: usize,
-        (invocation, wait): (Invocation, Wait),
+        (mut invocation, wait): (Invocation, Wait),
         key_ids: Vec<KeyId>,
         session: Session,
         is_gone: Option<Probe>,
     ) -> Arc<Waiter> {
+        wait.awaited.pin(&mut invocation.words);
         let mut registry = self.registry.lock();
         registry.last_order += 1;
         let waiter = Arc::new(Waiter {
@@ -232,7 +272,7 @@ impl Waiters {
         for (key, name) in waiter.key_ids.iter().zip(&waiter.wait.keys) {
             let line =
                 registry.lines.entry(*key).or_default().entry((waiter.session.db, name.clone()));
-            line.or_default().insert(waiter.order, Arc::clone(&waiter));
+            line.or_default().insert(&waiter);
         }
         registry.by_client.insert(waiter.session.id, Arc::clone(&waiter));
         self.is_occupied.store(true, SeqCst);
@@ -245,10 +285,7 @@ impl Waiters {
         for (key, name) in waiter.key_ids.iter().zip(&waiter.wait.keys) {
             let Some(lines) = registry.lines.get_mut(key) else { continue };
             let name = (waiter.session.db, name.clone());
-            if lines
-                .get_mut(&name)
-                .is_some_and(|line| line.remove(&waiter.order).is_some() && line.is_empty())
-            {
+            if lines.get_mut(&name).is_some_and(|line| line.remove(waiter)) {
                 lines.remove(&name);
             }
             if lines.is_empty() {

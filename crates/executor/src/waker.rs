@@ -1,14 +1,20 @@
 //! Serves blocked clients whose keys were given data by a commit that did not see them waiting:
 //! another front end's, or a parallel lane's.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use rutile_types::{Entry, Error, KeyId};
+use rutile_commands::Sighting;
+use rutile_store::Error::NotCached;
+use rutile_types::{Error, KeyId, Txn};
 
 use crate::Executor;
+use crate::waiters::{LineName, Waiters};
 
 /// All waited-for keys are looked at this often, so a lost wake-up costs time, never an element.
 const POLL_INTERVAL: Duration = Duration::from_millis(400);
+/// On a remote store, all lines share this many round trips: enough to reach a stream's groups.
+const MAX_FETCH_ROUNDS: usize = 8;
 
 impl Executor {
     /// Runs until it is dropped.
@@ -43,25 +49,41 @@ impl Executor {
 
     /// A read first, so that polling holds up no writer.
     async fn keys_with_data(&self) -> Result<Vec<KeyId>, String> {
-        let waiters = &self.engine.waiters;
-        let named = |key| waiters.lines(key).into_iter().map(move |(db, name)| (db, name, key));
-        let mut lines: Vec<_> = waiters.keys().into_iter().flat_map(named).collect();
-        lines.sort_unstable();
+        let waiters = Arc::clone(&self.engine.waiters);
+        let named = |key| waiters.lines(key).into_iter().map(move |name| (key, name));
+        let lines: Vec<_> = waiters.keys().into_iter().flat_map(named).collect();
         self.read(move |txn| {
-            for same_db in lines.chunk_by(|one, other| one.0 == other.0) {
-                txn.prefetch(same_db[0].0, same_db.iter().map(|(_, name, _)| &name[..]))?;
-            }
-            let mut keys = Vec::new();
-            for (db, name, key) in &lines {
-                match Entry::open(txn, *db, name) {
-                    Ok(entry) => keys.extend(entry.exists().then_some(*key)),
-                    // It has expired.
-                    Err(Error::NeedsWrite) => {}
-                    Err(error) => return Err(error),
+            let (mut keys, mut unknown) = (Vec::new(), Vec::from_iter(&lines));
+            for round in 1.. {
+                txn.defer_reads(round < MAX_FETCH_ROUNDS);
+                for line @ (key, name) in std::mem::take(&mut unknown) {
+                    match is_due(txn, &waiters, *key, name) {
+                        Ok(is_due) => keys.extend(is_due.then_some(*key)),
+                        // It has expired, which ends some waits.
+                        Err(Error::NeedsWrite) => keys.push(*key),
+                        Err(Error::Store(NotCached)) if txn.is_deferring() => unknown.push(line),
+                        Err(error) => return Err(error),
+                    }
+                }
+                txn.fetch_and_restart()?;
+                if unknown.is_empty() {
+                    break;
                 }
             }
             Ok(keys)
         })
         .await
     }
+}
+
+/// Whether anybody in a line would get a reply.
+fn is_due(txn: &mut Txn, waiters: &Waiters, key: KeyId, name: &LineName) -> Result<bool, Error> {
+    let (mut sighting, mut last) = (Sighting::of(txn, name.0, &name.1)?, 0);
+    while let Some(waiter) = waiters.next_in_line(key, name, last, sighting.exists()) {
+        if sighting.ends(txn, &waiter.wait.awaited)? {
+            return Ok(true);
+        }
+        last = waiter.order();
+    }
+    Ok(false)
 }

@@ -160,12 +160,6 @@ impl Entry {
         self.replace(txn, Some(Meta { value, ..*meta }))
     }
 
-    /// Stores a change that a watcher does not notice. The object and the expiry must be the same.
-    pub(crate) fn amend(&mut self, txn: &mut Txn, value: Value) -> Result<()> {
-        let Some(meta) = &self.meta else { return Ok(()) };
-        self.replace(txn, Some(Meta { value: Some(value), ..*meta }))
-    }
-
     /// Has the clients that are blocked on this key look at it again.
     pub(crate) fn wake_waiters(&self, txn: &mut Txn) {
         let key = Layout::key_id_of_record(&self.record);

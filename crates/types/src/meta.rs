@@ -18,7 +18,8 @@ pub enum Kind {
 }
 
 impl Kind {
-    const ALL: &[Self] = &[Self::String, Self::Hash, Self::List, Self::Set, Self::SortedSet, Self::Stream];
+    const ALL: &[Self] =
+        &[Self::String, Self::Hash, Self::List, Self::Set, Self::SortedSet, Self::Stream];
 
     /// The name that TYPE gives.
     pub fn name(self) -> &'static str {

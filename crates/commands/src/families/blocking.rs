@@ -11,8 +11,8 @@ use rutile_types::{Direction, Kind};
 use super::list_pop::{self, MultiPop, SOURCE_AND_DESTINATION};
 use super::prelude::*;
 use super::sorted_set_pop::{Pop, Popped};
-use crate::Wait;
 use crate::long_double::LongDouble;
+use crate::{Awaited, Wait};
 
 pub const LISTS: Family =
     Family { group: "list", categories: Categories::LIST, commands: LIST_COMMANDS };
@@ -105,7 +105,7 @@ fn or_wait(
     reply.ok_or_else(|| {
         Error::Block(Box::new(Wait {
             keys: keys.to_vec(),
-            kind,
+            awaited: Awaited::Elements(kind),
             timeout,
             instead: Reply::NullArray,
         }))
@@ -133,8 +133,12 @@ fn list_move(
     seconds: &[u8],
 ) -> Result<Reply> {
     let timeout = timeout(call, seconds)?;
-    let wait =
-        || Wait { keys: vec![source.0.clone()], kind: Kind::List, timeout, instead: Reply::Null };
+    let wait = || Wait {
+        keys: vec![source.0.clone()],
+        awaited: Awaited::Elements(Kind::List),
+        timeout,
+        instead: Reply::Null,
+    };
     let moved = list_pop::move_element(call, source, destination)?;
     moved.map(Reply::from).ok_or_else(|| Error::Block(Box::new(wait())))
 }

@@ -20,6 +20,7 @@ mod sorted_set;
 mod sorted_set_algebra;
 mod sorted_set_pop;
 mod sorted_set_range;
+mod stream;
 mod string;
 mod timing;
 mod transaction;
@@ -43,6 +44,12 @@ pub const FAMILIES: &[Family] = &[
     sorted_set_pop::FAMILY,
     sorted_set_range::FAMILY,
     blocking::SORTED_SETS,
+    stream::entries::FAMILY,
+    stream::read::FAMILY,
+    stream::group::FAMILY,
+    stream::pending::FAMILY,
+    stream::claim::FAMILY,
+    stream::info::FAMILY,
     keys::FAMILY,
     sort::FAMILY,
     expiry::FAMILY,

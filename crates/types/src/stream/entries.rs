@@ -43,7 +43,9 @@ pub enum Threshold {
 pub enum Trim {
     Exact,
     /// Only whole nodes go, with no more entries than this in all.
-    Approximate { limit: u64 },
+    Approximate {
+        limit: u64,
+    },
 }
 
 impl Stream {
@@ -59,7 +61,7 @@ impl Stream {
         if id <= self.counters.last_id {
             return Ok(false);
         }
-        let (pairs, mut names, mut element) = (fields.as_chunks().0, Vec::new(), Vec::new());
+        let (pairs, mut names, mut element) = (fields.as_chunks::<2>().0, Vec::new(), Vec::new());
         pairs.iter().for_each(|[name, _]| names.sized(name));
         id.encode(&mut element);
         element.sized(&names);

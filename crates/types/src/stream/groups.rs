@@ -206,7 +206,12 @@ impl Stream {
         self.put_consumer(txn, group, &consumer).map(|()| (consumer, true))
     }
 
-    pub fn put_consumer(&mut self, txn: &mut Txn, group: &Group, consumer: &Consumer) -> Result<()> {
+    pub fn put_consumer(
+        &mut self,
+        txn: &mut Txn,
+        group: &Group,
+        consumer: &Consumer,
+    ) -> Result<()> {
         let mut value = Key::new();
         value.number(consumer.id.0);
         value.number(consumer.seen_at);

@@ -190,7 +190,7 @@ impl Stream {
         };
         match self.entries_changed {
             true => self.entry.put(txn, value),
-            false => self.entry.amend(txn, value),
+            false => self.entry.amend(txn, |_| value),
         }
     }
 }
@@ -212,7 +212,7 @@ fn span_of_ids(
 
 fn between(txn: &mut Txn, tree: &Tree, first: &[u8], last: &[u8]) -> Result<Range<u64>> {
     let end = layout::end_of(last);
-    tree.prefetch_probes(txn, &[first, &end])?;
+    tree.prefetch_probes(txn, &[first, &end[..]])?;
     let (start, end) = (tree.rank(txn, first)?.0, tree.rank(txn, &end)?.0);
     Ok(start..end.max(start))
 }

@@ -51,7 +51,8 @@ pub struct Node {
 
 impl Node {
     fn starting_with(id: StreamId, fields: &[Bytes], names: u32) -> Self {
-        let bytes = packed_number(fields.len() as u64 / 2) + packed_names(fields) + packed_number(0);
+        let bytes =
+            packed_number(fields.len() as u64 / 2) + packed_names(fields) + packed_number(0);
         Self { first: id, last: id, live: 0, deleted: 0, bytes, names }
     }
 

@@ -75,7 +75,10 @@ impl Stream {
         }
         self.prefetch_pending(txn, group, found.iter().map(|(id, _)| *id))?;
         let missing = || Error::Corrupt("a consumer's pending entry is missing from its group");
-        found.iter().map(|(id, _)| self.find_pending(txn, group, *id)?.ok_or_else(missing)).collect()
+        found
+            .iter()
+            .map(|(id, _)| self.find_pending(txn, group, *id)?.ok_or_else(missing))
+            .collect()
     }
 
     pub fn find_pending(

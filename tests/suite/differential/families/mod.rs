@@ -10,6 +10,7 @@ mod lists;
 mod sets;
 mod sorted_sets;
 mod sorting;
+mod streams;
 mod strings;
 
 use anyhow::Result;
@@ -24,6 +25,7 @@ pub const FAMILIES: &[Family] = &[
     lists::FAMILY,
     sets::FAMILY,
     sorted_sets::FAMILY,
+    streams::FAMILY,
     sorting::FAMILY,
     keys::FAMILY,
     databases::FAMILY,

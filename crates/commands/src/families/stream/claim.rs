@@ -100,7 +100,9 @@ fn xclaim(call: &mut Call, args: &mut Args) -> Result<Reply> {
             (b"justid", _) => only_ids = true,
             (b"idle", false) => time = now.saturating_sub(number(args, "IDLE option")?),
             (b"time", false) => time = number(args, "TIME option")?,
-            (b"retrycount", false) => deliveries = number(args, "RETRYCOUNT option")?.try_into().ok(),
+            (b"retrycount", false) => {
+                deliveries = number(args, "RETRYCOUNT option")?.try_into().ok()
+            }
             (b"lastid", false) => last_id = id::exact(args.bytes()?)?,
             _ => return Err(error_of("ERR ", &[b"Unrecognized XCLAIM option '", option, b"'"])),
         }

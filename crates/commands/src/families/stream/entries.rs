@@ -49,7 +49,9 @@ impl TrimOptions {
             _ if args.is_empty() => return Ok(false),
             b"maxlen" | b"minid" => {
                 if self.threshold.is_some() {
-                    return Err(syntax("MAXLEN and MINID options at the same time are not compatible"));
+                    return Err(syntax(
+                        "MAXLEN and MINID options at the same time are not compatible",
+                    ));
                 }
                 self.is_approximate = args.len() > 1 && args.accept("~");
                 if args.len() > 1 && !self.is_approximate {
@@ -78,7 +80,8 @@ impl TrimOptions {
     }
 
     fn trim(&self, nodes: NodeLimits) -> Trim {
-        let per_node = if nodes.entries == 0 { NodeLimits::default().entries } else { nodes.entries };
+        let per_node =
+            if nodes.entries == 0 { NodeLimits::default().entries } else { nodes.entries };
         let default = per_node.saturating_mul(DEFAULT_LIMIT_NODES).min(MAX_DEFAULT_LIMIT);
         match self.is_approximate {
             true => Trim::Approximate { limit: self.limit.map_or(default, or_all) },

@@ -92,7 +92,9 @@ impl NewId {
     /// The id for a stream whose last is `last`. It may turn out not to be above that.
     pub fn after(self, last: StreamId, now_ms: u64) -> StreamId {
         match self {
-            Self::Automatic => StreamId { ms: now_ms, sequence: 0 }.max(last.next().unwrap_or(last)),
+            Self::Automatic => {
+                StreamId { ms: now_ms, sequence: 0 }.max(last.next().unwrap_or(last))
+            }
             Self::InMillisecond(ms) if ms == last.ms => {
                 StreamId { ms, sequence: last.sequence.saturating_add(1) }
             }

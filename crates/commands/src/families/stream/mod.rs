@@ -36,7 +36,12 @@ fn find_group(call: &mut Call, key: &Bytes, name: &Bytes) -> Result<Option<(Stre
 }
 
 /// `context` ends the error for a key or group that is missing.
-fn open_group(call: &mut Call, key: &Bytes, name: &Bytes, context: &str) -> Result<(Stream, Group)> {
+fn open_group(
+    call: &mut Call,
+    key: &Bytes,
+    name: &Bytes,
+    context: &str,
+) -> Result<(Stream, Group)> {
     find_group(call, key, name)?.ok_or_else(|| {
         no_group(&[b"No such key '", key, b"' or consumer group '", name, b"'", context.as_bytes()])
     })

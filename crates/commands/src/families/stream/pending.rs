@@ -4,16 +4,19 @@ use rutile_types::Direction::{Backward, Forward};
 use rutile_types::stream::{Group, Pending, Stream, StreamId};
 
 use super::{find_group, id, id_reply, open_group};
-use crate::args::int;
 use crate::families::prelude::*;
 
 pub const FAMILY: Family = super::family(COMMANDS);
 
 const COMMANDS: &[Command] = &[
-    Command::write("xack", -4, xack).keys(&[Keys::At(1, UPDATE)]).flags(FAST)
-        .about("key group id [id ...]", "Acknowledges entries, and counts those that were pending."),
-    Command::read("xpending", -3, xpending).keys(&[Keys::At(1, READ)]).tips(&[tip::VARIES])
-        .about("key group [[IDLE min-idle-time] start end count [consumer]]", "Sums up or lists a group's pending entries."),
+    Command::write("xack", -4, xack).keys(&[Keys::At(1, UPDATE)]).flags(FAST).about(
+        "key group id [id ...]",
+        "Acknowledges entries, and counts those that were pending.",
+    ),
+    Command::read("xpending", -3, xpending).keys(&[Keys::At(1, READ)]).tips(&[tip::VARIES]).about(
+        "key group [[IDLE min-idle-time] start end count [consumer]]",
+        "Sums up or lists a group's pending entries.",
+    ),
 ];
 
 /// A search for idle entries reads at least the first and at most the second number at a time.
@@ -55,7 +58,7 @@ fn xpending(call: &mut Call, args: &mut Args) -> Result<Reply> {
         return Err(Error::SYNTAX);
     }
     let least_idle_ms = if args.accept("idle") { args.int()? } else { 0 };
-    let (first, last, count) = (args.bytes()?, args.bytes()?, int(args.bytes()?)?.max(0) as usize);
+    let (first, last, count) = (args.bytes()?, args.bytes()?, args.int()?.max(0) as usize);
     let (mut start, end) = id::interval(first, last)?.into_inner();
     let (mut stream, group) = open_group(call, key, name, "")?;
     let owner = match args.optional().map(|name| stream.consumer(call.txn, &group, name)) {
@@ -97,8 +100,8 @@ fn summary(call: &mut Call, stream: &mut Stream, group: &Group) -> Result<Reply>
     let consumers = stream.consumers(call.txn, group, 0..u64::MAX)?;
     let counts = stream.pending_counts(call.txn, group, &consumers)?;
     let busy = consumers.iter().zip(counts).filter(|(_, count)| *count > 0);
-    reply.push(Reply::array(
-        busy.map(|(consumer, count)| Reply::array([consumer.name().clone(), count.to_string().into()])),
-    ));
+    reply.push(Reply::array(busy.map(|(consumer, count)| {
+        Reply::array([consumer.name().clone(), count.to_string().into()])
+    })));
     Ok(Reply::Array(reply))
 }

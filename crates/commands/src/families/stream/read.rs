@@ -80,7 +80,9 @@ impl<'a> Request<'a> {
     ) -> Result<Reply> {
         match (found.is_empty(), self.block) {
             (false, _) if call.session.protocol == Protocol::Resp3 => Ok(Reply::Map(found)),
-            (false, _) => Ok(Reply::array(found.into_iter().map(|pair| Reply::array(<[_; 2]>::from(pair))))),
+            (false, _) => {
+                Ok(Reply::array(found.into_iter().map(|pair| Reply::array(<[_; 2]>::from(pair)))))
+            }
             (true, None) => Ok(Reply::NullArray),
             (true, Some(timeout)) => Err(Error::Block(Box::new(Wait {
                 keys: self.keys.to_vec(),
@@ -106,7 +108,9 @@ fn xread(call: &mut Call, args: &mut Args) -> Result<Reply> {
         let stream = open(call, key)?;
         let after = match &text[..] {
             b"$" => stream.as_ref().map(|stream| stream.counters().last_id).unwrap_or_default(),
-            b"+" => stream.as_ref().and_then(|stream| stream.top_id().previous()).unwrap_or_default(),
+            b"+" => {
+                stream.as_ref().and_then(|stream| stream.top_id().previous()).unwrap_or_default()
+            }
             b">" => {
                 return Err(Error::other(
                     "The > ID can be specified only when calling XREADGROUP using the GROUP <group> <consumer> option.",
