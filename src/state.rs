@@ -16,6 +16,7 @@ use rutile_store::{Clock, Store};
 use rutile_types::roster::Roster;
 use rutile_types::trimming::Threshold;
 use rutile_types::{Class, Events, Txn};
+use rutile_types::stream::NodeLimits;
 use tokio::sync::{Notify, watch};
 
 use crate::backend::Backend;
@@ -173,6 +174,10 @@ impl Host for State {
 
     fn hll_sparse_max_bytes(&self) -> usize {
         self.config.read().hll_sparse_max_bytes as usize
+    }
+
+    fn stream_nodes(&self) -> NodeLimits {
+        self.config.read().stream_nodes
     }
 
     fn is_full(&self) -> bool {

@@ -17,6 +17,7 @@ use std::time::Duration;
 
 use rutile_store::embedded::{self, Fsync};
 use rutile_store::tikv;
+use rutile_types::stream::NodeLimits;
 use tracing::level_filters::LevelFilter;
 
 pub use self::access::{ClientCertificates, Tls};
@@ -47,6 +48,7 @@ pub struct Config {
     pub(crate) idle_seconds: u64,
     /// Not an option: what the system allows.
     pub(crate) descriptors: Descriptors,
+    pub(crate) stream_nodes: NodeLimits,
     pub(crate) pd: Vec<String>,
     pub(crate) namespace: String,
     /// The authority's certificate, our own, and its key.
@@ -101,6 +103,7 @@ impl Default for Config {
             output_limits: OutputLimits::default(),
             idle_seconds: 0,
             descriptors: Descriptors::UNLIMITED,
+            stream_nodes: NodeLimits::default(),
             pd: Vec::new(),
             namespace: DEFAULT_NAMESPACE.into(),
             tikv_tls: Default::default(),

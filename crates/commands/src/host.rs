@@ -7,6 +7,7 @@ use bytes::Bytes;
 use rutile_resp::Reply;
 use rutile_types::trimming::Threshold;
 use rutile_types::{Class, Db, Events, Message, Txn};
+use rutile_types::stream::NodeLimits;
 
 use crate::acl::{Access, Users};
 use crate::diagnostics::{Buckets, Diagnostics};
@@ -31,6 +32,9 @@ pub trait Host: PubSub + Clients + Gate + Send + Sync {
 
     /// The length beyond which a sparse HyperLogLog turns dense.
     fn hll_sparse_max_bytes(&self) -> usize;
+
+    /// The size of the nodes in which approximate trimming removes a stream's entries.
+    fn stream_nodes(&self) -> NodeLimits;
 
     /// Whether commands that add data are to be refused.
     fn is_full(&self) -> bool;

@@ -6,6 +6,7 @@
 
 pub mod acl;
 mod args;
+mod awaited;
 mod call;
 mod command;
 mod describe;
@@ -26,6 +27,7 @@ mod session;
 mod syntax;
 mod table;
 
+pub use awaited::{Awaited, Sighting};
 pub use call::Call;
 pub use command::{Command, Flags, Handler};
 pub use error::{Error, Result, Wait};

@@ -32,6 +32,7 @@ mod sorted_set_algebra;
 mod sorted_set_pop;
 mod sorted_set_range;
 mod standalone;
+mod stream;
 mod string;
 mod timing;
 mod transaction;
@@ -60,6 +61,12 @@ pub const FAMILIES: &[Family] = &[
     blocking::SORTED_SETS,
     capped::FAMILY,
     geo::FAMILY,
+    stream::entries::FAMILY,
+    stream::read::FAMILY,
+    stream::group::FAMILY,
+    stream::pending::FAMILY,
+    stream::claim::FAMILY,
+    stream::info::FAMILY,
     keys::FAMILY,
     sort::FAMILY,
     expiry::FAMILY,

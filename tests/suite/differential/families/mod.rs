@@ -13,6 +13,7 @@ mod lists;
 mod sets;
 mod sorted_sets;
 mod sorting;
+mod streams;
 mod strings;
 
 use anyhow::Result;
@@ -30,6 +31,7 @@ pub const FAMILIES: &[Family] = &[
     sets::FAMILY,
     sorted_sets::FAMILY,
     geo::FAMILY,
+    streams::FAMILY,
     sorting::FAMILY,
     keys::FAMILY,
     databases::FAMILY,
