@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::RwLock;
+use rutile_commands::scripting::{Limits, Scripting};
 use rutile_commands::{Error, Host, InfoSection};
 use rutile_executor::Waiters;
 use rutile_resp::Reply;
@@ -41,6 +42,7 @@ pub struct State {
     /// Asks for the roster to be read again now.
     pub roster_is_stale: Notify,
     pub on_tikv: bool,
+    scripting: Scripting,
     /// Weak, so that the store closes with the executor.
     embedded: Weak<Embedded>,
     stopping: watch::Sender<bool>,
@@ -59,6 +61,7 @@ impl State {
             roster: watch::Sender::new(None),
             roster_is_stale: Notify::new(),
             on_tikv: matches!(backend, Backend::Tikv(_)),
+            scripting: Scripting::default(),
             embedded: match backend {
                 Backend::Embedded(store) => Arc::downgrade(store),
                 Backend::Tikv(_) => Weak::new(),
@@ -79,6 +82,7 @@ impl State {
 
     pub fn stop(&self) {
         self.stopping.send_replace(true);
+        self.scripting.stop();
     }
 
     /// Completes once the server is stopping.
@@ -158,6 +162,14 @@ impl Host for State {
 
     fn unblock(&self, client: u64, reply: &Reply) -> bool {
         self.waiters.unblock(client, reply)
+    }
+
+    fn scripting(&self) -> &Scripting {
+        &self.scripting
+    }
+
+    fn script_limits(&self) -> Limits {
+        self.config.read().script_limits()
     }
 
     fn shut_down(&self) {

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytes::Bytes;
+use rutile_commands::scripting::Limits;
 use rutile_store::embedded::{self, Fsync};
 use rutile_store::tikv;
 use tracing::level_filters::LevelFilter;
@@ -26,6 +27,9 @@ pub struct Config {
     pub(crate) databases: u32,
     pub(crate) fsync: Fsync,
     pub(crate) transaction_rollback: bool,
+    script_time_ms: u64,
+    script_memory_bytes: u64,
+    slow_script_ms: u64,
     pub(crate) max_clients: u64,
     pub(crate) query_buffer_limit: u64,
     pub(crate) pd: Vec<String>,
@@ -63,6 +67,9 @@ impl Default for Config {
             databases: 16,
             fsync: store.fsync,
             transaction_rollback: false,
+            script_time_ms: 60_000,
+            script_memory_bytes: 1 << 30,
+            slow_script_ms: 5_000,
             max_clients: 10_000,
             query_buffer_limit: 1 << 30,
             pd: Vec::new(),
@@ -120,6 +127,15 @@ impl Config {
 
     pub fn log_level(&self) -> LevelFilter {
         self.log_level
+    }
+
+    pub(crate) fn script_limits(&self) -> Limits {
+        let time = |ms| if ms == 0 { Duration::MAX } else { Duration::from_millis(ms) };
+        Limits {
+            time: time(self.script_time_ms),
+            memory_bytes: self.script_memory_bytes as usize,
+            warn_after: time(self.slow_script_ms),
+        }
     }
 
     pub(crate) fn embedded(&self) -> embedded::Options {

@@ -99,9 +99,37 @@ pub const OPTIONS: &[Setting] = &[
     .live(),
     Setting::new(
         "transaction-rollback",
-        "With `yes`, an EXEC in which a command fails changes nothing and answers EXECABORT.",
+        "With `yes`, an EXEC in which a command fails changes nothing and answers EXECABORT, and a script that raises an error changes nothing.",
         |config| name_of(config.transaction_rollback, YES_NO),
         |config, text| yes_no(text).map(|on| config.transaction_rollback = on),
+    )
+    .live(),
+    Setting::new(
+        "script-time-limit",
+        "After this many milliseconds a script or function is ended and undone. With 0 there is no limit.",
+        |config| config.script_time_ms.to_string(),
+        |config, text| integer(text, 0..=MAX_SIZE).map(|n| config.script_time_ms = n),
+    )
+    .live(),
+    Setting::new(
+        "script-memory-limit",
+        "A script or function that needs more memory is ended and undone.",
+        |config| config.script_memory_bytes.to_string(),
+        |config, text| size(text, 1 << 20..=MAX_SIZE).map(|n| config.script_memory_bytes = n),
+    )
+    .live(),
+    Setting::new(
+        "busy-reply-threshold",
+        "A script that runs for this many milliseconds is logged. No client is ever told BUSY.",
+        |config| config.slow_script_ms.to_string(),
+        |config, text| integer(text, 0..=MAX_SIZE).map(|n| config.slow_script_ms = n),
+    )
+    .live(),
+    Setting::new(
+        "lua-time-limit",
+        "Another name for `busy-reply-threshold`.",
+        |config| config.slow_script_ms.to_string(),
+        |config, text| integer(text, 0..=MAX_SIZE).map(|n| config.slow_script_ms = n),
     )
     .live(),
     Setting::new(

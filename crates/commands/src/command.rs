@@ -49,6 +49,7 @@ bitflags::bitflags! {
         const SKIP_SLOWLOG = 1 << 9;
         const FAST = 1 << 10;
         const NO_AUTH = 1 << 11;
+        const NO_MANDATORY_KEYS = 1 << 30;
         const NO_MULTI = 1 << 12;
         /// Follows from the keys, so no entry states it.
         const MOVABLEKEYS = 1 << 13;
@@ -73,6 +74,7 @@ bitflags::bitflags! {
         const DANGEROUS = 1 << 12;
         const CONNECTION = 1 << 13;
         const TRANSACTION = 1 << 14;
+        const SCRIPTING = 1 << 30;
     }
 
     /// What a command does to a key, in the terms of Redis's key specifications.
@@ -123,6 +125,8 @@ pub mod tip {
     pub const SPECIAL_REQUEST: &str = "request_policy:special";
 
     pub const ALL_SUCCEEDED: &str = "response_policy:all_succeeded";
+    pub const ONE_SUCCEEDED: &str = "response_policy:one_succeeded";
+    pub const ALL_TRUE: &str = "response_policy:agg_logical_and";
     pub const SUM: &str = "response_policy:agg_sum";
     pub const SPECIAL_RESPONSE: &str = "response_policy:special";
 }
@@ -303,7 +307,12 @@ impl Command {
             (Flags::ADMIN, Categories::ADMIN | Categories::DANGEROUS),
             (Flags::BLOCKING, Categories::BLOCKING),
         ];
-        let implied = implied.into_iter().filter(|(flag, _)| self.flags.contains(*flag));
+        let mut flags = self.flags;
+        // What a script reads is granted command by command.
+        if self.categories.contains(Categories::SCRIPTING) {
+            flags.remove(Flags::READONLY);
+        }
+        let implied = implied.into_iter().filter(|(flag, _)| flags.contains(*flag));
         let speed =
             if self.flags.contains(Flags::FAST) { Categories::FAST } else { Categories::SLOW };
         implied.fold(self.categories | speed, |all, (_, categories)| all | categories)

@@ -48,6 +48,8 @@ impl Error {
     pub(crate) const NOT_FINITE: Self = Self::fixed("ERR increment would produce NaN or Infinity");
     pub(crate) const NO_SUCH_KEY: Self = Self::fixed("ERR no such key");
     pub(crate) const NO_SUCH_DB: Self = Self::fixed("ERR DB index is out of range");
+    pub(crate) const FULL: Self =
+        Self::fixed("OOM command not allowed when free disk space < 'min-free-space'.");
 
     /// `text` starts with the error's code.
     pub(crate) const fn fixed(text: &'static str) -> Self {

@@ -7,8 +7,7 @@ use rutile_resp::Reply;
 
 use crate::Result;
 
-/// The version that clients are told, and go by when they choose features.
-pub const REDIS_VERSION: &str = "7.4.0";
+pub use rutile_script::REDIS_VERSION;
 
 pub struct InfoSection {
     pub title: &'static str,
@@ -38,6 +37,10 @@ pub trait Host: Send + Sync {
 
     /// Ends a blocked client's wait with `reply`, and returns whether it was waiting.
     fn unblock(&self, client: u64, reply: &Reply) -> bool;
+
+    fn scripting(&self) -> &crate::scripting::Scripting;
+
+    fn script_limits(&self) -> crate::scripting::Limits;
 
     /// Starts a clean stop, and returns at once.
     fn shut_down(&self);

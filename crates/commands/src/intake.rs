@@ -70,9 +70,7 @@ impl Intake {
             return Err(Error::other("Command not allowed inside a transaction"));
         }
         if command.flags.contains(Flags::DENYOOM) && host.is_full() {
-            return Err(Error::fixed(
-                "OOM command not allowed when free disk space < 'min-free-space'.",
-            ));
+            return Err(Error::FULL);
         }
         Ok(Invocation { command, words })
     }

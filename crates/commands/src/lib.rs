@@ -16,6 +16,7 @@ mod intake;
 mod long_double;
 mod reference;
 mod score;
+pub mod scripting;
 mod session;
 mod syntax;
 mod table;

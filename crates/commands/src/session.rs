@@ -15,6 +15,8 @@ pub struct Session {
     pub protocol: Protocol,
     pub(crate) labels: Arc<Labels>,
     pub(crate) watches: Option<Arc<BTreeMap<(Db, Bytes), Watch>>>,
+    /// It is a script's copy of its caller's session.
+    pub(crate) in_script: bool,
 }
 
 /// What a client says about itself.

@@ -103,6 +103,11 @@ impl Invocation {
         self.command.flags.contains(Flags::BLOCKING)
     }
 
+    /// Unlike any other command, a script may have changed something by the time it fails.
+    pub fn runs_script(&self) -> bool {
+        self.command.flags.contains(Flags::NO_MANDATORY_KEYS)
+    }
+
     pub fn run(&self, call: &mut Call) -> Result<Reply> {
         match self.command.handler {
             Handler::Read(run) | Handler::Write(run) => run(call, &mut self.args()),

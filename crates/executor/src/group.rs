@@ -16,7 +16,9 @@ use crate::unit::Runner;
 /// A slice goes back to its connection once it has this much to send.
 const MAX_OUTPUT_BYTES: usize = 4 << 20;
 /// How often a group starts over to fetch its reads together: enough to walk down a deep tree.
-const MAX_FETCH_ROUNDS: usize = 10;
+const FETCH_ROUNDS: usize = 10;
+/// It goes on up to here while that pays, as it does for many scripts with chains of reads.
+const MAX_FETCH_ROUNDS: usize = 100;
 
 /// Limits on work, in units of about a microsecond.
 #[derive(Clone, Copy)]
@@ -48,14 +50,15 @@ impl Attempt<'_> {
         txn: &mut Txn,
         slices: &mut [Box<Slice>],
     ) -> rutile_types::Result<()> {
-        for round in 1.. {
-            txn.defer_reads(
-                round < MAX_FETCH_ROUNDS && slices.iter().all(|slice| slice.job.is_none()),
-            );
+        let mut defers = slices.iter().all(|slice| slice.job.is_none());
+        for next_round in 2.. {
+            txn.defer_reads(defers);
             self.run(txn, slices)?;
             if !txn.has_deferred_reads() {
                 break;
             }
+            defers =
+                next_round < FETCH_ROUNDS || next_round < MAX_FETCH_ROUNDS && txn.restart_pays();
             txn.fetch_and_restart()?;
         }
         Ok(())

@@ -22,7 +22,13 @@ impl Runner<'_> {
     /// After an error the session is as it was, and the caller undoes the rest.
     pub fn run(&mut self, txn: &mut Txn, unit: &Unit) -> rutile_types::Result<()> {
         match unit {
-            Unit::Call(invocation) => self.call(Some(txn), invocation).map(drop),
+            Unit::Call(invocation) => match self.call(Some(txn), invocation) {
+                Ok(Some(_)) if invocation.runs_script() && self.host.rolls_back() => {
+                    txn.roll_back();
+                    txn.keep_expiries()
+                }
+                result => result.map(drop),
+            },
             Unit::Exec(invocations) => {
                 let before = self.session.clone();
                 self.exec(txn, invocations).inspect_err(|_| *self.session = before)

@@ -21,6 +21,12 @@ pub enum Reply {
     Bulk(Bytes),
     /// Text meant for people, which `redis-cli` prints unquoted.
     Verbatim(Bytes),
+    /// Verbatim text in a format that a script has named.
+    Formatted([u8; 3], Bytes),
+    /// 1 or 0 in RESP2.
+    Boolean(bool),
+    /// A bulk string in RESP2.
+    BigNumber(Bytes),
     Null,
     NullArray,
     Array(Vec<Reply>),
@@ -55,6 +61,11 @@ impl Reply {
             Self::Verbatim(text) if resp3 => blob(b'=', b"txt:", text, out),
             Self::Bulk(bytes) | Self::Verbatim(bytes) => blob(b'$', b"", bytes, out),
             Self::Null | Self::NullArray if resp3 => out.extend_from_slice(b"_\r\n"),
+            Self::Formatted([a, b, c], text) if resp3 => blob(b'=', &[*a, *b, *c, b':'], text, out),
+            Self::BigNumber(digits) if resp3 => line(b'(', digits, out),
+            Self::Formatted(_, bytes) | Self::BigNumber(bytes) => blob(b'$', b"", bytes, out),
+            Self::Boolean(truth) if resp3 => line(b'#', if *truth { b"t" } else { b"f" }, out),
+            Self::Boolean(truth) => number(b':', u8::from(*truth), out),
             Self::Null => out.extend_from_slice(b"$-1\r\n"),
             Self::NullArray => out.extend_from_slice(b"*-1\r\n"),
             Self::Array(items) | Self::Set(items) => {

@@ -14,6 +14,9 @@ pub enum Error {
     OverBudget,
     #[error("the transaction writes more than {} bytes", crate::MAX_TRANSACTION_BYTES)]
     TooLarge,
+    /// A script has been killed or has met a limit. The text is the client's error.
+    #[error("{0}")]
+    Stopped(&'static str),
     #[error("stored data is damaged: {0}")]
     Corrupt(&'static str),
     #[error(transparent)]

@@ -172,6 +172,12 @@ impl<'a> Records<'a> {
         self.deferred.as_ref().is_some_and(|keys| !keys.is_empty())
     }
 
+    /// Whether starting over costs less than the round trips that it would save.
+    pub fn restart_pays(&self) -> bool {
+        let saved = self.deferred.as_ref().map_or(0, Vec::len).saturating_sub(1);
+        saved as u64 * ROUND_TRIP_WORK > self.work
+    }
+
     /// Whether prefetching does anything, and so is worth preparing for.
     pub fn is_remote(&self) -> bool {
         self.memory.is_some()
@@ -303,6 +309,10 @@ impl<'a> Records<'a> {
         *self = Self { memory, deferred, ..Self::new(self.snapshot, self.writable, false) };
     }
 
+    pub fn is_written(&self, key: &[u8]) -> bool {
+        self.writes.contains_key(key)
+    }
+
     pub fn has_writes(&self) -> bool {
         !self.writes.is_empty()
     }
@@ -321,6 +331,10 @@ impl<'a> Records<'a> {
 
     pub fn work(&self) -> u64 {
         self.work
+    }
+
+    pub fn budget_left(&self) -> u64 {
+        self.work_limit.saturating_sub(self.work)
     }
 
     pub fn set_budget(&mut self, budget: Option<u64>) {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::RwLock;
 
-use crate::{Db, Entry, Hash, Result, Txn};
+use crate::{Db, Entry, Hash, Result, Txn, layout};
 
 pub(crate) const SHELVES: Db = Db::MAX;
 
@@ -38,6 +38,12 @@ impl Shelf {
     pub fn clear(self, txn: &mut Txn) -> Result<()> {
         new_revision(txn)?;
         self.entry(txn)?.delete(txn).map(drop)
+    }
+
+    /// Whether this transaction has changed it, so that what it holds may never be committed.
+    pub fn is_changed(self, txn: &Txn) -> bool {
+        let metas = layout::metas(txn.catalog().binding(SHELVES).keyspace);
+        txn.records.is_written(&txn.layout.named(metas, self.0.as_bytes()))
     }
 
     fn entry(self, txn: &mut Txn) -> Result<Entry> {

@@ -114,6 +114,11 @@ impl<'a> Txn<'a> {
         self.records.work()
     }
 
+    /// The most work that can still be charged.
+    pub fn budget_left(&self) -> u64 {
+        self.records.budget_left()
+    }
+
     /// Makes operations fail with `OverBudget` after this much further work.
     pub fn set_budget(&mut self, budget: Option<u64>) {
         self.records.set_budget(budget);
@@ -131,6 +136,11 @@ impl<'a> Txn<'a> {
     /// Whether a read has failed for being deferred, which voids all that has been done.
     pub fn has_deferred_reads(&self) -> bool {
         self.records.has_deferred()
+    }
+
+    /// Whether fetching the deferred reads together is worth doing all the work again.
+    pub fn restart_pays(&self) -> bool {
+        self.records.restart_pays()
     }
 
     /// Fetches the reads deferred so far, stops deferring, and starts over with nothing written.

@@ -13,6 +13,7 @@ use crate::support::{in_parallel, scaled};
 pub const TESTS: &[Test] = &[
     ("costs::round_trips_are_few_and_shared", || undisturbed(round_trips_are_few_and_shared)),
     ("costs::a_rank_takes_a_round_trip_for_each_level", || undisturbed(a_rank_is_cheap)),
+    ("costs::scripts_pay_for_their_reads_only", || undisturbed(scripts_pay_for_their_reads_only)),
     ("costs::a_hot_key_shares_its_commits", a_hot_key_shares_its_commits),
 ];
 
@@ -106,6 +107,28 @@ fn a_rank_is_cheap(cluster: &Cluster, client: &mut Client) -> Result<()> {
         let (round_trips, _) = cost(cluster, client, &[words(&line)], limit)?;
         println!("{line} among {members}: {round_trips} round trips");
         ensure!(round_trips <= limit, "{line} took {round_trips} round trips");
+    }
+    Ok(())
+}
+
+/// Beyond a timestamp and the catalog, nothing is read to find a script or function.
+fn scripts_pay_for_their_reads_only(cluster: &Cluster, client: &mut Client) -> Result<()> {
+    const FOLLOW: &str = "local at = ARGV[1] for _ = 1, ARGV[2] do at = redis.call('GET', at) end";
+    let follow = |first: usize, reads: usize| {
+        [vec!["EVAL".into(), FOLLOW.into()], words(&format!("0 {first} {reads}"))].concat()
+    };
+    client.pipeline(&(0..500).map(|n| words(&format!("SET {n} {}", n + 1))).collect::<Vec<_>>())?;
+    let library = "#!lua name=empty\nredis.register_function('empty', function() end)";
+    client.pipeline(&[[words("FUNCTION LOAD"), vec![library.into()]].concat()])?;
+    cluster.simulator()?.set_latency(LATENCY);
+    for (what, commands, limit) in [
+        ("a script", vec![follow(0, 0)], 2),
+        ("a function", vec![words("FCALL empty 0")], 2),
+        ("25 dependent reads", vec![follow(0, 25)], 27),
+        ("20 scripts of 25 dependent reads", (0..20).map(|n| follow(n * 25, 25)).collect(), 27),
+    ] {
+        let (round_trips, _) = cost(cluster, client, &commands, limit)?;
+        ensure!(round_trips <= limit, "{what} took {round_trips} round trips");
     }
     Ok(())
 }

@@ -83,10 +83,11 @@ fn keys_of(words: &[Bytes]) -> Result<impl Iterator<Item = (Bytes, KeyUse)>> {
     if !command.accepts(words.len()) {
         return Err(Error::other("Invalid number of arguments specified for command"));
     }
-    if !command.keys.iter().all(|keys| keys.are_complete(words)) {
+    let is_complete = command.keys.iter().all(|keys| keys.are_complete(words));
+    if !is_complete && !command.flags.contains(Flags::NO_MANDATORY_KEYS) {
         return Err(Error::other("Invalid arguments specified for command"));
     }
-    Ok(command.keys.iter().flat_map(|keys| {
+    Ok(command.keys.iter().filter(move |_| is_complete).flat_map(|keys| {
         let usage = keys.usage_in(words);
         keys.find(words).map(move |key| (key.clone(), usage))
     }))

@@ -4,6 +4,7 @@ mod blocking;
 mod connection;
 mod database;
 mod expiry;
+mod function;
 mod hash;
 mod hash_expiry;
 mod introspection;
@@ -13,6 +14,7 @@ mod list;
 mod list_pop;
 mod sampling;
 mod scanning;
+mod script;
 mod server;
 mod set;
 mod sort;
@@ -48,6 +50,8 @@ pub const FAMILIES: &[Family] = &[
     expiry::FAMILY,
     database::FAMILY,
     transaction::FAMILY,
+    script::FAMILY,
+    function::FAMILY,
     connection::FAMILY,
     server::FAMILY,
     introspection::FAMILY,

@@ -53,6 +53,12 @@ fn info(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let everything = asked.is_empty() || ["default", "all", "everything"].into_iter().any(is_asked);
 
     let mut sections = call.host.info();
+    if let Some(memory) = sections.iter_mut().find(|section| section.title == "Memory")
+        && (everything || is_asked("memory"))
+    {
+        let counts = crate::scripting::counts(call.txn)?;
+        memory.fields.extend(counts.map(|(name, count)| (name.into(), count.to_string())));
+    }
     if everything || is_asked("keyspace") {
         let fields = keyspace::counts(call.txn)?.into_iter().map(|(db, counts)| {
             (

@@ -7,6 +7,7 @@ mod databases;
 pub mod hashes;
 mod keys;
 mod lists;
+mod scripts;
 mod sets;
 mod sorted_sets;
 mod sorting;
@@ -27,6 +28,7 @@ pub const FAMILIES: &[Family] = &[
     sorting::FAMILY,
     keys::FAMILY,
     databases::FAMILY,
+    scripts::FAMILY,
 ];
 
 pub struct Family {

@@ -124,8 +124,8 @@ fn read(call: &mut Call, key: &Bytes, options: &mut Options) -> Result<Vec<Bytes
     let entry = call.entry(key)?;
     match entry.kind() {
         Some(Kind::Set) => {
-            // A set has no order to keep, so Redis gives a stored result one.
-            if options.unsorted && options.store.is_some() {
+            // A set has no order to keep, so Redis gives one to a stored result and to a script's.
+            if options.unsorted && (options.store.is_some() || call.session.in_script) {
                 (options.unsorted, options.alpha, options.by) = (false, true, None);
             }
             let members = Set::of(entry)?.all(call.txn)?;

@@ -1,0 +1,186 @@
+//! Runs a script's commands in its caller's transaction.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use rutile_resp::{Protocol, Reply};
+use rutile_script::{Abort, Flags as ScriptFlags, Limits, Run, Server};
+use rutile_types::Txn;
+
+use crate::command::Flags;
+use crate::{Call, Error, Host, Invocation, Result, Session, table};
+
+/// Starting a script over to fetch a read along with others costs more than a round trip once it
+/// has done this much work.
+const MAX_REPEATED_WORK: u64 = 1000;
+
+/// They are not writes, but Redis refuses them in read-only scripts.
+const SIDE_EFFECTS: [&str; 3] = ["publish", "spublish", "pfcount"];
+
+/// How a script or function is to run.
+pub struct Terms {
+    /// What it has declared, unless it is a script without a shebang.
+    pub flags: Option<ScriptFlags>,
+    /// It was called by one of the `_RO` commands.
+    pub read_only: bool,
+    /// The request, if it called a function.
+    pub function_call: Option<Vec<Bytes>>,
+}
+
+/// Runs a script or function, which can be killed meanwhile.
+pub fn execute(
+    call: &mut Call,
+    Terms { flags, read_only, function_call }: Terms,
+    work: impl FnOnce(Run) -> rutile_script::Result<Reply>,
+) -> Result<Reply> {
+    let has = |flag| flags.is_some_and(|flags| flags.contains(flag));
+    let is_full = !has(ScriptFlags::ALLOW_OOM) && call.host.is_full();
+    if flags.is_some() && !has(ScriptFlags::NO_WRITES) {
+        if read_only {
+            return Err(Error::other(
+                "Can not execute a script with write flag using *_ro command.",
+            ));
+        }
+        if is_full {
+            return Err(Error::FULL);
+        }
+    }
+    let running = &call.host.scripting().running;
+    let (entered, limits) = (running.enter(function_call), call.host.script_limits());
+    let read_only = read_only || has(ScriptFlags::NO_WRITES);
+    let mut bridge = Bridge { read_only, is_full, ..Bridge::new(call) };
+    let result = work(Run { server: &mut bridge, limits, killed: Some(entered.killed.clone()) });
+    bridge.finish(result)
+}
+
+/// Uses the interpreter for work in which no command runs.
+pub fn prepare<T>(
+    call: &mut Call,
+    limits: Limits,
+    work: impl FnOnce(Run) -> rutile_script::Result<T>,
+) -> Result<T> {
+    let mut bridge = Bridge::new(call);
+    let result = work(Run { server: &mut bridge, limits, killed: None });
+    bridge.finish(result)
+}
+
+struct Bridge<'a, 't> {
+    txn: &'a mut Txn<'t>,
+    host: &'a dyn Host,
+    /// A copy, so that what the script selects does not outlive it.
+    session: Session,
+    read_only: bool,
+    /// Commands that add data are refused. A script that has begun to write may finish.
+    is_full: bool,
+    /// What TIME has answered.
+    time: Option<Duration>,
+    /// The transaction's work before the script, and whether it was deferring reads.
+    start: (u64, bool),
+    /// Why the script was aborted.
+    failure: Option<rutile_types::Error>,
+}
+
+impl<'a, 't> Bridge<'a, 't> {
+    fn new(call: &'a mut Call<'_, 't>) -> Self {
+        let mut session = call.session.clone();
+        session.in_script = true;
+        Self {
+            start: (call.txn.work(), call.txn.is_deferring()),
+            txn: call.txn,
+            host: call.host,
+            session,
+            read_only: true,
+            is_full: false,
+            time: None,
+            failure: None,
+        }
+    }
+
+    fn finish<T>(self, result: rutile_script::Result<T>) -> Result<T> {
+        if self.start.1 && !self.txn.is_deferring() {
+            self.txn.defer_reads(true);
+        }
+        match self.failure {
+            Some(failure) => Err(Error::Txn(failure)),
+            None => Ok(result?),
+        }
+    }
+
+    fn abort(&mut self, failure: rutile_types::Error) -> Abort {
+        self.failure.get_or_insert(failure);
+        Abort
+    }
+
+    /// Whether the caller may run the command. There are no users, so everyone may.
+    fn is_permitted(&self, _: &Invocation) -> bool {
+        true
+    }
+
+    /// Checks that a script may run the command.
+    fn admit(&mut self, words: Vec<Bytes>) -> Result<Invocation> {
+        let command = table::resolve(&words)
+            .map_err(|_| Error::fixed("ERR Unknown Redis command called from script"))?;
+        let (invocation, flags) = (Invocation { command, words }, command.flags);
+        let writes = flags.contains(Flags::WRITE);
+        Err(if !command.accepts(invocation.words.len()) {
+            Error::fixed("ERR Wrong number of args calling Redis command from script")
+        } else if flags.contains(Flags::NOSCRIPT) {
+            Error::fixed("ERR This Redis command is not allowed from script")
+        } else if !self.is_permitted(&invocation) {
+            Error::fixed("ERR ACL failure in script")
+        } else if self.read_only && (writes || SIDE_EFFECTS.contains(&command.name)) {
+            Error::fixed("ERR Write commands are not allowed from read-only scripts.")
+        } else if self.is_full && flags.contains(Flags::DENYOOM) {
+            Error::FULL
+        } else {
+            self.is_full &= !writes;
+            return Ok(invocation);
+        })
+    }
+
+    /// Every command of every script and function passes through here.
+    fn dispatch(&mut self, words: Vec<Bytes>) -> Result<Reply> {
+        let invocation = self.admit(words)?;
+        let Self { txn, host, session, .. } = self;
+        if txn.work() - self.start.0 > MAX_REPEATED_WORK && !txn.has_deferred_reads() {
+            txn.defer_reads(false);
+        }
+        txn.charge(1)?;
+        // The executor fetches only the keys that the script has declared.
+        if invocation.keys().nth(1).is_some() {
+            txn.prefetch(session.db, invocation.keys().map(|key| &key[..]))?;
+        }
+        let reply = invocation.run(&mut Call { txn, session, host: *host })?;
+        if invocation.command.name != "time" {
+            return Ok(reply);
+        }
+        let now = *self.time.get_or_insert_with(|| host.now());
+        Ok(Reply::array([now.as_secs().to_string(), now.subsec_micros().to_string()]))
+    }
+}
+
+impl Server for Bridge<'_, '_> {
+    fn call(&mut self, words: Vec<Bytes>, protocol: Protocol) -> std::result::Result<Reply, Abort> {
+        self.session.protocol = protocol;
+        match self.dispatch(words) {
+            Ok(reply) => Ok(reply),
+            Err(Error::Reply(text)) => Ok(Reply::Error(text)),
+            Err(Error::Block(wait)) => Ok(wait.instead),
+            Err(Error::Txn(failure)) => Err(self.abort(failure)),
+            Err(Error::HangUp) => Err(Abort),
+        }
+    }
+
+    fn permits(&mut self, words: Vec<Bytes>) -> Option<bool> {
+        let command = table::resolve(&words).ok()?;
+        Some(self.is_permitted(&Invocation { command, words }))
+    }
+
+    fn charge(&mut self, work: u64) -> std::result::Result<(), Abort> {
+        self.txn.charge(work).map_err(|failure| self.abort(failure))
+    }
+
+    fn allowance(&self) -> u64 {
+        self.txn.budget_left()
+    }
+}

@@ -1,0 +1,155 @@
+//! The `redis` table.
+
+use std::rc::Rc;
+
+use bytes::Bytes;
+use mlua::{LightUserData, Lua, MultiValue, Result, Table, Value};
+use rutile_resp::{Protocol, Reply};
+
+use crate::convert::{self, Word, Words, tagged, with_code};
+use crate::native::{self, Call, Raised, State, nothing, one, truncate};
+use crate::{Digest, Server};
+
+/// The version that clients and scripts are told, and go by when they choose features.
+pub const REDIS_VERSION: &str = "7.4.0";
+
+/// How much of a message `redis.log` writes.
+const MAX_LOG_BYTES: usize = 1024;
+
+const PCALL: usize = 1;
+const ACL_CHECK: usize = 2;
+
+/// The parts from which the sandbox builds the table.
+pub fn parts(lua: &Lua, state: &Rc<State>) -> Result<Table> {
+    let parts = native::table(
+        lua,
+        state,
+        &[
+            ("error_reply", error_reply),
+            ("status_reply", status_reply),
+            ("sha1hex", sha1hex),
+            ("setresp", setresp),
+            ("set_repl", set_repl),
+        ],
+    )?;
+    native::add_packed(lua, state, &parts, &[("log", log)])?;
+    let numbers = REDIS_VERSION.split('.').filter_map(|number| number.parse::<u32>().ok());
+    parts.raw_set("REDIS_VERSION", REDIS_VERSION)?;
+    parts.raw_set("REDIS_VERSION_NUM", numbers.fold(0, |all, number| all << 8 | number))?;
+    for (name, purpose) in [("PCALL", PCALL), ("ACL_CHECK", ACL_CHECK)] {
+        parts.raw_set(name, LightUserData(std::ptr::without_provenance_mut(purpose)))?;
+    }
+    Ok(parts)
+}
+
+/// `redis.call`, `redis.pcall` and `redis.acl_check_cmd`.
+pub fn command(lua: &Lua, state: &State, server: &mut dyn Server, words: Words) -> Result<Value> {
+    state.meter.release();
+    let (mut purpose, mut texts, mut valid) = (None, Vec::new(), true);
+    for word in convert::flatten(words) {
+        match word {
+            Word::Text(text) => texts.push(text),
+            Word::Purpose(given) => purpose = Some(given),
+            Word::Invalid => valid = false,
+        }
+    }
+    let refusal = |text: &'static str| Reply::Error(Bytes::from(text));
+    let protocol = state.protocol.get();
+    let reply = if !valid {
+        refusal("ERR Lua redis lib command arguments must be strings or integers")
+    } else if texts.is_empty() {
+        refusal("ERR Please specify at least one argument for this redis lib call")
+    } else if purpose == Some(ACL_CHECK) {
+        match state.meter.delegate(server, |server| Ok(server.permits(texts)))? {
+            Some(permitted) => return Ok(Value::Boolean(permitted)),
+            None => refusal("ERR Invalid command passed to redis.acl_check_cmd()"),
+        }
+    } else {
+        state.meter.delegate(server, |server| server.call(texts, protocol))?
+    };
+    match reply {
+        Reply::Error(text) if purpose != Some(PCALL) => {
+            Err(mlua::Error::external(Raised::Reply(with_code(&text))))
+        }
+        reply => convert::to_lua(lua, reply, protocol),
+    }
+}
+
+/// A table made from the only argument. A misuse is returned as an error, and not raised.
+fn reply_of(call: &Call, tag: &str, make: fn(&[u8]) -> Vec<u8>) -> Result<MultiValue> {
+    one(match (call.count(), call.value(1)?) {
+        (1, Value::String(text)) => tagged(call.lua, tag, call.string(&make(&text.as_bytes()))?)?,
+        _ => tagged(call.lua, "err", "ERR wrong number or type of arguments")?,
+    })
+}
+
+fn error_reply(call: &Call) -> Result<MultiValue> {
+    reply_of(call, "err", |text| with_code(text.strip_prefix(b"-").unwrap_or(text)))
+}
+
+fn status_reply(call: &Call) -> Result<MultiValue> {
+    reply_of(call, "ok", <[u8]>::to_vec)
+}
+
+fn sha1hex(call: &Call) -> Result<MultiValue> {
+    if call.count() != 1 {
+        return Err(Raised::reply(b"wrong number of arguments"));
+    }
+    let text = call.lua.coerce_string(call.value(1)?)?;
+    let text = text.as_ref().map(|text| text.as_bytes());
+    let text = text.as_deref().unwrap_or_default();
+    call.meter().step(text.len())?;
+    one(call.string(Digest::of(text).as_bytes())?)
+}
+
+/// The only argument as an integer, which is 0 for what is not a number.
+fn setting(call: &Call, name: &str) -> Result<i64> {
+    if call.count() != 1 {
+        return Err(Raised::reply(format!("redis.{name}() requires one argument.").as_bytes()));
+    }
+    Ok(call.lua.coerce_number(call.value(1)?)?.map_or(0, truncate))
+}
+
+fn setresp(call: &Call) -> Result<MultiValue> {
+    call.state.protocol.set(match setting(call, "setresp")? {
+        2 => Protocol::Resp2,
+        3 => Protocol::Resp3,
+        _ => return Err(Raised::reply(b"RESP version must be 2 or 3.")),
+    });
+    nothing()
+}
+
+/// Every write is durable and replicated, so a valid choice changes nothing.
+fn set_repl(call: &Call) -> Result<MultiValue> {
+    match setting(call, "set_repl")? {
+        0..=3 => nothing(),
+        _ => Err(Raised::reply(
+            b"Invalid replication flags. Use REPL_AOF, REPL_REPLICA, REPL_ALL or REPL_NONE.",
+        )),
+    }
+}
+
+fn log(call: &Call) -> Result<MultiValue> {
+    if call.count() < 2 {
+        return Err(Raised::reply(b"redis.log() requires two arguments or more."));
+    }
+    let Some(level) = call.lua.coerce_number(call.value(1)?)? else {
+        return Err(Raised::reply(b"First argument must be a number (log level)."));
+    };
+    let mut line = Vec::new();
+    for index in 2..=call.count() {
+        if let Some(text) = call.lua.coerce_string(call.value(index)?)? {
+            let room = MAX_LOG_BYTES - line.len();
+            line.extend(b" ".iter().chain(text.as_bytes().iter()).take(room));
+        }
+    }
+    let line = String::from_utf8_lossy(&line).replace(char::is_control, " ");
+    match truncate(level) {
+        0 => tracing::trace!("script:{line}"),
+        1 => tracing::debug!("script:{line}"),
+        2 => tracing::info!("script:{line}"),
+        3 => tracing::warn!("script:{line}"),
+        _ => return Err(Raised::reply(b"Invalid log level.")),
+    }
+    nothing()
+}

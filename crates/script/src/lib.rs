@@ -1,0 +1,58 @@
+//! Lua 5.1 as Redis's scripts know it: the sandbox, the `redis` table and the bundled libraries.
+//!
+//! Each thread keeps one interpreter, and the code that it has compiled. Nothing else survives a
+//! script, so it does not matter which thread runs one, or how often it starts over.
+//!
+//! A script can fail in two ways. It can *raise* an error, which `pcall` catches. Or it can be
+//! *halted* from outside, which nothing in Lua catches.
+
+mod api;
+mod convert;
+mod interpreter;
+mod libraries;
+mod meter;
+mod native;
+mod registration;
+mod source;
+
+use bytes::Bytes;
+use rutile_resp::{Protocol, Reply};
+
+pub use api::REDIS_VERSION;
+pub use interpreter::Run;
+pub use meter::{Halt, Limits, SLOW_TIME};
+pub use registration::Declaration;
+pub use source::{Digest, Flags, Library, Script};
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug)]
+pub enum Error {
+    /// The text of an error reply, with its code.
+    Raised(Bytes),
+    Halted(Halt),
+}
+
+impl Error {
+    fn raised(parts: &[&[u8]]) -> Self {
+        Self::Raised([b"ERR ", &parts.concat()[..]].concat().into())
+    }
+}
+
+/// The server cannot go on with the script, and knows why.
+pub struct Abort;
+
+/// What a script needs from the server.
+pub trait Server {
+    /// Runs a command. One that fails answers with [`Reply::Error`].
+    fn call(&mut self, words: Vec<Bytes>, protocol: Protocol) -> std::result::Result<Reply, Abort>;
+
+    /// Whether the caller may run a command, or `None` if there is no such command.
+    fn permits(&mut self, words: Vec<Bytes>) -> Option<bool>;
+
+    /// Accounts for work, in units of about a microsecond.
+    fn charge(&mut self, work: u64) -> std::result::Result<(), Abort>;
+
+    /// The most that [`Server::charge`] would accept now.
+    fn allowance(&self) -> u64;
+}

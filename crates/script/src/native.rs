@@ -1,0 +1,277 @@
+//! Functions written in Rust that scripts call: their arguments, and their errors.
+//!
+//! An error that mlua raises is an opaque value. The sandbox turns it into the string or table that
+//! Redis would have raised, wherever a script can catch one.
+
+use std::cell::{Cell, RefCell};
+use std::fmt;
+use std::rc::Rc;
+
+use mlua::{FromLua, Function, Lua, MultiValue, Result, Table, Value};
+use rutile_resp::Protocol;
+
+use crate::libraries::json::Settings;
+use crate::meter::Meter;
+use crate::registration::Declarations;
+
+/// The name of the sandbox's own code, which is left out of the positions in errors.
+pub const SANDBOX: &str = "=sandbox";
+
+/// mlua can refer to fewer than 8,000 strings and tables at a time.
+pub const MAX_RESULTS: usize = 7900;
+
+/// What a script can change outside Lua. Each script starts with the default.
+#[derive(Default)]
+pub struct State {
+    pub meter: Rc<Meter>,
+    pub protocol: Cell<Protocol>,
+    pub json: Cell<Settings>,
+    pub seed: Cell<Option<u64>>,
+    /// Where the error that ended the script was raised.
+    pub failed_at: RefCell<Option<Position>>,
+    /// Present while a library is being loaded.
+    pub declarations: RefCell<Option<Declarations>>,
+}
+
+impl State {
+    pub fn reset(&self) {
+        self.protocol.take();
+        self.json.take();
+        self.seed.take();
+        self.failed_at.take();
+        self.declarations.take();
+    }
+}
+
+/// An error for the script to see.
+#[derive(Clone, Debug)]
+pub enum Raised {
+    Text(Vec<u8>),
+    /// A table whose `err` is this text, which starts with a code.
+    Reply(Vec<u8>),
+}
+
+impl Raised {
+    pub fn reply(message: &[u8]) -> mlua::Error {
+        mlua::Error::external(Self::Reply([b"ERR ", message].concat()))
+    }
+
+    /// `None` if Lua ran out of memory.
+    pub fn of(error: &mlua::Error) -> Option<Self> {
+        match error {
+            mlua::Error::CallbackError { cause, .. } | mlua::Error::BadArgument { cause, .. } => {
+                Self::of(cause)
+            }
+            mlua::Error::MemoryError(_) => None,
+            other => Some(other.downcast_ref::<Self>().cloned().unwrap_or_else(|| {
+                Self::Text(other.to_string().lines().next().unwrap_or_default().into())
+            })),
+        }
+    }
+}
+
+impl fmt::Display for Raised {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let (Self::Text(text) | Self::Reply(text)) = self;
+        write!(out, "{}", text.escape_ascii())
+    }
+}
+
+impl std::error::Error for Raised {}
+
+pub struct Position {
+    /// The chunk's name as it was given, and as messages show it.
+    pub source: String,
+    pub short_source: String,
+    pub line: usize,
+}
+
+impl Position {
+    /// That of the function at a level of the stack, if it is the script's own.
+    pub fn at(lua: &Lua, level: usize) -> Option<Self> {
+        lua.inspect_stack(level, |frame| {
+            let source = frame.source();
+            Some(Self {
+                source: source.source.filter(|name| *name != SANDBOX)?.into_owned(),
+                short_source: source.short_src?.into_owned(),
+                line: frame.current_line()?,
+            })
+        })?
+    }
+
+    pub fn prefix(&self) -> String {
+        format!("{}:{}: ", self.short_source, self.line)
+    }
+}
+
+/// An argument, which may be absent. That is not the same as nil.
+pub struct Given<T>(pub Option<T>);
+
+impl<T: FromLua> FromLua for Given<T> {
+    fn from_lua(value: Value, lua: &Lua) -> Result<Self> {
+        T::from_lua(value, lua).map(|value| Self(Some(value)))
+    }
+
+    /// mlua calls this only to pad a tuple of arguments.
+    fn from_lua_arg(_: Value, _: usize, _: Option<&str>, _: &Lua) -> Result<Self> {
+        Ok(Self(None))
+    }
+}
+
+enum Arguments {
+    /// Any beyond these are ignored.
+    Few([Option<Value>; 5]),
+    /// Their number and a table, since mlua cannot refer to as many as Lua can pass.
+    Packed(usize, Table),
+}
+
+pub type Native = fn(&Call) -> Result<MultiValue>;
+
+/// A call from Lua. Arguments are counted from 1.
+pub struct Call<'a> {
+    pub lua: &'a Lua,
+    pub state: &'a State,
+    arguments: Arguments,
+}
+
+type Any = Given<Value>;
+
+/// A function of at most five arguments.
+pub fn function(lua: &Lua, state: &Rc<State>, run: Native) -> Result<Function> {
+    let state = Rc::clone(state);
+    lua.create_function(move |lua, (a, b, c, d, e): (Any, Any, Any, Any, Any)| {
+        run(&Call { lua, state: &state, arguments: Arguments::Few([a.0, b.0, c.0, d.0, e.0]) })
+    })
+}
+
+pub fn table(lua: &Lua, state: &Rc<State>, functions: &[(&str, Native)]) -> Result<Table> {
+    let table = lua.create_table()?;
+    for (name, run) in functions {
+        table.raw_set(*name, function(lua, state, *run)?)?;
+    }
+    Ok(table)
+}
+
+/// Adds functions of any number of arguments, which the sandbox has to pack.
+pub fn add_packed(lua: &Lua, state: &Rc<State>, to: &Table, all: &[(&str, Native)]) -> Result<()> {
+    for &(name, run) in all {
+        let state = Rc::clone(state);
+        let function = lua.create_function(move |lua, (count, packed): (usize, Table)| {
+            run(&Call { lua, state: &state, arguments: Arguments::Packed(count, packed) })
+        })?;
+        to.raw_set(name, function)?;
+    }
+    Ok(())
+}
+
+pub fn one(value: Value) -> Result<MultiValue> {
+    Ok(MultiValue::from_vec(vec![value]))
+}
+
+pub fn number(value: f64) -> Result<MultiValue> {
+    one(Value::Number(value))
+}
+
+pub fn nothing() -> Result<MultiValue> {
+    Ok(MultiValue::new())
+}
+
+pub fn as_number(value: &Value) -> Option<f64> {
+    match *value {
+        Value::Integer(number) => Some(number as f64),
+        Value::Number(number) => Some(number),
+        _ => None,
+    }
+}
+
+/// C's cast on x86-64, where what does not fit becomes the least integer.
+pub fn truncate(number: f64) -> i64 {
+    if number < i64::MAX as f64 { number as i64 } else { i64::MIN }
+}
+
+pub fn type_name(value: &Value) -> &'static str {
+    match value {
+        Value::Integer(_) => "number",
+        Value::LightUserData(_) | Value::Error(_) => "userdata",
+        other => other.type_name(),
+    }
+}
+
+impl Call<'_> {
+    pub fn meter(&self) -> &Meter {
+        &self.state.meter
+    }
+
+    pub fn count(&self) -> usize {
+        match &self.arguments {
+            Arguments::Few(values) => values.iter().flatten().count(),
+            Arguments::Packed(count, _) => *count,
+        }
+    }
+
+    /// Nil if it is absent.
+    pub fn value(&self, index: usize) -> Result<Value> {
+        match &self.arguments {
+            Arguments::Few(values) => Ok(values[index - 1].clone().unwrap_or(Value::Nil)),
+            Arguments::Packed(_, table) => table.raw_get(index),
+        }
+    }
+
+    /// A string, or a number as one.
+    pub fn text(&self, index: usize) -> Result<mlua::String> {
+        self.lua.coerce_string(self.value(index)?)?.ok_or_else(|| self.bad_type(index, "string"))
+    }
+
+    /// A number, or a string that spells one.
+    pub fn number(&self, index: usize) -> Result<f64> {
+        self.lua.coerce_number(self.value(index)?)?.ok_or_else(|| self.bad_type(index, "number"))
+    }
+
+    pub fn integer(&self, index: usize) -> Result<i64> {
+        self.number(index).map(truncate)
+    }
+
+    pub fn integer_or(&self, index: usize, default: i64) -> Result<i64> {
+        if self.value(index)?.is_nil() { Ok(default) } else { self.integer(index) }
+    }
+
+    pub fn string(&self, bytes: &[u8]) -> Result<Value> {
+        self.meter().step(bytes.len())?;
+        self.lua.create_string(bytes).map(Value::String)
+    }
+
+    /// The level on the stack of the function that the script called, which may wrap this one.
+    fn entry_level(&self) -> usize {
+        let is_ours = |level: &usize| {
+            let check = |frame: &mlua::Debug| frame.source().source.as_deref() == Some(SANDBOX);
+            self.lua.inspect_stack(*level, check) == Some(true)
+        };
+        (1..).take_while(is_ours).count()
+    }
+
+    /// An error as Lua's own libraries raise it, with the caller's position.
+    pub fn error(&self, message: impl AsRef<[u8]>) -> mlua::Error {
+        let prefix = Position::at(self.lua, self.entry_level() + 1).map(|at| at.prefix());
+        let text = [prefix.unwrap_or_default().as_bytes(), message.as_ref()].concat();
+        mlua::Error::external(Raised::Text(text))
+    }
+
+    pub fn bad_argument(&self, index: usize, reason: impl fmt::Display) -> mlua::Error {
+        let names = self.lua.inspect_stack(self.entry_level(), |frame| {
+            let names = frame.names();
+            (names.name.map(|name| name.into_owned()), names.name_what == Some("method"))
+        });
+        let (name, is_method) = names.unwrap_or_default();
+        let (name, index) = (name.unwrap_or("?".into()), index.saturating_sub(is_method.into()));
+        self.error(match index {
+            0 if is_method => format!("calling '{name}' on bad self ({reason})"),
+            _ => format!("bad argument #{index} to '{name}' ({reason})"),
+        })
+    }
+
+    pub fn bad_type(&self, index: usize, expected: &str) -> mlua::Error {
+        let value = self.value(index).ok().filter(|_| index <= self.count());
+        let found = value.as_ref().map_or("no value", type_name);
+        self.bad_argument(index, format_args!("{expected} expected, got {found}"))
+    }
+}
