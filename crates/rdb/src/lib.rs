@@ -1,0 +1,27 @@
+//! Redis's serialization: RDB files, and the payloads of DUMP and FUNCTION DUMP. Nothing here knows
+//! the store.
+//!
+//! A value is read as a run of [`Part`]s and written in the same way, so memory follows the longest
+//! member or packed node, and never the size of a key. It also follows the bytes that have arrived,
+//! and never a length that they announce. Bad input is an [`Error`], never a panic.
+
+mod error;
+mod file;
+mod format;
+mod input;
+mod listpack;
+mod lzf;
+mod packed;
+mod part;
+pub mod payload;
+mod stream;
+#[cfg(test)]
+mod tests;
+mod value;
+mod writer;
+
+pub use error::{Cause, Error};
+pub use file::{FileReader, Item, Key};
+pub use part::{Consumer, Group, Kind, Part, Pending, StreamId, StreamInfo};
+pub use stream::NodeCounter;
+pub use writer::{Head, Writer};

@@ -1,0 +1,226 @@
+//! Writes files and payloads that Redis 7.4 loads.
+//!
+//! Collections take the plain encodings, a count and then each member, which need no buffer. Redis
+//! packs the small ones as it loads them. Nothing is compressed.
+
+use std::io::{Result, Write};
+
+use bytes::Bytes;
+
+use crate::format::{CRC, Digest, VERSION, opcode, prefix, tag};
+use crate::{Consumer, Group, NodeCounter, Pending, StreamId, StreamInfo, stream};
+
+/// What must be known of a value before its parts are written.
+#[derive(Clone, Copy)]
+pub enum Head<'a> {
+    /// Nothing follows.
+    WholeString(&'a [u8]),
+    String {
+        bytes: u64,
+    },
+    List {
+        len: u64,
+    },
+    Set {
+        len: u64,
+    },
+    SortedSet {
+        len: u64,
+    },
+    /// If any field expires, none does so before `first_expiry`.
+    Hash {
+        len: u64,
+        first_expiry: Option<u64>,
+    },
+    /// As a [`NodeCounter`] has counted them.
+    Stream {
+        nodes: u64,
+    },
+}
+
+/// The caller gives as many parts as it has announced, in the order that [`crate::Part`] describes.
+pub struct Writer<W> {
+    out: W,
+    digest: Digest,
+    is_file: bool,
+    first_expiry: Option<u64>,
+    counter: NodeCounter,
+    node: Vec<(StreamId, Vec<Bytes>)>,
+}
+
+impl<W: Write> Writer<W> {
+    pub fn payload(out: W) -> Self {
+        let (digest, counter) = (CRC.digest(), NodeCounter::default());
+        Self { out, digest, is_file: false, first_expiry: None, counter, node: Vec::new() }
+    }
+
+    pub fn file(out: W) -> Result<Self> {
+        let mut writer = Self { is_file: true, ..Self::payload(out) };
+        writer.chunk(format!("REDIS{VERSION:04}").as_bytes())?;
+        Ok(writer)
+    }
+
+    pub fn finish(mut self) -> Result<W> {
+        match self.is_file {
+            true => self.chunk(&[opcode::END])?,
+            false => self.chunk(&VERSION.to_le_bytes())?,
+        }
+        self.out.write_all(&self.digest.finalize().to_le_bytes())?;
+        Ok(self.out)
+    }
+
+    pub fn aux(&mut self, name: &[u8], value: &[u8]) -> Result<()> {
+        self.chunk(&[opcode::AUX])?;
+        self.member(name)?;
+        self.member(value)
+    }
+
+    pub fn library(&mut self, source: &[u8]) -> Result<()> {
+        self.chunk(&[opcode::FUNCTION])?;
+        self.member(source)
+    }
+
+    /// Starts a database. The counts only let Redis size its tables.
+    pub fn database(&mut self, db: u64, keys: u64, expiring: u64) -> Result<()> {
+        self.chunk(&[opcode::SELECT])?;
+        self.count(db)?;
+        self.chunk(&[opcode::RESIZE])?;
+        self.count(keys)?;
+        self.count(expiring)
+    }
+
+    /// The expiry of a file's next key.
+    pub fn expiry(&mut self, at: u64) -> Result<()> {
+        self.chunk(&[opcode::EXPIRY_MS])?;
+        self.chunk(&at.to_le_bytes())
+    }
+
+    /// Starts a value. A payload leaves the key's name out.
+    pub fn begin(&mut self, name: &[u8], head: Head) -> Result<()> {
+        let (tag, count) = match head {
+            Head::WholeString(_) => (tag::STRING, 0),
+            Head::String { bytes } => (tag::STRING, bytes),
+            Head::List { len } => (tag::LIST, len),
+            Head::Set { len } => (tag::SET, len),
+            Head::SortedSet { len } => (tag::ZSET, len),
+            Head::Hash { len, first_expiry: None } => (tag::HASH, len),
+            Head::Hash { len, .. } => (tag::EXPIRING_HASH, len),
+            Head::Stream { nodes } => (tag::STREAM_3, nodes),
+        };
+        self.chunk(&[tag])?;
+        if self.is_file {
+            self.member(name)?;
+        }
+        match head {
+            Head::WholeString(string) => return self.member(string),
+            Head::Hash { first_expiry, .. } => {
+                self.first_expiry = first_expiry;
+                first_expiry.map(|time| self.chunk(&time.to_le_bytes())).transpose()?;
+            }
+            _ => {}
+        }
+        self.count(count)
+    }
+
+    pub fn chunk(&mut self, bytes: &[u8]) -> Result<()> {
+        self.digest.update(bytes);
+        self.out.write_all(bytes)
+    }
+
+    /// An element of a list, or a member of a set.
+    pub fn member(&mut self, bytes: &[u8]) -> Result<()> {
+        let Some(value) = rutile_resp::parse_int(bytes).and_then(|n| i32::try_from(n).ok()) else {
+            self.count(bytes.len() as u64)?;
+            return self.chunk(bytes);
+        };
+        let [a, b, c, d] = value.to_le_bytes();
+        match value {
+            -0x80..0x80 => self.chunk(&[prefix::INT_8, a]),
+            -0x8000..0x8000 => self.chunk(&[prefix::INT_16, a, b]),
+            _ => self.chunk(&[prefix::INT_32, a, b, c, d]),
+        }
+    }
+
+    pub fn scored(&mut self, member: &[u8], score: f64) -> Result<()> {
+        self.member(member)?;
+        self.chunk(&score.to_le_bytes())
+    }
+
+    pub fn field(&mut self, name: &[u8], value: &[u8], expires_at: Option<u64>) -> Result<()> {
+        if let Some(first) = self.first_expiry {
+            self.count(expires_at.map_or(0, |at| at.saturating_sub(first) + 1))?;
+        }
+        self.member(name)?;
+        self.member(value)
+    }
+
+    /// `words` are names and values in turn.
+    pub fn entry(&mut self, id: StreamId, words: Vec<Bytes>) -> Result<()> {
+        if self.counter.add(&words) {
+            self.close_node()?;
+        }
+        self.node.push((id, words));
+        Ok(())
+    }
+
+    fn close_node(&mut self) -> Result<()> {
+        let entries = std::mem::take(&mut self.node);
+        let Some((base, _)) = entries.first() else { return Ok(()) };
+        self.member(&base.to_bytes())?;
+        self.member(&stream::pack(&entries))
+    }
+
+    /// Follows a stream's entries, and says how many groups come next.
+    pub fn info(&mut self, info: &StreamInfo, groups: u64) -> Result<()> {
+        self.close_node()?;
+        self.counter = NodeCounter::default();
+        self.count(info.len)?;
+        [info.last_id, info.first_id, info.max_deleted_id]
+            .into_iter()
+            .try_for_each(|id| self.id(id))?;
+        self.count(info.entries_added)?;
+        self.count(groups)
+    }
+
+    /// Says how many pending entries come next. After those comes the [`count`](Self::count) of
+    /// the consumers.
+    pub fn group(&mut self, group: &Group, pending: u64) -> Result<()> {
+        self.member(&group.name)?;
+        self.id(group.last_id)?;
+        self.count(group.entries_read.unwrap_or(u64::MAX))?;
+        self.count(pending)
+    }
+
+    pub fn pending(&mut self, pending: &Pending) -> Result<()> {
+        self.chunk(&pending.id.to_bytes())?;
+        self.chunk(&pending.delivered_at.to_le_bytes())?;
+        self.count(pending.deliveries)
+    }
+
+    /// Says how many claimed ids come next.
+    pub fn consumer(&mut self, consumer: &Consumer, claimed: u64) -> Result<()> {
+        self.member(&consumer.name)?;
+        self.chunk(&consumer.seen_at.to_le_bytes())?;
+        self.chunk(&consumer.active_at.unwrap_or(u64::MAX).to_le_bytes())?;
+        self.count(claimed)
+    }
+
+    pub fn claimed(&mut self, id: StreamId) -> Result<()> {
+        self.chunk(&id.to_bytes())
+    }
+
+    pub fn count(&mut self, count: u64) -> Result<()> {
+        let [.., a, b, c, d] = count.to_be_bytes();
+        match count {
+            0..0x40 => self.chunk(&[d]),
+            0x40..0x4000 => self.chunk(&[0x40 | c, d]),
+            0x4000..=0xffff_ffff => self.chunk(&[prefix::LENGTH_32, a, b, c, d]),
+            _ => self.chunk(&[prefix::LENGTH_64]).and_then(|()| self.chunk(&count.to_be_bytes())),
+        }
+    }
+
+    fn id(&mut self, id: StreamId) -> Result<()> {
+        self.count(id.ms)?;
+        self.count(id.seq)
+    }
+}
