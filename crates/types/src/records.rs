@@ -333,8 +333,8 @@ impl<'a> Records<'a> {
         self.work
     }
 
-    pub fn budget_left(&self) -> u64 {
-        self.work_limit.saturating_sub(self.work)
+    pub fn budget_left(&self) -> Option<u64> {
+        (self.work_limit != u64::MAX).then(|| self.work_limit.saturating_sub(self.work))
     }
 
     pub fn set_budget(&mut self, budget: Option<u64>) {

@@ -114,8 +114,8 @@ impl<'a> Txn<'a> {
         self.records.work()
     }
 
-    /// The most work that can still be charged.
-    pub fn budget_left(&self) -> u64 {
+    /// The most work that can still be charged, if there is a budget.
+    pub fn budget_left(&self) -> Option<u64> {
         self.records.budget_left()
     }
 

@@ -62,8 +62,7 @@ const COMMANDS: &[Command] = &[
 const ENGINE: &str = "LUA";
 
 fn fcall(call: &mut Call, args: &mut Args, read_only: bool) -> Result<Reply> {
-    let request = std::iter::once(args.command.into()).chain(args.clone().rest().iter().cloned());
-    let function_call = Some(request.collect());
+    let function_call = Some(args.clone());
     let function = libraries::find(call, args.bytes()?)?;
     let function = function.ok_or(Error::fixed("ERR Function not found"))?;
     let keys = args.int().map_err(|_| Error::other("Bad number of keys provided"))?;

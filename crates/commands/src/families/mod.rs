@@ -5,6 +5,7 @@ mod connection;
 mod database;
 mod expiry;
 mod function;
+mod function_dump;
 mod hash;
 mod hash_expiry;
 mod introspection;
@@ -52,6 +53,7 @@ pub const FAMILIES: &[Family] = &[
     transaction::FAMILY,
     script::FAMILY,
     function::FAMILY,
+    function_dump::FAMILY,
     connection::FAMILY,
     server::FAMILY,
     introspection::FAMILY,

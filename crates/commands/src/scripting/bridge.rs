@@ -7,6 +7,7 @@ use rutile_resp::{Protocol, Reply};
 use rutile_script::{Abort, Flags as ScriptFlags, Limits, Run, Server};
 use rutile_types::Txn;
 
+use crate::args::Args;
 use crate::command::Flags;
 use crate::{Call, Error, Host, Invocation, Result, Session, table};
 
@@ -18,13 +19,13 @@ const MAX_REPEATED_WORK: u64 = 1000;
 const SIDE_EFFECTS: [&str; 3] = ["publish", "spublish", "pfcount"];
 
 /// How a script or function is to run.
-pub struct Terms {
+pub struct Terms<'a> {
     /// What it has declared, unless it is a script without a shebang.
     pub flags: Option<ScriptFlags>,
     /// It was called by one of the `_RO` commands.
     pub read_only: bool,
     /// The request, if it called a function.
-    pub function_call: Option<Vec<Bytes>>,
+    pub function_call: Option<Args<'a>>,
 }
 
 /// Runs a script or function, which can be killed meanwhile.
@@ -45,11 +46,13 @@ pub fn execute(
             return Err(Error::FULL);
         }
     }
-    let running = &call.host.scripting().running;
-    let (entered, limits) = (running.enter(function_call), call.host.script_limits());
+    // A script with a budget ends soon or starts over without one, where a kill cannot get lost.
+    let (running, limits) = (&call.host.scripting().running, call.host.script_limits());
+    let entered = call.txn.budget_left().is_none().then(|| running.enter(function_call.as_ref()));
+    let killed = entered.as_ref().map(|entered| entered.killed.clone());
     let read_only = read_only || has(ScriptFlags::NO_WRITES);
     let mut bridge = Bridge { read_only, is_full, ..Bridge::new(call) };
-    let result = work(Run { server: &mut bridge, limits, killed: Some(entered.killed.clone()) });
+    let result = work(Run { server: &mut bridge, limits, killed });
     bridge.finish(result)
 }
 
@@ -181,6 +184,6 @@ impl Server for Bridge<'_, '_> {
     }
 
     fn allowance(&self) -> u64 {
-        self.txn.budget_left()
+        self.txn.budget_left().unwrap_or(u64::MAX)
     }
 }

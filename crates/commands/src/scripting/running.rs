@@ -1,4 +1,4 @@
-//! The scripts and functions under way on this front end.
+//! The scripts and functions that are running on lanes of their own, on this front end.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -7,6 +7,8 @@ use std::time::Instant;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use rutile_script::SLOW_TIME;
+
+use crate::args::Args;
 
 #[derive(Clone)]
 pub struct Runner {
@@ -30,7 +32,10 @@ pub struct Entered<'a> {
 }
 
 impl Running {
-    pub fn enter(&self, function_call: Option<Vec<Bytes>>) -> Entered<'_> {
+    pub fn enter(&self, function_call: Option<&Args>) -> Entered<'_> {
+        let function_call = function_call.map(|args| {
+            std::iter::once(args.command.into()).chain(args.clone().rest().to_vec()).collect()
+        });
         let killed = Arc::<AtomicBool>::default();
         let runner = Runner { started: Instant::now(), function_call, killed: Arc::clone(&killed) };
         self.runners.lock().push(runner);

@@ -132,6 +132,12 @@ fn pack(call: &Call) -> Result<MultiValue> {
     while let Some(item @ (kind, size)) = format.next_item()? {
         out.resize(out.len() + format.padding(out.len(), item), 0);
         index += usize::from(kind != Kind::Padding);
+        if index > call.count() {
+            let is_text = matches!(kind, Kind::Characters | Kind::ZeroTerminated);
+            let expected = if is_text { "string" } else { "number" };
+            // The original finds a nil of its own after the arguments.
+            return Err(call.bad_argument(index, format_args!("{expected} expected, got nil")));
+        }
         let bits = match kind {
             Kind::Padding => 0,
             Kind::Float if size == 4 => (call.number(index)? as f32).to_bits().into(),
