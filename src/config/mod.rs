@@ -15,6 +15,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use rutile_commands::scripting::Limits;
 use rutile_store::embedded::{self, Fsync};
 use rutile_store::tikv;
 use rutile_types::stream::NodeLimits;
@@ -42,6 +43,9 @@ pub struct Config {
     pub(crate) fsync: Fsync,
     pub(crate) transaction_rollback: bool,
     pub(crate) hll_sparse_max_bytes: u64,
+    script_time_ms: u64,
+    script_memory_bytes: u64,
+    slow_script_ms: u64,
     pub(crate) max_clients: u64,
     pub(crate) query_buffer_limit: u64,
     pub(crate) output_limits: OutputLimits,
@@ -98,6 +102,9 @@ impl Default for Config {
             fsync: store.fsync,
             transaction_rollback: false,
             hll_sparse_max_bytes: 3000,
+            script_time_ms: 60_000,
+            script_memory_bytes: 1 << 30,
+            slow_script_ms: 5_000,
             max_clients: 10_000,
             query_buffer_limit: 1 << 30,
             output_limits: OutputLimits::default(),
@@ -186,6 +193,15 @@ impl Config {
         (count <= most).then(|| self.max_clients = count).ok_or_else(|| {
             format!("The operating system is not able to handle the specified number of clients, try with {most}")
         })
+    }
+
+    pub(crate) fn script_limits(&self) -> Limits {
+        let time = |ms| if ms == 0 { Duration::MAX } else { Duration::from_millis(ms) };
+        Limits {
+            time: time(self.script_time_ms),
+            memory_bytes: self.script_memory_bytes as usize,
+            warn_after: time(self.slow_script_ms),
+        }
     }
 
     pub(crate) fn embedded(&self) -> embedded::Options {

@@ -46,19 +46,20 @@ bitflags::bitflags! {
         /// Refused while the disk is nearly full.
         const DENYOOM = 1 << 2;
         const ADMIN = 1 << 3;
-        const PUBSUB = 1 << 24;
-        const NOSCRIPT = 1 << 4;
-        const BLOCKING = 1 << 5;
-        const LOADING = 1 << 6;
-        const STALE = 1 << 7;
-        const SKIP_MONITOR = 1 << 8;
-        const SKIP_SLOWLOG = 1 << 9;
-        const FAST = 1 << 10;
-        const NO_AUTH = 1 << 11;
-        const NO_MULTI = 1 << 12;
+        const PUBSUB = 1 << 4;
+        const NOSCRIPT = 1 << 5;
+        const BLOCKING = 1 << 6;
+        const LOADING = 1 << 7;
+        const STALE = 1 << 8;
+        const SKIP_MONITOR = 1 << 9;
+        const SKIP_SLOWLOG = 1 << 10;
+        const FAST = 1 << 11;
+        const NO_AUTH = 1 << 12;
+        const NO_MANDATORY_KEYS = 1 << 13;
+        const NO_MULTI = 1 << 14;
         /// Follows from the keys, so no entry states it.
-        const MOVABLEKEYS = 1 << 13;
-        const ALLOW_BUSY = 1 << 14;
+        const MOVABLEKEYS = 1 << 15;
+        const ALLOW_BUSY = 1 << 16;
     }
 
     /// Redis's ACL categories, in its order. An entry omits those that follow from its flags.
@@ -72,18 +73,19 @@ bitflags::bitflags! {
         const LIST = 1 << 5;
         const HASH = 1 << 6;
         const STRING = 1 << 7;
-        const BITMAP = 1 << 24;
-        const HYPERLOGLOG = 1 << 25;
-        const GEO = 1 << 26;
-        const STREAM = 1 << 27;
-        const PUBSUB = 1 << 28;
-        const ADMIN = 1 << 8;
-        const FAST = 1 << 9;
-        const SLOW = 1 << 10;
-        const BLOCKING = 1 << 11;
-        const DANGEROUS = 1 << 12;
-        const CONNECTION = 1 << 13;
-        const TRANSACTION = 1 << 14;
+        const BITMAP = 1 << 8;
+        const HYPERLOGLOG = 1 << 9;
+        const GEO = 1 << 10;
+        const STREAM = 1 << 11;
+        const PUBSUB = 1 << 12;
+        const ADMIN = 1 << 13;
+        const FAST = 1 << 14;
+        const SLOW = 1 << 15;
+        const BLOCKING = 1 << 16;
+        const DANGEROUS = 1 << 17;
+        const CONNECTION = 1 << 18;
+        const TRANSACTION = 1 << 19;
+        const SCRIPTING = 1 << 20;
     }
 
     /// What a command does to a key, in the terms of Redis's key specifications.
@@ -98,8 +100,8 @@ bitflags::bitflags! {
         const INSERT = 1 << 6;
         const DELETE = 1 << 7;
         /// A shard channel, which clients route like a key.
-        const NOT_KEY = 1 << 12;
-        const VARIABLE_FLAGS = 1 << 8;
+        const NOT_KEY = 1 << 8;
+        const VARIABLE_FLAGS = 1 << 9;
     }
 }
 
@@ -136,6 +138,8 @@ pub mod tip {
     pub const SPECIAL_REQUEST: &str = "request_policy:special";
 
     pub const ALL_SUCCEEDED: &str = "response_policy:all_succeeded";
+    pub const ONE_SUCCEEDED: &str = "response_policy:one_succeeded";
+    pub const ALL_TRUE: &str = "response_policy:agg_logical_and";
     pub const SUM: &str = "response_policy:agg_sum";
     pub const SPECIAL_RESPONSE: &str = "response_policy:special";
 }
@@ -395,7 +399,12 @@ impl Command {
             (Flags::PUBSUB, Categories::PUBSUB),
             (Flags::BLOCKING, Categories::BLOCKING),
         ];
-        let implied = implied.into_iter().filter(|(flag, _)| self.flags.contains(*flag));
+        let mut flags = self.flags;
+        // What a script reads is granted command by command.
+        if self.categories.contains(Categories::SCRIPTING) {
+            flags.remove(Flags::READONLY);
+        }
+        let implied = implied.into_iter().filter(|(flag, _)| flags.contains(*flag));
         let speed =
             if self.flags.contains(Flags::FAST) { Categories::FAST } else { Categories::SLOW };
         implied.fold(self.categories | speed, |all, (_, categories)| all | categories)

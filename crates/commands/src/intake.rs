@@ -141,9 +141,7 @@ impl Intake {
         }
         session.check(command, &words, in_multi, &mut self.events.tally)?;
         if command.flags.contains(Flags::DENYOOM) && host.is_full() {
-            return Err(Error::fixed(
-                "OOM command not allowed when free disk space < 'min-free-space'.",
-            ));
+            return Err(Error::FULL);
         }
         if session.is_in_subscriber_mode()
             && !command.name.ends_with("subscribe")

@@ -23,6 +23,7 @@ mod observe;
 mod reference;
 mod score;
 mod secrets;
+pub mod scripting;
 mod session;
 mod syntax;
 mod table;

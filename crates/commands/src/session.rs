@@ -31,6 +31,8 @@ pub struct Session {
     pub(crate) failed_login: Option<Bytes>,
     pub(crate) muting: Muting,
     pub(crate) watches: Option<Arc<BTreeMap<(Db, Bytes), Watch>>>,
+    /// It is a script's copy of its caller's session.
+    pub(crate) in_script: bool,
 }
 
 /// What other threads can see of a client.

@@ -124,6 +124,11 @@ impl Invocation {
         self.command.flags.contains(Flags::BLOCKING)
     }
 
+    /// Unlike any other command, a script may have changed something by the time it fails.
+    pub fn runs_script(&self) -> bool {
+        self.command.flags.contains(Flags::NO_MANDATORY_KEYS)
+    }
+
     pub fn run(&self, call: &mut Call) -> Result<Reply> {
         let (Handler::Read(run) | Handler::Write(run)) = self.command.handler else {
             return self.run_without_data(call.session, call.host, &mut call.txn.events);

@@ -12,6 +12,8 @@ mod database_options;
 mod expiry;
 mod geo;
 mod geo_search;
+mod function;
+mod function_dump;
 mod hash;
 mod hash_expiry;
 mod hyperloglog;
@@ -24,6 +26,7 @@ mod memory;
 mod pubsub;
 mod sampling;
 mod scanning;
+mod script;
 mod server;
 mod set;
 mod sort;
@@ -73,6 +76,9 @@ pub const FAMILIES: &[Family] = &[
     database::FAMILY,
     transaction::FAMILY,
     pubsub::FAMILY,
+    script::FAMILY,
+    function::FAMILY,
+    function_dump::FAMILY,
     connection::FAMILY,
     client::FAMILY,
     server::FAMILY,

@@ -10,6 +10,7 @@ pub mod hashes;
 mod hyperloglogs;
 mod keys;
 mod lists;
+mod scripts;
 mod sets;
 mod sorted_sets;
 mod sorting;
@@ -35,6 +36,7 @@ pub const FAMILIES: &[Family] = &[
     sorting::FAMILY,
     keys::FAMILY,
     databases::FAMILY,
+    scripts::FAMILY,
 ];
 
 pub struct Family {
