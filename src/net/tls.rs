@@ -13,6 +13,7 @@ use tokio_rustls::rustls::{ALL_VERSIONS, RootCertStore, ServerConfig, version};
 use crate::config::{ClientCertificates, Tls};
 
 pub fn acceptor(options: &Tls) -> Result<TlsAcceptor> {
+    #[allow(deprecated, reason = "rustls favours a provider that is harder to build")]
     let provider = Arc::new(ring::default_provider());
     let allowed =
         ALL_VERSIONS.iter().filter(|own| !options.only_version_1_3 || ***own != version::TLS12);

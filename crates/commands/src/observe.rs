@@ -68,7 +68,7 @@ impl Observation {
         let is_left_to_sequel = command.sequel.is_some() && code.is_none();
         let is_call = !tally.is_resuming && !is_left_to_sequel;
         if let Some(user) = session.failed_login.take() {
-            Refusal::Login.note(session, &user, false, tally);
+            Refusal::Login(invocation.words[0].clone()).note(session, &user, false, tally);
         }
         if is_call && is_noted(host, time) {
             let words = redacted(command.name, &invocation.words);

@@ -192,6 +192,7 @@ fn tls_checks_clients() -> Result<()> {
     let talk = |port, shows_certificate: bool| {
         let mut roots = RootCertStore::empty();
         roots.add(authority.der().clone())?;
+        #[allow(deprecated, reason = "it is the server's provider")]
         let builder = ClientConfig::builder_with_provider(ring::default_provider().into());
         let builder = builder.with_safe_default_protocol_versions()?.with_root_certificates(roots);
         let config = match shows_certificate {

@@ -59,7 +59,8 @@ pub(crate) enum Refusal {
     Command(&'static str),
     Key(Bytes),
     Channel(Bytes),
-    Login,
+    /// With the command as it was spelled.
+    Login(Bytes),
 }
 
 impl Refusal {
@@ -68,7 +69,7 @@ impl Refusal {
             Self::Command(name) => ("command", name.as_bytes()),
             Self::Key(name) => ("key", name),
             Self::Channel(name) => ("channel", name),
-            Self::Login => ("auth", b"AUTH"),
+            Self::Login(command) => ("auth", command),
         }
     }
 
