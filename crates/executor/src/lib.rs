@@ -140,6 +140,7 @@ impl Executor {
             return false;
         };
         if let Ok(mut txn) = Txn::new(&*snapshot, engine.layout, None, None) {
+            txn.share_rules(&engine.rules);
             let mut attempt =
                 Attempt { host: &*engine.host, budget: Budget::SOCKET_THREAD, server: None };
             if attempt.run(&mut txn, std::slice::from_mut(slice)).is_err() {

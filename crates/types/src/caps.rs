@@ -224,3 +224,91 @@ impl Rule {
         Ok(Self { db, pattern: name.rest_of(field), max, side })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rutile_store::{CommitError, Store};
+
+    use super::*;
+    use crate::Layout;
+    use crate::tests::Bench;
+    use crate::trimming::{self, Mark, Pass};
+
+    static FEED: Bytes = Bytes::from_static(b"feed");
+
+    fn cap(bench: &Bench, max: u64) {
+        let rule = Rule { db: 0, pattern: "f*".into(), max, side: Side::Head };
+        bench.run(|txn| set(txn, &rule)).unwrap();
+    }
+
+    fn add(txn: &mut Txn, count: u32) -> Result<()> {
+        let members: Vec<Bytes> = (0..count).map(|n| n.to_string().into()).collect();
+        let offers: Vec<_> = members.iter().map(|member| (1.0, member)).collect();
+        let mut set = SortedSet::open(txn, 0, &FEED)?;
+        set.update(txn, &offers, |_, offer| Some(offer))?;
+        set.save(txn)
+    }
+
+    fn event_names(txn: &mut Txn) -> Vec<&'static str> {
+        txn.events.take().iter().map(|event| event.name).collect()
+    }
+
+    #[test]
+    fn a_write_depends_on_no_record_of_the_rules_and_still_yields_to_a_change() {
+        let (bench, cache) = (Bench::new(), Arc::default());
+        let begin = |slot| {
+            let transaction = bench.store.begin(&[]).unwrap();
+            let mut txn = Txn::new(&*transaction, bench.layout, Some(slot), None).unwrap();
+            txn.share_rules(&cache);
+            add(&mut txn, 10).unwrap();
+            let batch = txn.finish().unwrap().unwrap();
+            (transaction, batch)
+        };
+        cap(&bench, 5);
+        let (first, batch) = begin(1);
+        first.commit(batch).unwrap();
+
+        let (second, batch) = begin(1);
+        let keys: Vec<_> =
+            batch.meeting_points().filter_map(|key| Layout::key_id_of_record(key)).collect();
+        assert_eq!(keys, [bench.layout.key_id(&FEED)]);
+        cap(&bench, 2);
+        assert!(matches!(second.commit(batch), Err(CommitError::Conflict)));
+    }
+
+    #[test]
+    fn a_trim_raises_its_event_after_that_of_the_command() {
+        let bench = Bench::new();
+        cap(&bench, 5);
+        for (count, expected) in [(5, &["zadd"][..]), (6, &["zadd", EVENT])] {
+            let names = bench.run(|txn| {
+                txn.events.want(Class::SORTED_SET);
+                add(txn, count)?;
+                txn.events.raise(Class::SORTED_SET, "zadd", 0, &FEED);
+                txn.raise_trims();
+                Ok(event_names(txn))
+            });
+            assert_eq!(names, expected);
+        }
+    }
+
+    #[test]
+    fn a_pass_comes_down_to_a_cap_in_steps_and_leaves_no_records_behind() {
+        let bench = Bench::new();
+        bench.run(|txn| add(txn, 1200));
+        cap(&bench, 5);
+        let sets = bench.run(|txn| trimming::survey(txn, Mark::default(), 10, None)).oversized;
+        let mut pass = Pass::default();
+        for (done, len) in [(0, 688), (0, 176), (1, 5)] {
+            let outcome = bench.run(|txn| {
+                txn.events.want(Class::SORTED_SET);
+                let done = trimming::trim(txn, &sets, None, &mut pass)?;
+                Ok((done, SortedSet::open(txn, 0, &FEED)?.len(), event_names(txn)))
+            });
+            assert_eq!(outcome, (done, len, vec![EVENT]));
+        }
+        assert_eq!((pass.trimmed, pass.removed), (1, 1195));
+        bench.sweep();
+        assert_eq!(bench.record_tags(), "MM");
+    }
+}

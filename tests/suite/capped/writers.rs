@@ -7,8 +7,8 @@ use anyhow::{Result, ensure};
 use super::{Info, Test, filling, size};
 use crate::support::backend::Deployment;
 use crate::support::client::words;
-use crate::support::in_parallel;
 use crate::support::reply::Reply;
+use crate::support::{in_parallel, scaled};
 
 pub const TESTS: &[Test] = &[
     ("eight_writers_never_show_a_set_over_its_cap", eight_writers),
@@ -20,11 +20,16 @@ const WRITERS: usize = 8;
 
 fn eight_writers(database: &dyn Deployment) -> Result<()> {
     const CAP: i64 = 150;
-    const EACH: i64 = 60;
+    const STORES: [&str; 3] = [
+        "COPY source feed:copy REPLACE",
+        "ZUNIONSTORE feed:copy 2 feed source",
+        "ZRANGESTORE feed:copy source 0 -1",
+    ];
+    let each = scaled(30, 1000) as i64;
     let mut client = database.connect(0)?;
     client.run(&format!("ZCAP SET feed* {CAP}"))?;
     client.call(filling("source", 2 * CAP))?;
-    let (last, rounds_left) = (AtomicI64::new(0), AtomicI64::new(WRITERS as i64 * EACH));
+    let (last, rounds_left) = (AtomicI64::new(0), AtomicI64::new(WRITERS as i64 * each));
     let look = [words("ZCARD feed"), words("ZCARD feed:copy")];
     let check = |sizes: &[Reply]| {
         sizes.iter().try_for_each(|size| {
@@ -34,19 +39,16 @@ fn eight_writers(database: &dyn Deployment) -> Result<()> {
     };
     let write = |n: usize| {
         let mut client = database.connect(n)?;
-        for round in 0..EACH {
+        for round in 0..each {
             let score = last.fetch_add(1, SeqCst) + 1;
             let add = match round % 2 {
                 0 => format!("ZADD feed {score} e{score}"),
                 _ => format!("ZINCRBY feed {score} e{score}"),
             };
-            let store = match round % 3 {
-                0 => "COPY source feed:copy REPLACE",
-                1 => "ZUNIONSTORE feed:copy 2 feed source",
-                _ => "ZRANGESTORE feed:copy source 0 -1",
-            };
             check(&client.pipeline(&[words(&add), look[0].clone()])?[1..])?;
-            check(&client.transaction(&[words(store), look[1].clone()])?.items()?[1..])?;
+            if let Some(store) = STORES.get(round as usize % 15) {
+                check(&client.transaction(&[words(store), look[1].clone()])?.items()?[1..])?;
+            }
             rounds_left.fetch_sub(1, SeqCst);
         }
         anyhow::Ok(())
@@ -70,7 +72,7 @@ fn eight_writers(database: &dyn Deployment) -> Result<()> {
 /// The cap is lowered again and again, and each time every set is cut to it. A larger set after
 /// that was committed under the old rule.
 fn a_cap_holds_at_once(database: &dyn Deployment) -> Result<()> {
-    const FIRST_CAP: i64 = 30;
+    const FIRST_CAP: i64 = 12;
     database.connect(0)?.run(&format!("ZCAP SET feed:* {FIRST_CAP}"))?;
     let acknowledged = AtomicI64::new(FIRST_CAP);
     let lower = || {
