@@ -32,6 +32,8 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
         section!("Clients",
             "connected_clients": read(&counters.connected),
             "blocked_clients": state.waiters.count(),
+            "total_blocking_keys": state.waiters.key_counts().0,
+            "total_blocking_keys_on_nokey": state.waiters.key_counts().1,
             "maxclients": config.max_clients,
         ),
         section!("Memory",

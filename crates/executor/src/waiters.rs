@@ -153,6 +153,13 @@ impl Waiters {
         self.registry.lock().by_client.values().filter(is_blocked).count()
     }
 
+    /// The number of keys that clients wait for, and of those whose deletion would end a wait.
+    pub fn key_counts(&self) -> (usize, usize) {
+        let registry = self.registry.lock();
+        let lines = || registry.lines.values().flat_map(HashMap::values);
+        (lines().count(), lines().filter(|line| line.dependents > 0).count())
+    }
+
     /// Ends a client's wait with `reply`, and returns whether it was waiting.
     pub fn unblock(&self, client: u64, reply: &Reply) -> bool {
         let waiter = self.registry.lock().by_client.get(&client).cloned();
