@@ -84,6 +84,8 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
         section!("Clients",
             "connected_clients": clients.len(),
             "blocked_clients": state.waiters.count(),
+            "total_blocking_keys": state.waiters.key_counts().0,
+            "total_blocking_keys_on_nokey": state.waiters.key_counts().1,
             "maxclients": max_clients,
             "client_recent_max_input_buffer": clients.iter().map(|client| client.input_bytes).max().unwrap_or(0),
             "client_recent_max_output_buffer": clients.iter().map(|client| client.output_bytes).max().unwrap_or(0),
