@@ -39,6 +39,7 @@ impl Server {
     /// Opens the data and starts listening. Expiry follows `clock`.
     pub fn start(mut config: Config, clock: Clock) -> anyhow::Result<Self> {
         let runtime = tokio::runtime::Builder::new_multi_thread()
+            .thread_stack_size(rutile_commands::scripting::STACK_BYTES)
             .thread_name("sockets")
             .enable_all()
             .build()?;

@@ -22,6 +22,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
+use rutile_commands::scripting::STACK_BYTES;
 use rutile_commands::{Host, Session};
 use rutile_store::Store;
 use rutile_types::{Directory, KeyId, Layout, Txn};
@@ -98,8 +99,12 @@ impl Executor {
     fn spawn(&mut self, name: &str, count: usize, serve: fn(&Engine)) -> std::io::Result<()> {
         for _ in 0..count {
             let engine = Arc::clone(&self.engine);
-            self.lanes
-                .push(std::thread::Builder::new().name(name.into()).spawn(move || serve(&engine))?);
+            self.lanes.push(
+                std::thread::Builder::new()
+                    .name(name.into())
+                    .stack_size(STACK_BYTES)
+                    .spawn(move || serve(&engine))?,
+            );
         }
         Ok(())
     }

@@ -24,6 +24,10 @@ pub use meter::{Halt, Limits, SLOW_TIME};
 pub use registration::Declaration;
 pub use source::{Digest, Flags, Library, Script};
 
+/// The stack that a thread needs to run scripts. The deepest nesting that they may reach takes about
+/// 3 MiB without optimization.
+pub const STACK_BYTES: usize = 16 << 20;
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug)]

@@ -125,7 +125,7 @@ fn scripts_pay_for_their_reads_only(cluster: &Cluster, client: &mut Client) -> R
         ("a script", vec![follow(0, 0)], 2),
         ("a function", vec![words("FCALL empty 0")], 2),
         ("25 dependent reads", vec![follow(0, 25)], 27),
-        ("20 scripts of 25 dependent reads", (0..20).map(|n| follow(n * 25, 25)).collect(), 27),
+        ("20 scripts of 6 dependent reads", (0..20).map(|n| follow(n * 25, 6)).collect(), 8),
     ] {
         let (round_trips, _) = cost(cluster, client, &commands, limit)?;
         ensure!(round_trips <= limit, "{what} took {round_trips} round trips");

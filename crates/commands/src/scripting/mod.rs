@@ -8,8 +8,8 @@ pub(crate) mod running;
 pub(crate) mod scripts;
 
 use bytes::Bytes;
-pub use rutile_script::Limits;
 use rutile_script::{Digest, Halt, Script};
+pub use rutile_script::{Limits, STACK_BYTES};
 use rutile_types::{Cached, Txn};
 
 use self::libraries::Function;
