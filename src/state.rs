@@ -15,9 +15,9 @@ use rutile_resp::Reply;
 use rutile_store::embedded::{Embedded, Fsync};
 use rutile_store::{Clock, Store};
 use rutile_types::roster::Roster;
+use rutile_types::stream::NodeLimits;
 use rutile_types::trimming::Threshold;
 use rutile_types::{Class, Events, Txn};
-use rutile_types::stream::NodeLimits;
 use tokio::sync::{Notify, watch};
 
 use crate::backend::Backend;

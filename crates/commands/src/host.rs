@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use rutile_resp::Reply;
+use rutile_types::stream::NodeLimits;
 use rutile_types::trimming::Threshold;
 use rutile_types::{Class, Db, Events, Message, Txn};
-use rutile_types::stream::NodeLimits;
 
 use crate::acl::{Access, Users};
 use crate::diagnostics::{Buckets, Diagnostics};

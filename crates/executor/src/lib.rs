@@ -23,6 +23,7 @@ use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
 use rutile_commands::diagnostics::Histogram;
+use rutile_commands::scripting::STACK_BYTES;
 use rutile_commands::{Host, Session};
 use rutile_store::Store;
 use rutile_types::caps::Rules;
@@ -106,8 +107,12 @@ impl Executor {
     fn spawn(&mut self, name: &str, count: usize, serve: fn(&Engine)) -> std::io::Result<()> {
         for _ in 0..count {
             let engine = Arc::clone(&self.engine);
-            self.lanes
-                .push(std::thread::Builder::new().name(name.into()).spawn(move || serve(&engine))?);
+            self.lanes.push(
+                std::thread::Builder::new()
+                    .name(name.into())
+                    .stack_size(STACK_BYTES)
+                    .spawn(move || serve(&engine))?,
+            );
         }
         Ok(())
     }

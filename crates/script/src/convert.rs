@@ -112,7 +112,11 @@ pub fn to_lua(lua: &Lua, reply: Reply, protocol: Protocol) -> Result<Value> {
             write_double(number, &mut text);
             string(&text)
         }
-        Reply::Decimal(text) if resp3 => tagged(lua, "double", str::from_utf8(&text).ok().and_then(|text| text.parse::<f64>().ok())),
+        Reply::Decimal(text) if resp3 => tagged(
+            lua,
+            "double",
+            str::from_utf8(&text).ok().and_then(|text| text.parse::<f64>().ok()),
+        ),
         Reply::BigNumber(digits) if resp3 => tagged(lua, "big_number", string(&digits)?),
         Reply::Verbatim(text) if resp3 => verbatim(b"txt", &text),
         Reply::Formatted(format, text) if resp3 => verbatim(&format, &text),
