@@ -7,13 +7,16 @@ mod backend;
 mod cluster;
 mod config;
 mod connection;
+mod follower;
 mod info;
 mod listener;
 mod server;
 mod state;
 mod sweeper;
+mod transfer;
 mod trimmer;
 
 pub use config::{Config, ConfigError};
 pub use rutile_store::Clock;
 pub use server::Server;
+pub use transfer::tool::{export, import};

@@ -1,8 +1,11 @@
 //! The `rutile` program.
 
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering};
 
+use anyhow::Context;
 use rutiledb::{Clock, Config, Server};
+use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
@@ -12,39 +15,72 @@ use tracing_subscriber::prelude::*;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
+    let mut outcome = Ok(());
     match std::env::args_os().nth(1).as_ref().and_then(|first| first.to_str()) {
         Some("--help" | "-h") => print!("{}", Config::help()),
         Some("--version" | "-v") => println!("rutile {}", env!("CARGO_PKG_VERSION")),
-        _ => {
-            if let Err(error) = serve() {
-                eprintln!("rutile: {error:#}");
-                return ExitCode::FAILURE;
-            }
-        }
+        Some(tool @ ("import" | "export")) => outcome = transfer(tool),
+        _ => outcome = serve(),
     }
-    ExitCode::SUCCESS
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    eprintln!("rutile: {error:#}");
+    ExitCode::FAILURE
 }
 
-fn serve() -> anyhow::Result<()> {
-    let config = Config::from_args(std::env::args_os().skip(1))?;
-    let level = config.log_level();
+fn start_log(level: LevelFilter) {
     let filter =
         Targets::new().with_default(level.min(LevelFilter::WARN)).with_target("rutile", level);
     let format = tracing_subscriber::fmt::layer().with_target(false).with_writer(std::io::stderr);
     tracing_subscriber::registry().with(format).with(filter).init();
+}
 
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
-    // Signals are caught from before the first connection is accepted.
+/// Catches SIGTERM and SIGINT from now on. The future completes at the first, within `runtime`.
+fn catch_signals(runtime: &Runtime) -> anyhow::Result<impl Future<Output = ()> + use<>> {
     let [terminate, interrupt] =
         runtime.block_on(async { [SignalKind::terminate(), SignalKind::interrupt()].map(signal) });
     let (mut terminate, mut interrupt) = (terminate?, interrupt?);
-    let server = Server::start(config, Clock::system())?;
-    runtime.block_on(async {
+    Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
+        }
+    })
+}
+
+fn serve() -> anyhow::Result<()> {
+    let config = Config::from_args(std::env::args_os().skip(1))?;
+    start_log(config.log_level());
+    let runtime = Builder::new_current_thread().enable_io().build()?;
+    // Signals are caught from before the first connection is accepted.
+    let signalled = catch_signals(&runtime)?;
+    let server = Server::start(config, Clock::system())?;
+    runtime.block_on(async {
+        tokio::select! {
+            () = signalled => {}
             () = server.shutdown_requested() => {}
         }
     });
+    Ok(())
+}
+
+fn transfer(tool: &str) -> anyhow::Result<()> {
+    static STOP: AtomicBool = AtomicBool::new(false);
+    let mut args: Vec<_> = std::env::args_os().skip(2).collect();
+    let replaces = tool == "import" && args.extract_if(.., |arg| arg == "--replace").count() > 0;
+    let split = args.split_first().filter(|(file, _)| !file.as_encoded_bytes().starts_with(b"-"));
+    let (file, options) = split.with_context(|| format!("`rutile {tool}` needs a file's name first"))?;
+    let config = Config::from_args(options)?;
+    start_log(config.log_level());
+    let runtime = Builder::new_current_thread().enable_io().build()?;
+    let signalled = catch_signals(&runtime)?;
+    std::thread::spawn(move || {
+        runtime.block_on(signalled);
+        STOP.store(true, Ordering::Relaxed);
+    });
+    let summary = match tool {
+        "import" => rutiledb::import(&config, file.as_ref(), replaces, &STOP)?,
+        _ => rutiledb::export(&config, file.as_ref(), &STOP)?,
+    };
+    println!("{summary}");
     Ok(())
 }

@@ -13,7 +13,8 @@ use tokio::task::JoinSet;
 use crate::backend::Backend;
 use crate::cluster::{self, Membership, link};
 use crate::state::State;
-use crate::{Config, listener, sweeper, trimmer};
+use crate::transfer::{Dock, Reach};
+use crate::{Config, follower, listener, sweeper, trimmer};
 
 /// How long a stop waits for clients to take their last replies.
 const DRAIN_TIME: Duration = Duration::from_secs(10);
@@ -65,6 +66,11 @@ impl Server {
             stored.map_err(anyhow::Error::msg).context("cannot read the stored options")?;
         state.stored_options.log_differences(&stored);
 
+        let (store, reacher) = (backend.store(), executor.clone());
+        let reach = Reach { state: state.clone(), executor: reacher, store, layout };
+        Dock::open(&reach);
+        runtime.block_on(follower::start_as_configured(&reach))?;
+
         let mut tasks = JoinSet::new();
         let trimmer = trimmer::run(state.clone(), executor.clone(), backend.clone());
         if let Backend::Tikv(store) = backend {
@@ -80,6 +86,7 @@ impl Server {
         }
         tasks.spawn_on(sweeper::run(state.clone(), executor.clone()), runtime.handle());
         tasks.spawn_on(trimmer, runtime.handle());
+        tasks.spawn_on(follower::run(reach), runtime.handle());
         let waker = executor.clone();
         runtime.spawn(async move { waker.wake_waiters().await });
         for listener in listeners {

@@ -46,6 +46,7 @@ pub struct State {
     /// Asks for the roster to be read again now.
     pub roster_is_stale: Notify,
     pub on_tikv: bool,
+    pub dock: crate::transfer::Dock,
     /// Weak, so that the store closes with the executor.
     embedded: Weak<Embedded>,
     stopping: watch::Sender<bool>,
@@ -65,6 +66,7 @@ impl State {
             roster: watch::Sender::new(None),
             roster_is_stale: Notify::new(),
             on_tikv: matches!(backend, Backend::Tikv(_)),
+            dock: Default::default(),
             embedded: match backend {
                 Backend::Embedded(store) => Arc::downgrade(store),
                 Backend::Tikv(_) => Weak::new(),
@@ -85,6 +87,10 @@ impl State {
 
     pub fn stop(&self) {
         self.stopping.send_replace(true);
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        *self.stopping.borrow()
     }
 
     /// Completes once the server is stopping.

@@ -19,6 +19,11 @@ use self::database::DatabaseOptions;
 use self::options::{OPTIONS, Setting, TIKV_TLS_OPTIONS};
 use self::values::Bind;
 
+const USAGE: &str = "\
+Usage: rutile [CONFIG_FILE] [--name value]...
+       rutile import FILE.rdb [--replace] [CONFIG_FILE] [--name value]...
+       rutile export FILE.rdb [CONFIG_FILE] [--name value]...
+";
 const DEFAULT_NAMESPACE: &str = "default";
 
 #[derive(Clone, Debug)]
@@ -40,6 +45,10 @@ pub struct Config {
     pub(crate) tikv_gc: bool,
     pub(crate) link_port: u16,
     pub(crate) link_address: String,
+    pub(crate) dbfilename: String,
+    pub(crate) replicaof: Option<(String, u16)>,
+    pub(crate) master_user: String,
+    pub(crate) master_auth: String,
     cache_bytes: u64,
     memtable_bytes: u64,
     min_free_bytes: u64,
@@ -77,6 +86,10 @@ impl Default for Config {
             tikv_gc: true,
             link_port: 0,
             link_address: String::new(),
+            dbfilename: "dump.rdb".into(),
+            replicaof: None,
+            master_user: String::new(),
+            master_auth: String::new(),
             cache_bytes: store.cache_bytes,
             memtable_bytes: store.memtable_bytes,
             min_free_bytes: store.min_free_bytes,
@@ -120,7 +133,7 @@ impl Config {
                 option.help
             )
         });
-        format!("Usage: rutile [CONFIG_FILE] [--name value]...\n\n{}", options.collect::<String>())
+        format!("{USAGE}\n{}", options.collect::<String>())
     }
 
     pub fn log_level(&self) -> LevelFilter {

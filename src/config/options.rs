@@ -9,7 +9,7 @@ use super::values::{
     Bind, Choices, Parsed, YES_NO, choice, endpoints, identifier, integer, name_of, only, path,
     size, yes_no,
 };
-use super::{Config, ConfigError};
+use super::{Config, ConfigError, values};
 
 type Getter = fn(&Config) -> String;
 type Setter = fn(&mut Config, &str) -> Parsed<()>;
@@ -214,6 +214,22 @@ pub const OPTIONS: &[Setting] = &[
         |config| config.link_address.clone(),
         |config, text| endpoints(text).map(|mut all| config.link_address = all.pop().unwrap_or_default()),
     ),
+    Setting::new(
+        "dbfilename",
+        "The RDB file in `dir` that SAVE and BGSAVE write. It is never loaded unasked.",
+        |config| config.dbfilename.clone(),
+        |config, text| values::file_name(text).map(|name| config.dbfilename = name),
+    )
+    .live(),
+    Setting::new(
+        "replicaof",
+        "The `host port` of a Redis to follow, whose data replaces this database's. It is ignored once the database has been cut over.",
+        |config| config.replicaof.iter().map(|(host, port)| format!("{host} {port}")).collect(),
+        |config, text| values::master(text).map(|master| config.replicaof = master),
+    )
+    .list(),
+    Setting::new("masteruser", "The user as whom to follow a Redis.", |config| config.master_user.clone(), |config, text| values::text(text).map(|user| config.master_user = user)).live(),
+    Setting::new("masterauth", "The password with which to follow a Redis.", |config| config.master_auth.clone(), |config, text| values::text(text).map(|password| config.master_auth = password)).live(),
     Setting::new(
         "loglevel",
         "How much goes to standard error: `debug`, `verbose`, `notice`, `warning` or `nothing`.",

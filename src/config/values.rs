@@ -76,6 +76,30 @@ pub fn path(text: &str) -> Parsed<String> {
 
 const MAX_IDENTIFIER_BYTES: usize = 64;
 
+pub fn text(text: &str) -> Parsed<String> {
+    Ok(text.into())
+}
+
+/// The name of a file in `dir`.
+pub fn file_name(text: &str) -> Parsed<String> {
+    match text {
+        "store" | "commits" => Err("the embedded store uses that name".into()),
+        "" | "." | ".." => Err("dbfilename can't be a path, just a filename".into()),
+        _ if text.contains(['/', '\\']) => Err("dbfilename can't be a path, just a filename".into()),
+        _ => Ok(text.into()),
+    }
+}
+
+/// `host port`, or `no one`.
+pub fn master(text: &str) -> Parsed<Option<(String, u16)>> {
+    match text.split_whitespace().collect::<Vec<_>>()[..] {
+        [] => Ok(None),
+        [no, one] if no.eq_ignore_ascii_case("no") && one.eq_ignore_ascii_case("one") => Ok(None),
+        [host, port] => integer(port, 1..=65_535).map(|port| Some((host.into(), port))),
+        _ => Err("it takes a host and a port, with a space between them".into()),
+    }
+}
+
 pub fn identifier(text: &str) -> Parsed<String> {
     let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
     let fits = is_plain && (1..=MAX_IDENTIFIER_BYTES).contains(&text.len());

@@ -50,6 +50,7 @@ bitflags::bitflags! {
         const SKIP_SLOWLOG = 1 << 9;
         const FAST = 1 << 10;
         const NO_AUTH = 1 << 11;
+        const NO_ASYNC_LOADING = 1 << 28;
         const NO_MULTI = 1 << 12;
         /// Follows from the keys, so no entry states it.
         const MOVABLEKEYS = 1 << 13;
@@ -87,6 +88,7 @@ bitflags::bitflags! {
         const UPDATE = 1 << 5;
         const INSERT = 1 << 6;
         const DELETE = 1 << 7;
+        const INCOMPLETE = 1 << 14;
         const VARIABLE_FLAGS = 1 << 8;
     }
 }
@@ -148,6 +150,10 @@ pub enum Keys {
     AllButLast(KeyUse),
     /// After the last STORE among SORT's options.
     SortStore(KeyUse),
+    /// MIGRATE's own key, unless it has KEYS.
+    MigrateOne(KeyUse),
+    /// All after MIGRATE's KEYS.
+    MigrateMany(KeyUse),
     /// Keys that only running the command reveals, such as those that SORT's patterns name.
     Unknown(KeyUse),
 }
@@ -166,6 +172,8 @@ impl Keys {
             Self::Counted(index, _) => (index + 1, 1, count_at(index, words)),
             Self::AllButLast(_) => (1, 1, words.len().saturating_sub(2)),
             Self::SortStore(_) => (sort_store_index(words).unwrap_or(words.len()), 1, 1),
+            Self::MigrateOne(_) => (3, 1, migrate_keys_index(words).is_none().into()),
+            Self::MigrateMany(_) => (migrate_keys_index(words).unwrap_or(words.len()), 1, usize::MAX),
             Self::Unknown(_) => (0, 1, 0),
         };
         words.iter().skip(first).step_by(step).take(count)
@@ -186,6 +194,8 @@ impl Keys {
             | Self::Counted(_, usage)
             | Self::AllButLast(usage)
             | Self::SortStore(usage)
+            | Self::MigrateOne(usage)
+            | Self::MigrateMany(usage)
             | Self::Unknown(usage) => usage,
             Self::Varying(_, usage, _) => usage | KeyUse::VARIABLE_FLAGS,
         }
@@ -219,6 +229,19 @@ fn sort_store_index(words: &[Bytes]) -> Option<usize> {
         };
     }
     found
+}
+
+/// Where the keys after KEYS start. A password may be spelled like it.
+fn migrate_keys_index(words: &[Bytes]) -> Option<usize> {
+    let mut index = 6;
+    loop {
+        index += match &*Word::new(words.get(index)?) {
+            b"keys" => return Some(index + 1),
+            b"auth" => 2,
+            b"auth2" => 3,
+            _ => 1,
+        };
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -322,6 +345,11 @@ impl Command {
         let speed =
             if self.flags.contains(Flags::FAST) { Categories::FAST } else { Categories::SLOW };
         implied.fold(self.categories | speed, |all, (_, categories)| all | categories)
+    }
+
+    /// Whether it writes in a transaction of its own, and so cannot be part of another.
+    pub fn commits(&self) -> bool {
+        self.flags.contains(Flags::WRITE) && matches!(self.handler, Handler::Effect(_))
     }
 
     pub fn accepts(&self, words: usize) -> bool {

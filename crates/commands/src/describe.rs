@@ -63,6 +63,8 @@ impl Range {
             Keys::Pair(index, _) => (index, index as i64 + 1, 1),
             Keys::Every { first, step, .. } => (first, -1, step),
             Keys::AllButLast(_) => (1, -2, 1),
+            Keys::MigrateOne(_) => (3, 3, 1),
+            Keys::MigrateMany(_) => return None,
             Keys::Counted(..) | Keys::SortStore(_) | Keys::Unknown(_) => return None,
         };
         Some(Self { first: first as i64, last, step: step as i64 })
@@ -92,6 +94,11 @@ fn key_specification(keys: Keys) -> Reply {
         (Keys::Counted(index, _), None) => {
             let fields = [("keynumidx", 0), ("firstkey", 1), ("keystep", 1)];
             (from(index as i64), method("keynum", &fields))
+        }
+        (Keys::MigrateMany(_), None) => {
+            let spec = Reply::map([("keyword", Reply::from("KEYS")), ("startfrom", Reply::Integer(-2))]);
+            let rest = [("lastkey", -1), ("keystep", 1), ("limit", 0)];
+            (Reply::map([("type", "keyword".into()), ("spec", spec)]), method("range", &rest))
         }
         (_, None) => (method("unknown", &[]), method("unknown", &[])),
     };

@@ -17,7 +17,7 @@ pub struct InfoSection {
     pub fields: Vec<(String, String)>,
 }
 
-pub trait Host: Send + Sync {
+pub trait Host: crate::Transfers + Send + Sync {
     /// Time since the Unix epoch, by this server's clock.
     fn now(&self) -> Duration;
 

@@ -10,7 +10,7 @@ use crate::command::{Control, Flags, Handler};
 use crate::{Error, Host, Invocation, Result, table};
 
 /// The memory that MULTI may hold in queued commands.
-const MAX_QUEUED_BYTES: usize = 1 << 30;
+pub const MAX_QUEUED_BYTES: usize = 1 << 30;
 
 /// What runs as one atomic step, and gives one reply.
 pub enum Unit {
@@ -66,7 +66,7 @@ impl Intake {
         if !command.accepts(words.len()) {
             return Err(Error::arity(command.name));
         }
-        if self.queue.is_some() && command.flags.contains(Flags::NO_MULTI) {
+        if self.queue.is_some() && (command.flags.contains(Flags::NO_MULTI) || command.commits()) {
             return Err(Error::other("Command not allowed inside a transaction"));
         }
         if command.flags.contains(Flags::DENYOOM) && host.is_full() {

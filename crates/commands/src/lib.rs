@@ -14,10 +14,12 @@ mod host;
 mod intake;
 mod long_double;
 mod reference;
+mod replay;
 mod score;
 mod session;
 mod syntax;
 mod table;
+mod transfers;
 
 pub use call::Call;
 pub use command::{Command, Handler};
@@ -28,5 +30,7 @@ pub use intake::{Intake, Unit};
 #[doc(hidden)]
 pub use reference::reference;
 use rutile_types::glob;
+pub use replay::Replay;
 pub use session::Session;
 pub use table::Invocation;
+pub use transfers::{Migration, SnapshotRequest, Transfers};

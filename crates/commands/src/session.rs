@@ -14,6 +14,7 @@ pub struct Session {
     pub db: Db,
     pub protocol: Protocol,
     pub(crate) labels: Arc<Labels>,
+    pub snapshot: crate::SnapshotRequest,
     pub(crate) watches: Option<Arc<BTreeMap<(Db, Bytes), Watch>>>,
 }
 

@@ -103,7 +103,18 @@ impl Invocation {
         self.command.flags.contains(Flags::BLOCKING)
     }
 
+    /// Whether it changes what only a master may, in a database that follows one.
+    pub fn is_forbidden(&self, txn: &rutile_types::Txn) -> bool {
+        self.command.flags.contains(Flags::WRITE) && txn.is_read_only()
+    }
+
     pub fn run(&self, call: &mut Call) -> Result<Reply> {
+        if self.is_forbidden(call.txn) {
+            return Err(Error::READ_ONLY);
+        }
+        if self.command.commits() {
+            return Err(Error::other("This Redis command is not allowed from script"));
+        }
         match self.command.handler {
             Handler::Read(run) | Handler::Write(run) => {
                 let result = run(call, &mut self.args());

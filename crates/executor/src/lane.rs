@@ -96,7 +96,8 @@ fn read(engine: &Engine, group: &mut Group) -> Result<(), Failure> {
 
 fn write(engine: &Engine, group: &mut Group) -> Result<(), Failure> {
     let slot = engine.first_slot.load(Relaxed) + group.lane as u32;
-    let (mut hold, mut losses) = (Vec::<Key>::new(), 0);
+    let jobs = group.slices.iter().flat_map(|slice| &slice.job);
+    let (mut hold, mut losses) = (Vec::<Key>::from_iter(jobs.flat_map(|job| job.holds.clone())), 0);
     loop {
         group.dealings.epoch = engine.waiters.epoch();
         let transaction = engine.store.begin_within(&hold, patience(engine, group))?;

@@ -21,11 +21,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::thread::JoinHandle;
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 use rutile_commands::{Host, Session};
-use rutile_store::Store;
+use rutile_store::{Key, Store};
 use rutile_types::caps::Rules;
-use rutile_types::{Cached, Directory, KeyId, Layout, Txn};
+use rutile_types::{Cached, Db, Directory, KeyId, Layout, Txn};
 
 use self::group::{Attempt, Budget};
 use self::queue::Queue;
@@ -173,12 +174,40 @@ impl Executor {
     {
         run_job(&self.engine.writers, keys, Vec::new(), work).await
     }
+
+    /// [`Self::write`] for work that nobody else's write to `names` may overlap, on any front end.
+    pub async fn write_holding<T, F>(&self, db: Db, names: &[Bytes], work: F) -> Result<T, String>
+    where
+        T: Send + 'static,
+        F: FnMut(&mut Txn) -> rutile_types::Result<T> + Send + 'static,
+    {
+        let (directory, layout) = (self.read(|txn| Ok(txn.directory())).await?, &self.engine.layout);
+        let mut holds: Vec<_> = names.iter().map(|name| directory.meta_key(layout, db, name)).collect();
+        holds.sort_unstable();
+        holds.dedup();
+        let keys = names.iter().map(|name| layout.key_id(name)).collect();
+        run_job_holding(&self.engine.writers, keys, Vec::new(), holds, work).await
+    }
 }
 
 async fn run_job<T, F>(
     queue: &Queue,
     keys: Vec<KeyId>,
     serves: Vec<KeyId>,
+    work: F,
+) -> Result<T, String>
+where
+    T: Send + 'static,
+    F: FnMut(&mut Txn) -> rutile_types::Result<T> + Send + 'static,
+{
+    run_job_holding(queue, keys, serves, Vec::new(), work).await
+}
+
+async fn run_job_holding<T, F>(
+    queue: &Queue,
+    keys: Vec<KeyId>,
+    serves: Vec<KeyId>,
+    holds: Vec<Key>,
     mut work: F,
 ) -> Result<T, String>
 where
@@ -189,7 +218,7 @@ where
     let latest = Arc::clone(&result);
     let run = Box::new(move |txn: &mut Txn| work(txn).map(|value| *latest.lock() = Some(value)));
     let mut slice = Slice::new(Session::default());
-    slice.job = Some(Job { run, serves, failure: None });
+    slice.job = Some(Job { run, serves, holds, failure: None });
     slice.escalation = Escalation { alone: true, write: false };
     let failure = queue.submit(slice, keys).await.job.and_then(|job| job.failure);
     let value = result.lock().take();

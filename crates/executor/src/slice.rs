@@ -51,6 +51,8 @@ pub struct Job {
     pub run: JobFn,
     /// Keys whose blocked clients are to be served afterwards.
     pub serves: Vec<KeyId>,
+    /// Records that no other writer may change from before it starts.
+    pub holds: Vec<rutile_store::Key>,
     pub failure: Option<String>,
 }
 

@@ -130,6 +130,11 @@ pub trait Store: Send + Sync {
     /// For a caller that has done some of its waiting already: each read waits only `patience`.
     fn snapshot_within(&self, patience: Duration) -> Result<Box<dyn Snapshot + '_>>;
 
+    /// A snapshot that stays good for as long as it is being read, at the cost of keeping old data.
+    fn lasting_snapshot(&self) -> Result<Box<dyn Snapshot + '_>> {
+        self.snapshot()
+    }
+
     /// A snapshot that answers from memory or with [`Error::NotCached`], and so never blocks.
     fn cached_snapshot(&self) -> Option<Box<dyn Snapshot + '_>> {
         None

@@ -4,6 +4,7 @@
 //! records is a pessimistic transaction. This module adds the namespace's prefix and deadlines, and
 //! lets the executor's threads block on the asynchronous client.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
@@ -27,6 +28,9 @@ const VERSION_LIFE: Duration = Duration::from_secs(600);
 const MAX_SNAPSHOT_AGE: Duration = Duration::from_secs(300);
 /// The safe point moves in steps of at least this, as each step looks at every lock in the cluster.
 pub const GC_INTERVAL: Duration = Duration::from_secs(300);
+/// A lasting snapshot keeps the safe point back this long at a time, and renews that as it reads.
+const PIN_LIFE: Duration = Duration::from_secs(1800);
+const PIN_RENEWAL: Duration = Duration::from_secs(60);
 const GC_TIME: Duration = Duration::from_secs(240);
 
 pub struct Options {
@@ -103,7 +107,7 @@ impl Tikv {
             (locks.snapshot(), Some(locks))
         };
         let now_ms = self.clock.manual_ms().unwrap_or(timestamp::physical_ms(snapshot.timestamp()));
-        Ok(View { store: self, snapshot, locks, patience, born, now_ms })
+        Ok(View { store: self, snapshot, locks, patience, born: born.into(), is_pinned: false, now_ms })
     }
 }
 
@@ -114,6 +118,12 @@ impl Store for Tikv {
 
     fn snapshot_within(&self, patience: Duration) -> Result<Box<dyn Snapshot + '_>> {
         Ok(Box::new(self.open(&[], patience)?))
+    }
+
+    fn lasting_snapshot(&self) -> Result<Box<dyn Snapshot + '_>> {
+        let lasting = Lasting(View { is_pinned: true, ..self.open(&[], self.timeout)? });
+        lasting.0.pin(PIN_LIFE, self.timeout)?;
+        Ok(Box::new(lasting))
     }
 
     fn begin_within(&self, hold: &[Key], patience: Duration) -> Result<Box<dyn Transaction + '_>> {
@@ -139,7 +149,9 @@ struct View<'a> {
     snapshot: rutile_tikv::Snapshot,
     locks: Option<PessimisticTxn>,
     patience: Duration,
-    born: (Instant, SystemTime),
+    /// When it was last known to be above the safe point.
+    born: Cell<(Instant, SystemTime)>,
+    is_pinned: bool,
     now_ms: u64,
 }
 
@@ -154,14 +166,56 @@ impl View<'_> {
 
     /// The monotonic clock stands still while a machine is suspended, and the other can be set back.
     fn check_age(&self) -> Result<()> {
-        if self.born.0.elapsed().max(self.born.1.elapsed().unwrap_or_default()) <= MAX_SNAPSHOT_AGE
-        {
+        let (monotonic, wall) = self.born.get();
+        let age = monotonic.elapsed().max(wall.elapsed().unwrap_or_default());
+        if self.is_pinned && age > PIN_RENEWAL {
+            return self.pin(PIN_LIFE, self.patience);
+        }
+        if age <= MAX_SNAPSHOT_AGE {
             return Ok(());
         }
         Err(Error::Failed(format!(
             "the transaction has run for over {} s",
             MAX_SNAPSHOT_AGE.as_secs()
         )))
+    }
+
+    /// Keeps the safe point from passing the snapshot, and fails if it is too late for that.
+    fn pin(&self, life: Duration, patience: Duration) -> Result<()> {
+        let (Tikv { client, runtime, .. }, now) = (self.store, (Instant::now(), SystemTime::now()));
+        match runtime.block_on(client.pin(self.snapshot.timestamp(), life, now.0 + patience))? {
+            true => self.born.set(now),
+            false => Err(Error::Failed("the cluster has dropped the snapshot's versions".into()))?,
+        }
+        Ok(())
+    }
+}
+
+/// A pinned view, which lets the safe point go when it is dropped.
+struct Lasting<'a>(View<'a>);
+
+impl Snapshot for Lasting<'_> {
+    fn now_ms(&self) -> u64 {
+        self.0.now_ms
+    }
+
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        self.0.get(key)
+    }
+
+    fn get_many(&self, keys: &[Key]) -> Result<Vec<Option<Bytes>>> {
+        self.0.get_many(keys)
+    }
+
+    fn scan(&self, start: &[u8], end: &[u8], limit: usize) -> Result<Vec<Record>> {
+        self.0.scan(start, end, limit)
+    }
+}
+
+impl Drop for Lasting<'_> {
+    fn drop(&mut self) {
+        // A pin that cannot be taken back runs out.
+        let _ = self.0.pin(Duration::ZERO, self.0.patience.min(DRAIN_TIME));
     }
 }
 

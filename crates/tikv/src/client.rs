@@ -1,7 +1,7 @@
 //! The public face of the crate.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
@@ -66,6 +66,15 @@ impl Client {
     /// Transactions that began before the safe point are ended by force, whoever runs them.
     pub async fn collect_garbage(&self, target: Timestamp, deadline: Instant) -> Result<Timestamp> {
         self.cluster.collect_garbage(target, deadline).await
+    }
+
+    /// Keeps the safe point from passing `timestamp` for `life`, or with zero lets it go. Returns
+    /// false if collection may already have passed it.
+    pub async fn pin(&self, timestamp: Timestamp, life: Duration, deadline: Instant) -> Result<bool> {
+        // No other snapshot has the same timestamp.
+        let service = format!("rutile-snapshot-{timestamp}").into();
+        let seconds = life.as_secs().try_into().unwrap_or(i64::MAX);
+        Ok(self.cluster.pd.hold_safe_point(service, timestamp, seconds, deadline).await? <= timestamp)
     }
 
     /// The oldest timestamp that is still safe to read at.

@@ -177,7 +177,7 @@ pub(crate) fn swap(txn: &mut Txn, first: Db, second: Db) -> Result<()> {
 
 /// Trims the sorted set that has just been stored through `entry`, if it is over its cap.
 pub(crate) fn enforce(txn: &mut Txn, entry: &mut Entry) -> Result<()> {
-    if txn.catalog().revision == 0 {
+    if txn.catalog().revision == 0 || txn.is_verbatim() {
         return Ok(());
     }
     let rules = rules(txn)?;

@@ -30,6 +30,8 @@ pub struct Catalog {
     flushes: u64,
     /// New whenever a shelf is revised.
     pub revision: u64,
+    /// The database follows a master, so clients cannot write.
+    pub is_following: bool,
     pub slots: SmallVec<[u32; 8]>,
     /// The databases that have left their first keyspace, in order.
     bindings: Vec<(Db, Binding)>,
@@ -58,6 +60,16 @@ impl Catalog {
         }
     }
 
+    /// Only for a database whose first keyspace has never been used.
+    pub fn unbind(&mut self, db: Db) {
+        self.bindings.retain(|(other, _)| *other != db);
+    }
+
+    /// The databases that have left their first keyspace, and where they are.
+    pub fn moved(&self) -> impl Iterator<Item = (Db, Keyspace)> {
+        self.bindings.iter().map(|(db, binding)| (*db, binding.keyspace))
+    }
+
     pub fn new_keyspace(&mut self) -> Keyspace {
         self.flushes += 1;
         self.flushes * 2
@@ -67,6 +79,7 @@ impl Catalog {
         let mut out = Vec::new();
         out.number(self.flushes);
         out.number(self.revision);
+        out.byte(self.is_following.into());
         out.number(self.slots.len() as u64);
         self.slots.iter().for_each(|slot| out.number((*slot).into()));
         out.number(self.bindings.len() as u64);
@@ -79,12 +92,14 @@ impl Catalog {
     pub fn decode(record: Option<&[u8]>) -> Result<Self> {
         let Some(mut reader) = record.map(Reader) else { return Ok(Self::default()) };
         let (flushes, revision) = (reader.number()?, reader.number()?);
+        let is_following = reader.byte()? != 0;
         let slots = (0..reader.number()?).map(|_| reader.small_number()).collect::<Result<_>>()?;
         let bindings = (0..reader.number()?).map(|_| {
             let db = reader.small_number()?;
             Ok((db, Binding { keyspace: reader.number()?, epoch: reader.number()? }))
         });
-        Ok(Self { flushes, revision, slots, bindings: bindings.collect::<Result<_>>()? })
+        let bindings = bindings.collect::<Result<_>>()?;
+        Ok(Self { flushes, revision, is_following, slots, bindings })
     }
 }
 

@@ -20,6 +20,8 @@ pub struct Entry {
     /// Kept when it is too long for the record's key.
     long_name: Option<Bytes>,
     meta: Option<Meta>,
+    /// `meta` leaves out what has expired and is still stored, so it must not be written back.
+    is_filtered: bool,
 }
 
 impl Entry {
@@ -33,17 +35,24 @@ impl Entry {
 
     /// Looks a key up by its record. The handle cannot create a key that has a long name.
     pub(crate) fn at(txn: &mut Txn, record: Key) -> Result<Self> {
-        let meta = txn.records.get(&record)?.as_ref().map(Meta::decode).transpose()?;
+        let stored = txn.records.get(&record)?;
         txn.records.guard(&record);
-        let mut entry =
-            Self { keyspace: layout::split_meta(&record)?.0, record, long_name: None, meta };
-        let now = txn.now_ms();
+        let mut entry = Self::as_stored(record, stored.as_ref())?;
+        let now = txn.expiry_horizon();
         let is_past = |time: Option<u64>| time.is_some_and(|time| time < now);
         let Some(value) = entry.value() else { return Ok(entry) };
         let (key_expired, fields_expired) =
             (is_past(value.expires_at), is_past(value.fields_expire_at));
         if !key_expired && !fields_expired {
             return Ok(entry);
+        }
+        if txn.is_read_only() {
+            let value = match key_expired {
+                true => None,
+                false => hash::without_expired_fields(txn, value)?,
+            };
+            let meta = entry.meta.map(|meta| Meta { value, ..meta });
+            return Ok(Self { meta, is_filtered: true, ..entry });
         }
         txn.records.require_writable()?;
         txn.expired.push(entry.record.clone());
@@ -52,6 +61,12 @@ impl Entry {
             return Ok(entry);
         }
         hash::drop_expired_fields(txn, entry)
+    }
+
+    /// A handle on a record that has been read, whatever has expired in it.
+    pub(crate) fn as_stored(record: Key, stored: Option<&Bytes>) -> Result<Self> {
+        let (keyspace, meta) = (layout::split_meta(&record)?.0, stored.map(Meta::decode).transpose()?);
+        Ok(Self { record, keyspace, long_name: None, meta, is_filtered: false })
     }
 
     pub fn exists(&self) -> bool {
@@ -210,6 +225,10 @@ impl Entry {
     }
 
     fn replace(&mut self, txn: &mut Txn, new: Option<Meta>) -> Result<()> {
+        // WATCH and the sweeper still come by, and have nothing to do until the master decides.
+        if self.is_filtered {
+            return Ok(());
+        }
         let hint = |meta: &Option<Meta>| {
             let meta = meta.as_ref()?;
             let queue =

@@ -14,6 +14,9 @@ pub enum Error {
     OverBudget,
     #[error("the transaction writes more than {} bytes", crate::MAX_TRANSACTION_BYTES)]
     TooLarge,
+    /// A serialized value contradicts itself, which showed only as it was stored.
+    #[error("Bad data format: {0}")]
+    Malformed(&'static str),
     #[error("stored data is damaged: {0}")]
     Corrupt(&'static str),
     #[error(transparent)]

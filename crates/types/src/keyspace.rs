@@ -8,7 +8,7 @@ use rutile_store::Record;
 
 use crate::blob::Blob;
 use crate::meta::{Kind, Meta, Value};
-use crate::shelf::SHELVES;
+use crate::transfer::staging::FIRST_STAGED;
 use crate::{Counts, Db, Error, Result, Txn, caps, layout, positions};
 
 /// The databases that hold keys, in order. This reads the slots and scans nothing.
@@ -16,7 +16,7 @@ pub fn counts(txn: &mut Txn) -> Result<Vec<(Db, Counts)>> {
     let census = txn.census()?;
     let in_use =
         census.iter().filter_map(|(keyspace, n)| Some((txn.catalog().db_of(keyspace)?, n)));
-    let mut counts: Vec<_> = in_use.filter(|(db, _)| *db != SHELVES).collect();
+    let mut counts: Vec<_> = in_use.filter(|(db, _)| *db < FIRST_STAGED).collect();
     counts.sort_unstable_by_key(|(db, _)| *db);
     Ok(counts)
 }

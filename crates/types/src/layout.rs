@@ -5,6 +5,8 @@
 //! C                                   catalog
 //! S slot                              slot
 //! R seat                              front end
+//! L                                   link to a master
+//! I                                   import
 //! M keyspace name                     meta
 //! O object F name                     field
 //! O object P tree page                page
@@ -27,8 +29,11 @@ use crate::codec::{Put, Reader};
 pub const FORMAT: &[u8] = b"F";
 pub const CATALOG: &[u8] = b"C";
 pub const SEATS: &[u8] = b"R";
+pub const LINK: &[u8] = b"L";
+pub const STAGE: &[u8] = b"I";
 pub const META_TAG: u8 = b'M';
 pub const OBJECT_TAG: u8 = b'O';
+const SLOT_TAG: u8 = b'S';
 
 /// Longer names are replaced by their digest, which keeps every record's key within the store's limit.
 const MAX_PLAIN_NAME_BYTES: usize = 512;
@@ -94,6 +99,11 @@ impl Layout {
     }
 }
 
+/// Whether a record is about the database as a whole.
+pub fn is_global(record: &[u8]) -> bool {
+    [CATALOG, LINK, STAGE].contains(&record) || record.first() == Some(&SLOT_TAG)
+}
+
 pub fn is_long(name: &[u8]) -> bool {
     name.len() > MAX_PLAIN_NAME_BYTES
 }
@@ -121,7 +131,7 @@ pub fn joined(prefix: &[u8], suffix: &[u8]) -> Key {
 }
 
 pub fn slot(slot: u32) -> Key {
-    tagged(b'S', slot.into())
+    tagged(SLOT_TAG, slot.into())
 }
 
 pub fn seat(seat: u32) -> Key {

@@ -17,6 +17,7 @@ mod collection_tests;
 mod entry;
 mod error;
 mod events;
+pub mod following;
 mod format;
 pub mod glob;
 mod hash;
@@ -36,6 +37,7 @@ pub mod sweep;
 mod table;
 #[cfg(test)]
 mod tests;
+pub mod transfer;
 mod tree;
 pub mod trimming;
 mod txn;

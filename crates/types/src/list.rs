@@ -11,7 +11,7 @@ use rutile_resp::parse_int;
 
 use crate::codec::{Put, Reader};
 use crate::meta::{Encoding, Kind, Value};
-use crate::tree::{Direction, Shape, Tree};
+use crate::tree::{Cursor, Direction, Shape, Tree};
 use crate::{Db, Entry, Result, Txn};
 
 /// Redis's default for `list-max-listpack-size`, less a listpack's header and end mark.
@@ -101,6 +101,11 @@ impl List {
     /// The elements in `range`, starting with the one nearest to `from`.
     pub fn range(&self, txn: &mut Txn, range: Range<u64>, from: End) -> Result<Vec<Bytes>> {
         self.tree.cursor(range, from.inwards()).collect(txn)
+    }
+
+    /// Over all elements, from the left.
+    pub(crate) fn cursor(&self) -> Cursor {
+        self.tree.cursor(0..self.len(), Direction::Forward)
     }
 
     /// The indexes of the `count` elements nearest to an end, as far as there are any.

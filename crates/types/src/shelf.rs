@@ -46,7 +46,7 @@ impl Shelf {
 }
 
 /// Random and not counted, since a revision that was never committed may have been cached.
-fn new_revision(txn: &mut Txn) -> Result<()> {
+pub(crate) fn new_revision(txn: &mut Txn) -> Result<()> {
     let revision = 1 + txn.random_below(u64::MAX);
     txn.edit_catalog()?.revision = revision;
     Ok(())

@@ -10,6 +10,7 @@ use rutile_store::Key;
 use crate::blob::Blob;
 use crate::layout::{self, KeyId, Layout};
 use crate::meta::Meta;
+use crate::transfer::staging::{self, FIRST_STAGED};
 use crate::{Entry, Error, Result, Txn, entry};
 
 /// Hints taken from each queue in one step.
@@ -44,6 +45,7 @@ pub struct Chores {
     /// Each hint's record, and the meta record that it is for.
     hints: Vec<(Key, Key)>,
     garbage: Vec<Key>,
+    has_abandoned_import: bool,
     /// Clients may be making work faster than it is done.
     pub is_behind: bool,
 }
@@ -52,8 +54,12 @@ impl Sweeper {
     /// Returns the next step's chores, and the sweeper to ask after they are done.
     pub fn look(&self, txn: &mut Txn) -> Result<(Chores, Self)> {
         let census = txn.census()?;
-        let hinted =
-            census.iter().filter(|(_, counts)| counts.hinted > 0).map(|(keyspace, _)| keyspace);
+        // Nothing expires on the stage, and a follower's keys are its master's to delete.
+        let is_swept = |keyspace| {
+            !txn.is_read_only() && txn.catalog().db_of(keyspace).is_some_and(|db| db < FIRST_STAGED)
+        };
+        let hinted = census.iter().filter(|(keyspace, n)| n.hinted > 0 && is_swept(*keyspace));
+        let hinted: Vec<_> = hinted.map(|(keyspace, _)| keyspace).collect();
         let mut next = Self { cursors: self.cursors.clone(), rewound_at: self.rewound_at };
         let (now, mut rewind_ms) = (txn.now_ms(), 0);
         for ((every_ms, back_ms), last) in REWINDS.into_iter().zip(&mut next.rewound_at) {
@@ -84,9 +90,10 @@ impl Sweeper {
 
         let mut chores = Chores {
             garbage: due(txn, layout::GARBAGE, now + 1, GARBAGE_PER_STEP)?,
+            has_abandoned_import: staging::is_abandoned(txn)?,
             ..Chores::default()
         };
-        for keyspace in hinted.chain([layout::PLACEHOLDER_HINTS]) {
+        for keyspace in hinted.into_iter().chain([layout::PLACEHOLDER_HINTS]) {
             for queue in (0..layout::EXPIRY_SHARDS).map(|shard| layout::hint_shard(keyspace, shard))
             {
                 for hint in due(txn, &queue, now, HINTS_PER_QUEUE)? {
@@ -101,7 +108,7 @@ impl Sweeper {
 
 impl Chores {
     pub fn is_empty(&self) -> bool {
-        self.hints.is_empty() && self.garbage.is_empty()
+        self.hints.is_empty() && self.garbage.is_empty() && !self.has_abandoned_import
     }
 
     /// The keys that the chores may change.
@@ -115,6 +122,9 @@ impl Chores {
 
     /// Does as much as fits in a step. The next look finds the rest again.
     pub fn run(&self, txn: &mut Txn) -> Result<()> {
+        if self.has_abandoned_import && staging::is_abandoned(txn)? {
+            staging::clear(txn)?;
+        }
         let metas = self.hints.iter().map(|(_, meta)| meta);
         txn.records.prefetch(metas.chain(&self.garbage).cloned())?;
         let limit = txn.work() + WORK_PER_STEP;

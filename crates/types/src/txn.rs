@@ -43,6 +43,7 @@ pub struct Txn<'a> {
     pub(crate) caps: Enforcement,
     pub events: Events,
     rng: Option<SmallRng>,
+    is_verbatim: bool,
 }
 
 impl<'a> Txn<'a> {
@@ -79,12 +80,43 @@ impl<'a> Txn<'a> {
             caps: Enforcement::default(),
             events: Events::default(),
             rng: None,
+            is_verbatim: false,
         })
     }
 
     /// The time, which stands still for the whole transaction.
     pub fn now_ms(&self) -> u64 {
         self.now_ms
+    }
+
+    /// Runs `work` on the data as it is stored: nothing has expired, no cap applies, and following a
+    /// master does not keep it from writing. That is how data is copied, and a master is obeyed.
+    pub fn verbatim<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        // The rest of a group goes on after a unit's panic.
+        struct Restore<'t, 'a>(&'t mut Txn<'a>, bool);
+        impl Drop for Restore<'_, '_> {
+            fn drop(&mut self) {
+                self.0.is_verbatim = self.1;
+            }
+        }
+        let before = std::mem::replace(&mut self.is_verbatim, true);
+        let restore = Restore(self, before);
+        work(&mut *restore.0)
+    }
+
+    pub(crate) fn is_verbatim(&self) -> bool {
+        self.is_verbatim
+    }
+
+    /// What expires before this time is gone.
+    pub fn expiry_horizon(&self) -> u64 {
+        if self.is_verbatim { 0 } else { self.now_ms }
+    }
+
+    /// Whether keys are a master's to change. What has expired is then hidden and not deleted,
+    /// since the master may have prolonged it in a command that has yet to arrive.
+    pub fn is_read_only(&self) -> bool {
+        self.catalog().is_following && !self.is_verbatim
     }
 
     /// A uniformly random number below `bound`, which must not be zero.

@@ -84,7 +84,7 @@ fn expire(call: &mut Call, args: &mut Args, timing: Timing) -> Result<Reply> {
     {
         return Ok(false.into());
     }
-    if deadline <= call.now_ms() {
+    if deadline <= call.txn.expiry_horizon() as i64 {
         entry.delete(call.txn)?;
     } else {
         entry.set_expiry(call.txn, Some(deadline as u64))?;

@@ -131,7 +131,7 @@ fn hexpire(call: &mut Call, args: &mut Args, timing: Timing) -> Result<Reply> {
         if condition.is_some_and(|condition| !condition.allows(expiry, deadline)) {
             return Ok(UNCHANGED);
         }
-        if deadline <= call.now_ms() {
+        if deadline <= call.txn.expiry_horizon() as i64 {
             hash.remove(call.txn, field)?;
             return Ok(DELETED);
         }

@@ -5,7 +5,9 @@ mod capped;
 mod connection;
 mod database;
 mod database_options;
+mod dump;
 mod expiry;
+mod following;
 mod hash;
 mod hash_expiry;
 mod introspection;
@@ -17,6 +19,7 @@ mod sampling;
 mod scanning;
 mod server;
 mod set;
+mod snapshot;
 mod sort;
 mod sorted_set;
 mod sorted_set_algebra;
@@ -48,12 +51,15 @@ pub const FAMILIES: &[Family] = &[
     capped::FAMILY,
     keys::FAMILY,
     sort::FAMILY,
+    dump::FAMILY,
     expiry::FAMILY,
     database::FAMILY,
     transaction::FAMILY,
     connection::FAMILY,
     server::FAMILY,
     database_options::FAMILY,
+    snapshot::FAMILY,
+    following::FAMILY,
     introspection::FAMILY,
 ];
 

@@ -58,6 +58,12 @@ fn info(call: &mut Call, args: &mut Args) -> Result<Reply> {
     if everything || is_asked("zset") {
         sections.push(call.host.trimming_info(call.txn)?);
     }
+    if (everything || is_asked("replication"))
+        && let Some(following) = super::following::info(call)?
+        && let Some(section) = sections.iter_mut().find(|section| section.title == following.title)
+    {
+        *section = following;
+    }
     if everything || is_asked("keyspace") {
         let fields = keyspace::counts(call.txn)?.into_iter().map(|(db, counts)| {
             (

@@ -198,7 +198,7 @@ fn getex(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let mut string = call.string(key)?;
     let Some(value) = string.get(call.txn)? else { return Ok(Reply::Null) };
     match expiry.deadline(call, args.command)? {
-        Some(deadline) if deadline <= call.txn.now_ms() => drop(string.entry.delete(call.txn)?),
+        Some(deadline) if deadline <= call.txn.expiry_horizon() => drop(string.entry.delete(call.txn)?),
         None if matches!(expiry, Expiry::Absent) || string.entry.expires_at().is_none() => {}
         deadline => string.entry.set_expiry(call.txn, deadline)?,
     }

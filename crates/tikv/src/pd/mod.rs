@@ -120,14 +120,26 @@ impl Pd {
         safe_point: Timestamp,
         deadline: Instant,
     ) -> Result<Timestamp> {
+        self.hold_safe_point(GC_SERVICE, safe_point, i64::MAX, deadline).await
+    }
+
+    /// Says what a service needs for `ttl` seconds, and returns the oldest that any needs.
+    pub async fn hold_safe_point(
+        &self,
+        service: Bytes,
+        safe_point: Timestamp,
+        ttl: i64,
+        deadline: Instant,
+    ) -> Result<Timestamp> {
+        let service = &service;
         let attempt = || {
             ask!(
                 self,
                 deadline,
                 update_service_gc_safe_point,
                 UpdateServiceGcSafePointRequest {
-                    service_id: GC_SERVICE,
-                    ttl: i64::MAX,
+                    service_id: service.clone(),
+                    ttl,
                     safe_point
                 }
             )

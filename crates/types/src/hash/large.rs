@@ -195,7 +195,7 @@ impl Large {
 
     /// Deletes up to `limit` expired fields, and returns whether the index was due for a look.
     pub fn drop_expired(&mut self, txn: &mut Txn, limit: usize) -> Result<bool> {
-        let Some(first) = self.first_expiry.filter(|first| *first < txn.now_ms()) else {
+        let Some(first) = self.first_expiry.filter(|first| *first < txn.expiry_horizon()) else {
             return Ok(false);
         };
         let (index, fields) =

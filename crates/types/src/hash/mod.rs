@@ -9,6 +9,7 @@
 
 mod large;
 mod small;
+mod transfer;
 
 use bytes::Bytes;
 
@@ -34,7 +35,7 @@ struct Field {
 }
 
 fn is_live(expires_at: FieldExpiry, txn: &Txn) -> bool {
-    expires_at.is_none_or(|at| at >= txn.now_ms())
+    expires_at.is_none_or(|at| at >= txn.expiry_horizon())
 }
 
 enum Fields {
@@ -208,7 +209,7 @@ impl Hash {
         with_values: bool,
     ) -> Result<Vec<(Bytes, Bytes)>> {
         // Seeking needs every row to be live.
-        if self.drop_expired(txn, usize::MAX)? {
+        if !txn.is_read_only() && self.drop_expired(txn, usize::MAX)? {
             self.save(txn)?;
         }
         if let Fields::Large(large) = &self.fields
@@ -300,4 +301,15 @@ pub(crate) fn drop_expired_fields(txn: &mut Txn, entry: Entry) -> Result<Entry> 
         _ => hash.save(txn)?,
     }
     Ok(hash.entry)
+}
+
+/// A hash as a reader that may not delete is to see it. A large one hides its fields as it is read.
+pub(crate) fn without_expired_fields(txn: &Txn, value: &Value) -> Result<Option<Value>> {
+    if value.object.is_some() {
+        return Ok(Some(value.clone()));
+    }
+    let mut small = Small::decode(&value.body)?;
+    small.drop_expired(txn);
+    let (body, fields_expire_at) = (small.encode(), small.first_expiry());
+    Ok((!small.fields.is_empty()).then_some(Value { body, fields_expire_at, ..*value }))
 }

@@ -7,6 +7,7 @@
 mod algebra;
 mod large;
 mod small;
+mod transfer;
 
 use bytes::Bytes;
 use rutile_resp::parse_int;

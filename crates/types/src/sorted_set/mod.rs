@@ -13,6 +13,7 @@ mod element;
 mod read;
 #[cfg(test)]
 mod tests;
+mod transfer;
 
 use bytes::Bytes;
 

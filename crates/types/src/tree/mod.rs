@@ -147,7 +147,7 @@ impl Tree {
     }
 
     /// Inserts elements so that the first has `index`, or at the end if that is beyond it. At
-    /// either end this leaves full pages behind, and a sorted tree takes them only at its end.
+    /// either end this leaves full pages behind, and a sorted tree takes them only at an end.
     pub fn insert_at(
         &mut self,
         txn: &mut Txn,

@@ -62,8 +62,9 @@ impl Threshold {
     }
 }
 
+/// A follower has nothing, since its master's commands count on the members that the master has.
 pub fn has_something_to_enforce(txn: &mut Txn, threshold: Option<Threshold>) -> Result<bool> {
-    Ok(threshold.is_some() || !caps::rules(txn)?.all().is_empty())
+    Ok(!txn.is_read_only() && (threshold.is_some() || !caps::rules(txn)?.all().is_empty()))
 }
 
 /// A set that was too large when the walk came by.

@@ -1,0 +1,87 @@
+//! The commands in a master's stream.
+//!
+//! A master sends only commands that have succeeded, with chance and relative times taken out. So
+//! one that fails here means that the two no longer hold the same data, and nothing after it may be
+//! applied.
+
+use bytes::Bytes;
+use rutile_resp::Reply;
+
+use crate::args::Word;
+use crate::command::{Flags, Handler};
+use crate::error::{MAX_ECHO_BYTES, excerpt};
+use crate::intake::MAX_QUEUED_BYTES;
+use crate::{Call, Error, Invocation, table};
+
+/// Why a command cannot be applied. It repeats a key, but no value.
+pub type Divergence = String;
+
+/// Divides the stream into units: a command, or all from MULTI to EXEC.
+#[derive(Default)]
+pub struct Replay {
+    queue: Option<Vec<Invocation>>,
+    queued_bytes: usize,
+}
+
+impl Replay {
+    /// Returns the unit that `words` complete. That of a ping is empty.
+    pub fn take(&mut self, words: Vec<Bytes>) -> Result<Option<Vec<Invocation>>, Divergence> {
+        let name = Word::new(words.first().map_or(&[], |name| name));
+        let invocation = match (&*name, &mut self.queue) {
+            (b"multi", queue @ None) => {
+                (*queue, self.queued_bytes) = (Some(Vec::new()), 0);
+                return Ok(None);
+            }
+            (b"exec", queue @ Some(_)) => return Ok(queue.take()),
+            (b"ping" | b"replconf", _) => None,
+            _ => Some(admit(words)?),
+        };
+        let Some(queue) = &mut self.queue else { return Ok(Some(Vec::from_iter(invocation))) };
+        self.queued_bytes += invocation.as_ref().map_or(0, Invocation::bytes);
+        queue.extend(invocation);
+        match self.queued_bytes <= MAX_QUEUED_BYTES {
+            true => Ok(None),
+            false => Err(format!("a transaction exceeds {MAX_QUEUED_BYTES} bytes")),
+        }
+    }
+
+    /// Runs one command, whatever has expired by this server's clock.
+    pub fn run(
+        call: &mut Call,
+        invocation: &Invocation,
+    ) -> rutile_types::Result<Result<(), Divergence>> {
+        let Call { txn, session, host } = call;
+        let text = match txn.verbatim(|txn| invocation.run(&mut Call { txn, session, host: *host })) {
+            Ok(Reply::Error(text)) | Err(Error::Reply(text)) => text,
+            Ok(_) | Err(Error::Block(_)) => return Ok(Ok(())),
+            Err(Error::HangUp) => "it ends the connection".into(),
+            Err(Error::Txn(error @ rutile_types::Error::Store(_))) => return Err(error),
+            Err(Error::Txn(error)) => error.to_string().into(),
+        };
+        let key = invocation.keys().next().map(|key| format!(" \"{}\"", shown(key)));
+        let name = invocation.command.name.to_uppercase().replace('|', " ");
+        let text = String::from_utf8_lossy(&text);
+        Ok(Err(format!("{name}{} failed: {text}", key.unwrap_or_default())))
+    }
+}
+
+fn admit(words: Vec<Bytes>) -> Result<Invocation, Divergence> {
+    let is_for_data = |command: &&crate::Command| {
+        command.accepts(words.len())
+            && !command.flags.contains(Flags::ADMIN)
+            && !matches!(command.handler, Handler::Control(_) | Handler::Container)
+            && !command.commits()
+            && !command.name.ends_with("subscribe")
+    };
+    match table::resolve(&words).ok().filter(is_for_data) {
+        Some(command) => Ok(Invocation { command, words }),
+        None => {
+            let name = words.first().map(|name| shown(name).to_uppercase()).unwrap_or_default();
+            Err(format!("{name} is not a command that Rutile can apply"))
+        }
+    }
+}
+
+fn shown(text: &[u8]) -> String {
+    excerpt(text, MAX_ECHO_BYTES).escape_ascii().to_string()
+}

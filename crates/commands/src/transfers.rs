@@ -1,0 +1,47 @@
+//! What commands that move data to files and other servers need from the server.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use rutile_resp::Reply;
+use rutile_types::Db;
+
+use crate::Result;
+
+/// They wait for disks and networks, so only effects may call them.
+pub trait Transfers {
+    /// Writes `dbfilename`. In the background, it returns once the snapshot has been taken.
+    fn save(&self, in_background: bool) -> Result<()>;
+
+    /// In Unix seconds. Before the first save, it is when the server started.
+    fn last_save(&self) -> u64;
+
+    fn migrate(&self, migration: Migration) -> Result<Reply>;
+}
+
+pub struct Migration {
+    pub db: Db,
+    pub keys: Vec<Bytes>,
+    pub host: String,
+    pub port: u16,
+    pub target_db: i64,
+    /// For each wait on the target.
+    pub timeout: Duration,
+    /// AUTH's arguments, if it is to be sent.
+    pub credentials: Vec<Bytes>,
+    pub copies: bool,
+    pub replaces: bool,
+}
+
+/// What a client has said with REPLCONF, and whether it has then asked for a snapshot.
+#[derive(Clone, Copy, Default)]
+pub struct SnapshotRequest {
+    /// It can take a file that ends with a mark, in place of one that starts with its length.
+    pub takes_end_mark: bool,
+    pub only_functions: bool,
+    pub(crate) is_replica: bool,
+    pub(crate) wants_no_stream: bool,
+    /// The connection is to send it, and close.
+    pub is_made: bool,
+    pub is_psync: bool,
+}

@@ -1,0 +1,78 @@
+//! Shelves in a file: an AUX field for each of their fields, which Redis skips.
+//!
+//! They go by name and as they are stored, so a new shelf travels without a change here.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+
+use super::{Fault, Out, Result};
+use crate::codec::{Put, Reader};
+use crate::shelf::{SHELVES, new_revision};
+use crate::{Entry, FORMAT_VERSION, Hash, Txn, keyspace};
+
+pub const AUX_NAME: &[u8] = b"rutile-shelf";
+/// Functions travel in Redis's own way, and the others hold nothing that a copy should inherit.
+const STAYING: &[&[u8]] = &[b"libraries", b"functions", b"scripts", b"evictable scripts", b"trimming"];
+
+pub fn write(txn: &mut Txn, out: &mut Out) -> Result<()> {
+    for (shelf, _) in keyspace::scan(txn, SHELVES, 0, usize::MAX)?.0 {
+        if STAYING.contains(&&shelf[..]) {
+            continue;
+        }
+        for (field, value) in Hash::open(txn, SHELVES, &shelf)?.all(txn, true)? {
+            let mut aux = Vec::new();
+            aux.number(FORMAT_VERSION);
+            aux.sized(&shelf);
+            aux.sized(&field);
+            aux.raw(&value);
+            out.aux(AUX_NAME, &aux)?;
+        }
+    }
+    Ok(())
+}
+
+/// The fields that a file has brought, by shelf.
+#[derive(Default)]
+pub struct Arrived(BTreeMap<Bytes, Vec<(Bytes, Bytes)>>);
+
+impl Arrived {
+    /// Returns false if the value is not one that this release writes.
+    pub fn add(&mut self, aux: &Bytes) -> bool {
+        let mut reader = Reader(aux);
+        let (Ok(FORMAT_VERSION), Ok(shelf), Ok(field)) =
+            (reader.number(), reader.sized(), reader.sized())
+        else {
+            return false;
+        };
+        if !STAYING.contains(&shelf) {
+            let fields = self.0.entry(aux.slice_ref(shelf)).or_default();
+            fields.push((aux.slice_ref(field), reader.rest_of(aux)));
+        }
+        true
+    }
+
+    /// With `replace` each shelf that has come takes the place of the database's. Otherwise its
+    /// fields are added, and one that would change is refused.
+    pub fn store(&self, txn: &mut Txn, replace: bool) -> Result<()> {
+        for (name, fields) in &self.0 {
+            new_revision(txn)?;
+            if replace {
+                Entry::open(txn, SHELVES, name)?.delete(txn)?;
+            }
+            let mut shelf = Hash::open(txn, SHELVES, name)?;
+            for (field, value) in fields {
+                if shelf.get(txn, field)?.is_some_and(|old| old != value) {
+                    return Err(Fault::Refused(format!(
+                        "the file and the database differ on \"{}\" among their {}",
+                        field.escape_ascii(),
+                        name.escape_ascii()
+                    )));
+                }
+                shelf.set(txn, field.clone(), value.clone(), None)?;
+            }
+            shelf.save(txn)?;
+        }
+        Ok(())
+    }
+}

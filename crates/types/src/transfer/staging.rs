@@ -1,0 +1,75 @@
+//! Where an import builds its databases: under numbers that no client can select.
+//!
+//! There is one stage, and a record says whose it is. A new import takes it over, and the sweeper
+//! clears one whose lease has run out. Either way the old import fails at its next commit.
+
+use crate::catalog::Catalog;
+use crate::codec::{Put, Reader};
+use crate::layout::{self, Keyspace};
+use crate::shelf::SHELVES;
+use crate::{Db, Result, Txn, keyspace};
+
+/// Database `d` is staged as this plus `d`. No client sees a database from here on.
+pub const FIRST_STAGED: Db = 1 << 31;
+/// Each of an import's commits renews its lease for this long.
+const LEASE_MS: u64 = 5 * 60 * 1000;
+
+/// The import's token, and the end of its lease.
+fn holder(txn: &mut Txn) -> Result<Option<(u64, u64)>> {
+    let Some(record) = txn.records.get(layout::STAGE)? else { return Ok(None) };
+    let mut reader = Reader(&record);
+    Ok(Some((reader.number()?, reader.number()?)))
+}
+
+fn staged(catalog: &Catalog) -> Vec<(Db, Keyspace)> {
+    catalog.moved().filter(|(db, _)| (FIRST_STAGED..SHELVES).contains(db)).collect()
+}
+
+pub fn is_held_by(txn: &mut Txn, token: u64) -> Result<bool> {
+    Ok(holder(txn)?.is_some_and(|(holder, _)| holder == token))
+}
+
+pub fn lease(txn: &mut Txn, token: u64) -> Result<()> {
+    let mut record = Vec::new();
+    record.number(token);
+    record.number(txn.now_ms() + LEASE_MS);
+    txn.records.put(layout::STAGE.into(), record)
+}
+
+/// The number under which `db` is staged.
+pub fn place_of(txn: &mut Txn, db: Db) -> Result<Db> {
+    let place = FIRST_STAGED + db;
+    if txn.catalog().binding(place).epoch == 0 {
+        let catalog = txn.edit_catalog()?;
+        let keyspace = catalog.new_keyspace();
+        catalog.bind(place, keyspace);
+    }
+    Ok(place)
+}
+
+/// Leaves all that is staged to the sweeper.
+pub fn clear(txn: &mut Txn) -> Result<()> {
+    for (place, keyspace) in staged(txn.catalog()) {
+        txn.edit_catalog()?.unbind(place);
+        txn.discard(&layout::metas(keyspace))?;
+        txn.discard(&layout::hints(keyspace))?;
+    }
+    txn.records.delete(layout::STAGE.into(), 0)
+}
+
+/// Puts what is staged in the place of all databases.
+pub fn switch(txn: &mut Txn) -> Result<()> {
+    keyspace::flush(txn, None)?;
+    for (place, keyspace) in staged(txn.catalog()) {
+        let catalog = txn.edit_catalog()?;
+        catalog.unbind(place);
+        catalog.bind(place - FIRST_STAGED, keyspace);
+    }
+    txn.records.delete(layout::STAGE.into(), 0)
+}
+
+/// It costs no read while nothing is staged.
+pub fn is_abandoned(txn: &mut Txn) -> Result<bool> {
+    Ok(!staged(txn.catalog()).is_empty()
+        && holder(txn)?.is_none_or(|(_, until)| until < txn.now_ms()))
+}

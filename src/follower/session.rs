@@ -1,0 +1,172 @@
+//! One connection to the master: the handshake, a snapshot if the stream cannot go on from the
+//! stored position, and then the stream.
+
+use std::convert::Infallible;
+use std::io::{BufRead, BufReader, Read};
+
+use bytes::BytesMut;
+use rutile_commands::Replay;
+use rutile_resp::Parser;
+use rutile_types::following::{Link, Phase, Position};
+use rutile_types::transfer::{Fault, Import, Terms};
+
+use super::apply::{Unit, apply};
+use super::claim::{Claim, held};
+use super::wire::{Pulse, Wire};
+use super::{Halt, Result};
+use crate::transfer::{Reach, functions, peer};
+
+/// What has arrived by the time the last commit is done, up to this much, shares the next.
+const READ_BYTES: usize = 1 << 20;
+/// The longest command, as for any client.
+const MAX_COMMAND_BYTES: usize = 1 << 30;
+/// Of a replication id, and of the mark that ends a snapshot of unknown length.
+const MARK_BYTES: usize = 40;
+
+type Master<'a> = BufReader<Wire<'a>>;
+
+pub fn run(claim: &Claim, link: &Link) -> Result<Infallible> {
+    let master = &mut BufReader::with_capacity(READ_BYTES, Wire::connect(claim, &link.master)?);
+    introduce(master, claim.reach, link)?;
+    let mut position = link.position.clone();
+    let reply = match &*position.history {
+        "" => ask(master, &["PSYNC", "?", "-1"])?,
+        history => ask(master, &["PSYNC", history, &(position.offset + 1).to_string()])?,
+    };
+    let odd = || Halt::Lost(format!("the master answered PSYNC with {reply:?}"));
+    match reply.split(' ').collect::<Vec<_>>()[..] {
+        ["+CONTINUE"] if !position.history.is_empty() => {}
+        // After a failover, the same history goes on under a new id.
+        ["+CONTINUE", history] if !position.history.is_empty() && history.len() == MARK_BYTES => {
+            position.history = history.into();
+        }
+        ["+FULLRESYNC", history, offset] if history.len() == MARK_BYTES => {
+            let offset = offset.parse().ok().filter(|offset| *offset <= i64::MAX as u64);
+            position = Position { history: history.into(), offset: offset.ok_or_else(odd)?, db: 0 };
+            load(master, claim, &mut position)?;
+        }
+        _ => return Err(odd()),
+    }
+    let offset = position.offset;
+    claim.change(move |link, now| {
+        (link.phase, link.position, link.heard_at) = (Phase::Streaming, position.clone(), now);
+        link.error.clear();
+    })?;
+    tracing::info!("following {}:{} from offset {offset}", link.master.host, link.master.port);
+    stream(master, claim, offset)
+}
+
+/// Sends a command and reads its reply. A master that is busy sends empty lines first.
+fn ask(master: &mut Master, words: &[&str]) -> Result<String> {
+    master.get_mut().send(words)?;
+    next_line(master)
+}
+
+fn next_line(master: &mut Master) -> Result<String> {
+    loop {
+        let line = peer::line(master)?;
+        if !line.is_empty() {
+            return Ok(line);
+        }
+    }
+}
+
+fn introduce(master: &mut Master, reach: &Reach, link: &Link) -> Result<()> {
+    let config = reach.state.config.read().clone();
+    let (user, password) = match config.master_auth.is_empty() {
+        true => (&link.master.user, &link.master.password),
+        false => (&config.master_user, &config.master_auth),
+    };
+    if !password.is_empty() {
+        let words = Vec::from_iter(["AUTH", user, password].into_iter().filter(|w| !w.is_empty()));
+        // Only the code is repeated, since a server that does not know AUTH quotes its arguments.
+        if let Some(error) = ask(master, &words)?.strip_prefix('-') {
+            let code = error.split(' ').next().unwrap_or_default();
+            return Err(Halt::Lost(format!("the master refused `masterauth` with {code}")));
+        }
+    }
+    // A master may refuse these. If that matters, it refuses PSYNC too.
+    ask(master, &["REPLCONF", "listening-port", &config.port.to_string()])?;
+    ask(master, &["REPLCONF", "capa", "eof", "capa", "psync2"]).map(drop)
+}
+
+/// Replaces all data with the master's snapshot, and stores `position` in the same commit.
+fn load(master: &mut Master, claim: &Claim, position: &mut Position) -> Result<()> {
+    let set_total = |total| {
+        claim.change(move |link, now| {
+            (link.phase, link.heard_at) = (Phase::Syncing, now);
+            (link.read_bytes, link.total_bytes) = (0, total);
+            link.error.clear();
+        })
+    };
+    set_total(0)?;
+    let head = next_line(master)?;
+    let mark = head.strip_prefix("$EOF:").filter(|mark| mark.len() == MARK_BYTES);
+    let len = head.strip_prefix('$').and_then(|len| len.parse::<u64>().ok());
+    if mark.is_none() && len.is_none() {
+        return Err(Halt::Lost(format!("the master sent {head:?} in place of a snapshot")));
+    }
+    len.map(set_total).transpose()?;
+    tracing::info!("loading the master's snapshot");
+    let buffered = master.buffer().len() as u64;
+    (master.get_mut().pulse, master.get_mut().received) = (Pulse::Loading, buffered);
+
+    let Reach { state, store, layout, .. } = claim.reach;
+    let terms = Terms { databases: state.config.read().databases, replaces: true, is_from_master: true };
+    let mut file = master.by_ref().take(len.unwrap_or(u64::MAX));
+    let import = Import::load(&**store, *layout, terms, &mut file)?;
+    let mut end = [0; MARK_BYTES];
+    let ends_well = match mark {
+        Some(mark) => file.read_exact(&mut end).map(|()| end == mark.as_bytes())?,
+        None => file.limit() == 0,
+    };
+    if !ends_well {
+        return Err(Halt::Stuck("the master's snapshot does not end where it was said to".into()));
+    }
+    let keys = import.keys;
+    position.db = import.stream_db;
+    functions::finish(import, state, true, |txn| match held(txn, claim.owner)? {
+        Some(link) => Ok(Link { position: position.clone(), ..link }.save(txn)?),
+        None => Err(Fault::Interrupted("the link has changed hands".into())),
+    })?;
+    tracing::info!("loaded {keys} keys from the master");
+    Ok(())
+}
+
+fn stream(master: &mut Master, claim: &Claim, mut applied: u64) -> Result<Infallible> {
+    let (mut parser, mut replay, mut input) = (Parser::default(), Replay::default(), BytesMut::new());
+    let mut received = applied;
+    // A master that sent its snapshot without a length starts the stream only after this.
+    master.get_mut().acknowledge(applied)?;
+    loop {
+        let arrived = master.fill_buf()?;
+        if arrived.is_empty() {
+            return Err(Halt::Lost("the master closed the connection".into()));
+        }
+        let count = arrived.len();
+        input.extend_from_slice(arrived);
+        master.consume(count);
+        received += count as u64;
+
+        let mut units = Vec::new();
+        let refusal = loop {
+            match parser.next(&mut input).map(|words| words.map(|words| replay.take(words))) {
+                Ok(Some(Ok(commands))) => {
+                    let end = received - input.len() as u64;
+                    units.extend(commands.map(|commands| Unit { commands, end }));
+                }
+                Ok(Some(Err(cause))) => break Some(cause),
+                Ok(None) if input.len() + parser.held_bytes() <= MAX_COMMAND_BYTES => break None,
+                Ok(None) => break Some(format!("a command exceeds {MAX_COMMAND_BYTES} bytes")),
+                Err(error) => break Some(format!("the stream is malformed: {error}")),
+            }
+        };
+        apply(claim, units, |offset| {
+            applied = offset;
+            master.get_mut().acknowledge(offset)
+        })?;
+        if let Some(cause) = refusal {
+            return Err(Halt::Stuck(format!("after offset {applied}: {cause}")));
+        }
+    }
+}

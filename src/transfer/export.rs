@@ -1,0 +1,70 @@
+//! Writes one snapshot of the store as an RDB file, while clients go on.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use rutile_store::{Snapshot, Store};
+use rutile_types::transfer::{self, Progress, Result};
+use rutile_types::{Error, Layout, Txn};
+
+use super::functions;
+
+const BUFFER_BYTES: usize = 256 << 10;
+
+pub struct Export<'a> {
+    snapshot: Box<dyn Snapshot + 'a>,
+    layout: Layout,
+    is_remote: bool,
+    /// Asked before each write. An error from it ends the export.
+    permit: &'a dyn Fn() -> io::Result<()>,
+}
+
+impl<'a> Export<'a> {
+    /// Takes the snapshot.
+    pub fn begin(
+        store: &'a dyn Store,
+        layout: Layout,
+        permit: &'a dyn Fn() -> io::Result<()>,
+    ) -> Result<Self> {
+        let snapshot = store.lasting_snapshot().map_err(Error::from)?;
+        Ok(Self { snapshot, layout, is_remote: store.is_remote(), permit })
+    }
+
+    /// Without `report`, it writes only the functions.
+    pub fn write(
+        &self,
+        out: &mut dyn Write,
+        report: Option<&mut dyn FnMut(Progress)>,
+    ) -> Result<Progress> {
+        let mut txn = Txn::new(&*self.snapshot, self.layout, None, self.is_remote.then(Vec::new))?;
+        let libraries = functions::sources(&mut txn)?;
+        let mut out = BufWriter::with_capacity(BUFFER_BYTES, Permitted(out, self.permit));
+        transfer::export(&mut txn, &libraries, &mut out, report)
+    }
+
+    /// `path` keeps what it held until the new file is whole and on disk.
+    pub fn write_file(&self, path: &Path, report: &mut dyn FnMut(Progress)) -> Result<Progress> {
+        let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+        let folder = path.parent().filter(|_| path.is_file() || !path.exists());
+        let folder = folder.ok_or_else(|| io::Error::other("it is not a regular file"))?;
+        let mut file = tempfile::Builder::new().prefix("temp-").suffix(".rdb").tempfile_in(folder)?;
+        let progress = self.write(file.as_file_mut(), Some(report))?;
+        file.as_file().sync_all()?;
+        file.persist(&path).map_err(io::Error::from)?;
+        File::open(folder)?.sync_all()?;
+        Ok(progress)
+    }
+}
+
+struct Permitted<'a>(&'a mut dyn Write, &'a dyn Fn() -> io::Result<()>);
+
+impl Write for Permitted<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.1().and_then(|()| self.0.write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}

@@ -1,0 +1,96 @@
+//! The reply to SYNC and PSYNC: an RDB file, after its length or between two marks.
+
+use std::io::{self, Seek, Write};
+use std::time::Duration;
+
+use rutile_commands::SnapshotRequest;
+use rutile_types::transfer::{self, Progress};
+use tokio::io::{AsyncWrite, AsyncWriteExt};
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+
+use super::Reach;
+use super::export::Export;
+use crate::state::{Counted, State};
+
+/// Each keeps old versions alive, and up to about 100 MB of memory.
+const MAX_SNAPSHOTS: u64 = 4;
+const QUEUED_PIECES: usize = 4;
+const MAX_PIECE_BYTES: usize = 256 << 10;
+/// A client that takes nothing for this long is dropped, and lets go of the snapshot.
+const STALL_TIME: Duration = Duration::from_secs(60);
+/// Until the file starts, empty lines keep the client from timing out.
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(1);
+
+pub async fn send(
+    socket: &mut (impl AsyncWrite + Unpin),
+    state: &State,
+    request: SnapshotRequest,
+) -> io::Result<()> {
+    let counted = Counted::new(&state.dock.snapshots);
+    let Some(reach) = state.dock.reach().filter(|_| counted.others < MAX_SNAPSHOTS) else {
+        return socket.write_all(b"-ERR too many snapshots are being sent\r\n").await;
+    };
+    if request.is_psync {
+        socket.write_all(format!("+FULLRESYNC {} 0\r\n", random_mark()).as_bytes()).await?;
+    }
+    let (pipe, mut pieces) = mpsc::channel(QUEUED_PIECES);
+    let writing = tokio::task::spawn_blocking(move || write(&reach, request, &mut Pipe(pipe)));
+    let mut has_started = false;
+    loop {
+        let piece = match timeout(KEEPALIVE_INTERVAL, pieces.recv()).await {
+            Ok(None) => break,
+            Ok(Some(piece)) => {
+                has_started = true;
+                piece
+            }
+            Err(_) if has_started => continue,
+            Err(_) => b"\n".into(),
+        };
+        timeout(STALL_TIME, socket.write_all(&piece)).await??;
+    }
+    let Err(error) = writing.await? else { return Ok(()) };
+    tracing::warn!("cannot send a snapshot: {error}");
+    // Once the file has started, its missing end tells the client.
+    if has_started { Ok(()) } else { socket.write_all(format!("-ERR {error}\r\n").as_bytes()).await }
+}
+
+fn write(reach: &Reach, request: SnapshotRequest, pipe: &mut Pipe) -> transfer::Result<()> {
+    let permit = || if request.takes_end_mark { reach.permit() } else { reach.permit_file() };
+    let export = Export::begin(&*reach.store, reach.layout, &permit)?;
+    let ignore: &mut dyn FnMut(Progress) = &mut |_| {};
+    let report = (!request.only_functions).then_some(ignore);
+    if request.takes_end_mark {
+        let mark = random_mark();
+        pipe.write_all(format!("$EOF:{mark}\r\n").as_bytes())?;
+        export.write(pipe, report)?;
+        return Ok(pipe.write_all(mark.as_bytes())?);
+    }
+    let folder = reach.state.config.read().dir.clone();
+    std::fs::create_dir_all(&folder)?;
+    let mut file = tempfile::tempfile_in(folder)?;
+    export.write(&mut file, report)?;
+    drop(export);
+    pipe.write_all(format!("${}\r\n", file.stream_position()?).as_bytes())?;
+    file.rewind()?;
+    io::copy(&mut io::BufReader::with_capacity(MAX_PIECE_BYTES, file), pipe)?;
+    Ok(())
+}
+
+fn random_mark() -> String {
+    rand::random::<[u8; 20]>().map(|byte| format!("{byte:02x}")).concat()
+}
+
+struct Pipe(mpsc::Sender<Vec<u8>>);
+
+impl Write for Pipe {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let piece = &bytes[..bytes.len().min(MAX_PIECE_BYTES)];
+        self.0.blocking_send(piece.into()).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        Ok(piece.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
