@@ -4,14 +4,18 @@
 //! follows a request through the layers below it.
 
 mod backend;
+mod broker;
+mod clients;
 mod cluster;
 mod config;
 mod connection;
+mod descriptors;
 mod follower;
 mod info;
 mod listener;
 mod server;
 mod state;
+mod statistics;
 mod sweeper;
 mod transfer;
 mod trimmer;

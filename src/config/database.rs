@@ -4,9 +4,10 @@
 //! until CONFIG UNSET removes it. Every transaction sees the values of its own snapshot.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::Bytes;
-use rutile_types::{Cached, Result, Shelf, Txn};
+use rutile_types::{Cached, Class, Result, Shelf, Txn};
 
 use super::Config;
 use super::options::{OPTIONS, Setting};
@@ -19,6 +20,7 @@ const SHELF: Shelf = Shelf::named("options");
 #[derive(Clone, Debug, Default)]
 pub struct DatabaseOptions {
     pub trimming: Trimming,
+    pub keyspace_events: Class,
 }
 
 impl Config {
@@ -34,6 +36,8 @@ pub struct StoredOptions {
     unchanged: Arc<DatabaseOptions>,
     /// `None` until a shelf is first revised.
     cached: Cached<Option<Arc<DatabaseOptions>>>,
+    /// `notify-keyspace-events` in the low 16 bits, and the rest of the revision at which it holds.
+    keyspace_events: AtomicU64,
 }
 
 fn settings() -> impl Iterator<Item = &'static Setting> {
@@ -43,7 +47,12 @@ fn settings() -> impl Iterator<Item = &'static Setting> {
 impl StoredOptions {
     pub fn new(given: &Config) -> Self {
         let unchanged = Arc::new(given.database.clone());
-        Self { given: given.clone(), unchanged, cached: Cached::default() }
+        Self {
+            given: given.clone(),
+            unchanged,
+            cached: Cached::default(),
+            keyspace_events: u64::from(given.database.keyspace_events.bits()).into(),
+        }
     }
 
     pub fn names() -> Vec<&'static str> {
@@ -54,6 +63,18 @@ impl StoredOptions {
     pub fn current(&self, txn: &mut Txn) -> Result<Arc<DatabaseOptions>> {
         let loaded = self.cached.get(txn, |txn| self.load(txn).map(|all| Some(Arc::new(all))))?;
         Ok(Arc::clone(Option::as_ref(&loaded).unwrap_or(&self.unchanged)))
+    }
+
+    /// Every GET asks for this, so unlike `current` it takes no lock and writes nothing shared.
+    pub fn keyspace_events(&self, txn: &mut Txn) -> Result<Class> {
+        let (known, revision) =
+            (self.keyspace_events.load(Relaxed), txn.shelf_revision() >> u16::BITS);
+        if known >> u16::BITS == revision {
+            return Ok(Class::from_bits_retain(known as u16));
+        }
+        let classes = self.current(txn)?.keyspace_events;
+        self.keyspace_events.store(revision << u16::BITS | u64::from(classes.bits()), Relaxed);
+        Ok(classes)
     }
 
     fn load(&self, txn: &mut Txn) -> Result<DatabaseOptions> {

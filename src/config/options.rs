@@ -1,6 +1,7 @@
 //! The table of options.
 
 use rutile_store::embedded::Fsync;
+use rutile_types::Class;
 use rutile_types::trimming::SPEED_FACTORS;
 use tracing::level_filters::LevelFilter;
 
@@ -128,9 +129,9 @@ pub const OPTIONS: &[Setting] = &[
     .live(),
     Setting::new(
         "maxclients",
-        "The most connections at a time.",
+        "The most connections at a time. It is lowered to fit the limit on open files, of which up to 1,024 are kept for the store.",
         |config| config.max_clients.to_string(),
-        |config, text| integer(text, 1..=u32::MAX.into()).map(|n| config.max_clients = n),
+        |config, text| integer(text, 1..=u32::MAX.into()).and_then(|n| config.set_max_clients(n)),
     )
     .live(),
     Setting::new(
@@ -155,6 +156,28 @@ pub const OPTIONS: &[Setting] = &[
     trimming!("zset-auto-del-scan-round-num", round_keys, |text| at_least(text, 1), "The keys that a pass examines in one round, after which it stores its cursor."),
     trimming!("zset-compact-del-ratio", reclaim_ratio, |text| fraction(text, 0.0..=1.0), "Space is reclaimed after a whole pass only if it trimmed this share of the sorted sets: 0 to 1."),
     trimming!("zset-compact-del-num", reclaim_sets, |text| at_least(text, 0), "Space is reclaimed after a whole pass only if it trimmed this many sorted sets."),
+    Setting::new(
+        "client-output-buffer-limit",
+        "Groups of `class hard soft seconds`, for the classes `normal` and `pubsub`. A connection is closed when its unsent output reaches the hard size, or stays at the soft size for longer than the seconds. A size of 0 is no limit.",
+        |config| config.output_limits.to_string(),
+        |config, text| config.output_limits.change(text),
+    )
+    .list()
+    .live(),
+    Setting::new(
+        "timeout",
+        "A connection that is idle for more seconds than this is closed, unless it is blocked or subscribed. With 0 none is.",
+        |config| config.idle_seconds.to_string(),
+        |config, text| integer(text, 0..=i32::MAX as u64).map(|n| config.idle_seconds = n),
+    )
+    .live(),
+    Setting::new(
+        "notify-keyspace-events",
+        "Which [keyspace events](pubsub.md#keyspace-events) are published, in Redis's letters.",
+        |config| config.database.keyspace_events.to_string(),
+        |config, text| Class::parse(text).map(|all| config.database.keyspace_events = all).ok_or("Invalid event class character. Use 'Ag$lshzxeKEtmdn'.".into()),
+    )
+    .of_database(),
     Setting::new(
         "cache-size",
         "The memory in which the embedded store caches records and disk blocks.",
@@ -241,5 +264,4 @@ pub const OPTIONS: &[Setting] = &[
     fixed!("maxmemory", "0", "Fixed: the data is on disk. See `cache-size`."),
     fixed!("maxmemory-policy", "noeviction", "Fixed: no key is ever evicted."),
     fixed!("proto-max-bulk-len", "536870912", "Fixed: the longest argument or string."),
-    fixed!("timeout", "0", "Fixed: idle connections stay open."),
 ];

@@ -2,12 +2,14 @@
 
 use bytes::Bytes;
 use rutile_resp::Reply;
+use rutile_types::Events;
 
 use crate::args::{Args, Word};
 use crate::{Call, Host, Result, Session};
 
 pub type DataFn = fn(&mut Call, &mut Args) -> Result<Reply>;
 pub type SessionFn = fn(&mut Session, &dyn Host, &mut Args) -> Result<Reply>;
+pub type PublishFn = fn(&mut Events, &dyn Host, &mut Args) -> Result<Reply>;
 pub type VariantFn = fn(&[Bytes], &dyn Host) -> Option<&'static Command>;
 
 #[derive(Clone, Copy)]
@@ -19,6 +21,8 @@ pub enum Handler {
     Local(SessionFn),
     /// Acts on the server, so it runs exactly once: inside MULTI, after the commit.
     Effect(SessionFn),
+    /// Needs no data, and leaves messages that are sent if its unit is not undone.
+    Publish(PublishFn),
     /// Steers how requests become units, and is never queued.
     Control(Control),
     /// Only its subcommands run.
@@ -42,6 +46,7 @@ bitflags::bitflags! {
         /// Refused while the disk is nearly full.
         const DENYOOM = 1 << 2;
         const ADMIN = 1 << 3;
+        const PUBSUB = 1 << 24;
         const NOSCRIPT = 1 << 4;
         const BLOCKING = 1 << 5;
         const LOADING = 1 << 6;
@@ -68,6 +73,7 @@ bitflags::bitflags! {
         const LIST = 1 << 5;
         const HASH = 1 << 6;
         const STRING = 1 << 7;
+        const PUBSUB = 1 << 24;
         const ADMIN = 1 << 8;
         const FAST = 1 << 9;
         const SLOW = 1 << 10;
@@ -88,6 +94,8 @@ bitflags::bitflags! {
         const UPDATE = 1 << 5;
         const INSERT = 1 << 6;
         const DELETE = 1 << 7;
+        /// A shard channel, which clients route like a key.
+        const NOT_KEY = 1 << 12;
         const INCOMPLETE = 1 << 14;
         const VARIABLE_FLAGS = 1 << 8;
     }
@@ -261,6 +269,10 @@ pub struct Command {
     pub summary: &'static str,
     /// How it differs from Redis, if it does.
     pub difference: &'static str,
+    /// Given by the table.
+    pub(crate) id: Option<u16>,
+    /// It runs once all that the client sent before it is final, and what follows waits for it.
+    pub stands_alone: bool,
     /// Gives the entry that runs in this one's place, for requests that need another kind of handler.
     pub variant: Option<VariantFn>,
     /// An effect that runs on the same words if the handler succeeds, and gives the reply.
@@ -282,6 +294,8 @@ impl Command {
             syntax: "",
             summary: "",
             difference: "",
+            id: None,
+            stands_alone: matches!(handler, Handler::Effect(_)),
             variant: None,
             sequel: None,
         }
@@ -325,12 +339,21 @@ impl Command {
         Self { difference, ..self }
     }
 
+    pub const fn alone(self) -> Self {
+        Self { stands_alone: true, ..self }
+    }
+
+    /// Whether some argument is a key. A shard channel is described like one, but is none.
+    pub fn has_keys(&self) -> bool {
+        !self.keys.is_empty() && !self.flags.contains(Flags::PUBSUB)
+    }
+
     pub const fn varies(self, variant: VariantFn) -> Self {
         Self { variant: Some(variant), ..self }
     }
 
     pub const fn followed_by(self, effect: &'static Self) -> Self {
-        Self { sequel: Some(effect), ..self }
+        Self { sequel: Some(effect), ..self.alone() }
     }
 
     /// The stated categories, and those that follow from the flags.
@@ -339,6 +362,7 @@ impl Command {
             (Flags::WRITE, Categories::WRITE),
             (Flags::READONLY, Categories::READ),
             (Flags::ADMIN, Categories::ADMIN | Categories::DANGEROUS),
+            (Flags::PUBSUB, Categories::PUBSUB),
             (Flags::BLOCKING, Categories::BLOCKING),
         ];
         let implied = implied.into_iter().filter(|(flag, _)| self.flags.contains(*flag));

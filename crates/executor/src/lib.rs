@@ -140,9 +140,15 @@ impl Executor {
         else {
             return false;
         };
-        if let Ok(mut txn) = Txn::new(&*snapshot, engine.layout, None, None) {
-            let mut attempt =
-                Attempt { host: &*engine.host, budget: Budget::SOCKET_THREAD, server: None };
+        if let Ok(mut txn) = Txn::new(&*snapshot, engine.layout, None, None)
+            && let Ok(wanted) = engine.host.wanted_events(&mut txn)
+        {
+            let mut attempt = Attempt {
+                host: &*engine.host,
+                budget: Budget::SOCKET_THREAD,
+                wanted,
+                server: None,
+            };
             if attempt.run(&mut txn, std::slice::from_mut(slice)).is_err() {
                 slice.rewind();
             }

@@ -11,6 +11,7 @@ pub const FAMILY: Family =
     Family { group: "server", categories: Categories::empty(), commands: COMMANDS };
 
 const COMMANDS: &[Command] = &[Command::new("config|unset", -3, Handler::Write(unset))
+    .alone()
     .flags(ADMIN)
     .about(
         "parameter [parameter ...]",
@@ -18,7 +19,7 @@ const COMMANDS: &[Command] = &[Command::new("config|unset", -3, Handler::Write(u
     )
     .differs("Redis does not have it.")];
 
-static GET: Command = Command::new("config|get", -3, Handler::Read(get)).flags(ADMIN);
+static GET: Command = Command::new("config|get", -3, Handler::Read(get)).flags(ADMIN).alone();
 static SET: Command =
     Command::new("config|set", -4, Handler::Write(set)).flags(ADMIN).followed_by(&SET_THE_REST);
 static SET_THE_REST: Command =

@@ -2,6 +2,7 @@
 
 mod blocking;
 mod capped;
+mod client;
 mod connection;
 mod database;
 mod database_options;
@@ -15,6 +16,8 @@ mod keys;
 mod lcs;
 mod list;
 mod list_pop;
+mod memory;
+mod pubsub;
 mod sampling;
 mod scanning;
 mod server;
@@ -25,6 +28,7 @@ mod sorted_set;
 mod sorted_set_algebra;
 mod sorted_set_pop;
 mod sorted_set_range;
+mod standalone;
 mod string;
 mod timing;
 mod transaction;
@@ -55,8 +59,12 @@ pub const FAMILIES: &[Family] = &[
     expiry::FAMILY,
     database::FAMILY,
     transaction::FAMILY,
+    pubsub::FAMILY,
     connection::FAMILY,
+    client::FAMILY,
     server::FAMILY,
+    memory::FAMILY,
+    standalone::FAMILY,
     database_options::FAMILY,
     snapshot::FAMILY,
     following::FAMILY,
