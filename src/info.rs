@@ -72,7 +72,7 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
             "maxmemory": 0,
             "maxmemory_policy": "noeviction",
         ),
-        section!("Persistence", "loading": 0, "async_loading": 0, "rdb_changes_since_last_save": total(Count::Changes)),
+        state.dock.saves.lock().section(total(Count::Changes)),
         section!("Stats",
             "total_connections_received": read(&counters.accepted),
             "total_commands_processed": commands.iter().map(|(_, [calls, ..])| calls).sum::<u64>(),

@@ -25,6 +25,7 @@ use crate::clients::{Activity, Client, Hold, MAX_WAIT_TIME, Presence};
 use crate::cluster::link;
 use crate::state::State;
 use crate::statistics::Count;
+use crate::transfer::snapshot;
 
 /// No more commands run while this much output is waiting for the client.
 const MAX_UNSENT_BYTES: usize = 64 << 20;
@@ -110,6 +111,13 @@ pub async fn serve(stream: TcpStream, state: &State, executor: &Executor) -> io:
             // Last, so that a flood of messages cannot keep UNSUBSCRIBE from being read.
             _ = presence.bell.recv() => own.take_mail(&mut slice),
         }
+    }
+    let request = slice.session.snapshot;
+    if request.is_made {
+        let mut writer = Arc::into_inner(writer).ok_or(ErrorKind::ResourceBusy)?;
+        snapshot::send(&mut writer, state, request).await?;
+        writer.shutdown().await?;
+        return linger(&mut reader).await;
     }
     drop(presence);
     if stopped && reader.try_read(&mut [0]).is_err() {

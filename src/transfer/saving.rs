@@ -4,11 +4,12 @@ use std::io;
 use std::sync::mpsc;
 use std::time::Instant;
 
-use rutile_commands::{Error, Result};
+use rutile_commands::{Error, InfoSection, Result};
 use rutile_types::transfer::{self, Progress};
 
 use super::Reach;
 use super::export::Export;
+use crate::statistics::Count;
 
 #[derive(Default)]
 pub struct Saves {
@@ -18,15 +19,19 @@ pub struct Saves {
     last_seconds: Option<u64>,
     has_failed: bool,
     count: u64,
+    saved_changes: u64,
 }
 
 impl Saves {
-    /// For INFO's section on persistence.
-    pub fn fields(&self) -> [(&'static str, String); 8] {
+    /// `changes` counts all that this front end has made.
+    pub fn section(&self, changes: u64) -> InfoSection {
         let seconds = |seconds: Option<u64>| seconds.map_or("-1".into(), |n| n.to_string());
         let (started, progress) = self.running.unzip();
         let Progress { keys, total_keys } = progress.unwrap_or_default();
-        [
+        let fields = [
+            ("loading", "0".into()),
+            ("async_loading", "0".into()),
+            ("rdb_changes_since_last_save", changes.saturating_sub(self.saved_changes).to_string()),
             ("current_save_keys_processed", keys.to_string()),
             ("current_save_keys_total", total_keys.to_string()),
             ("rdb_bgsave_in_progress", u8::from(started.is_some()).to_string()),
@@ -35,7 +40,8 @@ impl Saves {
             ("rdb_last_bgsave_time_sec", seconds(self.last_seconds)),
             ("rdb_current_bgsave_time_sec", seconds(started.map(|at| at.elapsed().as_secs()))),
             ("rdb_saves", self.count.to_string()),
-        ]
+        ];
+        InfoSection { title: "Persistence", fields: fields.map(|(name, n)| (name.into(), n)).into() }
     }
 }
 
@@ -47,7 +53,8 @@ pub fn save(reach: Reach, in_background: bool) -> Result<()> {
     // The client waits for the first of two messages: the snapshot is taken, or the save has ended.
     let (tell, told) = mpsc::channel();
     tokio::task::spawn_blocking(move || {
-        let mut running = Running { reach: &reach, is_saved: false };
+        let changes = reach.state.statistics.total(Count::Changes);
+        let mut running = Running { reach: &reach, changes, is_saved: false };
         let saved = write(&reach, || drop(in_background.then(|| tell.send(Ok(())))));
         running.is_saved = saved.is_ok();
         drop(running);
@@ -78,6 +85,7 @@ fn write(reach: &Reach, has_begun: impl FnOnce()) -> transfer::Result<()> {
 /// Records the end of a save, however it comes.
 struct Running<'a> {
     reach: &'a Reach,
+    changes: u64,
     is_saved: bool,
 }
 
@@ -87,6 +95,7 @@ impl Drop for Running<'_> {
         saves.last_seconds = saves.running.take().map(|(started, _)| started.elapsed().as_secs());
         saves.has_failed = !self.is_saved;
         if self.is_saved {
+            saves.saved_changes = self.changes;
             (saves.last_end, saves.count) = (self.reach.state.clock.now().as_secs(), saves.count + 1);
         }
     }

@@ -125,7 +125,9 @@ impl Slice {
     /// Whether any of the units writes or publishes.
     pub fn has_writes(&self) -> bool {
         let mut calls = self.units.iter().flat_map(Unit::invocations);
-        calls.any(|call| matches!(call.command.handler, Handler::Write(_) | Handler::Publish(_)))
+        calls.any(|Invocation { command, .. }| {
+            matches!(command.handler, Handler::Write(_) | Handler::Publish(_)) || command.commits()
+        })
     }
 
     pub fn blocked_command(&self) -> Option<&'static Command> {
