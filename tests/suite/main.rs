@@ -9,6 +9,7 @@ mod cluster;
 mod command_info;
 mod concurrency;
 mod differential;
+mod migration;
 mod process;
 mod pubsub;
 mod reference;
@@ -25,6 +26,7 @@ fn main() -> Result<ExitCode> {
     support::redis::check_version()?;
     // The long tests go first, so that the short ones fill the gaps at the end.
     let mut trials = cluster::trials();
+    trials.extend(migration::trials());
     trials.extend(process::trials());
     trials.extend(differential::trials()?);
     trials.extend(concurrency::trials());

@@ -19,6 +19,7 @@ use anyhow::Result;
 use libtest_mimic::Trial;
 
 use crate::support::backend::Backend;
+use crate::support::client::Command;
 use crate::support::{redis, seeds, trial};
 use pair::Pair;
 
@@ -42,4 +43,12 @@ pub fn trials() -> Result<Vec<Trial>> {
         })));
     }
     Ok(trials)
+}
+
+/// Endless commands of all families, for other tests that need a Redis to be written to.
+pub fn random_commands(seed: u64) -> Result<impl Iterator<Item = Command>> {
+    let (forms, mut dice) = (run::forms()?, dice::Dice::new(seed));
+    let menu = forms.iter().enumerate().flat_map(|(index, (form, _))| [index].repeat(form.weight));
+    let menu: Vec<usize> = menu.collect();
+    Ok(std::iter::repeat_with(move || forms[*dice.choose(&menu)].1.generate(&mut dice)))
 }

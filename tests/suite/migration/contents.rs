@@ -1,0 +1,142 @@
+//! Filling a database with every kind of value, and reading all of it back for comparison.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, bail, ensure};
+
+use crate::support::client::{Client, Command, words};
+use crate::support::reply::Reply;
+use crate::support::text;
+
+pub type Contents = BTreeMap<(usize, Vec<u8>), Vec<Reply>>;
+
+/// The fields of XINFO that follow from how Redis has laid a stream out.
+pub const LAYOUT: &[&str] = &["radix-tree-keys", "radix-tree-nodes"];
+/// Those too that each server takes from its own clock as it runs a command.
+pub const LOCAL: &[&str] = &["radix-tree-keys", "radix-tree-nodes", "seen-time", "active-time"];
+
+pub fn run_all(client: &mut Client, commands: &[Command]) -> Result<()> {
+    for (command, reply) in commands.iter().zip(client.pipeline(commands)?) {
+        ensure!(!reply.is_error(), "{}: {reply}", text::command(command));
+    }
+    Ok(())
+}
+
+/// Collections on both sides of every limit of Redis's encodings and of Rutile's, with long names
+/// and members, expiry times and consumer groups.
+pub fn populate(client: &mut Client) -> Result<()> {
+    let (mut lines, long) = (vec!["SELECT 2".to_owned()], "long".repeat(5000));
+    let each = |count: i64, word: &dyn Fn(i64) -> String| Vec::from_iter((0..count).map(word)).join(" ");
+    for size in [1, 100, 3000] {
+        lines.extend([
+            format!("RPUSH list{size} {}", each(size, &|n| format!("e{n} {}", (n - 50).pow(5)))),
+            format!("SADD numbers{size} {}", each(size, &|n| (n - 50).pow(5).to_string())),
+            format!("SADD set{size} {}", each(size, &|n| format!("m{n}"))),
+            format!("ZADD zset{size} {}", each(size, &|n| format!("{}.25 m{n}", n * 7 % 90 - 40))),
+            format!("HSET hash{size} {}", each(size, &|n| format!("f{n} {n}"))),
+            format!("COPY hash{size} expiring{size}"),
+            format!("HPEXPIREAT expiring{size} 8000000000123 FIELDS 2 f0 f77"),
+            format!("HPEXPIREAT expiring{size} 7000000000000 FIELDS 1 f5"),
+            format!("PEXPIREAT zset{size} 8000000000456"),
+        ]);
+        lines.extend((1..=size).map(|n| format!("XADD stream{size} {}-{n} f{} v{n} g 7", n / 3, n % 9 / 8)));
+        lines.extend([
+            format!("XGROUP CREATE stream{size} busy 0"),
+            format!("XGROUP CREATE stream{size} idle $"),
+            format!("XGROUP CREATECONSUMER stream{size} idle nobody"),
+            format!("XREADGROUP GROUP busy ann COUNT {} STREAMS stream{size} >", size / 2),
+            format!("XREADGROUP GROUP busy bob COUNT 7 STREAMS stream{size} >"),
+            format!("XCLAIM stream{size} busy bob 0 1-3 1-5"),
+            format!("XACK stream{size} busy 1-4"),
+            format!("XDEL stream{size} 2-6"),
+        ]);
+    }
+    lines.extend([
+        format!("SET {long} {long} PXAT 8000000000789"),
+        format!("RPUSH list3000 {long}"),
+        format!("SADD set3000 {long}"),
+        format!("ZADD zset3000 -0 {long} inf top -inf bottom"),
+        format!("HSET hash3000 {long} {long}"),
+        format!("XADD stream3000 * {long} {long}"),
+        "XGROUP CREATE empty group $ MKSTREAM".into(),
+        "SETRANGE sparse 5000000 end".into(),
+        "MSET number -70000 padded 007 nothing ".into(),
+        "SELECT 0".into(),
+    ]);
+    run_all(client, &Vec::from_iter(lines.iter().map(|line| words(line))))
+}
+
+/// Every key's type, expiry and value. `ignored` names fields of XINFO.
+pub fn read(client: &mut Client, ignored: &[&str]) -> Result<Contents> {
+    let mut contents = Contents::new();
+    for db in (0..16).rev() {
+        client.run(&format!("SELECT {db}"))?;
+        for key in client.run("KEYS *")?.items()? {
+            let key = key.bytes()?;
+            contents.insert((db, key.to_vec()), read_key(client, key, ignored)?);
+        }
+    }
+    Ok(contents)
+}
+
+fn read_key(client: &mut Client, key: &[u8], ignored: &[&str]) -> Result<Vec<Reply>> {
+    let mut ask = |line: &str, more: Command| {
+        let fill = |word: Vec<u8>| if word == b"@" { key.to_vec() } else { word };
+        client.call(words(line).into_iter().map(fill).chain(more).collect())
+    };
+    let (kind, expiry) = (ask("TYPE @", vec![])?, ask("PEXPIRETIME @", vec![])?);
+    let value = match kind.bytes()? {
+        b"string" => vec![ask("GET @", vec![])?],
+        b"list" => vec![ask("LRANGE @ 0 -1", vec![])?],
+        b"set" => vec![ask("SMEMBERS @", vec![])?.sorted(), ask("SCARD @", vec![])?],
+        b"zset" => {
+            let members = ask("ZRANGE @ 0 -1", vec![])?;
+            let names = members.items()?.iter().map(|name| name.bytes().map(Vec::from));
+            // Redis's own loading drops the sign of a zero in a small set.
+            let unsigned = |score: &Reply| if *score == Reply::bulk("-0") { Reply::bulk("0") } else { score.clone() };
+            let scores = ask("ZMSCORE @", names.collect::<Result<_>>()?)?;
+            vec![Reply::Array(scores.items()?.iter().map(unsigned).collect()), members]
+        }
+        b"hash" => {
+            let names = ask("HKEYS @", vec![])?.sorted();
+            let words = names.items()?.iter().map(|name| name.bytes().map(Vec::from));
+            let words: Command = words.collect::<Result<_>>()?;
+            let expiries = ask(&format!("HPEXPIRETIME @ FIELDS {}", words.len()), words.clone())?;
+            vec![names, ask("HMGET @", words)?, expiries, ask("HLEN @", vec![])?]
+        }
+        b"stream" => vec![without(ask("XINFO STREAM @ FULL COUNT 0", vec![])?, ignored)],
+        _ => bail!("a key of type {kind}"),
+    };
+    ensure!(!value.iter().any(Reply::is_error), "{value:?}");
+    Ok([vec![kind, expiry], value].concat())
+}
+
+fn without(reply: Reply, ignored: &[&str]) -> Reply {
+    let Reply::Array(items) = reply else { return reply };
+    let (mut items, mut kept) = (items.into_iter(), Vec::new());
+    while let Some(item) = items.next() {
+        match ignored.iter().any(|name| item == Reply::bulk(name)) {
+            true => drop(items.next()),
+            false => kept.push(without(item, ignored)),
+        }
+    }
+    Reply::Array(kept)
+}
+
+pub fn compare(expected: &Contents, actual: &Contents) -> Result<()> {
+    ensure!(!expected.is_empty(), "there is nothing to compare");
+    for place in expected.keys().chain(actual.keys()) {
+        if expected.get(place) == actual.get(place) {
+            continue;
+        }
+        let [expected, actual] = [expected, actual]
+            .map(|side| text::lines(&Reply::Array(side.get(place).cloned().unwrap_or_default())));
+        let line = expected.iter().zip(&actual).take_while(|(a, b)| a == b).count();
+        let [expected, actual] = [expected, actual].map(|lines| {
+            Vec::from_iter(lines.into_iter().skip(line.saturating_sub(2)).take(5)).join("\n")
+        });
+        let key = text::command(std::slice::from_ref(&place.1));
+        bail!("key {key} of database {} should be\n{expected}\nand is\n{actual}", place.0);
+    }
+    Ok(())
+}
