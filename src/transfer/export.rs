@@ -61,7 +61,7 @@ struct Permitted<'a>(&'a mut dyn Write, &'a dyn Fn() -> io::Result<()>);
 
 impl Write for Permitted<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.1().and_then(|()| self.0.write(bytes))
+        (self.1)().and_then(|()| self.0.write(bytes))
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -112,13 +112,17 @@ fn send(txn: &mut Txn, migration: &Migration) -> rutile_types::Result<Outcome> {
         sent.push((key.clone(), fingerprint));
     }
     for key in sent {
-        match target.reply() {
-            Ok(Ok(())) => outcome.taken.push(key),
-            Ok(Err(text)) => drop(outcome.error.get_or_insert(text)),
-            Err(text) => {
-                outcome.error.get_or_insert(text);
-                break;
+        let (text, is_lost) = match target.reply() {
+            Ok(Ok(())) => {
+                outcome.taken.push(key);
+                continue;
             }
+            Ok(Err(text)) => (text, false),
+            Err(text) => (text, true),
+        };
+        outcome.error.get_or_insert(text);
+        if is_lost {
+            break;
         }
     }
     Ok(outcome)

@@ -26,7 +26,7 @@ pub struct Replay {
 impl Replay {
     /// Returns the unit that `words` complete. That of a ping is empty.
     pub fn take(&mut self, words: Vec<Bytes>) -> Result<Option<Vec<Invocation>>, Divergence> {
-        let name = Word::new(words.first().map_or(&[], |name| name));
+        let name = Word::new(words.first().map_or(&[][..], |name| &name[..]));
         let invocation = match (&*name, &mut self.queue) {
             (b"multi", queue @ None) => {
                 (*queue, self.queued_bytes) = (Some(Vec::new()), 0);

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rutile_rdb::{FileReader, Item, Part};
-use rutile_store::Store;
+use rutile_store::embedded::{Embedded, Fsync, Options};
+use rutile_store::{Batch, Key, Store};
 
 use super::contents::{self, LAYOUT, compare, populate, run_all};
 use super::imports::open_tikv;
@@ -116,7 +117,7 @@ pub fn pinning() -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let write = |value: &'static str| {
         let writes = vec![(b"k"[..].into(), Some(value.into()))];
-        store.begin(&[])?.commit(rutile_store::Batch { writes, ..Default::default() })
+        store.begin(&[])?.commit(Batch { writes, ..Default::default() })
     };
     write("old")?;
     let snapshot = store.lasting_snapshot()?;
@@ -128,5 +129,28 @@ pub fn pinning() -> Result<()> {
     drop(snapshot);
     runtime.block_on(store.collect_garbage())?;
     ensure!(simulator.gc_safe_point() > held_at, "the safe point is still held");
+    Ok(())
+}
+
+pub fn compaction() -> Result<()> {
+    let place = Place::new(Backend::Embedded)?;
+    let options = Options { memtable_bytes: 16 << 10, fsync: Fsync::No, ..Options::new(place.file("")) };
+    let store = Embedded::open(&options, place.clock.clone())?;
+    let records = |round: u8| (0..=255).map(move |n| (Key::from_slice(&[b'k', n]), vec![round; 200].into()));
+    let write = |round| {
+        let writes = records(round).map(|(key, value)| (key, Some(value))).collect();
+        store.begin(&[])?.commit(Batch { writes, ..Default::default() })?;
+        let (durable, wait) = std::sync::mpsc::channel::<()>();
+        store.when_durable(Box::new(|| drop(durable)));
+        let _closed = wait.recv();
+        anyhow::Ok(())
+    };
+    (0..=10).try_for_each(write)?;
+    let snapshot = store.lasting_snapshot()?;
+    (11..100).try_for_each(write)?;
+    ensure!(snapshot.scan(b"k", b"l", 1000)?.into_iter().eq(records(10)), "a scan has moved on");
+    for (key, value) in records(10) {
+        ensure!(snapshot.get(&key)? == Some(value), "a read has moved on");
+    }
     Ok(())
 }

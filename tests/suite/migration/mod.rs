@@ -33,6 +33,7 @@ pub fn trials() -> Vec<Trial> {
         }
     }
     trials.push(trial("migration::tikv::a_long_export_holds_collection_back", exports::pinning));
+    trials.push(trial("migration::embedded::a_long_export_outlasts_compaction", exports::compaction));
     trials.push(trial("migration::no_damage_goes_unnoticed", imports::every_byte_counts));
     trials
 }
@@ -66,7 +67,7 @@ impl Place {
     }
 
     fn config(&self, options: &[&str]) -> Result<Config> {
-        Ok(Config::from_args([&self.args()?, options].concat())?)
+        Ok(Config::from_args([&self.args()?[..], options].concat())?)
     }
 
     /// One server, or on TiKV two front ends, of which the first runs the background jobs.

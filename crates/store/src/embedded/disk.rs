@@ -122,6 +122,10 @@ impl Disk {
         Ok(value.map(|value| Bytes::copy_from_slice(&value)))
     }
 
+    pub fn tree(&self) -> &lsm_tree::AnyTree {
+        &self.records.tree
+    }
+
     pub fn range(
         &self,
         snapshot: &fjall::Snapshot,
@@ -195,7 +199,7 @@ impl Disk {
     }
 }
 
-fn read_failed(error: fjall::Error) -> Error {
+pub fn read_failed(error: fjall::Error) -> Error {
     tracing::error!("a read from the store failed: {error}");
     Error::Failed(format!("the store cannot be read: {error}"))
 }

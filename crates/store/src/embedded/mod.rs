@@ -10,6 +10,7 @@ mod cache;
 mod committer;
 mod disk;
 mod keeper;
+mod lasting;
 mod ledger;
 #[cfg(test)]
 mod tests;
@@ -145,6 +146,10 @@ impl Embedded {
 impl Store for Embedded {
     fn snapshot_within(&self, _: Duration) -> Result<Box<dyn Snapshot + '_>> {
         Ok(Box::new(View::published(&self.shared, true)))
+    }
+
+    fn lasting_snapshot(&self) -> Result<Box<dyn Snapshot + '_>> {
+        Ok(Box::new(lasting::Lasting::new(&self.shared)))
     }
 
     fn cached_snapshot(&self) -> Option<Box<dyn Snapshot + '_>> {
