@@ -12,6 +12,7 @@ use rutile_resp::Reply;
 use rutile_store::embedded::{Embedded, Fsync};
 use rutile_store::{Clock, Store};
 use rutile_types::roster::Roster;
+use rutile_types::stream::NodeLimits;
 use rutile_types::trimming::Threshold;
 use rutile_types::{Class, Events, Txn};
 use tokio::sync::{Notify, watch};
@@ -152,6 +153,10 @@ impl Host for State {
 
     fn rolls_back(&self) -> bool {
         self.config.read().transaction_rollback
+    }
+
+    fn stream_nodes(&self) -> NodeLimits {
+        self.config.read().stream_nodes
     }
 
     fn is_full(&self) -> bool {

@@ -14,6 +14,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use rutile_store::embedded::{self, Fsync};
 use rutile_store::tikv;
+use rutile_types::stream::NodeLimits;
 use tracing::level_filters::LevelFilter;
 
 use self::database::DatabaseOptions;
@@ -45,6 +46,7 @@ pub struct Config {
     pub(crate) idle_seconds: u64,
     /// Not an option: what the system allows.
     pub(crate) descriptors: Descriptors,
+    pub(crate) stream_nodes: NodeLimits,
     pub(crate) pd: Vec<String>,
     pub(crate) namespace: String,
     /// The authority's certificate, our own, and its key.
@@ -90,6 +92,7 @@ impl Default for Config {
             output_limits: OutputLimits::default(),
             idle_seconds: 0,
             descriptors: Descriptors::UNLIMITED,
+            stream_nodes: NodeLimits::default(),
             pd: Vec::new(),
             namespace: DEFAULT_NAMESPACE.into(),
             tikv_tls: Default::default(),

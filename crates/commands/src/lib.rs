@@ -5,6 +5,7 @@
 //! it changes anything, since an error reply undoes nothing.
 
 mod args;
+mod awaited;
 mod call;
 mod command;
 mod describe;
@@ -22,6 +23,7 @@ mod syntax;
 mod table;
 mod transfers;
 
+pub use awaited::{Awaited, Sighting};
 pub use call::Call;
 pub use command::{Command, Handler};
 pub use error::{Error, Result, Wait};

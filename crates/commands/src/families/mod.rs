@@ -29,6 +29,7 @@ mod sorted_set_algebra;
 mod sorted_set_pop;
 mod sorted_set_range;
 mod standalone;
+mod stream;
 mod string;
 mod timing;
 mod transaction;
@@ -53,6 +54,12 @@ pub const FAMILIES: &[Family] = &[
     sorted_set_range::FAMILY,
     blocking::SORTED_SETS,
     capped::FAMILY,
+    stream::entries::FAMILY,
+    stream::read::FAMILY,
+    stream::group::FAMILY,
+    stream::pending::FAMILY,
+    stream::claim::FAMILY,
+    stream::info::FAMILY,
     keys::FAMILY,
     sort::FAMILY,
     dump::FAMILY,

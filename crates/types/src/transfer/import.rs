@@ -253,7 +253,7 @@ impl Stage<'_> {
             let Some(batch) = txn.finish()? else { return Ok(()) };
             self.sieve.iter_mut().for_each(|sieve| sieve.note(&batch));
             // After a conflict it holds what it shares with clients, so that they cannot starve it.
-            hold.extend(batch.footprint().filter(|record| layout::is_global(record)).cloned());
+            hold.extend(batch.meeting_points().filter(|record| layout::is_global(record)).cloned());
             hold.sort_unstable();
             hold.dedup();
             match transaction.commit(batch) {

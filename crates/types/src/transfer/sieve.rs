@@ -8,7 +8,7 @@ use bytes::Bytes;
 use fastbloom::BloomFilter;
 use rutile_store::{Batch, Key, Record, Result, Snapshot};
 
-use crate::layout::{self, Layout};
+use crate::layout::{META_TAG, OBJECT_TAG};
 
 /// 64 MiB. At 50 million records, 2 reads in 100 get through.
 const BITS: usize = 512 << 20;
@@ -17,7 +17,7 @@ const HASHES: u32 = 3;
 pub struct Sieve(BloomFilter<foldhash::quality::RandomState>);
 
 fn belongs_to_a_key(record: &[u8]) -> bool {
-    record.first() == Some(&layout::META_TAG) || !Layout::is_meeting_point(record)
+    matches!(record.first(), Some(&(META_TAG | OBJECT_TAG)))
 }
 
 impl Sieve {
