@@ -1,8 +1,43 @@
+//! Functions in a file. They are compiled as they are stored, which the types cannot do.
+
 use bytes::Bytes;
+use rutile_commands::scripting::libraries::{self, Policy};
+use rutile_commands::{Call, Error, Session};
 use rutile_types::Txn;
-use rutile_types::transfer::{Import, Result};
+use rutile_types::transfer::{Fault, Import, Result};
+
 use crate::state::State;
-pub fn sources(_: &mut Txn) -> Result<Vec<Bytes>> { Ok(Vec::new()) }
-pub fn finish(import: Import, _: &State, _: bool, mut also: impl FnMut(&mut Txn) -> Result<()>) -> Result<()> {
-    import.finish(|txn, _| also(txn))
+
+pub fn sources(txn: &mut Txn) -> Result<Vec<Bytes>> {
+    libraries::sources(txn).map_err(fault)
+}
+
+/// Switches to an import's keys and functions, in one transaction with `also`.
+pub fn finish(
+    import: Import,
+    host: &State,
+    replaces: bool,
+    mut also: impl FnMut(&mut Txn) -> Result<()>,
+) -> Result<()> {
+    for module in &import.skipped_modules {
+        tracing::warn!("leaving out what the module {module} keeps beside its keys");
+    }
+    import.finish(|txn, incoming| {
+        let present = if replaces { Vec::new() } else { sources(txn)? };
+        let incoming = incoming.iter().filter(|source| !present.contains(source)).cloned().collect();
+        let policy = if replaces { Policy::Flush } else { Policy::Append };
+        let call = &mut Call { txn, session: &mut Session::default(), host };
+        libraries::restore(call, incoming, policy).map_err(fault)?;
+        also(txn)
+    })
+}
+
+fn fault(error: Error) -> Fault {
+    match error {
+        Error::Txn(error) => error.into(),
+        Error::Reply(text) => {
+            Fault::Refused(format!("a library of functions: {}", String::from_utf8_lossy(&text)))
+        }
+        Error::Block(_) | Error::HangUp => Fault::Refused("a library of functions failed".into()),
+    }
 }
