@@ -18,6 +18,7 @@ mod observe;
 mod reference;
 mod replay;
 mod score;
+pub mod scripting;
 mod session;
 mod syntax;
 mod table;

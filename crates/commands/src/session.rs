@@ -25,6 +25,8 @@ pub struct Session {
     pub snapshot: crate::SnapshotRequest,
     pub(crate) muting: Muting,
     pub(crate) watches: Option<Arc<BTreeMap<(Db, Bytes), Watch>>>,
+    /// It is a script's copy of its caller's session.
+    pub(crate) in_script: bool,
 }
 
 /// What a client says about itself.

@@ -124,6 +124,11 @@ impl Invocation {
         self.command.flags.contains(Flags::BLOCKING)
     }
 
+    /// Unlike any other command, a script may have changed something by the time it fails.
+    pub fn runs_script(&self) -> bool {
+        self.command.flags.contains(Flags::NO_MANDATORY_KEYS)
+    }
+
     /// Whether it changes what only a master may, in a database that follows one.
     pub fn is_forbidden(&self, txn: &rutile_types::Txn) -> bool {
         self.command.flags.contains(Flags::WRITE) && txn.is_read_only()

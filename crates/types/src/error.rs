@@ -17,6 +17,9 @@ pub enum Error {
     /// A serialized value contradicts itself, which showed only as it was stored.
     #[error("Bad data format: {0}")]
     Malformed(&'static str),
+    /// A script has been killed or has met a limit. The text is the client's error.
+    #[error("{0}")]
+    Stopped(&'static str),
     #[error("stored data is damaged: {0}")]
     Corrupt(&'static str),
     #[error(transparent)]

@@ -9,6 +9,7 @@ mod database_options;
 mod dump;
 mod expiry;
 mod following;
+mod function;
 mod hash;
 mod hash_expiry;
 mod introspection;
@@ -20,6 +21,7 @@ mod memory;
 mod pubsub;
 mod sampling;
 mod scanning;
+mod script;
 mod server;
 mod set;
 mod snapshot;
@@ -67,6 +69,8 @@ pub const FAMILIES: &[Family] = &[
     database::FAMILY,
     transaction::FAMILY,
     pubsub::FAMILY,
+    script::FAMILY,
+    function::FAMILY,
     connection::FAMILY,
     client::FAMILY,
     server::FAMILY,
