@@ -68,7 +68,8 @@ fn transfer(tool: &str) -> anyhow::Result<()> {
     let mut args: Vec<_> = std::env::args_os().skip(2).collect();
     let replaces = tool == "import" && args.extract_if(.., |arg| arg == "--replace").count() > 0;
     let split = args.split_first().filter(|(file, _)| !file.as_encoded_bytes().starts_with(b"-"));
-    let (file, options) = split.with_context(|| format!("`rutile {tool}` needs a file's name first"))?;
+    let (file, options) =
+        split.with_context(|| format!("`rutile {tool}` needs a file's name first"))?;
     let config = Config::from_args(options)?;
     start_log(config.log_level());
     let runtime = Builder::new_current_thread().enable_io().build()?;

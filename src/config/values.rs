@@ -85,7 +85,9 @@ pub fn file_name(text: &str) -> Parsed<String> {
     match text {
         "store" | "commits" => Err("the embedded store uses that name".into()),
         "" | "." | ".." => Err("dbfilename can't be a path, just a filename".into()),
-        _ if text.contains(['/', '\\']) => Err("dbfilename can't be a path, just a filename".into()),
+        _ if text.contains(['/', '\\']) => {
+            Err("dbfilename can't be a path, just a filename".into())
+        }
         _ => Ok(text.into()),
     }
 }

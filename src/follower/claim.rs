@@ -63,7 +63,10 @@ impl<'a> Claim<'a> {
         })
     }
 
-    fn wait<T>(&self, job: impl Future<Output = std::result::Result<Option<T>, String>>) -> Result<T> {
+    fn wait<T>(
+        &self,
+        job: impl Future<Output = std::result::Result<Option<T>, String>>,
+    ) -> Result<T> {
         let value = Handle::current().block_on(job).map_err(Halt::Lost)?;
         self.is_lost.set(value.is_none());
         value.ok_or_else(|| Halt::Lost("the link has changed hands".into()))

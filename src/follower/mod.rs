@@ -57,7 +57,12 @@ pub async fn start_as_configured(Reach { state, executor, .. }: &Reach) -> anyho
     let master = {
         let config = state.config.read();
         let Some((host, port)) = config.replicaof.clone() else { return Ok(()) };
-        Master { host, port, user: config.master_user.clone(), password: config.master_auth.clone() }
+        Master {
+            host,
+            port,
+            user: config.master_user.clone(),
+            password: config.master_auth.clone(),
+        }
     };
     let starting = executor.write(Vec::new(), move |txn| match Link::last(txn)? {
         // A full sync would now throw away all that has been written since.

@@ -112,7 +112,8 @@ fn load(master: &mut Master, claim: &Claim, position: &mut Position) -> Result<(
     (master.get_mut().pulse, master.get_mut().received) = (Pulse::Loading, buffered);
 
     let Reach { state, store, layout, .. } = claim.reach;
-    let terms = Terms { databases: state.config.read().databases, replaces: true, is_from_master: true };
+    let terms =
+        Terms { databases: state.config.read().databases, replaces: true, is_from_master: true };
     let mut file = master.by_ref().take(len.unwrap_or(u64::MAX));
     let import = Import::load(&**store, *layout, terms, &mut file)?;
     let mut end = [0; MARK_BYTES];
@@ -134,7 +135,8 @@ fn load(master: &mut Master, claim: &Claim, position: &mut Position) -> Result<(
 }
 
 fn stream(master: &mut Master, claim: &Claim, mut applied: u64) -> Result<Infallible> {
-    let (mut parser, mut replay, mut input) = (Parser::default(), Replay::default(), BytesMut::new());
+    let (mut parser, mut replay, mut input) =
+        (Parser::default(), Replay::default(), BytesMut::new());
     let mut received = applied;
     // A master that sent its snapshot without a length starts the stream only after this.
     master.get_mut().acknowledge(applied)?;

@@ -82,7 +82,8 @@ impl Read for Wire<'_> {
                 self.beat()?;
             }
             match self.socket.read(buffer) {
-                Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
                 read => return read.inspect(|count| self.received += *count as u64),
             }
         }

@@ -48,7 +48,8 @@ impl<'a> Export<'a> {
         let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
         let folder = path.parent().filter(|_| path.is_file() || !path.exists());
         let folder = folder.ok_or_else(|| io::Error::other("it is not a regular file"))?;
-        let mut file = tempfile::Builder::new().prefix("temp-").suffix(".rdb").tempfile_in(folder)?;
+        let mut file =
+            tempfile::Builder::new().prefix("temp-").suffix(".rdb").tempfile_in(folder)?;
         let progress = self.write(file.as_file_mut(), Some(report))?;
         file.as_file().sync_all()?;
         file.persist(&path).map_err(io::Error::from)?;

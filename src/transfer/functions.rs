@@ -24,7 +24,8 @@ pub fn finish(
     }
     import.finish(|txn, incoming| {
         let present = if replaces { Vec::new() } else { sources(txn)? };
-        let incoming = incoming.iter().filter(|source| !present.contains(source)).cloned().collect();
+        let incoming =
+            incoming.iter().filter(|source| !present.contains(source)).cloned().collect();
         let policy = if replaces { Policy::Flush } else { Policy::Append };
         let call = &mut Call { txn, session: &mut Session::default(), host };
         libraries::restore(call, incoming, policy).map_err(fault)?;

@@ -41,7 +41,9 @@ pub fn run(executor: &Executor, migration: Migration) -> Result<Reply> {
         let mut error = outcome.error.clone();
         for (key, fingerprint) in outcome.taken.iter().filter(|_| !migration.copies) {
             if txn.is_read_only() || is_rerun && !is_unchanged(txn, &migration, key, fingerprint)? {
-                error.get_or_insert("IOERR a key changed as it was moved, and is on both servers".into());
+                error.get_or_insert(
+                    "IOERR a key changed as it was moved, and is on both servers".into(),
+                );
             } else if Entry::open(txn, db, key)?.delete(txn)? {
                 txn.events.raise(Class::GENERIC, "del", db, key);
             }
@@ -145,9 +147,13 @@ impl Target {
     fn open(migration: &Migration) -> Said<Self> {
         let connect = || {
             let socket = peer::connect(&migration.host, migration.port, migration.timeout)?;
-            io::Result::Ok(Self { replies: BufReader::new(socket.try_clone()?), out: BufWriter::new(socket) })
+            io::Result::Ok(Self {
+                replies: BufReader::new(socket.try_clone()?),
+                out: BufWriter::new(socket),
+            })
         };
-        let mut target = connect().map_err(|_| "IOERR error or timeout connecting to the client")?;
+        let mut target =
+            connect().map_err(|_| "IOERR error or timeout connecting to the client")?;
         if !migration.credentials.is_empty() {
             let credentials = migration.credentials.iter().map(|word| &word[..]);
             target.send(&[&b"AUTH"[..]].into_iter().chain(credentials).collect::<Vec<_>>())?;

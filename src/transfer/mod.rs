@@ -43,13 +43,14 @@ pub struct Dock {
     pub saves: Mutex<Saves>,
     /// One MIGRATE runs at a time, since each keeps a lane while it waits for its target.
     migrating: Mutex<()>,
-    waiting_clients: AtomicU64,
-    snapshots: AtomicU64,
+    waiting_clients: Arc<AtomicU64>,
+    snapshots: Arc<AtomicU64>,
 }
 
 impl Dock {
     pub fn open(Reach { state, executor, store, layout }: &Reach) {
-        let parts = (Arc::downgrade(state), Arc::downgrade(executor), Arc::downgrade(store), *layout);
+        let parts =
+            (Arc::downgrade(state), Arc::downgrade(executor), Arc::downgrade(store), *layout);
         state.dock.parts.get_or_init(|| parts);
         state.dock.saves.lock().last_end = state.clock.now().as_secs();
     }

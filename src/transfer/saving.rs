@@ -41,7 +41,10 @@ impl Saves {
             ("rdb_current_bgsave_time_sec", seconds(started.map(|at| at.elapsed().as_secs()))),
             ("rdb_saves", self.count.to_string()),
         ];
-        InfoSection { title: "Persistence", fields: fields.map(|(name, n)| (name.into(), n)).into() }
+        InfoSection {
+            title: "Persistence",
+            fields: fields.map(|(name, n)| (name.into(), n)).into(),
+        }
     }
 }
 
@@ -96,14 +99,19 @@ impl Drop for Running<'_> {
         saves.has_failed = !self.is_saved;
         if self.is_saved {
             saves.saved_changes = self.changes;
-            (saves.last_end, saves.count) = (self.reach.state.clock.now().as_secs(), saves.count + 1);
+            (saves.last_end, saves.count) =
+                (self.reach.state.clock.now().as_secs(), saves.count + 1);
         }
     }
 }
 
 impl Reach {
     pub(super) fn permit(&self) -> io::Result<()> {
-        if self.state.is_stopping() { Err(io::Error::other("the server is stopping")) } else { Ok(()) }
+        if self.state.is_stopping() {
+            Err(io::Error::other("the server is stopping"))
+        } else {
+            Ok(())
+        }
     }
 
     /// A file in `dir` shares its disk with the store, which a full disk would stop.

@@ -52,7 +52,11 @@ pub async fn send(
     let Err(error) = writing.await? else { return Ok(()) };
     tracing::warn!("cannot send a snapshot: {error}");
     // Once the file has started, its missing end tells the client.
-    if has_started { Ok(()) } else { socket.write_all(format!("-ERR {error}\r\n").as_bytes()).await }
+    if has_started {
+        Ok(())
+    } else {
+        socket.write_all(format!("-ERR {error}\r\n").as_bytes()).await
+    }
 }
 
 fn write(reach: &Reach, request: SnapshotRequest, pipe: &mut Pipe) -> transfer::Result<()> {

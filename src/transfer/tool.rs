@@ -31,7 +31,10 @@ pub fn import(config: &Config, path: &Path, replaces: bool, stop: &AtomicBool) -
         let import = Import::load(&*store, layout, terms, &mut source)?;
         // An append-only file starts as an RDB file, and the rest of its data would be lost.
         let end = bar.position().saturating_sub(source.buffer().len() as u64);
-        ensure!(source.fill_buf()?.is_empty(), "at offset {end}: more follows the end of the RDB data");
+        ensure!(
+            source.fill_buf()?.is_empty(),
+            "at offset {end}: more follows the end of the RDB data"
+        );
         let (keys, expired) = (import.keys, import.expired_keys);
         let host = State::new(config.clone(), Clock::system(), &backend);
         functions::finish(import, &host, replaces, |_| Ok(()))?;
@@ -54,7 +57,10 @@ pub fn export(config: &Config, path: &Path, stop: &AtomicBool) -> Result<String>
             bar.set_position(progress.keys);
         })
     });
-    Ok(format!("exported {} keys", written.with_context(|| format!("cannot export to {path:?}"))?.keys))
+    Ok(format!(
+        "exported {} keys",
+        written.with_context(|| format!("cannot export to {path:?}"))?.keys
+    ))
 }
 
 /// It is drawn only on a terminal.

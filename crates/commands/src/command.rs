@@ -195,7 +195,9 @@ impl Keys {
             Self::AllButLast(_) => (1, 1, words.len().saturating_sub(2)),
             Self::SortStore(_) => (sort_store_index(words).unwrap_or(words.len()), 1, 1),
             Self::MigrateOne(_) => (3, 1, migrate_keys_index(words).is_none().into()),
-            Self::MigrateMany(_) => (migrate_keys_index(words).unwrap_or(words.len()), 1, usize::MAX),
+            Self::MigrateMany(_) => {
+                (migrate_keys_index(words).unwrap_or(words.len()), 1, usize::MAX)
+            }
             Self::Unknown(_) => (0, 1, 0),
         };
         words.iter().skip(first).step_by(step).take(count)

@@ -103,7 +103,8 @@ fn key_specification(keys: Keys) -> Reply {
             (from(index as i64), method("keynum", &fields))
         }
         (Keys::MigrateMany(_), None) => {
-            let spec = Reply::map([("keyword", Reply::from("KEYS")), ("startfrom", Reply::Integer(-2))]);
+            let spec =
+                Reply::map([("keyword", Reply::from("KEYS")), ("startfrom", Reply::Integer(-2))]);
             let rest = [("lastkey", -1), ("keystep", 1), ("limit", 0)];
             (Reply::map([("type", "keyword".into()), ("spec", spec)]), method("range", &rest))
         }

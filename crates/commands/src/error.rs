@@ -47,7 +47,8 @@ impl Error {
     pub(crate) const OVERFLOW: Self = Self::fixed("ERR increment or decrement would overflow");
     pub(crate) const NOT_FINITE: Self = Self::fixed("ERR increment would produce NaN or Infinity");
     pub(crate) const NO_SUCH_KEY: Self = Self::fixed("ERR no such key");
-    pub const READ_ONLY: Self = Self::fixed("READONLY You can't write against a read only replica.");
+    pub const READ_ONLY: Self =
+        Self::fixed("READONLY You can't write against a read only replica.");
     pub(crate) const NO_SUCH_DB: Self = Self::fixed("ERR DB index is out of range");
     pub(crate) const FULL: Self =
         Self::fixed("OOM command not allowed when free disk space < 'min-free-space'.");

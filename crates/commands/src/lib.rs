@@ -34,8 +34,8 @@ pub use intake::{Intake, Unit};
 pub use observe::count_refusal;
 #[doc(hidden)]
 pub use reference::reference;
-use rutile_types::glob;
 pub use replay::Replay;
+use rutile_types::glob;
 pub use session::{Labels, Session};
 pub use table::{Invocation, numbered_commands};
 pub use transfers::{Migration, SnapshotRequest, Transfers};

@@ -51,7 +51,8 @@ impl Replay {
         invocation: &Invocation,
     ) -> rutile_types::Result<Result<(), Divergence>> {
         let Call { txn, session, host } = call;
-        let text = match txn.verbatim(|txn| invocation.run(&mut Call { txn, session, host: *host })) {
+        let text = match txn.verbatim(|txn| invocation.run(&mut Call { txn, session, host: *host }))
+        {
             Ok(Reply::Error(text)) | Err(Error::Reply(text)) => text,
             Ok(_) | Err(Error::Block(_)) => return Ok(Ok(())),
             Err(Error::HangUp) => "it ends the connection".into(),

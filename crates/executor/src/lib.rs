@@ -187,8 +187,10 @@ impl Executor {
         T: Send + 'static,
         F: FnMut(&mut Txn) -> rutile_types::Result<T> + Send + 'static,
     {
-        let (directory, layout) = (self.read(|txn| Ok(txn.directory())).await?, &self.engine.layout);
-        let mut holds: Vec<_> = names.iter().map(|name| directory.meta_key(layout, db, name)).collect();
+        let (directory, layout) =
+            (self.read(|txn| Ok(txn.directory())).await?, &self.engine.layout);
+        let mut holds: Vec<_> =
+            names.iter().map(|name| directory.meta_key(layout, db, name)).collect();
         holds.sort_unstable();
         holds.dedup();
         let keys = names.iter().map(|name| layout.key_id(name)).collect();

@@ -107,7 +107,15 @@ impl Tikv {
             (locks.snapshot(), Some(locks))
         };
         let now_ms = self.clock.manual_ms().unwrap_or(timestamp::physical_ms(snapshot.timestamp()));
-        Ok(View { store: self, snapshot, locks, patience, born: born.into(), is_pinned: false, now_ms })
+        Ok(View {
+            store: self,
+            snapshot,
+            locks,
+            patience,
+            born: born.into(),
+            is_pinned: false,
+            now_ms,
+        })
     }
 }
 

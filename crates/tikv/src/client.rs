@@ -70,11 +70,17 @@ impl Client {
 
     /// Keeps the safe point from passing `timestamp` for `life`, or with zero lets it go. Returns
     /// false if collection may already have passed it.
-    pub async fn pin(&self, timestamp: Timestamp, life: Duration, deadline: Instant) -> Result<bool> {
+    pub async fn pin(
+        &self,
+        timestamp: Timestamp,
+        life: Duration,
+        deadline: Instant,
+    ) -> Result<bool> {
         // No other snapshot has the same timestamp.
         let service = format!("rutile-snapshot-{timestamp}").into();
         let seconds = life.as_secs().try_into().unwrap_or(i64::MAX);
-        Ok(self.cluster.pd.hold_safe_point(service, timestamp, seconds, deadline).await? <= timestamp)
+        Ok(self.cluster.pd.hold_safe_point(service, timestamp, seconds, deadline).await?
+            <= timestamp)
     }
 
     /// The oldest timestamp that is still safe to read at.

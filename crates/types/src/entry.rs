@@ -76,7 +76,8 @@ impl Entry {
 
     /// A handle on a record that has been read, whatever has expired in it.
     pub(crate) fn as_stored(record: Key, stored: Option<&Bytes>) -> Result<Self> {
-        let (keyspace, meta) = (layout::split_meta(&record)?.0, stored.map(Meta::decode).transpose()?);
+        let (keyspace, meta) =
+            (layout::split_meta(&record)?.0, stored.map(Meta::decode).transpose()?);
         Ok(Self { record, keyspace, long_name: None, meta, is_filtered: false })
     }
 

@@ -96,8 +96,10 @@ impl Link {
     pub fn last(txn: &mut Txn) -> Result<Option<Self>> {
         let Some(record) = txn.records.get(layout::LINK)? else { return Ok(None) };
         let reader = &mut Reader(&record);
-        let text = |reader: &mut Reader| Result::Ok(String::from_utf8_lossy(reader.sized()?).into_owned());
-        let phases = [Phase::Connecting, Phase::Syncing, Phase::Streaming, Phase::Stopped, Phase::Ended];
+        let text =
+            |reader: &mut Reader| Result::Ok(String::from_utf8_lossy(reader.sized()?).into_owned());
+        let phases =
+            [Phase::Connecting, Phase::Syncing, Phase::Streaming, Phase::Stopped, Phase::Ended];
         let phase = phases.get(usize::from(reader.byte()?));
         Ok(Some(Self {
             phase: *phase.ok_or(Error::Corrupt("the link to the master has an unknown phase"))?,

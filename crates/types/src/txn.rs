@@ -104,7 +104,7 @@ impl<'a> Txn<'a> {
         work(&mut *restore.0)
     }
 
-    pub(crate) fn is_verbatim(&self) -> bool {
+    pub fn is_verbatim(&self) -> bool {
         self.is_verbatim
     }
 

@@ -26,7 +26,8 @@ pub fn run_all(client: &mut Client, commands: &[Command]) -> Result<()> {
 /// and members, expiry times and consumer groups.
 pub fn populate(client: &mut Client) -> Result<()> {
     let (mut lines, long) = (vec!["SELECT 2".to_owned()], "long".repeat(5000));
-    let each = |count: i64, word: &dyn Fn(i64) -> String| Vec::from_iter((0..count).map(word)).join(" ");
+    let each =
+        |count: i64, word: &dyn Fn(i64) -> String| Vec::from_iter((0..count).map(word)).join(" ");
     for size in [1, 100, 3000] {
         lines.extend([
             format!("RPUSH list{size} {}", each(size, &|n| format!("e{n} {}", (n - 50).pow(5)))),
@@ -39,7 +40,9 @@ pub fn populate(client: &mut Client) -> Result<()> {
             format!("HPEXPIREAT expiring{size} 7000000000000 FIELDS 1 f5"),
             format!("PEXPIREAT zset{size} 8000000000456"),
         ]);
-        lines.extend((1..=size).map(|n| format!("XADD stream{size} {}-{n} f{} v{n} g 7", n / 3, n % 9 / 8)));
+        lines.extend(
+            (1..=size).map(|n| format!("XADD stream{size} {}-{n} f{} v{n} g 7", n / 3, n % 9 / 8)),
+        );
         lines.extend([
             format!("XGROUP CREATE stream{size} busy 0"),
             format!("XGROUP CREATE stream{size} idle $"),
@@ -93,7 +96,9 @@ fn read_key(client: &mut Client, key: &[u8], ignored: &[&str]) -> Result<Vec<Rep
             let members = ask("ZRANGE @ 0 -1", vec![])?;
             let names = members.items()?.iter().map(|name| name.bytes().map(Vec::from));
             // Redis's own loading drops the sign of a zero in a small set.
-            let unsigned = |score: &Reply| if *score == Reply::bulk("-0") { Reply::bulk("0") } else { score.clone() };
+            let unsigned = |score: &Reply| {
+                if *score == Reply::bulk("-0") { Reply::bulk("0") } else { score.clone() }
+            };
             let scores = ask("ZMSCORE @", names.collect::<Result<_>>()?)?;
             vec![Reply::Array(scores.items()?.iter().map(unsigned).collect()), members]
         }

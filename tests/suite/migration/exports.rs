@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use rutile_rdb::{FileReader, Item, Part};
 use rutile_store::embedded::{Embedded, Fsync, Options};
+use rutile_store::tikv::GC_INTERVAL;
 use rutile_store::{Batch, Key, Store};
 
 use super::contents::{self, LAYOUT, compare, populate, run_all};
@@ -50,7 +51,10 @@ fn psync(running: &Running) -> Result<Vec<u8>> {
     let (reply, head) = (lines.next().context("closed")??, lines.next().context("closed")??);
     let mut file = Vec::new();
     socket.read_to_end(&mut file)?;
-    ensure!(reply.starts_with("+FULLRESYNC ") && head == format!("${}", file.len()), "{reply} {head}");
+    ensure!(
+        reply.starts_with("+FULLRESYNC ") && head == format!("${}", file.len()),
+        "{reply} {head}"
+    );
     Ok(file)
 }
 
@@ -70,14 +74,20 @@ fn balances(file: &[u8]) -> Result<Vec<i64>> {
 fn a_snapshot_is_of_one_moment(backend: Backend) -> Result<()> {
     let place = Place::new(backend)?;
     let (running, is_over) = (place.serve(&[])?, AtomicBool::new(false));
-    run_all(&mut running.last()?, &Vec::from_iter((0..ACCOUNTS).map(|n| words(&format!("SET a{n} 0")))))?;
+    run_all(
+        &mut running.last()?,
+        &Vec::from_iter((0..ACCOUNTS).map(|n| words(&format!("SET a{n} 0")))),
+    )?;
     let check = || {
         let mut seen = Vec::new();
         while seen.len() < 6 {
             running.first()?.run("SAVE")?;
             for file in [fs::read(place.file("dump.rdb"))?, psync(&running)?] {
                 let balances = balances(&file)?;
-                ensure!(balances.len() == ACCOUNTS && balances.iter().sum::<i64>() == 0, "money is lost");
+                ensure!(
+                    balances.len() == ACCOUNTS && balances.iter().sum::<i64>() == 0,
+                    "money is lost"
+                );
                 seen.push(balances);
             }
             seen.dedup();
@@ -113,7 +123,8 @@ fn a_failed_save_is_reported(backend: Backend) -> Result<()> {
 pub fn pinning() -> Result<()> {
     let cluster = Some(Cluster::simulated(Default::default())?);
     let place = Place { cluster, ..Place::new(Backend::Embedded)? };
-    let (simulator, store) = (place.cluster.as_ref().context("no cluster")?.simulator()?, open_tikv(&place)?);
+    let (simulator, store) =
+        (place.cluster.as_ref().context("no cluster")?.simulator()?, open_tikv(&place)?);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let write = |value: &'static str| {
         let writes = vec![(b"k"[..].into(), Some(value.into()))];
@@ -123,20 +134,22 @@ pub fn pinning() -> Result<()> {
     let snapshot = store.lasting_snapshot()?;
     write("new")?;
     simulator.advance_clock(Duration::from_secs(1200));
-    ensure!(runtime.block_on(store.collect_garbage())?, "no round was due");
+    ensure!(runtime.block_on(store.collect_garbage(GC_INTERVAL))?, "no round was due");
     ensure!(snapshot.get(b"k")?.is_some_and(|value| value == "old"), "the version is gone");
     let held_at = simulator.gc_safe_point();
     drop(snapshot);
-    runtime.block_on(store.collect_garbage())?;
+    runtime.block_on(store.collect_garbage(GC_INTERVAL))?;
     ensure!(simulator.gc_safe_point() > held_at, "the safe point is still held");
     Ok(())
 }
 
 pub fn compaction() -> Result<()> {
     let place = Place::new(Backend::Embedded)?;
-    let options = Options { memtable_bytes: 16 << 10, fsync: Fsync::No, ..Options::new(place.file("")) };
+    let options =
+        Options { memtable_bytes: 16 << 10, fsync: Fsync::No, ..Options::new(place.file("")) };
     let store = Embedded::open(&options, place.clock.clone())?;
-    let records = |round: u8| (0..=255).map(move |n| (Key::from_slice(&[b'k', n]), vec![round; 200].into()));
+    let records =
+        |round: u8| (0..=255).map(move |n| (Key::from_slice(&[b'k', n]), vec![round; 200].into()));
     let write = |round| {
         let writes = records(round).map(|(key, value)| (key, Some(value))).collect();
         store.begin(&[])?.commit(Batch { writes, ..Default::default() })?;

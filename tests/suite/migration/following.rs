@@ -32,8 +32,18 @@ fn only_the_master_ends_a_life(backend: Backend) -> Result<()> {
     let (running, past) = (place.serve(&[])?, place.clock.now_ms() - 5000);
     let mut link = follow(&running, &master, &[("loaded", Some(past)), ("doomed", Some(past))])?;
     let big = format!("HSET big old 1 new 2 filler {}", "x".repeat(2000));
-    link.apply(&["SET counter 1", &format!("PEXPIREAT counter {past}"), "HSET small old 1 new 2", &big])?;
-    link.apply(&["small", "big"].map(|key| format!("HPEXPIREAT {key} {past} FIELDS 1 old")).each_ref().map(|line| &**line))?;
+    link.apply(&[
+        "SET counter 1",
+        &format!("PEXPIREAT counter {past}"),
+        "HSET small old 1 new 2",
+        &big,
+    ])?;
+    link.apply(
+        &["small", "big"]
+            .map(|key| format!("HPEXPIREAT {key} {past} FIELDS 1 old"))
+            .each_ref()
+            .map(|line| &**line),
+    )?;
 
     let mut client = running.last()?;
     expect(&mut client, "EXISTS loaded counter doomed", "(integer) 0")?;
@@ -41,7 +51,10 @@ fn only_the_master_ends_a_life(backend: Backend) -> Result<()> {
         expect(&mut client, &format!("HMGET {key} old new"), "1) (nil)\n2) \"2\"")?;
     }
     // Neither a command that writes as it reads nor the sweeper may take them.
-    run_all(&mut client, &["WATCH loaded counter small", "UNWATCH", "HRANDFIELD big 5"].map(words))?;
+    run_all(
+        &mut client,
+        &["WATCH loaded counter small", "UNWATCH", "HRANDFIELD big 5"].map(words),
+    )?;
     std::thread::sleep(Duration::from_secs(1));
     link.apply(&["PERSIST loaded", "INCR counter", "PEXPIREAT counter 8000000000000"])?;
     link.apply(&["HPERSIST small FIELDS 1 old", "HPERSIST big FIELDS 1 old"])?;

@@ -49,7 +49,8 @@ fn files_of_other_releases_are_read(backend: Backend) -> Result<()> {
         run_all(&mut direct.last()?, &Vec::from_iter(lines.map(words)))?;
         let since_7 = ["entries-added", "max-deleted-entry-id", "entries-read", "lag"];
         let ignored = [LOCAL, if is_old { &since_7 } else { &[] }].concat();
-        let [expected, actual] = [&direct, &imported].map(|side| contents::read(&mut side.last()?, &ignored));
+        let [expected, actual] =
+            [&direct, &imported].map(|side| contents::read(&mut side.last()?, &ignored));
         compare(&expected?, &actual?).context(name)?;
     }
     Ok(())
@@ -77,7 +78,13 @@ fn a_key_spans_transactions(backend: Backend) -> Result<()> {
         let running = place.serve(&[])?;
         let mut client = running.last()?;
         let members = client.run("ZRANGE large 0 -1")?;
-        ensure!(members.items()?.iter().map(|m| m.bytes().unwrap_or_default()).eq((0..MEMBERS).map(member)));
+        ensure!(
+            members
+                .items()?
+                .iter()
+                .map(|m| m.bytes().unwrap_or_default())
+                .eq((0..MEMBERS).map(member))
+        );
         for n in (0..MEMBERS).step_by(499) {
             let rank = client.call(vec!["ZRANK".into(), "large".into(), member(n)])?;
             ensure!(rank.integer()? == n as i64, "member {n} has rank {rank}");
@@ -101,11 +108,19 @@ fn a_bad_file_changes_nothing(backend: Backend) -> Result<()> {
         (small.clone(), false, "the database is not empty".into()),
         (good[..end - 9].into(), true, format!("at offset {}: the data ends early", end - 9)),
         (flipped, true, format!("at offset {}: the checksum does not match", end - 8)),
-        (large_file(|n| n % (MEMBERS - 1))?, true, "key \"large\" is damaged: a member is repeated".into()),
+        (
+            large_file(|n| n % (MEMBERS - 1))?,
+            true,
+            "key \"large\" is damaged: a member is repeated".into(),
+        ),
         (file_of(&[("a", None), ("a", None)])?, true, "the key is repeated".into()),
         (far.finish()?, true, "a key is in database 16, but `databases` is 16".into()),
         (library.finish()?, true, "a library of functions: ERR Error compiling".into()),
-        ([&small[..], b"*1\r\n"].concat(), true, format!("at offset {}: more follows", small.len())),
+        (
+            [&small[..], b"*1\r\n"].concat(),
+            true,
+            format!("at offset {}: more follows", small.len()),
+        ),
         (Vec::new(), true, "at offset 0: the data ends early".into()),
     ] {
         fs::write(place.file("in.rdb"), file)?;
@@ -119,7 +134,10 @@ fn a_bad_file_changes_nothing(backend: Backend) -> Result<()> {
 
 pub fn open_store(place: &Place) -> Result<Box<dyn Store>> {
     Ok(match &place.cluster {
-        None => Box::new(Embedded::open(&embedded::Options::new(place.folder.path()), place.clock.clone())?),
+        None => Box::new(Embedded::open(
+            &embedded::Options::new(place.folder.path()),
+            place.clock.clone(),
+        )?),
         Some(_) => Box::new(open_tikv(place)?),
     })
 }
@@ -133,7 +151,8 @@ pub fn open_tikv(place: &Place) -> Result<Tikv> {
 
 fn an_abandoned_import_is_swept(backend: Backend) -> Result<()> {
     let place = Place::with_manual_clock(backend)?;
-    let key_records = || Ok::<_, anyhow::Error>(open_store(&place)?.snapshot()?.scan(b"M", b"P", 1)?.len());
+    let key_records =
+        || Ok::<_, anyhow::Error>(open_store(&place)?.snapshot()?.scan(b"M", b"P", 1)?.len());
     let store = open_store(&place)?;
     let terms = Terms { databases: 16, replaces: false, is_from_master: false };
     let file = fs::read(sample(SAMPLES[1]))?;
@@ -156,7 +175,8 @@ fn an_abandoned_import_is_swept(backend: Backend) -> Result<()> {
 fn the_program_imports_and_exports(backend: Backend) -> Result<()> {
     let run = |place: &Place, args: &[&str], file: &Path, expected: &str| {
         let mut command = Command::new(env!("CARGO_BIN_EXE_rutile"));
-        let mut child = Child::spawn(command.arg(args[0]).arg(file).args(&args[1..]).args(place.args()?))?;
+        let mut child =
+            Child::spawn(command.arg(args[0]).arg(file).args(&args[1..]).args(place.args()?))?;
         let (status, log) = (child.wait_for_exit()?, child.log()?);
         ensure!(log.contains(expected) && status.success() != log.contains("rutile: "), "{log}");
         Ok(())
@@ -164,7 +184,12 @@ fn the_program_imports_and_exports(backend: Backend) -> Result<()> {
     let (source, target) = (Place::new(Backend::Embedded)?, Place::new(backend)?);
     let file = source.file("out.rdb");
     run(&source, &["export"], &file, "there is no database in")?;
-    let setup = ["SET kept 1", "SET lapsed 1 PX 1", "ZCAP SET feed 3", "CONFIG SET notify-keyspace-events KA"];
+    let setup = [
+        "SET kept 1",
+        "SET lapsed 1 PX 1",
+        "ZCAP SET feed 3",
+        "CONFIG SET notify-keyspace-events KA",
+    ];
     source.serve(&[]).and_then(|running| run_all(&mut running.last()?, &setup.map(words)))?;
     run(&source, &["export"], source.folder.path(), "it is not a regular file")?;
     run(&source, &["export"], &file, "exported 1 keys")?;
@@ -174,7 +199,11 @@ fn the_program_imports_and_exports(backend: Backend) -> Result<()> {
     run(&target, &["import", "--replace"], &file, "imported 1 keys")?;
     let running = target.serve(&[])?;
     let mut client = running.last()?;
-    expect(&mut client, "CONFIG GET notify-keyspace-events", "1) \"notify-keyspace-events\"\n2) \"AK\"")?;
+    expect(
+        &mut client,
+        "CONFIG GET notify-keyspace-events",
+        "1) \"notify-keyspace-events\"\n2) \"AK\"",
+    )?;
     client.run("ZADD feed 1 a 2 b 3 c 4 d")?;
     expect(&mut client, "ZCARD feed", "(integer) 3")?;
     expect(&mut client, "GET kept", "\"1\"")

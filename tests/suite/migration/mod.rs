@@ -28,12 +28,14 @@ pub fn trials() -> Vec<Trial> {
     let all = [real::TESTS, imports::TESTS, exports::TESTS, following::TESTS, moving::TESTS];
     for (name, test) in all.concat() {
         for &backend in Backend::RUTILE {
-            let trial = trial(format!("migration::{}::{name}", backend.name()), move || test(backend));
+            let trial =
+                trial(format!("migration::{}::{name}", backend.name()), move || test(backend));
             trials.push(if name.contains("redis") { redis::required_by(trial) } else { trial });
         }
     }
     trials.push(trial("migration::tikv::a_long_export_holds_collection_back", exports::pinning));
-    trials.push(trial("migration::embedded::a_long_export_outlasts_compaction", exports::compaction));
+    trials
+        .push(trial("migration::embedded::a_long_export_outlasts_compaction", exports::compaction));
     trials.push(trial("migration::no_damage_goes_unnoticed", imports::every_byte_counts));
     trials
 }
@@ -105,7 +107,10 @@ fn expect(client: &mut Client, line: &str, start: &str) -> Result<()> {
 fn info(client: &mut Client, field: &str) -> Result<String> {
     let reply = client.run("INFO")?;
     let mut lines = str::from_utf8(reply.bytes()?)?.lines();
-    Ok(lines.find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap_or_default().into())
+    Ok(lines
+        .find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))
+        .unwrap_or_default()
+        .into())
 }
 
 fn await_info(client: &mut Client, field: &str, value: &str) -> Result<()> {

@@ -19,7 +19,8 @@ const MOVES: usize = 30;
 
 fn no_write_is_lost_to_a_move(backend: Backend) -> Result<()> {
     let (source, target) = (Place::new(backend)?, Place::new(Backend::Embedded)?);
-    let (source, target, is_over) = (source.serve(&[])?, target.serve(&[])?, AtomicBool::new(false));
+    let (source, target, is_over) =
+        (source.serve(&[])?, target.serve(&[])?, AtomicBool::new(false));
     let migrate = format!("MIGRATE 127.0.0.1 {} counter 0 60000", target.0[0].address().port());
     let move_often = || {
         let (mut from, mut to, mut moves, mut arrived) = (source.first()?, target.first()?, 0, 0);
@@ -44,7 +45,10 @@ fn no_write_is_lost_to_a_move(backend: Backend) -> Result<()> {
         Ok(sent)
     })?;
     let left = source.first()?.run("INCRBY counter 0")?.integer()?;
-    ensure!(counts.iter().sum::<i64>() == left, "{counts:?} were moved and sent, and {left} are left");
+    ensure!(
+        counts.iter().sum::<i64>() == left,
+        "{counts:?} were moved and sent, and {left} are left"
+    );
     Ok(())
 }
 

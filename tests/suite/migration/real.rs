@@ -18,12 +18,14 @@ use crate::support::{seeds, wait_for};
 
 pub const TESTS: &[Test] = &[
     ("redis_is_followed_cut_over_and_given_its_data_back", |backend| {
-        seeds(1)?.try_for_each(|seed| round_trip(backend, seed).with_context(|| format!("SEED={seed}")))
+        seeds(1)?
+            .try_for_each(|seed| round_trip(backend, seed).with_context(|| format!("SEED={seed}")))
     }),
     ("payloads_go_to_redis_and_come_back", payloads),
 ];
 
-const LIBRARY: &str = "#!lua name=shop\nredis.register_function('answer', function() return 42 end)";
+const LIBRARY: &str =
+    "#!lua name=shop\nredis.register_function('answer', function() return 42 end)";
 /// Between two disturbances.
 const BATCHES_PER_STAGE: usize = 40;
 
@@ -36,11 +38,23 @@ fn login(redis: &Redis) -> Result<Client> {
     client.run("AUTH sesame").map(|_| client)
 }
 
-/// Sends batches of random commands until `stop`, every third as a transaction.
-fn write_randomly(mut client: Client, seed: u64, batches: &AtomicUsize, stop: &AtomicBool) -> Result<()> {
-    // These would leave little to compare.
-    let is_flush = |command: &Command| command[0].to_ascii_lowercase().starts_with(b"flush");
-    let mut commands = random_commands(seed)?.filter(|command| !is_flush(command));
+#[derive(Default)]
+struct Load {
+    batches: AtomicUsize,
+    /// Not before both followers have their snapshots, so that they miss the same.
+    has_streams: AtomicBool,
+    stop: AtomicBool,
+}
+
+/// Sends batches of random commands, every third as a transaction.
+fn write_randomly(mut client: Client, seed: u64, load: &Load) -> Result<()> {
+    let Load { batches, has_streams, stop } = load;
+    let mut commands = random_commands(seed)?.filter(|command: &Command| {
+        let name = command[0].to_ascii_lowercase();
+        // A flush would leave little to compare.
+        !name.starts_with(b"flush")
+            && (!name.starts_with(b"x") || has_streams.load(Ordering::SeqCst))
+    });
     while !stop.load(Ordering::SeqCst) {
         let mut batch: Vec<_> = commands.by_ref().take(20).collect();
         // Applied twice or not at all, these would show.
@@ -58,53 +72,77 @@ fn round_trip(backend: Backend, seed: u64) -> Result<()> {
     // With both stores, one seed covers both kinds of full sync.
     let diskless = if seed.is_multiple_of(2) == (backend == Backend::Tikv) { "yes" } else { "no" };
     let source = redis(&[
-        "--requirepass", "sesame", "--repl-backlog-size", "256mb",
-        "--repl-diskless-sync", diskless, "--repl-diskless-sync-delay", "0",
+        "--requirepass",
+        "sesame",
+        "--repl-backlog-size",
+        "256mb",
+        "--repl-diskless-sync",
+        diskless,
+        "--repl-diskless-sync-delay",
+        "0",
     ])?;
     let (mut master, place) = (login(&source)?, Place::new(backend)?);
     populate(&mut master)?;
     run_all(&mut master, &[vec!["FUNCTION".into(), "LOAD".into(), LIBRARY.into()]])?;
 
-    let (batches, stop) = (AtomicUsize::new(0), AtomicBool::new(false));
+    let port = source.addresses()[0].port().to_string();
+    let witness = redis(&["--masterauth", "sesame", "--replicaof", "127.0.0.1", &port])?;
+    await_info(&mut witness.connect(0)?, "master_link_status", "up")?;
+
+    let load = Load::default();
     let running = thread::scope(|scope| {
-        let writer = scope.spawn(|| write_randomly(login(&source)?, seed, &batches, &stop));
-        let running = follow_through_trouble(&place, &source, &batches);
-        stop.store(true, Ordering::SeqCst);
+        let writer = scope.spawn(|| write_randomly(login(&source)?, seed, &load));
+        let running = follow_through_trouble(&place, &source, &load);
+        load.stop.store(true, Ordering::SeqCst);
         writer.join().map_err(|_| anyhow!("the writer panicked"))?.and(running)
     })?;
     let mut client = running.last()?;
     master.run("SET last write")?;
-    let acknowledged = master.run("WAIT 1 50000")?.integer()? == 1;
+    let acknowledged = master.run("WAIT 2 50000")?.integer()? == 2;
     ensure!(acknowledged, "it has not caught up: {}", info(&mut client, "master_link_error")?);
-    ensure!(info(&mut master, "sync_full")? == "1", "it did not go on from its offset");
+    ensure!(info(&mut master, "sync_full")? == "2", "it did not go on from its offset");
     expect(&mut client, "SET mine 1", "(error) READONLY")?;
     client.run("REPLICAOF NO ONE")?;
-    compare(&contents::read(&mut master, LOCAL)?, &contents::read(&mut client, LOCAL)?)?;
-    await_info(&mut master, "connected_slaves", "0")?;
+    // Redis keeps some changes to consumer groups from its replicas, so for streams one of those is
+    // the reference.
+    let mut expected = contents::read(&mut master, LOCAL)?;
+    let replicated = contents::read(&mut witness.connect(0)?, LOCAL)?.into_iter();
+    expected.extend(replicated.filter(|(_, value)| value[0].is_status("stream")));
+    compare(&expected, &contents::read(&mut client, LOCAL)?)?;
+    await_info(&mut master, "connected_slaves", "1")?;
 
     running.first()?.run("SET mine 1")?;
     client.run("ZCAP SET feed:* 10")?;
     let expected = contents::read(&mut client, LAYOUT)?;
     fetch_with_redis_cli(&running, &place.file("copy.rdb"))?;
     let folder = place.folder.path().to_str().context("not UTF-8")?;
-    let target = redis(&["--dir", folder, "--dbfilename", "copy.rdb", "--sanitize-dump-payload", "yes"])?;
-    compare(&expected, &contents::read(&mut target.connect(0)?, LAYOUT)?).context("in Redis again")?;
+    let target =
+        redis(&["--dir", folder, "--dbfilename", "copy.rdb", "--sanitize-dump-payload", "yes"])?;
+    compare(&expected, &contents::read(&mut target.connect(0)?, LAYOUT)?)
+        .context("in Redis again")?;
     expect(&mut target.connect(0)?, "FCALL answer 0", "(integer) 42")?;
 
-    let other = Place::new(if backend == Backend::Tikv { Backend::Embedded } else { Backend::Tikv })?;
+    let other =
+        Place::new(if backend == Backend::Tikv { Backend::Embedded } else { Backend::Tikv })?;
     other.import(&place.file("copy.rdb"), false)?;
     let moved = other.serve(&[])?;
-    compare(&expected, &contents::read(&mut moved.last()?, LAYOUT)?).context("on the other store")?;
+    compare(&expected, &contents::read(&mut moved.last()?, LAYOUT)?)
+        .context("on the other store")?;
     ensure!(moved.last()?.run("ZCAP LIST")? == client.run("ZCAP LIST")?, "the rules differ");
     expect(&mut moved.last()?, "FCALL answer 0", "(integer) 42")
 }
 
 /// Starts to follow, then has the connection cut, and then restarts, all under writes.
-fn follow_through_trouble(place: &Place, source: &Redis, batches: &AtomicUsize) -> Result<Running> {
+fn follow_through_trouble(place: &Place, source: &Redis, load: &Load) -> Result<Running> {
+    let batches = &load.batches;
     let settle = |running: &Running| {
         await_info(&mut running.last()?, "master_link_status", "up")?;
+        load.has_streams.store(true, Ordering::SeqCst);
         let goal = batches.load(Ordering::SeqCst) + BATCHES_PER_STAGE;
-        wait_for("more writes", || Ok((batches.load(Ordering::SeqCst) >= goal).then_some(())))
+        wait_for("more writes", || Ok((batches.load(Ordering::SeqCst) >= goal).then_some(())))?;
+        let error = info(&mut running.last()?, "master_link_error")?;
+        ensure!(error.is_empty(), "{error}");
+        Ok(())
     };
     let (running, mut master) = (place.serve(&[])?, login(source)?);
     let follow = format!("REPLICAOF 127.0.0.1 {}", source.addresses()[0].port());
@@ -112,7 +150,7 @@ fn follow_through_trouble(place: &Place, source: &Redis, batches: &AtomicUsize) 
     run_all(&mut running.last()?, &setup.map(words))?;
     settle(&running)?;
     master.run("CLIENT KILL TYPE replica")?;
-    await_info(&mut master, "sync_partial_ok", "1")?;
+    await_info(&mut master, "sync_partial_ok", "2")?;
     settle(&running)?;
     drop(running);
     let running = place.serve(&[])?;
@@ -122,7 +160,8 @@ fn follow_through_trouble(place: &Place, source: &Redis, batches: &AtomicUsize) 
 fn fetch_with_redis_cli(running: &Running, file: &Path) -> Result<()> {
     let program = Path::new(&env::var("REDIS_SERVER")?).with_file_name("redis-cli");
     let port = running.0[0].address().port().to_string();
-    let mut cli = Child::spawn(process::Command::new(program).args(["-p", &port, "--rdb"]).arg(file))?;
+    let mut cli =
+        Child::spawn(process::Command::new(program).args(["-p", &port, "--rdb"]).arg(file))?;
     ensure!(cli.wait_for_exit()?.success(), "{}", cli.log()?);
     Ok(())
 }
@@ -141,7 +180,10 @@ fn payloads(backend: Backend) -> Result<()> {
         let mut moved = contents::read(to, LAYOUT)?;
         // MIGRATE sends the time that is left, so each move adds a little.
         for (value, original) in moved.values_mut().zip(original.values()) {
-            ensure!(value[1].integer()?.abs_diff(original[1].integer()?) < 120_000, "an expiry differs");
+            ensure!(
+                value[1].integer()?.abs_diff(original[1].integer()?) < 120_000,
+                "an expiry differs"
+            );
             value[1] = original[1].clone();
         }
         compare(&original, &moved)

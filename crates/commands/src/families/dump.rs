@@ -50,7 +50,8 @@ fn dump(call: &mut Call, args: &mut Args) -> Result<Reply> {
 
 fn restore(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let (key, ttl, payload) = (args.bytes()?, args.bytes()?, args.bytes()?);
-    let (mut replace, mut is_absolute, mut has_idle, mut has_frequency) = (false, false, false, false);
+    let (mut replace, mut is_absolute, mut has_idle, mut has_frequency) =
+        (false, false, false, false);
     while let Some(word) = args.word() {
         match &*word {
             b"replace" => replace = true,

@@ -18,8 +18,9 @@ const fn replicaof_named(name: &'static str, summary: &'static str) -> Command {
 }
 
 const COMMANDS: &[Command] = &[
-    replicaof_named("replicaof", "Follows a Redis, or with `NO ONE` cuts over.")
-        .differs("It holds for all front ends, and after a restart. See [migration.md](migration.md)."),
+    replicaof_named("replicaof", "Follows a Redis, or with `NO ONE` cuts over.").differs(
+        "It holds for all front ends, and after a restart. See [migration.md](migration.md).",
+    ),
     Command::new("role", 1, Handler::Read(role))
         .flags(ANYTIME.union(Flags::NOSCRIPT).union(FAST))
         .categories(Categories::ADMIN.union(Categories::DANGEROUS))
@@ -57,7 +58,11 @@ fn replicaof(call: &mut Call, args: &mut Args) -> Result<Reply> {
 
 fn role(call: &mut Call, _: &mut Args) -> Result<Reply> {
     let Some(link) = Link::current(call.txn)? else {
-        return Ok(Reply::Array(vec!["master".into(), Reply::Integer(0), Reply::Array(Vec::new())]));
+        return Ok(Reply::Array(vec![
+            "master".into(),
+            Reply::Integer(0),
+            Reply::Array(Vec::new()),
+        ]));
     };
     let (state, offset) = match link.phase {
         _ if link.is_up(call.txn.now_ms()) => ("connected", link.position.offset as i64),

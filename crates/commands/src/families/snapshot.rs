@@ -46,7 +46,9 @@ fn psync(session: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> 
 fn sync(session: &mut Session, is_psync: bool) -> Result<Reply> {
     let request = &mut session.snapshot;
     if request.is_replica && !request.wants_no_stream {
-        return Err(Error::other("Rutile cannot have replicas. `redis-cli --rdb` takes a snapshot"));
+        return Err(Error::other(
+            "Rutile cannot have replicas. `redis-cli --rdb` takes a snapshot",
+        ));
     }
     (request.is_made, request.is_psync) = (true, is_psync);
     Err(Error::HangUp)

@@ -77,7 +77,10 @@ pub(crate) fn load(call: &mut Call, source: &Bytes, replaces: bool) -> Result<By
         Some(stored) if stored.library.text == source => return Ok(name),
         _ => {}
     }
-    let limits = Limits { time: LOAD_TIME, ..call.host.script_limits() };
+    let mut limits = call.host.script_limits();
+    if !call.txn.is_verbatim() {
+        limits.time = LOAD_TIME;
+    }
     let stored = declare(call, library, limits)?;
     install(call.txn, &[stored], false)?;
     Ok(name)

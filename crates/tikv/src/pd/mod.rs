@@ -137,11 +137,7 @@ impl Pd {
                 self,
                 deadline,
                 update_service_gc_safe_point,
-                UpdateServiceGcSafePointRequest {
-                    service_id: service.clone(),
-                    ttl,
-                    safe_point
-                }
+                UpdateServiceGcSafePointRequest { service_id: service.clone(), ttl, safe_point }
             )
         };
         Ok(self.persist(deadline, attempt).await?.min_safe_point)

@@ -7,13 +7,20 @@ use crate::transfer::{self, Out, REPEATED, ROWS_PER_PAGE};
 use crate::{Result, Txn};
 
 impl Hash {
-    pub(crate) fn write_out(&self, txn: &mut Txn, name: &[u8], out: &mut Out) -> transfer::Result<()> {
+    pub(crate) fn write_out(
+        &self,
+        txn: &mut Txn,
+        name: &[u8],
+        out: &mut Out,
+    ) -> transfer::Result<()> {
         let first_expiry = self.entry.value().and_then(|value| value.fields_expire_at);
         out.begin(name, Head::Hash { len: self.len(), first_expiry })?;
         let mut written = 0;
         let mut write = |fields: &[super::Field]| {
             written += fields.len() as u64;
-            fields.iter().try_for_each(|field| out.field(&field.name, &field.value, field.expires_at))
+            fields
+                .iter()
+                .try_for_each(|field| out.field(&field.name, &field.value, field.expires_at))
         };
         match &self.fields {
             Fields::Small(small) => write(&small.fields)?,

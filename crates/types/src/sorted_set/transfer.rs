@@ -11,7 +11,12 @@ use crate::{Result, Txn};
 
 impl SortedSet {
     /// From the highest down, as Redis writes it and loads it fastest.
-    pub(crate) fn write_out(&self, txn: &mut Txn, name: &[u8], out: &mut Out) -> transfer::Result<()> {
+    pub(crate) fn write_out(
+        &self,
+        txn: &mut Txn,
+        name: &[u8],
+        out: &mut Out,
+    ) -> transfer::Result<()> {
         out.begin(name, Head::SortedSet { len: self.len() })?;
         let mut cursor = self.tree.cursor(0..self.len(), Direction::Backward);
         while let Some(Scored { member, score }) = self.next_batch(txn, &mut cursor, 1)?.pop() {
@@ -70,6 +75,10 @@ impl SortedSet {
             self.has_negative_zero |= element::is_negative_zero(*score);
         }
         self.changed = true;
-        self.tree.insert_at(txn, end, members.iter().map(|new| element::encode(new.score, &new.member)))
+        self.tree.insert_at(
+            txn,
+            end,
+            members.iter().map(|new| element::encode(new.score, &new.member)),
+        )
     }
 }

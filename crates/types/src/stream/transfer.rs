@@ -25,7 +25,12 @@ fn inward(rdb::StreamId { ms, seq }: rdb::StreamId) -> StreamId {
 }
 
 impl Stream {
-    pub(crate) fn write_out(mut self, txn: &mut Txn, name: &[u8], out: &mut Out) -> transfer::Result<()> {
+    pub(crate) fn write_out(
+        mut self,
+        txn: &mut Txn,
+        name: &[u8],
+        out: &mut Out,
+    ) -> transfer::Result<()> {
         let mut counter = NodeCounter::default();
         self.each_entry(txn, |entry| {
             counter.add(&entry.fields);
@@ -106,7 +111,8 @@ impl Stream {
         reading: &mut Reading,
         parts: &[Part],
     ) -> Result<()> {
-        let stream = if entry.exists() { Self::of(entry)? } else { Some(Self::create(txn, entry)?) };
+        let stream =
+            if entry.exists() { Self::of(entry)? } else { Some(Self::create(txn, entry)?) };
         let mut stream = stream.ok_or(Error::WrongType)?;
         for part in parts {
             stream.read_part(txn, reading, part)?.map_err(Error::Malformed)?;
@@ -129,17 +135,20 @@ impl Stream {
             ),
             (Part::Info(info), _) => {
                 let (last_id, max_deleted_id) = (inward(info.last_id), inward(info.max_deleted_id));
-                let counters = Counters { last_id, max_deleted_id, entries_added: info.entries_added };
+                let counters =
+                    Counters { last_id, max_deleted_id, entries_added: info.entries_added };
                 fits(self.set_counters(counters), "the last id is too low")
             }
             (Part::Group(new), _) => {
-                let group = self.add_group(txn, &new.name, inward(new.last_id), new.entries_read)?;
+                let group =
+                    self.add_group(txn, &new.name, inward(new.last_id), new.entries_read)?;
                 *reading = Reading { group, consumer: None };
                 fits(reading.group.is_some(), "a group is repeated")
             }
             (&Part::Pending(rdb::Pending { id, delivered_at, deliveries }), Some(group)) => {
                 let (id, owner) = (inward(id), ConsumerId::NOBODY);
-                self.put_pending(txn, group, Pending { id, owner, delivered_at, deliveries }).map(Ok)
+                self.put_pending(txn, group, Pending { id, owner, delivered_at, deliveries })
+                    .map(Ok)
             }
             (Part::Consumer(new), Some(group)) => {
                 let (mut consumer, is_new) = self.add_consumer(txn, group, &new.name)?;
@@ -151,8 +160,12 @@ impl Stream {
             (Part::Claimed(id), Some(group)) => {
                 let pending = self.find_pending(txn, group, inward(*id))?;
                 match pending.filter(|old| old.owner == ConsumerId::NOBODY).zip(reading.consumer) {
-                    Some((old, owner)) => self.put_pending(txn, group, Pending { owner, ..old }).map(Ok),
-                    None => Ok(Err("a consumer claims an entry that is not pending, or is another's")),
+                    Some((old, owner)) => {
+                        self.put_pending(txn, group, Pending { owner, ..old }).map(Ok)
+                    }
+                    None => {
+                        Ok(Err("a consumer claims an entry that is not pending, or is another's"))
+                    }
                 }
             }
             _ => Ok(Err("a stream's parts are out of order")),

@@ -63,7 +63,8 @@ impl Filler {
 }
 
 fn members(parts: &[Part]) -> Vec<Bytes> {
-    let member = |part: &Part| if let Part::Member(bytes) = part { Some(bytes.clone()) } else { None };
+    let member =
+        |part: &Part| if let Part::Member(bytes) = part { Some(bytes.clone()) } else { None };
     parts.iter().filter_map(member).collect()
 }
 

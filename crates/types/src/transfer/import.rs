@@ -124,7 +124,9 @@ impl<'s> Import<'s> {
             let offset = file.offset();
             let refusal = |cause: &str| Fault::Refused(format!("at offset {offset}: {cause}"));
             match item {
-                Item::Aux(name, value) if name == shelves::AUX_NAME => {
+                Item::Aux(name, value)
+                    if name == shelves::AUX_NAME && !self.terms.is_from_master =>
+                {
                     held += size_of::<Item>() + value.len();
                     if !self.shelves.add(&value) {
                         return Err(refusal("a setting is damaged, or from a later release"));
@@ -134,7 +136,9 @@ impl<'s> Import<'s> {
                     let db = rutile_resp::parse_int(&value).and_then(|db| Db::try_from(db).ok());
                     self.stream_db = db.unwrap_or(0);
                     if self.terms.is_from_master && self.stream_db >= self.terms.databases {
-                        return Err(refusal("the master has selected a database beyond `databases`"));
+                        return Err(refusal(
+                            "the master has selected a database beyond `databases`",
+                        ));
                     }
                 }
                 Item::Aux(..) => {}
@@ -151,16 +155,23 @@ impl<'s> Import<'s> {
                 }
                 Item::Key(rutile_rdb::Key { db, name, kind, expires_at }) => {
                     let databases = self.terms.databases;
-                    let db = Db::try_from(db).ok().filter(|db| *db < databases).ok_or_else(|| {
-                        refusal(&format!("a key is in database {db}, but `databases` is {databases}"))
-                    })?;
+                    let db =
+                        Db::try_from(db).ok().filter(|db| *db < databases).ok_or_else(|| {
+                            refusal(&format!(
+                                "a key is in database {db}, but `databases` is {databases}"
+                            ))
+                        })?;
                     let (target, mut is_first) = (Target { db, name, kind, expires_at }, true);
-                    file.value(|part| self.add(&target, std::mem::take(&mut is_first), part, offset))?;
+                    file.value(|part| {
+                        self.add(&target, std::mem::take(&mut is_first), part, offset)
+                    })?;
                     self.keys += u64::from(!is_first);
                 }
             }
             if held > MAX_HELD_BYTES {
-                return Err(refusal(&format!("functions and settings exceed {MAX_HELD_BYTES} bytes")));
+                return Err(refusal(&format!(
+                    "functions and settings exceed {MAX_HELD_BYTES} bytes"
+                )));
             }
         }
         Ok(())
@@ -172,7 +183,12 @@ impl<'s> Import<'s> {
             Some(piece) => piece.parts.push(part),
             None => {
                 self.weight += size_of::<Piece>() + target.name.len();
-                self.pieces.push(Piece { target: target.clone(), is_first, parts: vec![part], offset });
+                self.pieces.push(Piece {
+                    target: target.clone(),
+                    is_first,
+                    parts: vec![part],
+                    offset,
+                });
             }
         }
         if self.weight >= BATCH_BYTES { self.flush() } else { Ok(()) }

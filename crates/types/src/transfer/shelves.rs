@@ -13,7 +13,8 @@ use crate::{Entry, FORMAT_VERSION, Hash, Txn, keyspace};
 
 pub const AUX_NAME: &[u8] = b"rutile-shelf";
 /// Functions travel in Redis's own way, and the others hold nothing that a copy should inherit.
-const STAYING: &[&[u8]] = &[b"libraries", b"functions", b"scripts", b"evictable scripts", b"trimming"];
+const STAYING: &[&[u8]] =
+    &[b"libraries", b"functions", b"scripts", b"evictable scripts", b"trimming"];
 
 pub fn write(txn: &mut Txn, out: &mut Out) -> Result<()> {
     for (shelf, _) in keyspace::scan(txn, SHELVES, 0, usize::MAX)?.0 {

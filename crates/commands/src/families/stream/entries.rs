@@ -68,11 +68,12 @@ impl TrimOptions {
         Ok(true)
     }
 
-    fn check(&self, needs_threshold: bool) -> Result<()> {
+    fn check(&self, call: &Call, needs_threshold: bool) -> Result<()> {
         Err(syntax(match (self.threshold, self.limit) {
             (None, Some(1..)) => "LIMIT cannot be used without specifying a trimming strategy",
             (None, _) if needs_threshold => "XTRIM must be called with a trimming strategy",
-            (_, Some(_)) if !self.is_approximate => {
+            // A master makes an approximate trim exact, and leaves its LIMIT in.
+            (_, Some(_)) if !self.is_approximate && !call.txn.is_verbatim() => {
                 "LIMIT cannot be used without the special ~ option"
             }
             _ => return Ok(()),
@@ -106,7 +107,7 @@ fn xadd(call: &mut Call, args: &mut Args) -> Result<Reply> {
             _ => new_id = Some(NewId::parse(word)?),
         }
     }
-    options.check(false)?;
+    options.check(call, false)?;
     let (Some(new_id), fields @ [_, ..]) = (new_id, args.pairs()?.as_flattened()) else {
         return Err(Error::arity(args.command));
     };
@@ -145,7 +146,7 @@ fn xtrim(call: &mut Call, args: &mut Args) -> Result<Reply> {
     while let Some(word) = args.word() {
         options.take(&word, args)?.then_some(()).ok_or(Error::SYNTAX)?;
     }
-    options.check(true)?;
+    options.check(call, true)?;
     let (Some(threshold), Some(mut stream)) = (options.threshold, open(call, key)?) else {
         return Ok(Reply::Integer(0));
     };
