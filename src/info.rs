@@ -87,6 +87,7 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
             "pubsub_channels": state.names(Topic::Channel).len(),
             "pubsub_patterns": state.names(Topic::Pattern).len(),
             "pubsubshard_channels": state.names(Topic::ShardChannel).len(),
+            "migrate_cached_sockets": 0,
             "total_error_replies": total(Count::Errors),
             "client_query_buffer_limit_disconnections": read(&counters.dropped_for_input),
             "client_output_buffer_limit_disconnections": read(&counters.dropped_for_output),

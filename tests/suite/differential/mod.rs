@@ -50,5 +50,12 @@ pub fn random_commands(seed: u64) -> Result<impl Iterator<Item = Command>> {
     let (forms, mut dice) = (run::forms()?, dice::Dice::new(seed));
     let menu = forms.iter().enumerate().flat_map(|(index, (form, _))| [index].repeat(form.weight));
     let menu: Vec<usize> = menu.collect();
-    Ok(std::iter::repeat_with(move || forms[*dice.choose(&menu)].1.generate(&mut dice)))
+    let draw = move || {
+        let (form, template) = &forms[*dice.choose(&menu)];
+        let command = template.generate(&mut dice);
+        // The escort keeps a command from a case whose result Redis leaves open.
+        let families::Kind::Call(check) = form.kind else { return vec![command] };
+        pair::Call::escorted(command, check).into_iter().map(|call| call.command).collect()
+    };
+    Ok(std::iter::repeat_with(draw).flatten())
 }

@@ -1,18 +1,22 @@
 //! MIGRATE, against writers of its key and against targets that fail.
 
-use std::io::{Read, Write};
+use std::io::{BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpListener};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, ensure};
 
+use super::contents::run_all;
 use super::{Place, Test, expect};
 use crate::support::backend::Backend;
+use crate::support::client::words;
 use crate::support::in_parallel;
+use crate::support::reply::Reply;
 
 pub const TESTS: &[Test] = &[
     ("no_write_is_lost_to_a_move", no_write_is_lost_to_a_move),
     ("a_key_stays_unless_the_target_takes_it", a_key_stays_unless_the_target_takes_it),
+    ("a_move_that_conflicts_sends_nothing_twice", a_move_that_conflicts_sends_nothing_twice),
 ];
 
 const MOVES: usize = 30;
@@ -84,4 +88,26 @@ fn a_key_stays_unless_the_target_takes_it(backend: Backend) -> Result<()> {
     expect(&mut to, "MGET a b", "1) \"3\"\n2) \"2\"")?;
     ensure!((900..=1000).contains(&to.run("TTL a")?.integer()?));
     Ok(())
+}
+
+fn a_move_that_conflicts_sends_nothing_twice(backend: Backend) -> Result<()> {
+    let place = Place::new(backend)?;
+    let (source, target) = (place.serve(&[])?, TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?);
+    let (mut mover, mut other) = (source.first()?, source.first()?);
+    mover.run("SET a 1")?;
+    let migrate = format!("MIGRATE 127.0.0.1 {} a 0 60000", target.local_addr()?.port());
+    mover.send(&[words(&migrate)])?;
+    let mut socket = BufReader::new(target.accept()?.0);
+    Reply::read(&mut socket)?;
+    socket.get_mut().write_all(b"+OK\r\n")?;
+    ensure!(Reply::read(&mut socket)?.items()?[0] == Reply::bulk("RESTORE"));
+    // A flush conflicts with every transaction under way.
+    run_all(&mut other, &["SELECT 1", "SET b 1", "FLUSHDB"].map(words))?;
+    let conflicts = other.info("total_commit_conflicts")?;
+    socket.get_mut().write_all(b"+OK\r\n")?;
+
+    // A second connection to the target would never be answered.
+    ensure!(mover.read()?.is_status("OK"));
+    ensure!(other.info("total_commit_conflicts")? > conflicts, "nothing ran again");
+    expect(&mut mover, "EXISTS a", "(integer) 0")
 }
