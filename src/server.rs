@@ -15,7 +15,8 @@ use crate::cluster::{self, Membership, link};
 use crate::descriptors::Descriptors;
 use crate::net::listener::{self, Listener};
 use crate::state::State;
-use crate::{Config, clients, metrics, sweeper, trimmer, users};
+use crate::transfer::{Dock, Reach};
+use crate::{Config, clients, follower, metrics, sweeper, trimmer, users};
 
 /// How long a stop waits for clients to take their last replies.
 const DRAIN_TIME: Duration = Duration::from_secs(10);
@@ -73,6 +74,11 @@ impl Server {
             stored.map_err(anyhow::Error::msg).context("cannot read the stored options")?;
         state.stored_options.log_differences(&stored);
 
+        let (store, reacher) = (backend.store(), executor.clone());
+        let reach = Reach { state: state.clone(), executor: reacher, store, layout };
+        Dock::open(&reach);
+        runtime.block_on(follower::start_as_configured(&reach))?;
+
         let mut tasks = JoinSet::new();
         let trimmer = trimmer::run(state.clone(), executor.clone(), backend.clone());
         if let Backend::Tikv(store) = backend {
@@ -99,6 +105,7 @@ impl Server {
         }
         tasks.spawn_on(sweeper::run(state.clone(), executor.clone()), runtime.handle());
         tasks.spawn_on(trimmer, runtime.handle());
+        tasks.spawn_on(follower::run(reach), runtime.handle());
         let waker = executor.clone();
         runtime.spawn(async move { waker.wake_waiters().await });
         for listener in listeners {

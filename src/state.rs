@@ -72,6 +72,7 @@ pub struct State {
     /// Asks for the roster to be read again now.
     pub roster_is_stale: Notify,
     pub on_tikv: bool,
+    pub dock: crate::transfer::Dock,
     scripting: Scripting,
     /// Weak, so that the store closes with the executor.
     embedded: Weak<Embedded>,
@@ -100,6 +101,7 @@ impl State {
             roster: watch::Sender::new(None),
             roster_is_stale: Notify::new(),
             on_tikv: matches!(backend, Backend::Tikv(_)),
+            dock: Default::default(),
             scripting: Scripting::default(),
             embedded: match backend {
                 Backend::Embedded(store) => Arc::downgrade(store),
@@ -131,6 +133,10 @@ impl State {
     pub fn stop(&self) {
         self.stopping.send_replace(true);
         self.scripting.stop();
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        *self.stopping.borrow()
     }
 
     /// Completes once the server is stopping.

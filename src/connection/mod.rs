@@ -21,6 +21,7 @@ use crate::cluster::link;
 use crate::net::Wire;
 use crate::state::State;
 use crate::statistics::Count;
+use crate::transfer::snapshot;
 use crate::users;
 
 /// No more commands run while this much output is waiting for the client.
@@ -109,6 +110,11 @@ pub async fn serve(mut reader: Wire, state: &State, executor: &Executor) -> io::
             // Last, so that a flood of messages cannot keep UNSUBSCRIBE from being read.
             _ = presence.bell.recv() => own.take_mail(&mut slice),
         }
+    }
+    let request = slice.session.snapshot;
+    if request.is_made {
+        snapshot::send(&mut writer, state, request).await?;
+        writer.flush().await?;
     }
     drop(presence);
     if stopped && !reader.has_input() {

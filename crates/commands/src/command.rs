@@ -56,10 +56,11 @@ bitflags::bitflags! {
         const FAST = 1 << 11;
         const NO_AUTH = 1 << 12;
         const NO_MANDATORY_KEYS = 1 << 13;
-        const NO_MULTI = 1 << 14;
+        const NO_ASYNC_LOADING = 1 << 14;
+        const NO_MULTI = 1 << 15;
         /// Follows from the keys, so no entry states it.
-        const MOVABLEKEYS = 1 << 15;
-        const ALLOW_BUSY = 1 << 16;
+        const MOVABLEKEYS = 1 << 16;
+        const ALLOW_BUSY = 1 << 17;
     }
 
     /// Redis's ACL categories, in its order. An entry omits those that follow from its flags.
@@ -101,7 +102,8 @@ bitflags::bitflags! {
         const DELETE = 1 << 7;
         /// A shard channel, which clients route like a key.
         const NOT_KEY = 1 << 8;
-        const VARIABLE_FLAGS = 1 << 9;
+        const INCOMPLETE = 1 << 9;
+        const VARIABLE_FLAGS = 1 << 10;
     }
 }
 
@@ -175,6 +177,10 @@ pub enum Keys {
         from: usize,
         usage: KeyUse,
     },
+    /// MIGRATE's own key, unless it has KEYS.
+    MigrateOne(KeyUse),
+    /// All after MIGRATE's KEYS.
+    MigrateMany(KeyUse),
     /// Keys that only running the command reveals, such as those that SORT's patterns name.
     Unknown(KeyUse),
 }
@@ -199,6 +205,10 @@ impl Keys {
             Self::SortStore(_) => (sort_store_index(words).unwrap_or(words.len()), 1, 1),
             Self::GeoStore { keyword, from, .. } => {
                 (geo_store_index(words, keyword, from).unwrap_or(words.len()), 1, 1)
+            }
+            Self::MigrateOne(_) => (3, 1, migrate_keys_index(words).is_none().into()),
+            Self::MigrateMany(_) => {
+                (migrate_keys_index(words).unwrap_or(words.len()), 1, usize::MAX)
             }
             Self::Unknown(_) => (0, 1, 0),
         };
@@ -225,6 +235,8 @@ impl Keys {
             | Self::AllButLast(usage)
             | Self::SortStore(usage)
             | Self::GeoStore { usage, .. }
+            | Self::MigrateOne(usage)
+            | Self::MigrateMany(usage)
             | Self::Unknown(usage) => usage,
             Self::Varying(_, usage, _) => usage | KeyUse::VARIABLE_FLAGS,
         }
@@ -284,6 +296,19 @@ fn geo_store_index(words: &[Bytes], keyword: &str, from: usize) -> Option<usize>
         index += if matches!(&*Word::new(&words[index]), b"store" | b"storedist") { 2 } else { 1 };
     }
     found
+}
+
+/// Where the keys after KEYS start. A password may be spelled like it.
+fn migrate_keys_index(words: &[Bytes]) -> Option<usize> {
+    let mut index = 6;
+    loop {
+        index += match &*Word::new(words.get(index)?) {
+            b"keys" => return Some(index + 1),
+            b"auth" => 2,
+            b"auth2" => 3,
+            _ => 1,
+        };
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -408,6 +433,11 @@ impl Command {
         let speed =
             if self.flags.contains(Flags::FAST) { Categories::FAST } else { Categories::SLOW };
         implied.fold(self.categories | speed, |all, (_, categories)| all | categories)
+    }
+
+    /// Whether it writes in a transaction of its own, and so cannot be part of another.
+    pub fn commits(&self) -> bool {
+        self.flags.contains(Flags::WRITE) && matches!(self.handler, Handler::Effect(_))
     }
 
     pub fn accepts(&self, words: usize) -> bool {

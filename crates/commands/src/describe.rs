@@ -65,6 +65,8 @@ impl Range {
             Keys::Streams { .. } => return None,
             Keys::AllButLast(_) => (1, -2, 1),
             Keys::GeoStore { .. } => return None,
+            Keys::MigrateOne(_) => (3, 3, 1),
+            Keys::MigrateMany(_) => return None,
             Keys::Counted(..) | Keys::SortStore(_) | Keys::Unknown(_) => return None,
         };
         Some(Self { first: first as i64, last, step: step as i64 })
@@ -106,6 +108,12 @@ fn key_specification(keys: Keys) -> Reply {
                 Reply::map([("keyword", Reply::from(keyword)), ("startfrom", from.into())]);
             let begin = Reply::map([("type", "keyword".into()), ("spec", search)]);
             (begin, method("range", &[("lastkey", 0), ("keystep", 1), ("limit", 0)]))
+        }
+        (Keys::MigrateMany(_), None) => {
+            let spec =
+                Reply::map([("keyword", Reply::from("KEYS")), ("startfrom", Reply::Integer(-2))]);
+            let rest = [("lastkey", -1), ("keystep", 1), ("limit", 0)];
+            (Reply::map([("type", "keyword".into()), ("spec", spec)]), method("range", &rest))
         }
         (_, None) => (method("unknown", &[]), method("unknown", &[])),
     };

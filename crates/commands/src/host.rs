@@ -11,7 +11,7 @@ use rutile_types::{Class, Db, Events, Message, Txn};
 
 use crate::acl::{Access, Users};
 use crate::diagnostics::{Buckets, Diagnostics};
-use crate::{Command, Labels, Result};
+use crate::{Command, Labels, Result, Transfers};
 
 pub use rutile_script::REDIS_VERSION;
 
@@ -20,7 +20,7 @@ pub struct InfoSection {
     pub fields: Vec<(String, String)>,
 }
 
-pub trait Host: PubSub + Clients + Gate + Send + Sync {
+pub trait Host: PubSub + Clients + Gate + Transfers + Send + Sync {
     /// Time since the Unix epoch, by this server's clock.
     fn now(&self) -> Duration;
 

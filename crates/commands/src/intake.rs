@@ -13,7 +13,7 @@ use crate::observe::{count_control, count_refusal};
 use crate::{Command, Error, Host, Invocation, Result, Session, table};
 
 /// The memory that MULTI may hold in queued commands.
-const MAX_QUEUED_BYTES: usize = 1 << 30;
+pub const MAX_QUEUED_BYTES: usize = 1 << 30;
 
 /// What runs as one atomic step, and gives one reply.
 pub enum Unit {
@@ -136,7 +136,7 @@ impl Intake {
             return Err(Error::fixed("NOAUTH Authentication required."));
         }
         let in_multi = self.queue.is_some();
-        if in_multi && command.flags.contains(Flags::NO_MULTI) {
+        if in_multi && (command.flags.contains(Flags::NO_MULTI) || command.commits()) {
             return Err(Error::other("Command not allowed inside a transaction"));
         }
         session.check(command, &words, in_multi, &mut self.events.tally)?;

@@ -21,12 +21,14 @@ mod intake;
 mod long_double;
 mod observe;
 mod reference;
+mod replay;
 mod score;
 pub mod scripting;
 mod secrets;
 mod session;
 mod syntax;
 mod table;
+mod transfers;
 
 pub use awaited::{Awaited, Sighting};
 pub use call::Call;
@@ -38,6 +40,8 @@ pub use intake::{Intake, Unit};
 pub use observe::{count_refusal, note_control};
 #[doc(hidden)]
 pub use reference::reference;
+pub use replay::Replay;
 use rutile_types::glob;
 pub use session::{Labels, Session};
 pub use table::{Invocation, numbered_commands};
+pub use transfers::{Migration, SnapshotRequest, Transfers};

@@ -29,6 +29,7 @@ pub struct Session {
     pub(crate) is_stranger: bool,
     /// The user that the running command has failed to log in as.
     pub(crate) failed_login: Option<Bytes>,
+    pub snapshot: crate::SnapshotRequest,
     pub(crate) muting: Muting,
     pub(crate) watches: Option<Arc<BTreeMap<(Db, Bytes), Watch>>>,
     /// It is a script's copy of its caller's session.

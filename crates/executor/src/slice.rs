@@ -61,6 +61,8 @@ pub struct Job {
     pub run: JobFn,
     /// Keys whose blocked clients are to be served afterwards.
     pub serves: Vec<KeyId>,
+    /// Records that no other writer may change from before it starts.
+    pub holds: Vec<rutile_store::Key>,
     pub failure: Option<String>,
 }
 
@@ -123,7 +125,9 @@ impl Slice {
     /// Whether any of the units writes or publishes.
     pub fn has_writes(&self) -> bool {
         let mut calls = self.units.iter().flat_map(Unit::invocations);
-        calls.any(|call| matches!(call.command.handler, Handler::Write(_) | Handler::Publish(_)))
+        calls.any(|Invocation { command, .. }| {
+            matches!(command.handler, Handler::Write(_) | Handler::Publish(_)) || command.commits()
+        })
     }
 
     pub fn blocked_command(&self) -> Option<&'static Command> {

@@ -17,6 +17,7 @@ mod collection_tests;
 mod entry;
 mod error;
 mod events;
+pub mod following;
 mod format;
 pub mod glob;
 mod hash;
@@ -38,6 +39,7 @@ mod table;
 mod tally;
 #[cfg(test)]
 mod tests;
+pub mod transfer;
 mod tree;
 pub mod trimming;
 mod txn;

@@ -19,6 +19,7 @@ use anyhow::Result;
 use libtest_mimic::Trial;
 
 use crate::support::backend::Backend;
+use crate::support::client::Command;
 use crate::support::{redis, seeds, trial};
 use pair::Pair;
 
@@ -42,4 +43,19 @@ pub fn trials() -> Result<Vec<Trial>> {
         })));
     }
     Ok(trials)
+}
+
+/// Endless commands of all families, for other tests that need a Redis to be written to.
+pub fn random_commands(seed: u64) -> Result<impl Iterator<Item = Command>> {
+    let (forms, mut dice) = (run::forms()?, dice::Dice::new(seed));
+    let menu = forms.iter().enumerate().flat_map(|(index, (form, _))| [index].repeat(form.weight));
+    let menu: Vec<usize> = menu.collect();
+    let draw = move || {
+        let (form, template) = &forms[*dice.choose(&menu)];
+        let command = template.generate(&mut dice);
+        // The escort keeps a command from a case whose result Redis leaves open.
+        let families::Kind::Call(check) = form.kind else { return vec![command] };
+        pair::Call::escorted(command, check).into_iter().map(|call| call.command).collect()
+    };
+    Ok(std::iter::repeat_with(draw).flatten())
 }

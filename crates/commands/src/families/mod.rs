@@ -9,7 +9,9 @@ mod client;
 mod connection;
 mod database;
 mod database_options;
+mod dump;
 mod expiry;
+mod following;
 mod function;
 mod function_dump;
 mod geo;
@@ -29,6 +31,7 @@ mod scanning;
 mod script;
 mod server;
 mod set;
+mod snapshot;
 mod sort;
 mod sorted_set;
 mod sorted_set_algebra;
@@ -72,6 +75,7 @@ pub const FAMILIES: &[Family] = &[
     stream::info::FAMILY,
     keys::FAMILY,
     sort::FAMILY,
+    dump::FAMILY,
     expiry::FAMILY,
     database::FAMILY,
     transaction::FAMILY,
@@ -87,6 +91,8 @@ pub const FAMILIES: &[Family] = &[
     database_options::FAMILY,
     acl::FAMILY,
     watching::FAMILY,
+    snapshot::FAMILY,
+    following::FAMILY,
     introspection::FAMILY,
 ];
 

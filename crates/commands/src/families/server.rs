@@ -71,6 +71,12 @@ fn info(call: &mut Call, args: &mut Args) -> Result<Reply> {
     if everything || is_asked("zset") {
         sections.push(call.host.trimming_info(call.txn)?);
     }
+    if (everything || is_asked("replication"))
+        && let Some(following) = super::following::info(call)?
+        && let Some(section) = sections.iter_mut().find(|section| section.title == following.title)
+    {
+        *section = following;
+    }
     if let Some(memory) = sections.iter_mut().find(|section| section.title == "Memory")
         && (everything || is_asked("memory"))
     {

@@ -34,10 +34,6 @@ const COMMANDS: &[Command] = &[
         .differs("It draws nothing."),
     clustered("readonly", 1, "").flags(ANYTIME.union(FAST)).categories(Categories::CONNECTION),
     clustered("readwrite", 1, "").flags(ANYTIME.union(FAST)).categories(Categories::CONNECTION),
-    Command::local("role", 1, |_, _, _| Ok(Reply::Array(vec!["master".into(), Reply::Integer(0), Reply::Array(Vec::new())])))
-        .flags(ANYTIME.union(Flags::NOSCRIPT).union(FAST))
-        .categories(Categories::ADMIN.union(Categories::DANGEROUS))
-        .about("", "Describes a master with no replicas."),
     Command::local("wait", 3, wait).flags(Flags::BLOCKING).categories(Categories::CONNECTION).tips(WAIT_TIPS).alone()
         .about("numreplicas timeout", "Counts no replicas, after the timeout if any are asked for.")
         .differs("TiKV's replicas are not counted: a majority has every write before it is acknowledged. CLIENT UNBLOCK does not end the wait."),

@@ -224,7 +224,7 @@ fn getex(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let mut string = string_to_read(call, key)?;
     let Some(value) = string.get(call.txn)? else { return Ok(Reply::Null) };
     match expiry.deadline(call, args.command)? {
-        Some(deadline) if deadline <= call.txn.now_ms() => {
+        Some(deadline) if deadline <= call.txn.expiry_horizon() => {
             string.entry.delete(call.txn)?;
             call.notify(Class::GENERIC, "del", key);
         }

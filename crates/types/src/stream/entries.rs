@@ -17,7 +17,7 @@ pub struct StreamEntry {
 }
 
 impl StreamEntry {
-    fn decode(element: &Bytes) -> Result<Self> {
+    pub(super) fn decode(element: &Bytes) -> Result<Self> {
         let mut reader = Reader(element);
         Self::with_value(StreamId::decode(&mut reader)?, &reader.rest_of(element))
     }

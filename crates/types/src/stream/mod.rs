@@ -20,6 +20,7 @@ mod pending;
 mod progress;
 #[cfg(test)]
 mod tests;
+mod transfer;
 
 use std::ops::{Range, RangeInclusive};
 
@@ -32,6 +33,7 @@ pub use self::id::StreamId;
 use self::nodes::Nodes;
 pub use self::nodes::{MAX_ENTRY_BYTES, NodeLimits};
 pub use self::pending::Pending;
+pub(crate) use self::transfer::Reading;
 use crate::codec::{Put, Reader};
 use crate::layout::{self, Id};
 use crate::meta::{Encoding, Kind, Object, Value};
