@@ -10,9 +10,10 @@ use rutile_types::{Db, Txn};
 use super::claim::Claim;
 use super::{Halt, Result};
 
-const MAX_BATCH_UNITS: usize = 4096;
+/// Those that a transaction has no room for have their reads fetched again, so it takes few.
+const MAX_BATCH_UNITS: usize = 1024;
 /// No further unit joins a transaction after this much work, which also bounds what it writes.
-const MAX_BATCH_WORK: u64 = 100_000;
+const MAX_BATCH_WORK: u64 = 250_000;
 /// Enough to walk down a deep tree.
 const MAX_FETCH_ROUNDS: usize = 8;
 

@@ -132,7 +132,6 @@ pub fn to_lua(lua: &Lua, reply: Reply, protocol: Protocol) -> Result<Value> {
         }
         Reply::Pushes(frames) => sequence(frames.len(), &mut frames.into_iter().map(Reply::Array)),
         Reply::Array(items) | Reply::Set(items) => sequence(items.len(), &mut items.into_iter()),
-        Reply::Pushes(frames) => sequence(frames.len(), &mut frames.into_iter().map(Reply::Array)),
         Reply::Map(pairs) if resp3 => map("map", &mut pairs.into_iter()),
         Reply::Pairs(pairs) if resp3 => {
             sequence(pairs.len(), &mut pairs.into_iter().map(|(a, b)| Reply::Array(vec![a, b])))

@@ -29,7 +29,7 @@ pub const TESTS: &[Test] = &[
     ("the_program_imports_and_exports", the_program_imports_and_exports),
 ];
 
-/// Each was saved by that release after the commands in `commands.txt`.
+/// Each was saved by that release after the commands in `commands.txt` that it knows.
 const SAMPLES: [&str; 3] = ["redis-6.2.6.rdb", "redis-8.8.0.rdb", "valkey-9.1.0.rdb"];
 /// Enough members of 300 bytes for an import to commit in the middle of a key.
 const MEMBERS: u64 = 25_000;
@@ -190,7 +190,10 @@ fn the_program_imports_and_exports(backend: Backend) -> Result<()> {
         "ZCAP SET feed 3",
         "CONFIG SET notify-keyspace-events KA",
     ];
-    source.serve(&[]).and_then(|running| run_all(&mut running.last()?, &setup.map(words)))?;
+    let running = source.serve(&["--requirepass", "sesame"])?;
+    let users = ["AUTH sesame", "ACL SETUSER ann on >secret ~* +get"];
+    run_all(&mut running.last()?, &Vec::from_iter(users.into_iter().chain(setup).map(words)))?;
+    drop(running);
     run(&source, &["export"], source.folder.path(), "it is not a regular file")?;
     run(&source, &["export"], &file, "exported 1 keys")?;
 
@@ -199,6 +202,8 @@ fn the_program_imports_and_exports(backend: Backend) -> Result<()> {
     run(&target, &["import", "--replace"], &file, "imported 1 keys")?;
     let running = target.serve(&[])?;
     let mut client = running.last()?;
+    expect(&mut client, "GET kept", "(error) NOAUTH")?;
+    client.run("AUTH sesame")?;
     expect(
         &mut client,
         "CONFIG GET notify-keyspace-events",
@@ -206,6 +211,7 @@ fn the_program_imports_and_exports(backend: Backend) -> Result<()> {
     )?;
     client.run("ZADD feed 1 a 2 b 3 c 4 d")?;
     expect(&mut client, "ZCARD feed", "(integer) 3")?;
+    client.run("AUTH ann secret")?;
     expect(&mut client, "GET kept", "\"1\"")
 }
 

@@ -41,6 +41,8 @@ fn login(redis: &Redis) -> Result<Client> {
 #[derive(Default)]
 struct Load {
     batches: AtomicUsize,
+    /// How far the writer may get, so that the backlog does not depend on the machine's speed.
+    allowed: AtomicUsize,
     /// Not before both followers have their snapshots, so that they miss the same.
     has_streams: AtomicBool,
     stop: AtomicBool,
@@ -48,7 +50,7 @@ struct Load {
 
 /// Sends batches of random commands, every third as a transaction.
 fn write_randomly(mut client: Client, seed: u64, load: &Load) -> Result<()> {
-    let Load { batches, has_streams, stop } = load;
+    let Load { batches, allowed, has_streams, stop } = load;
     let mut commands = random_commands(seed)?.filter(|command: &Command| {
         let name = command[0].to_ascii_lowercase();
         // A flush would leave little to compare.
@@ -56,6 +58,10 @@ fn write_randomly(mut client: Client, seed: u64, load: &Load) -> Result<()> {
             && (!name.starts_with(b"x") || has_streams.load(Ordering::SeqCst))
     });
     while !stop.load(Ordering::SeqCst) {
+        thread::sleep(std::time::Duration::from_millis(10));
+        if batches.load(Ordering::SeqCst) >= allowed.load(Ordering::SeqCst) {
+            continue;
+        }
         let mut batch: Vec<_> = commands.by_ref().take(20).collect();
         // Applied twice or not at all, these would show.
         batch.extend(["INCR batches", "RPUSH batch-log x"].map(words));
@@ -63,7 +69,6 @@ fn write_randomly(mut client: Client, seed: u64, load: &Load) -> Result<()> {
             0 => drop(client.transaction(&batch)?),
             _ => drop(client.pipeline(&batch)?),
         }
-        thread::sleep(std::time::Duration::from_millis(10));
     }
     Ok(())
 }
@@ -139,6 +144,8 @@ fn follow_through_trouble(place: &Place, source: &Redis, load: &Load) -> Result<
         await_info(&mut running.last()?, "master_link_status", "up")?;
         load.has_streams.store(true, Ordering::SeqCst);
         let goal = batches.load(Ordering::SeqCst) + BATCHES_PER_STAGE;
+        // The rest overlaps with the next disturbance.
+        load.allowed.store(goal + BATCHES_PER_STAGE, Ordering::SeqCst);
         wait_for("more writes", || Ok((batches.load(Ordering::SeqCst) >= goal).then_some(())))?;
         let error = info(&mut running.last()?, "master_link_error")?;
         ensure!(error.is_empty(), "{error}");
@@ -147,6 +154,7 @@ fn follow_through_trouble(place: &Place, source: &Redis, load: &Load) -> Result<
     let (running, mut master) = (place.serve(&[])?, login(source)?);
     let follow = format!("REPLICAOF 127.0.0.1 {}", source.addresses()[0].port());
     let setup = ["SET replaced 1", "CONFIG SET masterauth sesame", &follow];
+    load.allowed.store(2 * BATCHES_PER_STAGE, Ordering::SeqCst);
     run_all(&mut running.last()?, &setup.map(words))?;
     settle(&running)?;
     master.run("CLIENT KILL TYPE replica")?;

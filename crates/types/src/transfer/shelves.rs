@@ -12,7 +12,8 @@ use crate::shelf::{SHELVES, new_revision};
 use crate::{Entry, FORMAT_VERSION, Hash, Txn, keyspace};
 
 pub const AUX_NAME: &[u8] = b"rutile-shelf";
-/// Functions travel in Redis's own way, and the others hold nothing that a copy should inherit.
+/// Functions travel in Redis's own way, and the others hold nothing that a copy should inherit. With
+/// `given users`, a copy that started without the original's options would drop its passwords.
 const STAYING: &[&[u8]] =
     &[b"libraries", b"functions", b"scripts", b"evictable scripts", b"trimming", b"given users"];
 
