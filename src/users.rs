@@ -27,13 +27,13 @@ impl Gate for State {
         self.config.read().users.all_channels
     }
 
-    fn read_users_file(&self) -> rutile_commands::Result<Users> {
+    fn read_users_file(&self) -> rutile_commands::Result<(Users, String)> {
         let options = self.config.read().users.clone();
         let users = (!options.file.is_empty())
             .then(|| options.all())
             .ok_or_else(|| Error::other(NO_FILE))?;
         let users = users.map_err(|error| Error::other(format_args!("{error:#}")))?;
-        Ok(stored::with_default(users, options.password.as_bytes()))
+        Ok((users, options.password))
     }
 
     fn write_users_file(&self, text: &[u8]) -> rutile_commands::Result<()> {

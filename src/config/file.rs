@@ -25,8 +25,11 @@ fn parse(line: &[u8]) -> Result<Option<(String, Vec<String>)>> {
     }
     let line = str::from_utf8(line).context("the line is not UTF-8")?;
     let (name, rest) = line.split_at(line.find([' ', '\t', ':']).unwrap_or(line.len()));
-    // Redis's `bind ::1` is not in Pika's form.
-    let after_colon = rest.trim_start().strip_prefix(':').filter(|value| !value.starts_with(':'));
+    // Redis's `bind ::1` and `requirepass :a` are not in Pika's form.
+    let is_pikas = |value: &&str| {
+        rest.starts_with(':') || value.chars().next().is_none_or(char::is_whitespace)
+    };
+    let after_colon = rest.trim_start().strip_prefix(':').filter(is_pikas);
     let values = match after_colon {
         // Pika has no quoting, and its values may be empty.
         Some(value) => vec![value.trim().into()],

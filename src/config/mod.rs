@@ -285,6 +285,14 @@ mod tests {
     }
 
     #[test]
+    fn passwords_are_read_as_they_are_written() {
+        let users =
+            from_file("requirepass :abc\nuser bob on \">correct horse\"", &[]).unwrap().users;
+        assert_eq!(users.password, ":abc");
+        assert!(users.all().unwrap()[&b"bob"[..]].accepts(b"correct horse"));
+    }
+
+    #[test]
     fn a_refusal_names_its_cause() {
         for (text, args, cause) in [
             (
@@ -292,6 +300,8 @@ mod tests {
                 &[][..],
                 "line 2: bad value for `port`: argument must be between 0 and 65535",
             ),
+            ("dbfilename ../dump.rdb", &[], "can't be a path"),
+            ("dbfilename commits", &[], "the embedded store uses that name"),
             ("dir a b", &[], "it takes one value"),
             ("dir \"a", &[], "line 1: unbalanced quotes"),
             ("", &["--prot", "1"], "unknown option \"prot\""),

@@ -290,11 +290,10 @@ const OPTIONS: &[Setting] = &[
         "The RDB file in `dir` that SAVE and BGSAVE write. It is never loaded unasked.",
         |config| config.dbfilename.clone(),
         |config, text| values::file_name(text).map(|name| config.dbfilename = name),
-    )
-    .live(),
+    ),
     Setting::new(
         "replicaof",
-        "The `host port` of a Redis to follow, whose data replaces this database's. It is ignored once the database has been cut over.",
+        "The `host port` of a Redis to follow, whose data replaces this database's. It is ignored unless the database is empty and has never followed one.",
         |config| config.replicaof.iter().map(|(host, port)| format!("{host} {port}")).collect(),
         |config, text| values::master(text).map(|master| config.replicaof = master),
     )

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::Context;
 use bytes::Bytes;
+use rutile_commands::acl::without_password;
 
 use super::options::{self, Setting};
 use super::{Config, ConfigError, file, inert};
@@ -65,6 +66,10 @@ impl Config {
             0 => Err(option.invalid("a value is missing")),
             2.. if !option.takes_list => {
                 Err(option.invalid("it takes one value; quote one that has spaces"))
+            }
+            _ if option.name == "user" => {
+                let words: Vec<_> = values.iter().map(|word| without_password(word)).collect();
+                option.apply(self, &words.join(" "))
             }
             _ => option.apply(self, &values.join(" ")),
         }

@@ -14,8 +14,8 @@ use crate::state::State;
 /// A slice takes no further unit once it has this many, or holds this much.
 const MAX_SLICE_UNITS: usize = 1024;
 const MAX_SLICE_BYTES: usize = 16 << 20;
-/// The most that an unfinished request may hold before its client has logged in.
-const MAX_STRANGER_BYTES: usize = 160 << 10;
+/// The most that an unfinished request, or unsent replies, may hold before the client has logged in.
+pub const MAX_STRANGER_BYTES: usize = 160 << 10;
 const READ_BYTES: usize = 16 << 10;
 
 #[derive(Default)]

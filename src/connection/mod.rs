@@ -15,7 +15,7 @@ use rutile_executor::{Executor, Slice};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, sleep_until};
 
-use self::input::Input;
+use self::input::{Input, MAX_STRANGER_BYTES};
 use crate::clients::{Activity, Client, Hold, MAX_WAIT_TIME, Presence};
 use crate::cluster::link;
 use crate::net::Wire;
@@ -166,7 +166,9 @@ impl Connection<'_> {
         }
         self.take_mail(&mut slice);
         let unsent = slice.output.len() - self.sent;
-        if unsent > FREE_OUTPUT_BYTES {
+        if unsent > MAX_STRANGER_BYTES && slice.session.needs_auth(&self.state.access) {
+            self.state.drop_for_output(&self.client);
+        } else if unsent > FREE_OUTPUT_BYTES {
             let limit = self.state.config.read().output_limits.of(!after.is_empty());
             if limit.is_hard_reached(unsent as u64) {
                 self.state.drop_for_output(&self.client);

@@ -65,14 +65,14 @@ pub async fn start_as_configured(Reach { state, executor, .. }: &Reach) -> anyho
         }
     };
     let starting = executor.write(Vec::new(), move |txn| match Link::last(txn)? {
-        // A full sync would now throw away all that has been written since.
-        Some(link) if link.phase == Phase::Ended => Ok(false),
-        Some(link) if link.leads_to(&master) => Ok(true),
-        _ => Link::start(txn, master.clone()).map(|_| true),
+        // A full sync on the word of a stale file would throw away what has been written since.
+        Some(link) => Ok(link.phase != Phase::Ended && link.leads_to(&master)),
+        None if !rutile_types::keyspace::counts(txn)?.is_empty() => Ok(false),
+        None => Link::start(txn, master.clone()).map(|_| true),
     });
     if !starting.await.map_err(anyhow::Error::msg).context("cannot act on `replicaof`")? {
         tracing::warn!(
-            "ignoring `replicaof`, as this database has been cut over; REPLICAOF follows again"
+            "ignoring `replicaof`, as this database has keys or a master of its own, or has been cut over; REPLICAOF overrides that"
         );
     }
     Ok(())

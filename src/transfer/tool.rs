@@ -50,6 +50,8 @@ pub fn export(config: &Config, path: &Path, stop: &AtomicBool) -> Result<String>
     ensure!(has_data, "there is no database in {:?}; name its folder with `--dir`", config.dir);
     let (backend, layout) = Backend::open(config, &Clock::system())?;
     let (store, bar) = (backend.store(), progress_bar("{human_pos}/{human_len} keys")?);
+    let has_data = config.tikv().is_none() || rutile_types::Layout::is_in_use(&*store)?;
+    ensure!(has_data, "nothing was ever written to the namespace {:?}", config.namespace);
     let permit = || permit(stop);
     let written = Export::begin(&*store, layout, &permit).and_then(|export| {
         export.write_file(path, &mut |progress| {

@@ -107,7 +107,8 @@ pub trait Gate {
     /// Whether a new user starts with all channels.
     fn grants_all_channels(&self) -> bool;
 
-    fn read_users_file(&self) -> Result<Users>;
+    /// The users in `aclfile`, and `requirepass`.
+    fn read_users_file(&self) -> Result<(Users, String)>;
 
     fn write_users_file(&self, text: &[u8]) -> Result<()>;
 }

@@ -17,7 +17,11 @@ pub fn redacted(command: &str, words: &[Bytes]) -> Vec<Bytes> {
         "acl|setuser" | "acl|getuser" | "acl|deluser" | "acl|dryrun" => hide(2, usize::MAX),
         "hello" | "migrate" | "config|set" => {
             for (index, word) in words.iter().enumerate() {
-                match &*Word::new(word) {
+                let name: Vec<u8> = Word::new(word)
+                    .iter()
+                    .map(|byte| if *byte == b'_' { b'-' } else { *byte })
+                    .collect();
+                match &name[..] {
                     b"auth" if command == "hello" => hide(index + 1, 2),
                     b"auth2" => hide(index + 1, 2),
                     b"auth"

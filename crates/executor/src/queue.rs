@@ -157,6 +157,9 @@ impl State {
     fn form_group(&mut self) -> Option<Group> {
         let lane = self.lanes.iter().position(Option::is_none)?;
         let room = [self.has_room(false), self.has_room(true)];
+        // One lane is kept for jobs, which wake blocked clients and expire keys.
+        let slow = self.lanes.iter().flatten().filter(|running| running.is_slow).count();
+        let has_room_for_slow = room[1] && slow + 1 < self.lanes.len() - self.max_shared;
         let (mut group, mut units) = (Group { lane, ..Group::default() }, 0);
         let (mut keys, mut wanted_earlier) = (Vec::new(), HashSet::default());
         let mut wanted_by_stalled = HashSet::default();
@@ -168,7 +171,7 @@ impl State {
                 .filter(|running| running.is_slow)
                 .any(|slow| waiting.keys.iter().any(|key| slow.keys.contains(key)))
                 || (waiting.slice.is_slow()
-                    && (!room[1]
+                    && (!has_room_for_slow
                         || waiting.keys.iter().any(|key| wanted_by_stalled.contains(key))));
             let is_taken = |key| {
                 wanted_earlier.contains(key) || running().any(|running| running.keys.contains(key))

@@ -215,8 +215,24 @@ end
 
 local function ascending(a, b) return a < b end
 
+-- One comparison of such strings can take milliseconds, and counts as one instruction.
+local LONG_STRING_BYTES = 4096
+
+local function has_long_string(t)
+  for index = 1, #t do
+    local item = rawget(t, index)
+    if type(item) == "string" and #item > LONG_STRING_BYTES then return true end
+  end
+end
+
+local function ascending_slowly(a, b)
+  tick()
+  return a < b
+end
+
 -- A long sort compares in Lua, where the hook runs.
 function tables.sort(t, less)
+  if less == nil and type(t) == "table" and has_long_string(t) then return sort(t, ascending_slowly) end
   if type(t) ~= "table" or #t <= FEW then return sort(t, less) end
   if less == nil then return sort(t, ascending) end
   if type(less) ~= "function" then return sort(t, less) end

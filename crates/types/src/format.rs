@@ -27,6 +27,11 @@ pub enum FormatError {
 }
 
 impl Layout {
+    /// Whether any command has ever changed the store.
+    pub fn is_in_use(store: &dyn Store) -> rutile_store::Result<bool> {
+        Ok(store.snapshot()?.get(layout::CATALOG)?.is_some())
+    }
+
     /// Reads the store's format record, creating it if the store is empty.
     pub fn open(store: &dyn Store) -> Result<Self, FormatError> {
         for _ in 0..MAX_ATTEMPTS {

@@ -24,6 +24,9 @@ const RECORD_OVERHEAD_BYTES: usize = 100;
 /// A unit of work is one record touched, or this many bytes moved: about a microsecond.
 const BYTES_PER_WORK: usize = 1024;
 
+/// From this many guards on, repeats are dropped before the list grows.
+const MANY_GUARDS: usize = 1 << 14;
+
 /// What waiting for a remote store counts as.
 const ROUND_TRIP_WORK: u64 = 250;
 
@@ -277,6 +280,12 @@ impl<'a> Records<'a> {
     /// Makes the commit fail if someone else writes `key` first.
     pub fn guard(&mut self, key: &[u8]) {
         if self.writable && !self.writes.contains_key(key) {
+            // A script that polls a key must not grow the list for ever.
+            if self.guards.len() == self.guards.capacity() && self.guards.len() >= MANY_GUARDS {
+                self.guards.sort_unstable();
+                self.guards.dedup();
+                self.guards.reserve(self.guards.len());
+            }
             self.guards.push(Key::from_slice(key));
         }
     }

@@ -164,6 +164,10 @@ impl<'a> Txn<'a> {
         self.records.set_deferring(on);
     }
 
+    pub fn is_remote(&self) -> bool {
+        self.records.is_remote()
+    }
+
     pub fn is_deferring(&self) -> bool {
         self.records.is_deferring()
     }

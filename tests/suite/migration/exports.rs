@@ -114,9 +114,12 @@ fn a_failed_save_is_reported(backend: Backend) -> Result<()> {
     let mut client = running.last()?;
     expect(&mut client, "SAVE", "(error) ERR cannot save: it is not a regular file")?;
     ensure!(info(&mut client, "rdb_last_bgsave_status")? == "err");
-    run_all(&mut client, &["CONFIG SET dbfilename other.rdb", "SET a 1", "SAVE"].map(words))?;
+    // It could otherwise overwrite any file in the folder.
+    expect(&mut client, "CONFIG SET dbfilename other.rdb", "(error) ERR CONFIG SET failed")?;
+    fs::remove_dir(place.file("dump.rdb"))?;
+    run_all(&mut client, &["SET a 1", "SAVE"].map(words))?;
     ensure!(info(&mut client, "rdb_last_bgsave_status")? == "ok");
-    ensure!(balances(&fs::read(place.file("other.rdb"))?)? == [1]);
+    ensure!(balances(&fs::read(place.file("dump.rdb"))?)? == [1]);
     Ok(())
 }
 

@@ -173,6 +173,13 @@ fn a_users_file_is_saved_and_loaded() -> Result<()> {
     fs::write(&path, "user d\nuser d")?;
     ensure!(client.call(words("ACL LOAD"))?.to_string().contains("line 2"));
     ensure!(client.run("ACL LIST")? == saved);
+
+    // A user that was saved, and is then taken out of the file, is gone at the next start.
+    drop(server);
+    fs::write(&path, "")?;
+    let server =
+        Rutile::start(&folder.path().join("data"), &["--aclfile", &path.to_string_lossy()])?;
+    ensure!(server.connect()?.run("ACL USERS")?.items()?.len() == 1);
     Ok(())
 }
 

@@ -18,7 +18,7 @@ use rutile_types::{Note, Noted, Tally};
 
 pub use self::log::Log;
 pub(crate) use self::selector::{Selector, category_named};
-pub use self::user::User;
+pub use self::user::{User, without_password};
 use crate::command::Flags;
 use crate::error::{MAX_ECHO_BYTES, excerpt};
 use crate::{Command, Error, Result, Session};

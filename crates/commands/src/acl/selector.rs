@@ -99,6 +99,8 @@ impl Selector {
             }
             None => keys.push(KeyPattern { pattern, reads, writes }),
         }
+        self.keys
+            .take_if(|keys| keys.iter().any(|own| own.reads && own.writes && own.pattern == "*"));
         Ok(())
     }
 

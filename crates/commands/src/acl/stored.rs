@@ -26,15 +26,9 @@ fn decode(rules: &[u8]) -> User {
 
 pub fn all(txn: &mut Txn) -> rutile_types::Result<Users> {
     let stored = USERS.open(txn)?.all(txn, true)?;
-    Ok(with_default(stored.into_iter().map(|(name, rules)| (name, decode(&rules))).collect(), b""))
-}
-
-/// Adds a default user that may do anything, with this password, unless there is one.
-pub fn with_default(mut users: Users, password: &[u8]) -> Users {
-    let mut default = decode(DEFAULT_RULES);
-    default.set_password(password);
-    users.entry(DEFAULT_USER).or_insert(default);
-    users
+    let mut users: Users = stored.into_iter().map(|(name, rules)| (name, decode(&rules))).collect();
+    users.entry(DEFAULT_USER).or_insert_with(|| decode(DEFAULT_RULES));
+    Ok(users)
 }
 
 pub(crate) fn get(txn: &mut Txn, name: &[u8]) -> rutile_types::Result<Option<User>> {
@@ -71,9 +65,15 @@ pub(crate) fn remove(txn: &mut Txn, name: &[u8]) -> rutile_types::Result<bool> {
     shelf.save(txn).map(|()| existed)
 }
 
-pub(crate) fn replace_all(txn: &mut Txn, users: &Users) -> rutile_types::Result<()> {
+/// Leaves the users as a first start with these options would.
+pub(crate) fn replace_all(
+    txn: &mut Txn,
+    users: &Users,
+    password: &[u8],
+) -> rutile_types::Result<()> {
     USERS.clear(txn)?;
-    users.iter().try_for_each(|(name, user)| put(txn, name, user))
+    GIVEN.clear(txn)?;
+    adopt(txn, users, password).map(drop)
 }
 
 pub(crate) fn set_default_password(txn: &mut Txn, password: &[u8]) -> rutile_types::Result<()> {

@@ -29,6 +29,15 @@ fn hash(password: &[u8]) -> String {
     format!("{:x}", Sha256::digest(password))
 }
 
+/// A rule with the hash in place of any password, which may hold spaces and must not be shown.
+pub fn without_password(rule: &str) -> String {
+    match rule.split_at_checked(1) {
+        Some((">", password)) => format!("#{}", hash(password.as_bytes())),
+        Some(("<", password)) => format!("!{}", hash(password.as_bytes())),
+        _ => rule.into(),
+    }
+}
+
 impl std::fmt::Debug for User {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         f.debug_struct("User").finish_non_exhaustive()
@@ -51,11 +60,21 @@ impl User {
     /// Reads what [`User::describe`] wrote, or a line of a file.
     pub fn parse(rules: &[u8], all_channels: bool) -> Result<Self> {
         let words = rules.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
-        Self::new(all_channels).with(words)
+        Self::new(all_channels).apply_all(words)
     }
 
     /// Applies rules. A selector may be spread over several.
-    pub fn with<'r>(mut self, rules: impl IntoIterator<Item = &'r [u8]>) -> Result<Self> {
+    pub fn with<'r>(self, rules: impl IntoIterator<Item = &'r [u8]>) -> Result<Self> {
+        let user = self.apply_all(rules)?;
+        // A selector's pattern that ends in a parenthesis, for one, would read back as something else.
+        let stored = user.describe();
+        let reads_back = Self::parse(&stored, false).is_ok_and(|read| read.describe() == stored);
+        reads_back
+            .then_some(user)
+            .ok_or(Error::fixed("ERR these rules cannot be written as one line"))
+    }
+
+    fn apply_all<'r>(mut self, rules: impl IntoIterator<Item = &'r [u8]>) -> Result<Self> {
         let (mut rules, mut bytes) = (rules.into_iter(), self.describe().len());
         while let Some(first) = rules.next() {
             let mut rule = first.to_vec();

@@ -33,7 +33,7 @@ const COMMANDS: &[Command] = &[
     reads("acl|list", 2, |call, _| Ok(Reply::array(lines(call)?))).about("", "Gives each user's rules."),
     changes("acl|load", 2, load).about("", "Replaces all users with those in `aclfile`."),
     Command::new("acl|log", -2, Handler::Effect(log)).flags(ADMIN).about("[count | RESET]", "Lists or forgets this front end's latest refusals."),
-    reads("acl|save", 2, save).tips(EVERYWHERE).about("", "Writes all users to `aclfile`."),
+    changes("acl|save", 2, save).tips(EVERYWHERE).about("", "Writes all users to `aclfile`."),
     changes("acl|setuser", -3, setuser)
         .tips(EVERYWHERE)
         .about("username [rule [rule ...]]", "Creates or changes a user.")
@@ -163,13 +163,17 @@ fn lines(call: &mut Call) -> Result<Vec<Bytes>> {
 }
 
 fn load(call: &mut Call, _: &mut Args) -> Result<Reply> {
-    stored::replace_all(call.txn, &call.host.read_users_file()?)?;
+    let (users, password) = call.host.read_users_file()?;
+    stored::replace_all(call.txn, &users, password.as_bytes())?;
     call.session.changed_users = true;
     Ok(Reply::OK)
 }
 
 fn save(call: &mut Call, _: &mut Args) -> Result<Reply> {
     let text: Vec<u8> = lines(call)?.iter().flat_map(|line| [line, &b"\n"[..]].concat()).collect();
+    // The next start is to compare the file with what it holds now.
+    let users = stored::all(call.txn)?;
     call.host.write_users_file(&text)?;
+    stored::replace_all(call.txn, &users, b"")?;
     Ok(Reply::OK)
 }

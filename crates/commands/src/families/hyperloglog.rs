@@ -17,8 +17,7 @@ const COMMANDS: &[Command] = &[
         .differs("On meeting damage it changes nothing. Redis keeps the elements before that."),
     Command::read("pfcount", -2, pfcount)
         .keys(&[Keys::all_from(1, KeyUse::RW.union(KeyUse::ACCESS))])
-        .about("key [key ...]", "Estimates how many distinct elements HyperLogLogs have seen.")
-        .differs("A read-only script may call it."),
+        .about("key [key ...]", "Estimates how many distinct elements HyperLogLogs have seen."),
     Command::write("pfmerge", -2, pfmerge)
         .keys(&[Keys::At(1, INSERT.union(KeyUse::ACCESS)), Keys::all_from(2, READ)])
         .flags(GROWS)

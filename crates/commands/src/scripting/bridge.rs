@@ -157,7 +157,9 @@ impl<'a, 't> Bridge<'a, 't> {
         if invocation.command.name != "time" {
             return Ok(reply);
         }
-        let now = *self.time.get_or_insert_with(|| host.now());
+        // Front ends agree on the store's time only.
+        let shared = txn.is_remote().then(|| Duration::from_millis(txn.now_ms()));
+        let now = *self.time.get_or_insert_with(|| shared.unwrap_or_else(|| host.now()));
         Ok(Reply::array([now.as_secs().to_string(), now.subsec_micros().to_string()]))
     }
 }

@@ -60,6 +60,9 @@ pub fn find_or_add(call: &mut Call, text: &Bytes) -> Result<Arc<Script>> {
     go_last(call.txn, &mut line, digest)?;
     if line.len() as usize > KEPT + EVICTED_AT_ONCE {
         evict(call.txn)?;
+    } else if line.len().is_multiple_of(EVICTED_AT_ONCE as u64) {
+        // A script in use renews its place only when it is read from the shelf, which this forces.
+        SCRIPTS.revise(call.txn)?;
     }
     Ok(Arc::new(script))
 }

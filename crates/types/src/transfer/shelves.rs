@@ -12,10 +12,13 @@ use crate::shelf::{SHELVES, new_revision};
 use crate::{Entry, FORMAT_VERSION, Hash, Txn, keyspace};
 
 pub const AUX_NAME: &[u8] = b"rutile-shelf";
+const USERS: &[u8] = b"users";
+const GIVEN_USERS: &[u8] = b"given users";
+const DEFAULT_USER: Bytes = Bytes::from_static(b"default");
 /// Functions travel in Redis's own way, and the others hold nothing that a copy should inherit. With
 /// `given users`, a copy that started without the original's options would drop its passwords.
 const STAYING: &[&[u8]] =
-    &[b"libraries", b"functions", b"scripts", b"evictable scripts", b"trimming", b"given users"];
+    &[b"libraries", b"functions", b"scripts", b"evictable scripts", b"trimming", GIVEN_USERS];
 
 pub fn write(txn: &mut Txn, out: &mut Out) -> Result<()> {
     for (shelf, _) in keyspace::scan(txn, SHELVES, 0, usize::MAX)?.0 {
@@ -59,10 +62,21 @@ impl Arrived {
     pub fn store(&self, txn: &mut Txn, replace: bool) -> Result<()> {
         for (name, fields) in &self.0 {
             new_revision(txn)?;
+            let mut kept = None;
+            // A file that says nothing of the default user must not take its password away.
+            if replace && name == USERS {
+                kept = Hash::open(txn, SHELVES, name)?.get(txn, &DEFAULT_USER)?;
+                Entry::open(txn, SHELVES, &Bytes::from_static(GIVEN_USERS))?.delete(txn)?;
+            }
             if replace {
                 Entry::open(txn, SHELVES, name)?.delete(txn)?;
             }
             let mut shelf = Hash::open(txn, SHELVES, name)?;
+            if let Some(rules) =
+                kept.filter(|_| fields.iter().all(|(field, _)| *field != DEFAULT_USER))
+            {
+                shelf.set(txn, DEFAULT_USER, rules, None)?;
+            }
             for (field, value) in fields {
                 if shelf.get(txn, field)?.is_some_and(|old| old != value) {
                     return Err(Fault::Refused(format!(
