@@ -35,11 +35,13 @@ pub struct Reach {
     pub layout: Layout,
 }
 
+type WeakReach = (Weak<State>, Weak<Executor>, Weak<dyn Store>, Layout);
+
 /// A server's transfers.
 #[derive(Default)]
 pub struct Dock {
     /// Weak, since the executor holds the state that holds this.
-    parts: OnceLock<(Weak<State>, Weak<Executor>, Weak<dyn Store>, Layout)>,
+    parts: OnceLock<WeakReach>,
     pub saves: Mutex<Saves>,
     /// One MIGRATE runs at a time, since each keeps a lane while it waits for its target.
     migrating: Mutex<()>,

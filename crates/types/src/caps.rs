@@ -249,8 +249,10 @@ mod tests {
         set.save(txn)
     }
 
-    fn event_names(txn: &mut Txn) -> Vec<&'static str> {
-        txn.events.take().iter().map(|event| event.name).collect()
+    fn event_names(txn: &mut Txn) -> Vec<Bytes> {
+        let names = txn.events.messages().iter().map(|message| message.payload.clone()).collect();
+        txn.events.clear();
+        names
     }
 
     #[test]
@@ -282,7 +284,7 @@ mod tests {
         cap(&bench, 5);
         for (count, expected) in [(5, &["zadd"][..]), (6, &["zadd", EVENT])] {
             let names = bench.run(|txn| {
-                txn.events.want(Class::SORTED_SET);
+                txn.events.want(Class::SORTED_SET | Class::KEYSPACE);
                 add(txn, count)?;
                 txn.events.raise(Class::SORTED_SET, "zadd", 0, &FEED);
                 txn.raise_trims();
@@ -301,7 +303,7 @@ mod tests {
         let mut pass = Pass::default();
         for (done, len) in [(0, 688), (0, 176), (1, 5)] {
             let outcome = bench.run(|txn| {
-                txn.events.want(Class::SORTED_SET);
+                txn.events.want(Class::SORTED_SET | Class::KEYSPACE);
                 let done = trimming::trim(txn, &sets, None, &mut pass)?;
                 Ok((done, SortedSet::open(txn, 0, &FEED)?.len(), event_names(txn)))
             });
