@@ -307,7 +307,7 @@ mod tests {
                 let done = trimming::trim(txn, &sets, None, &mut pass)?;
                 Ok((done, SortedSet::open(txn, 0, &FEED)?.len(), event_names(txn)))
             });
-            assert_eq!(outcome, (done, len, vec![EVENT]));
+            assert_eq!(outcome, (done, len, vec![Bytes::from(EVENT)]));
         }
         assert_eq!((pass.trimmed, pass.removed), (1, 1195));
         bench.sweep();
