@@ -20,9 +20,9 @@ const STORE_FOLDER: &str = "store";
 const COMMITS_FILE: &str = "commits";
 const TALLY_KEY: &[u8] = b"\0tally";
 const PADDING_KEY: &[u8] = b"\0padding";
-/// With one worker, fjall can deadlock on its own queue.
-const MIN_WORKERS: usize = 2;
-const MAX_WORKERS: usize = 4;
+/// Whatever the number of cores. fjall's first worker spins for as long as all others are compacting,
+/// and a lone one can deadlock on its own queue.
+const WORKERS: usize = 4;
 
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
@@ -84,11 +84,10 @@ impl Disk {
         })?;
         let expected = read_commit_count(&mut commits_file)?;
 
-        let cores = std::thread::available_parallelism()?.get();
         let database = Database::builder(dir.join(STORE_FOLDER))
             .cache_size(options.cache_bytes / 2)
             .max_cached_files(Some(options.open_tables))
-            .worker_threads(cores.clamp(MIN_WORKERS, MAX_WORKERS))
+            .worker_threads(WORKERS)
             // Recovery checks a compressed entry by compressing it again, which ties a journal to
             // one version of the compressor.
             .journal_compression(CompressionType::None)
