@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use rutile_store::embedded::Embedded;
 use rutile_store::tikv::Tikv;
 use rutile_store::{Clock, Store};
@@ -38,6 +38,17 @@ impl Backend {
         let opened = open().with_context(|| format!("cannot open the data in {place}"))?;
         tracing::info!("Rutile {} keeps its data in {place}", env!("CARGO_PKG_VERSION"));
         Ok(opened)
+    }
+
+    /// For tools that only read. Opening would make an empty database, and a backup or a check of
+    /// that would pass for a good one.
+    pub fn open_existing(config: &Config) -> anyhow::Result<(Self, Layout)> {
+        let has_data = config.tikv().is_some() || config.dir.join("store").is_dir();
+        ensure!(has_data, "there is no database in {:?}; name its folder with `--dir`", config.dir);
+        let (backend, layout) = Self::open(config, &Clock::system())?;
+        let has_data = config.tikv().is_none() || Layout::is_in_use(&*backend.store())?;
+        ensure!(has_data, "nothing was ever written to the namespace {:?}", config.namespace);
+        Ok((backend, layout))
     }
 
     /// Starts a compaction or a GC round, whether or not one is due. It needs a runtime.

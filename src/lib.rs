@@ -5,6 +5,7 @@
 
 mod backend;
 mod broker;
+mod check;
 mod clients;
 mod cluster;
 mod config;
@@ -23,7 +24,10 @@ mod trimmer;
 mod users;
 mod watching;
 
+pub use check::check;
 pub use config::{Config, ConfigError};
 pub use rutile_store::Clock;
 pub use server::Server;
+#[doc(hidden)]
+pub use state::detached_host;
 pub use transfer::tool::{export, import};

@@ -1,12 +1,13 @@
 //! The `rutile` program.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use rutiledb::{Clock, Config, Server};
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
@@ -22,7 +23,7 @@ fn main() -> ExitCode {
     match std::env::args_os().nth(1).as_ref().and_then(|first| first.to_str()) {
         Some("--help" | "-h") => print!("{}", Config::help()),
         Some("--version" | "-v") => println!("rutile {}", env!("CARGO_PKG_VERSION")),
-        Some(tool @ ("import" | "export")) => outcome = transfer(tool),
+        Some(tool @ ("import" | "export" | "check")) => outcome = run_tool(tool),
         _ => outcome = serve(),
     }
     let Err(error) = outcome else { return ExitCode::SUCCESS };
@@ -79,14 +80,17 @@ fn serve() -> anyhow::Result<()> {
     Ok(())
 }
 
-fn transfer(tool: &str) -> anyhow::Result<()> {
+fn run_tool(tool: &str) -> anyhow::Result<()> {
     static STOP: AtomicBool = AtomicBool::new(false);
     let mut args: Vec<_> = std::env::args_os().skip(2).collect();
     let replaces = tool == "import" && args.extract_if(.., |arg| arg == "--replace").count() > 0;
-    let split = args.split_first().filter(|(file, _)| !file.as_encoded_bytes().starts_with(b"-"));
-    let (file, options) =
-        split.with_context(|| format!("`rutile {tool}` needs a file's name first"))?;
-    let config = Config::from_args(options)?;
+    let has_file = args.first().is_some_and(|file| !file.as_encoded_bytes().starts_with(b"-"));
+    let file = match tool {
+        "check" => OsString::new(),
+        _ if has_file => args.remove(0),
+        _ => bail!("`rutile {tool}` needs a file's name first"),
+    };
+    let config = Config::from_args(args)?;
     start_log(&config)?;
     let runtime = Builder::new_current_thread().enable_io().build()?;
     let signalled = catch_signals(&runtime)?;
@@ -96,7 +100,8 @@ fn transfer(tool: &str) -> anyhow::Result<()> {
     });
     let summary = match tool {
         "import" => rutiledb::import(&config, file.as_ref(), replaces, &STOP)?,
-        _ => rutiledb::export(&config, file.as_ref(), &STOP)?,
+        "export" => rutiledb::export(&config, file.as_ref(), &STOP)?,
+        _ => rutiledb::check(&config, &STOP)?,
     };
     println!("{summary}");
     Ok(())

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use rutile_executor::Executor;
-use rutile_store::Clock;
+use rutile_store::{Clock, Store};
 use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
 
@@ -40,7 +40,17 @@ struct Parts {
 
 impl Server {
     /// Opens the data and starts listening. Expiry follows `clock`.
-    pub fn start(mut config: Config, clock: Clock) -> anyhow::Result<Self> {
+    pub fn start(config: Config, clock: Clock) -> anyhow::Result<Self> {
+        Self::start_through(config, clock, |store| store)
+    }
+
+    /// Commands reach the store through what `wrap` makes of it, which lets tests plant faults.
+    #[doc(hidden)]
+    pub fn start_through(
+        mut config: Config,
+        clock: Clock,
+        wrap: impl FnOnce(Arc<dyn Store>) -> Arc<dyn Store>,
+    ) -> anyhow::Result<Self> {
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .thread_stack_size(rutile_commands::scripting::STACK_BYTES)
             .thread_name("sockets")
@@ -59,7 +69,7 @@ impl Server {
         let (backend, layout) = Backend::open(&config, &clock)?;
         let state = Arc::new(State::new(config, clock, &backend));
         let executor = Executor::start(
-            backend.store(),
+            wrap(backend.store()),
             layout,
             state.clone(),
             state.waiters.clone(),

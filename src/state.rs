@@ -146,6 +146,12 @@ impl State {
     }
 }
 
+/// The server as commands see it, with no sockets, lanes or jobs. For fuzzing.
+pub fn detached_host(config: Config) -> anyhow::Result<impl Host> {
+    let (backend, _) = Backend::open(&config, &Clock::system())?;
+    Ok(State::new(config, Clock::system(), &backend))
+}
+
 /// Adds one to a counter until it is dropped.
 pub struct Counted {
     counter: Arc<AtomicU64>,
@@ -199,7 +205,11 @@ impl Host for State {
     }
 
     fn resident_bytes(&self) -> u64 {
-        memory_stats::memory_stats().map_or(0, |memory| memory.physical_mem as u64)
+        rutile_types::resident_bytes()
+    }
+
+    fn command_memory_limit(&self) -> u64 {
+        self.config.read().command_memory_bytes
     }
 
     fn wanted_events(&self, txn: &mut Txn) -> rutile_types::Result<Class> {

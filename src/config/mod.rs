@@ -35,6 +35,7 @@ const USAGE: &str = "\
 Usage: rutile [CONFIG_FILE] [--name value]...
        rutile import FILE.rdb [--replace] [CONFIG_FILE] [--name value]...
        rutile export FILE.rdb [CONFIG_FILE] [--name value]...
+       rutile check [CONFIG_FILE] [--name value]...
 ";
 const DEFAULT_NAMESPACE: &str = "default";
 
@@ -51,6 +52,7 @@ pub struct Config {
     script_time_ms: u64,
     script_memory_bytes: u64,
     slow_script_ms: u64,
+    pub(crate) command_memory_bytes: u64,
     pub(crate) max_clients: u64,
     pub(crate) query_buffer_limit: u64,
     pub(crate) output_limits: OutputLimits,
@@ -114,6 +116,7 @@ impl Default for Config {
             script_time_ms: 60_000,
             script_memory_bytes: 1 << 30,
             slow_script_ms: 5_000,
+            command_memory_bytes: 4 << 30,
             max_clients: 10_000,
             query_buffer_limit: 1 << 30,
             output_limits: OutputLimits::default(),

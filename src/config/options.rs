@@ -141,6 +141,13 @@ const OPTIONS: &[Setting] = &[
     )
     .live(),
     Setting::new(
+        "command-memory-limit",
+        "A command or transaction is undone and refused if the server grows by more than this while it runs, or if its reply would be larger.",
+        |config| config.command_memory_bytes.to_string(),
+        |config, text| size(text, 16 << 20..=MAX_SIZE).map(|n| config.command_memory_bytes = n),
+    )
+    .live(),
+    Setting::new(
         "script-memory-limit",
         "A script or function that needs more memory is ended and undone.",
         |config| config.script_memory_bytes.to_string(),
@@ -240,7 +247,7 @@ const OPTIONS: &[Setting] = &[
     ),
     Setting::new(
         "min-free-space",
-        "While the embedded store's disk has less room than this, commands that add data are refused.",
+        "While the embedded store's disk has less room than this, beyond what a compaction may need, commands that add data are refused.",
         |config| config.min_free_bytes.to_string(),
         |config, text| size(text, 0..=MAX_SIZE).map(|n| config.min_free_bytes = n),
     ),

@@ -45,13 +45,8 @@ pub fn import(config: &Config, path: &Path, replaces: bool, stop: &AtomicBool) -
 
 /// Writes an RDB file of one snapshot, and returns a line about it. Setting `stop` makes it give up.
 pub fn export(config: &Config, path: &Path, stop: &AtomicBool) -> Result<String> {
-    // Opening would make an empty database, and a backup of that would pass for a good one.
-    let has_data = config.tikv().is_some() || config.dir.join("store").is_dir();
-    ensure!(has_data, "there is no database in {:?}; name its folder with `--dir`", config.dir);
-    let (backend, layout) = Backend::open(config, &Clock::system())?;
+    let (backend, layout) = Backend::open_existing(config)?;
     let (store, bar) = (backend.store(), progress_bar("{human_pos}/{human_len} keys")?);
-    let has_data = config.tikv().is_none() || rutile_types::Layout::is_in_use(&*store)?;
-    ensure!(has_data, "nothing was ever written to the namespace {:?}", config.namespace);
     let permit = || permit(stop);
     let written = Export::begin(&*store, layout, &permit).and_then(|export| {
         export.write_file(path, &mut |progress| {
@@ -66,7 +61,7 @@ pub fn export(config: &Config, path: &Path, stop: &AtomicBool) -> Result<String>
 }
 
 /// It is drawn only on a terminal.
-fn progress_bar(counts: &str) -> Result<ProgressBar> {
+pub fn progress_bar(counts: &str) -> Result<ProgressBar> {
     let style = ProgressStyle::with_template(&format!("{{wide_bar}} {counts}, {{eta}} left"))?;
     Ok(ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear))
 }

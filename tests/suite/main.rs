@@ -9,12 +9,16 @@ mod cluster;
 mod command_info;
 mod concurrency;
 mod differential;
+mod durability;
+mod fuzzing;
+mod isolation;
 mod migration;
 mod process;
 mod pubsub;
 mod reference;
 mod support;
 mod transcript;
+mod upgrade;
 
 use std::process::ExitCode;
 
@@ -26,6 +30,8 @@ fn main() -> Result<ExitCode> {
     support::redis::check_version()?;
     // The long tests go first, so that the short ones fill the gaps at the end.
     let mut trials = cluster::trials();
+    trials.extend(isolation::trials()?);
+    trials.extend(durability::trials());
     trials.extend(migration::trials());
     trials.extend(process::trials());
     trials.extend(differential::trials()?);
@@ -33,6 +39,8 @@ fn main() -> Result<ExitCode> {
     trials.extend(blocking::trials());
     trials.extend(pubsub::trials());
     trials.extend(capped::trials());
+    trials.extend(upgrade::trials());
+    trials.extend(fuzzing::trials());
     trials.extend(transcript::trials()?);
     trials.extend(command_info::trials());
     trials.extend(reference::trials());

@@ -5,7 +5,7 @@ use std::ops::{Deref, RangeInclusive};
 use bytes::Bytes;
 use rutile_resp::parse_int;
 
-use crate::{Error, Result};
+use crate::{Error, Result, glob};
 
 /// Longer than any command or option.
 const MAX_WORD_BYTES: usize = 32;
@@ -125,6 +125,17 @@ impl<'a> Args<'a> {
     pub fn end(&self) -> Result<()> {
         if self.is_empty() { Ok(()) } else { Err(Error::SYNTAX) }
     }
+}
+
+/// Refuses a glob pattern that could cost too much.
+pub fn pattern(text: &Bytes) -> Result<&Bytes> {
+    glob::is_affordable(text).then_some(text).ok_or_else(|| {
+        Error::other(format_args!(
+            "a pattern may have {} bytes, and {} between one '*' and the next",
+            glob::MAX_PATTERN_BYTES,
+            glob::MAX_RUN_BYTES
+        ))
+    })
 }
 
 pub fn int(text: &[u8]) -> Result<i64> {

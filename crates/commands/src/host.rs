@@ -43,6 +43,9 @@ pub trait Host: PubSub + Clients + Gate + Transfers + Send + Sync {
 
     fn resident_bytes(&self) -> u64;
 
+    /// The most that one command or transaction may gather, and again the most that it may answer.
+    fn command_memory_limit(&self) -> u64;
+
     /// The keyspace events that are to be raised.
     fn wanted_events(&self, txn: &mut Txn) -> rutile_types::Result<Class>;
 

@@ -210,3 +210,21 @@ impl Queue {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_queue_takes_commands_up_to_its_limit() {
+        let set = |value: Bytes| {
+            let words = vec!["SET".into(), "key".into(), value];
+            Invocation { command: table::resolve(&words).unwrap(), words }
+        };
+        let mebibyte = set(vec![0; (1 << 20) - set(Bytes::new()).bytes()].into());
+        let mut queue = Queue::default();
+        (0..MAX_QUEUED_BYTES >> 20).for_each(|_| queue.push(mebibyte.clone()).unwrap());
+        let refusal = format!("{:?}", queue.push(set(Bytes::new())).unwrap_err());
+        assert!(refusal.contains("the queued commands exceed 1073741824 bytes"), "{refusal}");
+    }
+}

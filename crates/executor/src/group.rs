@@ -112,8 +112,15 @@ impl Attempt<'_> {
         {
             self.serve(txn, call.keys().map(|key| server.layout.key_id(key)).collect())?;
         }
-        txn.set_budget(self.budget.unit);
-        match run_unit(txn, slice, self.host) {
+        match self.budget.unit {
+            None => txn.limit_growth(self.host.command_memory_limit()),
+            budget => txn.set_budget(budget),
+        }
+        let ran = run_unit(txn, slice, self.host);
+        if self.budget.unit.is_none() {
+            txn.set_budget(None);
+        }
+        match ran {
             // Only a write lane can put a client in line, although it need write nothing.
             Ok(()) if self.server.is_none() && slice.progress.blocks.take().is_some() => {
                 slice.progress.escalation.write = true;
@@ -159,8 +166,14 @@ impl Attempt<'_> {
 fn run_unit(txn: &mut Txn, slice: &mut Slice, host: &dyn Host) -> rutile_types::Result<()> {
     let Slice { session, output, progress, units, .. } = slice;
     let (unit, start) = (&units[progress.units], (output.len(), progress.effects.len()));
-    let mut runner =
-        Runner { session, output, progress, host, in_exec: matches!(unit, Unit::Exec(_)) };
+    let mut runner = Runner {
+        session,
+        output,
+        progress,
+        host,
+        in_exec: matches!(unit, Unit::Exec(_)),
+        weight: 0,
+    };
     let Err(failure) = isolated(txn, |txn| runner.run(txn, unit)) else { return Ok(()) };
     runner.output.truncate(start.0);
     runner.progress.effects.truncate(start.1);
@@ -205,7 +218,7 @@ pub fn run_without_data(slice: &mut Slice, host: &dyn Host, failure: Option<&str
     slice.rewind();
     let Slice { session, output, progress, units, span, job, events, .. } = slice;
     job.iter_mut().for_each(|job| job.failure = failure.map(str::to_owned));
-    let mut runner = Runner { session, output, progress, host, in_exec: false };
+    let mut runner = Runner { session, output, progress, host, in_exec: false, weight: 0 };
     for unit in units.range(..*span) {
         match failure.filter(|_| needs_data(unit)) {
             Some(message) => runner.fail(unit, message, events),

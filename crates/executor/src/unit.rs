@@ -10,6 +10,9 @@ use rutile_types::{Events, Txn};
 
 use crate::slice::Progress;
 
+/// Replies up to this size are within any `command-memory-limit`.
+const SMALL_REPLY_BYTES: u64 = 1 << 20;
+
 /// The parts of a slice that a unit changes.
 pub struct Runner<'a> {
     pub session: &'a mut Session,
@@ -18,6 +21,8 @@ pub struct Runner<'a> {
     pub host: &'a dyn Host,
     /// Nothing blocks inside a transaction.
     pub in_exec: bool,
+    /// Of the unit's replies so far.
+    pub weight: u64,
 }
 
 impl Runner<'_> {
@@ -103,6 +108,10 @@ impl Runner<'_> {
             return Ok(None);
         }
         let result = invocation.run(&mut Call { txn, session: self.session, host: self.host });
+        self.weight += result.as_ref().map_or(0, Reply::weight);
+        if self.weight > SMALL_REPLY_BYTES && self.weight > self.host.command_memory_limit() {
+            return Err(rutile_types::TOO_MUCH_MEMORY);
+        }
         self.answer(invocation, result)
     }
 

@@ -103,6 +103,32 @@ impl Reply {
         }
     }
 
+    /// About the length of its encoding. Strings that share memory count each time.
+    pub fn weight(&self) -> u64 {
+        const FRAME_BYTES: u64 = 8;
+        let of_all = |items: &Vec<Self>| items.iter().map(Self::weight).sum::<u64>();
+        FRAME_BYTES
+            + match self {
+                Self::Status(bytes)
+                | Self::Error(bytes)
+                | Self::Decimal(bytes)
+                | Self::Bulk(bytes)
+                | Self::Verbatim(bytes)
+                | Self::Formatted(_, bytes)
+                | Self::BigNumber(bytes) => bytes.len() as u64,
+                Self::Integer(_)
+                | Self::Double(_)
+                | Self::Boolean(_)
+                | Self::Null
+                | Self::NullArray => 0,
+                Self::Array(items) | Self::Set(items) => of_all(items),
+                Self::Pushes(pushes) => pushes.iter().map(of_all).sum(),
+                Self::Map(pairs) | Self::Pairs(pairs) => {
+                    pairs.iter().map(|(first, second)| first.weight() + second.weight()).sum()
+                }
+            }
+    }
+
     /// Opens an array whose `len` elements the caller encodes next.
     pub fn encode_array_header(len: usize, out: &mut Vec<u8>) {
         number(b'*', len, out);

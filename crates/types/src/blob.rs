@@ -13,7 +13,7 @@ use crate::meta::Object;
 use crate::{Error, Result, Txn};
 
 /// Part of the format.
-const CHUNK_BYTES: usize = 16 << 10;
+pub const CHUNK_BYTES: usize = 16 << 10;
 /// Values up to this long stay in the record that owns them.
 pub const MAX_INLINE_BYTES: usize = 4 << 10;
 /// Nothing longer is ever stored, so a longer length is damage.
@@ -31,7 +31,7 @@ static ZEROS: [u8; CHUNK_BYTES] = [0; CHUNK_BYTES];
 pub struct Blob {
     owner: Id,
     /// Zero for a blob that is its whole object.
-    id: Id,
+    pub id: Id,
     pub len: u64,
 }
 

@@ -4,6 +4,7 @@
 use bytes::Bytes;
 use rutile_store::Key;
 
+use crate::audit::ensure;
 use crate::blob::Blob;
 use crate::catalog::{Counts, Db};
 use crate::layout::{self, Id, Keyspace, Layout};
@@ -167,6 +168,13 @@ impl Entry {
         }
     }
 
+    /// Checks the number of members that have been counted against the meta record's.
+    pub(crate) fn audit_len(&self, counted: u64) -> Result<()> {
+        let stored = self.value().and_then(|value| value.object).map_or(counted, |it| it.len);
+        ensure(stored == counted, "its length does not match its members")?;
+        ensure(counted > 0 || self.kind() == Some(Kind::Stream), "it is empty")
+    }
+
     pub(crate) fn stamp(&self) -> Option<Id> {
         self.meta.as_ref().map(|meta| meta.stamp)
     }
@@ -276,12 +284,7 @@ impl Entry {
         if self.is_filtered {
             return Ok(());
         }
-        let hint = |meta: &Option<Meta>| {
-            let meta = meta.as_ref()?;
-            let queue =
-                if meta.value.is_some() { self.keyspace } else { layout::PLACEHOLDER_HINTS };
-            Some((queue, meta.hint_at?))
-        };
+        let hint = |meta: &Option<Meta>| meta.as_ref()?.hint(self.keyspace);
         let (old_hint, new_hint) = (hint(&self.meta), hint(&new));
         if let Some((queue, time)) = old_hint.filter(|_| old_hint != new_hint) {
             txn.records.delete(layout::hint(queue, time, &self.record)?, MARKER.len())?;

@@ -1,6 +1,28 @@
 //! Redis's glob patterns: `*`, `?`, `[a-z]`, `[^a]` and `\`.
 //!
-//! Only the latest `*` is ever retried, so the cost is at most the product of the two lengths.
+//! Only the latest `*` is ever retried. So a match costs at most the pattern's length, plus the
+//! text's length times the longest *run*, which is what stands between a `*` and the next.
+
+pub const MAX_PATTERN_BYTES: usize = 128 << 10;
+pub const MAX_RUN_BYTES: usize = 4 << 10;
+
+/// Whether a pattern is within the limits on its cost.
+pub fn is_affordable(mut pattern: &[u8]) -> bool {
+    if !(MAX_RUN_BYTES..=MAX_PATTERN_BYTES).contains(&pattern.len()) {
+        return pattern.len() < MAX_RUN_BYTES;
+    }
+    let mut after_star = None;
+    while let Some((_, rest)) = match_one(pattern, 0) {
+        if pattern[0] == b'*' {
+            after_star = Some(rest.len());
+        }
+        if after_star.is_some_and(|start| start - rest.len() > MAX_RUN_BYTES) {
+            return false;
+        }
+        pattern = rest;
+    }
+    true
+}
 
 pub fn matches(pattern: &[u8], text: &[u8]) -> bool {
     if text.is_empty() {
@@ -13,7 +35,7 @@ pub fn matches(pattern: &[u8], text: &[u8]) -> bool {
     while let Some((&byte, text_after)) = text.split_first() {
         if let [b'*', rest @ ..] = pattern {
             (pattern, retry) = (rest, Some((rest, text)));
-        } else if let Some(rest) = match_one(pattern, byte) {
+        } else if let Some((true, rest)) = match_one(pattern, byte) {
             (pattern, text) = (rest, text_after);
         } else if let Some((after_star, [_, later @ ..])) = retry {
             (pattern, text, retry) = (after_star, later, Some((after_star, later)));
@@ -24,9 +46,9 @@ pub fn matches(pattern: &[u8], text: &[u8]) -> bool {
     pattern.iter().all(|byte| *byte == b'*')
 }
 
-/// The rest of the pattern, if its first element matches `byte`.
-fn match_one(pattern: &[u8], byte: u8) -> Option<&[u8]> {
-    let (found, rest) = match pattern {
+/// Whether the pattern's first element matches `byte`, and what follows that element.
+fn match_one(pattern: &[u8], byte: u8) -> Option<(bool, &[u8])> {
+    Some(match pattern {
         [] => return None,
         [b'?', rest @ ..] => (true, rest),
         [b'[', b'^', class @ ..] => {
@@ -35,8 +57,7 @@ fn match_one(pattern: &[u8], byte: u8) -> Option<&[u8]> {
         }
         [b'[', class @ ..] => in_class(class, byte),
         [b'\\', literal, rest @ ..] | [literal, rest @ ..] => (*literal == byte, rest),
-    };
-    found.then_some(rest)
+    })
 }
 
 /// A class that is never closed runs to the end of the pattern.
@@ -59,6 +80,19 @@ fn in_class(mut class: &[u8], byte: u8) -> (bool, &[u8]) {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn limits_hold_at_their_edges() {
+        use super::{MAX_PATTERN_BYTES, MAX_RUN_BYTES};
+        let is_affordable = |pattern: String| super::is_affordable(pattern.as_bytes());
+        let run = "?".repeat(MAX_RUN_BYTES);
+        assert!(is_affordable(format!("{run}{run}*{run}*{run}")));
+        assert!(is_affordable("a".repeat(MAX_PATTERN_BYTES)));
+        assert!(!is_affordable("a".repeat(MAX_PATTERN_BYTES + 1)));
+        for more in ["a", r"\*", "[*]"] {
+            assert!(!is_affordable(format!("*{more}{run}*")), "{more}");
+        }
+    }
+
     #[test]
     fn patterns() {
         let matches =

@@ -33,7 +33,10 @@ pub const LINK: &[u8] = b"L";
 pub const STAGE: &[u8] = b"I";
 pub const META_TAG: u8 = b'M';
 pub const OBJECT_TAG: u8 = b'O';
-const SLOT_TAG: u8 = b'S';
+pub const SLOT_TAG: u8 = b'S';
+pub const HINT_TAG: u8 = b'E';
+/// Follows an object's id in the keys of its chunks.
+pub const CHUNK_PART: u8 = b'C';
 
 /// Longer names are replaced by their digest, which keeps every record's key within the store's limit.
 const MAX_PLAIN_NAME_BYTES: usize = 512;
@@ -51,7 +54,7 @@ pub type Keyspace = u64;
 pub type KeyId = u32;
 
 /// A number that is never issued twice: a slot, and that slot's counter.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Id {
     pub slot: u32,
     pub counter: u64,
@@ -75,7 +78,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub(crate) fn new(seed: &[u8; 16]) -> Self {
+    pub fn new(seed: &[u8; 16]) -> Self {
         Self { hasher: SipHasher13::new_with_key(seed) }
     }
 
@@ -179,13 +182,13 @@ pub fn page(object: Id, tree: u8, page: u64) -> Key {
 }
 
 pub fn chunks(object: Id, blob: Id) -> Key {
-    let mut key = object_part(object, b'C');
+    let mut key = object_part(object, CHUNK_PART);
     blob.encode(&mut key);
     key
 }
 
 pub fn hints(keyspace: Keyspace) -> Key {
-    tagged(b'E', keyspace)
+    tagged(HINT_TAG, keyspace)
 }
 
 pub fn hint_shard(keyspace: Keyspace, shard: u8) -> Key {

@@ -8,6 +8,7 @@
 //! - Every transaction that writes rewrites its slot record. One that reads a whole keyspace guards
 //!   all slots, and one that changes the catalog rewrites them all.
 
+pub mod audit;
 mod blob;
 pub mod caps;
 mod catalog;
@@ -25,6 +26,7 @@ pub mod keyspace;
 mod layout;
 mod list;
 mod meta;
+mod meter;
 mod positions;
 mod records;
 pub mod roster;
@@ -54,6 +56,7 @@ pub use hash::{FieldExpiry, Hash};
 pub use layout::{KeyId, Layout};
 pub use list::{End, List};
 pub use meta::{Encoding, Kind};
+pub use meter::{TOO_MUCH_MEMORY, resident_bytes};
 pub use records::MAX_TRANSACTION_BYTES;
 pub use sample::Picks;
 pub use set::{Combination, Set, SetOperation};

@@ -9,6 +9,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use rutile_resp::parse_int;
 
+use crate::audit::Reach;
 use crate::codec::{Put, Reader};
 use crate::meta::{Encoding, Kind, Value};
 use crate::tree::{Cursor, Direction, Shape, Tree};
@@ -101,6 +102,11 @@ impl List {
     /// The elements in `range`, starting with the one nearest to `from`.
     pub fn range(&self, txn: &mut Txn, range: Range<u64>, from: End) -> Result<Vec<Bytes>> {
         self.tree.cursor(range, from.inwards()).collect(txn)
+    }
+
+    pub(crate) fn audit(&self, txn: &mut Txn, reach: &mut Reach) -> Result<()> {
+        self.tree.audit(txn, reach, &mut |_| Ok(()))?;
+        self.entry.audit_len(self.len())
     }
 
     /// Over all elements, from the left.

@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use crate::catalog::Counts;
 use crate::codec::{Put, Reader, flag};
-use crate::layout::Id;
+use crate::layout::{Id, Keyspace, PLACEHOLDER_HINTS};
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -139,6 +139,11 @@ impl Meta {
             expiring: value.expires_at.is_some().into(),
             hinted: self.hint_at.is_some().into(),
         })
+    }
+
+    /// The queue that the hint of a key in `keyspace` is in, and its time.
+    pub fn hint(&self, keyspace: Keyspace) -> Option<(Keyspace, u64)> {
+        Some((if self.value.is_some() { keyspace } else { PLACEHOLDER_HINTS }, self.hint_at?))
     }
 
     pub fn encode(&self) -> Bytes {

@@ -11,6 +11,7 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use rutile_store::{Batch, Key, Record, Snapshot};
 
+use crate::meter::Meter;
 use crate::{Error, Result, layout};
 
 /// The most that one transaction writes. It leaves room for the longest key with the longest value.
@@ -93,8 +94,7 @@ pub struct Records<'a> {
     marked_tally: Tally,
     memory: Option<Memory>,
     deferred: Option<Vec<Key>>,
-    work: u64,
-    work_limit: u64,
+    pub meter: Meter,
 }
 
 impl<'a> Records<'a> {
@@ -111,8 +111,7 @@ impl<'a> Records<'a> {
             marked_tally: Tally::default(),
             memory: remote.then(Memory::default),
             deferred: None,
-            work: 0,
-            work_limit: u64::MAX,
+            meter: Meter::default(),
         }
     }
 
@@ -127,7 +126,7 @@ impl<'a> Records<'a> {
                 let value = self.snapshot.get(key)?;
                 if let Some(memory) = &mut self.memory {
                     memory.remember(Key::from_slice(key), value.clone());
-                    self.work += ROUND_TRIP_WORK;
+                    self.meter.work += ROUND_TRIP_WORK;
                 }
                 value
             }
@@ -178,7 +177,7 @@ impl<'a> Records<'a> {
     /// Whether starting over costs less than the round trips that it would save.
     pub fn restart_pays(&self) -> bool {
         let saved = self.deferred.as_ref().map_or(0, Vec::len).saturating_sub(1);
-        saved as u64 * ROUND_TRIP_WORK > self.work
+        saved as u64 * ROUND_TRIP_WORK > self.meter.work
     }
 
     /// Whether prefetching does anything, and so is worth preparing for.
@@ -231,7 +230,7 @@ impl<'a> Records<'a> {
         }
         let page = self.snapshot.scan(start, end, limit)?;
         memory.remember_scan(query, page.clone());
-        self.work += ROUND_TRIP_WORK;
+        self.meter.work += ROUND_TRIP_WORK;
         Ok(page)
     }
 
@@ -338,21 +337,8 @@ impl<'a> Records<'a> {
         Batch { writes, guards: self.guards, covered, freed_bytes: self.tally.freed_bytes }
     }
 
-    pub fn work(&self) -> u64 {
-        self.work
-    }
-
-    pub fn budget_left(&self) -> Option<u64> {
-        (self.work_limit != u64::MAX).then(|| self.work_limit.saturating_sub(self.work))
-    }
-
-    pub fn set_budget(&mut self, budget: Option<u64>) {
-        self.work_limit = budget.map_or(u64::MAX, |budget| self.work.saturating_add(budget));
-    }
-
     pub fn charge(&mut self, work: u64) -> Result<()> {
-        self.work = self.work.saturating_add(work);
-        if self.work > self.work_limit { Err(Error::OverBudget) } else { Ok(()) }
+        self.meter.charge(work)
     }
 
     pub fn charge_bytes(&mut self, bytes: usize) -> Result<()> {

@@ -7,6 +7,7 @@
 use bytes::Bytes;
 use rutile_store::{Key, Record};
 
+use crate::audit::{self, Reach, ensure};
 use crate::blob::Blob;
 use crate::codec::{Put, Reader};
 use crate::layout::{self, Id};
@@ -168,6 +169,29 @@ impl Table {
                 break;
             }
         }
+        Ok(rows)
+    }
+
+    /// Gives each row and its name to `visit`, and returns how many there are.
+    pub fn audit(
+        &self,
+        txn: &mut Txn,
+        reach: &mut Reach,
+        mut visit: impl FnMut(&mut Reach, &Row, &[u8]) -> Result<()>,
+    ) -> Result<u64> {
+        let (prefix, mut rows) = (layout::fields(self.id), 0);
+        audit::pages(txn, (&prefix, &layout::end_of(&prefix)), |txn, page| {
+            rows += page.len() as u64;
+            page.into_iter().try_for_each(|record| {
+                let row = self.decode_row(record)?;
+                reach.record(&row.key);
+                row.long_name.map(|blob| reach.blob(blob)).transpose()?;
+                let name = self.name(txn, &row)?;
+                let is_in_place = txn.layout.named(prefix.clone(), &name) == row.key;
+                ensure(is_in_place, "a lookup would miss one of its members")?;
+                visit(reach, &row, &name)
+            })
+        })?;
         Ok(rows)
     }
 

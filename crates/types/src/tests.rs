@@ -130,6 +130,8 @@ fn counts_stay_exact_and_no_record_outlives_its_key() {
             });
             commit().unwrap();
             if step % 25 == 0 {
+                let report = bench.run(|txn| audit::check(txn, &mut |_| true));
+                assert_eq!(report.problems, [""; 0], "seed {seed}, step {step}");
                 bench.sweep();
                 for db in 0..2 {
                     let counts = bench.run(keyspace::counts);
@@ -252,4 +254,19 @@ fn names_that_share_a_position_share_a_page() {
         );
         Ok(())
     });
+}
+
+#[test]
+fn a_transaction_may_write_up_to_its_limit() {
+    let (bench, value) = (Bench::new(), Bytes::from(vec![0; rutile_store::MAX_VALUE_BYTES]));
+    bench.run(|txn| {
+        let mut put = |n: usize| txn.records.put(n.to_be_bytes()[..].into(), value.clone());
+        let (refused, error) = (0..).find_map(|n| Some((n, put(n).err()?))).unwrap();
+        assert!(matches!(error, Error::TooLarge));
+        // Each record counts for about 100 bytes more than its value.
+        assert_eq!(MAX_TRANSACTION_BYTES / value.len() - refused, 4);
+        txn.roll_back();
+        Ok(())
+    });
+    assert_eq!(bench.record_tags(), "");
 }

@@ -146,17 +146,22 @@ impl<'a> Txn<'a> {
 
     /// The work done so far.
     pub fn work(&self) -> u64 {
-        self.records.work()
+        self.records.meter.work
     }
 
     /// The most work that can still be charged, if there is a budget.
     pub fn budget_left(&self) -> Option<u64> {
-        self.records.budget_left()
+        self.records.meter.budget_left()
     }
 
     /// Makes operations fail with `OverBudget` after this much further work.
     pub fn set_budget(&mut self, budget: Option<u64>) {
-        self.records.set_budget(budget);
+        self.records.meter.set_budget(budget);
+    }
+
+    /// In place of a budget, stops operations once the process has grown by this much.
+    pub fn limit_growth(&mut self, bytes: u64) {
+        self.records.meter.limit_growth(bytes);
     }
 
     /// While this is on, a point read that needs a round trip fails with `NotCached` instead.

@@ -65,7 +65,7 @@ impl Run<'_> {
                 audit(self.pair).context("comparing all data after a restart")?;
             }
         }
-        Ok(())
+        self.pair.subject.stop_and_check()
     }
 
     /// Each round goes without some forms. With all of them always in play, deletions would

@@ -1,6 +1,6 @@
 //! Data in and out: RDB files, snapshots, MIGRATE, and following a master.
 
-mod contents;
+pub mod contents;
 mod exports;
 mod following;
 mod imports;

@@ -1,6 +1,5 @@
 //! Clients that use their sockets in awkward but legal ways.
 
-use std::fs;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -10,7 +9,7 @@ use tempfile::TempDir;
 use super::Rutile;
 use crate::support::client::{encode, words};
 use crate::support::reply::Reply;
-use crate::support::{trial, wait_for};
+use crate::support::{scaled, trial, wait_for};
 
 pub fn trials() -> Vec<Trial> {
     let test = |name: &str, test: fn(&Rutile) -> Result<()>| {
@@ -26,15 +25,16 @@ pub fn trials() -> Vec<Trial> {
         test("half_closed_client_gets_its_replies", half_closed_client_gets_its_replies),
         test("commands_may_arrive_byte_by_byte", commands_may_arrive_byte_by_byte),
         test("client_that_never_reads_stalls_no_other", client_that_never_reads_stalls_no_other),
+        test("client_that_never_reads_holds_bounded_memory", unread_replies_are_bounded)
+            .with_ignored_flag(!cfg!(target_os = "linux")),
+        test("thousands_of_slow_clients_stall_no_other", slow_clients_stall_no_other),
         test("expired_keys_go_unasked", expired_keys_go_unasked),
     ]
 }
 
 /// Writable memory, touched or not: resident size would miss a reservation.
 fn reserved_mib(server: &Rutile) -> Result<u64> {
-    let status = fs::read_to_string(format!("/proc/{}/status", server.child.id()))?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmData:")).context("no VmData")?;
-    Ok(line.trim_end_matches("kB").trim().parse::<u64>()? / 1024)
+    server.mebibytes("VmData")
 }
 
 fn announced_lengths_reserve_no_memory(server: &Rutile) -> Result<()> {
@@ -118,6 +118,43 @@ fn client_that_never_reads_stalls_no_other(server: &Rutile) -> Result<()> {
     // Nor does its leaving, with replies still unsent, harm the server.
     drop(deaf);
     other.run("DEL large").map(drop)
+}
+
+fn unread_replies_are_bounded(server: &Rutile) -> Result<()> {
+    let (mut deaf, mut other) = (server.connect()?, server.connect()?);
+    other.run("SETRANGE large 1000000 x")?;
+    deaf.send(&vec![[words("GET large"), words("INCR served")]; 2000].concat())?;
+    let mut served = || other.run("INCRBY served 0")?.integer();
+    // It is served until 64 MiB are waiting, and then not until it reads.
+    wait_for("the limit", || Ok((served()? >= 64).then_some(())))?;
+    std::thread::sleep(Duration::from_millis(500));
+    let (count, peak) = (served()?, server.mebibytes("VmHWM")?);
+    ensure!(count < 100 && peak < 500, "{count} replies of 1 MB were made, in {peak} MiB");
+    (0..400).try_for_each(|_| deaf.read().map(drop))
+}
+
+fn slow_clients_stall_no_other(server: &Rutile) -> Result<()> {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    rustix::process::setrlimit(
+        rustix::process::Resource::Nofile,
+        rustix::process::Rlimit { current: limit.maximum, ..limit },
+    )?;
+    let mut slow: Vec<_> =
+        (0..scaled(1000, 5000)).map(|_| server.connect()).collect::<Result<_>>()?;
+    let mut other = server.connect()?;
+    for (byte, n) in b"INCR slow
+"
+    .iter()
+    .zip(1..)
+    {
+        ensure!(other.run("INCR quick")? == Reply::Integer(n), "a wrong count");
+        slow.iter_mut().try_for_each(|client| client.send_raw(&[*byte]))?;
+    }
+    let mut numbers: Vec<_> =
+        slow.iter_mut().map(|client| client.read()?.integer()).collect::<Result<_>>()?;
+    numbers.sort_unstable();
+    ensure!(numbers.into_iter().eq(1..=slow.len() as i64), "a number was given twice");
+    Ok(())
 }
 
 /// On the system's clock, where the transcripts use a manual one.

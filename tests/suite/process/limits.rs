@@ -2,13 +2,14 @@
 
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use libtest_mimic::Trial;
 use tempfile::TempDir;
 
 use super::Rutile;
 use crate::support::child::Child;
-use crate::support::client::words;
+use crate::support::client::{Client, words};
+use crate::support::planted::{self, Bug};
 use crate::support::reply::Reply;
 use crate::support::{trial, wait_for};
 
@@ -16,6 +17,9 @@ pub fn trials() -> Vec<Trial> {
     vec![
         trial("process::clients_leave_descriptors_for_the_store", descriptors_are_left),
         trial("process::parsed_requests_count_as_input", parsed_requests_count_as_input),
+        trial("process::a_command_cannot_exhaust_memory", a_command_cannot_exhaust_memory)
+            .with_ignored_flag(!cfg!(target_os = "linux")),
+        trial("process::a_panic_costs_one_command", a_panic_costs_one_command),
     ]
 }
 
@@ -61,5 +65,51 @@ fn parsed_requests_count_as_input() -> Result<()> {
         }
     }
     ensure!(observer.run("EXISTS key")? == Reply::Integer(0));
+    Ok(())
+}
+
+fn a_command_cannot_exhaust_memory() -> Result<()> {
+    let folder = TempDir::new()?;
+    let server = Rutile::start(folder.path(), &["--command-memory-limit", "64mb"])?;
+    let mut client = server.connect()?;
+    client.run("SETRANGE large 8388000 x")?;
+    client.run(&format!("SADD set {}", "x".repeat(1 << 20)))?;
+    let copies = |count: usize| words(&format!("MGET{}", " large".repeat(count)));
+    let is_refusal =
+        |reply: &Reply| reply.is_error() && reply.to_string().contains("'command-memory-limit'");
+
+    ensure!(client.run("SRANDMEMBER set -63")?.items()?.len() == 63);
+    for command in [words("SRANDMEMBER set -64"), words("SRANDMEMBER set -1000000"), copies(1000)] {
+        let reply = client.call(command)?;
+        ensure!(is_refusal(&reply), "got {reply}");
+    }
+    let reply =
+        client.transaction(&[vec![words("SET written 1")], vec![copies(1); 1000]].concat())?;
+    ensure!(
+        is_refusal(&reply) && client.run("EXISTS written")? == Reply::Integer(0),
+        "got {reply}"
+    );
+    let peak = server.mebibytes("VmHWM")?;
+    ensure!(peak < 600, "asking for terabytes took {peak} MiB");
+    Ok(())
+}
+
+fn a_panic_costs_one_command() -> Result<()> {
+    let folder = TempDir::new()?;
+    let server =
+        planted::start(Bug::Panic, &["--dir", folder.path().to_str().context("not UTF-8")?])?;
+    let mut client = Client::connect(server.address())?;
+    // One write of a socket makes one group.
+    let commits = client.info("total_commits")?;
+    let replies =
+        client.pipeline(&["INCR before", "MSET half 1 poison 1", "INCR after"].map(words))?;
+    let is_blamed = replies[1].to_string().contains("internal error");
+    ensure!(
+        is_blamed && replies[0] == Reply::Integer(1) && replies[2] == replies[0],
+        "{replies:?}"
+    );
+    let kept = client.run("MGET before half after")?;
+    ensure!(kept.items()? == [Reply::bulk("1"), Reply::Nil, Reply::bulk("1")], "{kept}");
+    ensure!(client.info("total_commits")? == commits + 1, "the commands were not one group");
     Ok(())
 }

@@ -2,8 +2,7 @@
 //! exit codes and memory.
 
 mod connections;
-mod crash;
-mod ledger;
+pub mod ledger;
 mod lifecycle;
 mod limits;
 mod operations;
@@ -12,26 +11,29 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use libtest_mimic::Trial;
 
 use crate::support::child::Child;
 use crate::support::client::Client;
 
 pub fn trials() -> Vec<Trial> {
-    [
-        crash::trials(),
-        lifecycle::trials(),
-        connections::trials(),
-        limits::trials(),
-        operations::trials(),
-    ]
-    .into_iter()
-    .flatten()
-    .collect()
+    [lifecycle::trials(), connections::trials(), limits::trials(), operations::trials()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
-fn spawn(folder: &Path, options: &[&str]) -> Result<Child> {
+/// Runs `rutile check`, which must find nothing wrong.
+pub fn check(folder: &Path, options: &[&str]) -> Result<()> {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_rutile"));
+    let output = command.args(["check", "--dir"]).arg(folder).args(options).output()?;
+    let has_passed = output.status.success() && output.stdout.starts_with(b"no problems in ");
+    ensure!(has_passed, "`rutile check` says: {}", String::from_utf8_lossy(&output.stderr));
+    Ok(())
+}
+
+pub fn spawn(folder: &Path, options: &[&str]) -> Result<Child> {
     let mut command = Command::new(env!("CARGO_BIN_EXE_rutile"));
     Child::spawn(command.args(["--port", "0", "--dir"]).arg(folder).args(options))
 }
@@ -46,11 +48,23 @@ impl Rutile {
         Rutile::of(spawn(folder, options)?)
     }
 
-    fn of(mut child: Child) -> Result<Rutile> {
+    pub fn of(mut child: Child) -> Result<Rutile> {
         let rest = child.wait_for_log("listening on 127.0.0.1:")?;
         let port = rest.split(|c: char| !c.is_ascii_digit()).next().and_then(|n| n.parse().ok());
         let port = port.with_context(|| format!("the log gives no port: {rest}"))?;
         Ok(Rutile { child, address: SocketAddr::from(([127, 0, 0, 1], port)) })
+    }
+
+    pub fn kill(&mut self) -> Result<()> {
+        self.child.signal(rustix::process::Signal::KILL)?;
+        self.child.wait_for_exit().map(drop)
+    }
+
+    /// A size in the process's status, such as `VmHWM`.
+    pub fn mebibytes(&self, field: &str) -> Result<u64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id()))?;
+        let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+        Ok(line.context("no such field")?.trim_end_matches("kB").trim().parse::<u64>()? / 1024)
     }
 
     pub fn connect(&self) -> Result<Client> {

@@ -5,6 +5,8 @@
 
 use std::ffi::OsString;
 use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -16,7 +18,7 @@ use super::redis::Redis;
 use super::tikv::{Cluster, OnTikv};
 
 /// In January 2027, and off a whole second so that rounding shows.
-const MANUAL_CLOCK_START_MS: u64 = 1_800_000_000_250;
+pub const MANUAL_CLOCK_START_MS: u64 = 1_800_000_000_250;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Backend {
@@ -71,10 +73,22 @@ pub trait Deployment: Send + Sync {
     /// Stops cleanly, then starts on the same data with these options. Addresses may change.
     fn restart(&mut self, options: &[String]) -> Result<()>;
 
+    /// Stops, and fails if `rutile check` finds anything wrong with the data.
+    fn stop_and_check(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// Connects a test's `n`th client. Clients take the front ends in turn.
     fn connect(&self, n: usize) -> Result<Client> {
         let addresses = self.addresses();
         Client::connect(*addresses.iter().cycle().nth(n).context("no front end is running")?)
+    }
+}
+
+pub fn check(config: Config) -> Result<()> {
+    match rutiledb::check(&config, &AtomicBool::new(false)) {
+        Err(error) if error.to_string().starts_with("nothing was ever written") => Ok(()),
+        checked => checked.map(drop),
     }
 }
 
@@ -104,6 +118,11 @@ impl Deployment for Embedded {
 
     fn advance_clock(&self, by: Duration) {
         self.clock.advance(by);
+    }
+
+    fn stop_and_check(&mut self) -> Result<()> {
+        self.server = None;
+        check(Config::from_args([Path::new("--dir"), self.folder.path()])?)
     }
 
     fn restart(&mut self, options: &[String]) -> Result<()> {

@@ -3,6 +3,7 @@
 pub mod backend;
 pub mod child;
 pub mod client;
+pub mod planted;
 pub mod redis;
 pub mod reply;
 pub mod text;

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use rutiledb::{Clock, Config, Server};
 use tikv_sim::Simulator;
 
-use super::backend::Deployment;
+use super::backend::{Deployment, check};
 
 /// Small, so that ordinary tests spread over several regions.
 const REGION_BYTES: usize = 256 << 10;
@@ -21,16 +21,14 @@ pub struct Cluster {
 }
 
 impl Cluster {
+    pub fn real() -> Option<Cluster> {
+        let pd = env::var("PD").ok().filter(|pd| !pd.is_empty())?;
+        Some(Cluster { pd, namespace: new_namespace(), simulator: None })
+    }
+
     pub fn any() -> Result<Cluster> {
-        match env::var("PD") {
-            Ok(pd) if !pd.is_empty() => {
-                Ok(Cluster { pd, namespace: new_namespace(), simulator: None })
-            }
-            _ => Cluster::simulated(tikv_sim::Config {
-                region_split_bytes: REGION_BYTES,
-                ..Default::default()
-            }),
-        }
+        let config = tikv_sim::Config { region_split_bytes: REGION_BYTES, ..Default::default() };
+        Cluster::real().map_or_else(|| Cluster::simulated(config), Ok)
     }
 
     /// For tests that need the simulator's controls.
@@ -96,6 +94,11 @@ impl Deployment for OnTikv {
 
     fn advance_clock(&self, by: Duration) {
         self.clock.advance(by);
+    }
+
+    fn stop_and_check(&mut self) -> Result<()> {
+        self.servers.clear();
+        check(Config::from_args(self.cluster.options())?)
     }
 
     fn restart(&mut self, options: &[String]) -> Result<()> {

@@ -48,7 +48,8 @@ pub fn play(script: &Script, backend: Backend, mismatches: &mut Vec<Mismatch>) -
             mismatches.push(Mismatch { step: index, actual });
         }
     }
-    Ok(())
+    player.clients.clear();
+    player.deployment.map_or(Ok(()), |mut deployment| deployment.stop_and_check())
 }
 
 struct Player {

@@ -30,8 +30,9 @@ static SET_THE_REST: Command =
 
 pub fn get_variant(words: &[Bytes], host: &dyn Host) -> Option<&'static Command> {
     let names = host.database_option_names();
-    let mut patterns = words.iter().skip(2).map(|pattern| pattern.to_ascii_lowercase());
+    let patterns = words.iter().skip(2).filter(|pattern| glob::is_affordable(pattern));
     patterns
+        .map(|pattern| pattern.to_ascii_lowercase())
         .any(|pattern| names.iter().any(|name| glob::matches(&pattern, name.as_bytes())))
         .then_some(&GET)
 }
@@ -45,7 +46,7 @@ pub fn set_variant(words: &[Bytes], host: &dyn Host) -> Option<&'static Command>
 }
 
 fn get(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    Ok(options_matching(call.host.options_with_stored(call.txn)?, args.rest()))
+    options_matching(call.host.options_with_stored(call.txn)?, args.rest())
 }
 
 fn set(call: &mut Call, args: &mut Args) -> Result<Reply> {

@@ -111,7 +111,9 @@ fn list(call: &mut Call, args: &mut Args) -> Result<Reply> {
             b"withcode" if !with_code => with_code = true,
             b"libraryname" if pattern.is_none() => {
                 let missing = Error::fixed("ERR library name argument was not given");
-                pattern = Some(args.optional().ok_or(missing)?.to_ascii_lowercase());
+                pattern = Some(
+                    crate::args::pattern(args.optional().ok_or(missing)?)?.to_ascii_lowercase(),
+                );
             }
             _ => return Err(Error::quoting("Unknown argument ", option, "")),
         }

@@ -67,7 +67,7 @@ fn list(_: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> {
             categories.any(|(name, _)| value.eq_ignore_ascii_case(name.as_bytes()))
         }),
         b"pattern" => {
-            let pattern = value.to_ascii_lowercase();
+            let pattern = crate::args::pattern(value)?.to_ascii_lowercase();
             names(&|command| glob::matches(&pattern, command.name.as_bytes()))
         }
         _ => Err(Error::SYNTAX),

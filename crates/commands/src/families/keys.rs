@@ -144,7 +144,7 @@ fn copy(call: &mut Call, args: &mut Args) -> Result<Reply> {
 }
 
 fn keys(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    let (pattern, mut found, mut cursor) = (args.bytes()?, Vec::new(), 0);
+    let (pattern, mut found, mut cursor) = (crate::args::pattern(args.bytes()?)?, Vec::new(), 0);
     loop {
         let (page, next) = keyspace::scan(call.txn, call.session.db, cursor, KEYS_PAGE_LEN)?;
         for (name, _) in page {

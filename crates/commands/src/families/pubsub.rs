@@ -114,7 +114,11 @@ fn subscribe(
     args: &mut Args,
     topic: Topic,
 ) -> Result<Reply> {
-    let pushes = args.rest().iter().map(|name| {
+    let names = args.rest();
+    if topic == Topic::Pattern {
+        names.iter().try_for_each(|name| crate::args::pattern(name).map(drop))?;
+    }
+    let pushes = names.iter().map(|name| {
         if host.subscribe(session.id, topic, name) {
             session.subscriptions.count(topic, 1);
         }
@@ -146,7 +150,7 @@ fn unsubscribe(
 }
 
 fn channels(host: &dyn Host, args: &mut Args, topic: Topic) -> Result<Reply> {
-    let pattern = args.optional();
+    let pattern = args.optional().map(crate::args::pattern).transpose()?;
     if !args.is_empty() {
         return Err(Error::subcommand_arity(args.command));
     }

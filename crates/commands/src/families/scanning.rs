@@ -37,7 +37,7 @@ impl<'a> Options<'a> {
                     count @ 1.. => options.count = count as usize,
                     _ => return Err(Error::SYNTAX),
                 },
-                b"match" => options.pattern = Some(args.bytes()?),
+                b"match" => options.pattern = Some(crate::args::pattern(args.bytes()?)?),
                 b"type" if target == Target::Keys => options.kind = Some(Word::new(args.bytes()?)),
                 b"novalues" if target == Target::Hash => options.with_values = false,
                 b"novalues" => {

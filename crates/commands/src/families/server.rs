@@ -104,10 +104,11 @@ fn info(call: &mut Call, args: &mut Args) -> Result<Reply> {
 }
 
 fn config_get(_: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply> {
-    Ok(options_matching(host.options(), args.rest()))
+    options_matching(host.options(), args.rest())
 }
 
-pub fn options_matching(options: Vec<(String, String)>, patterns: &[Bytes]) -> Reply {
+pub fn options_matching(options: Vec<(String, String)>, patterns: &[Bytes]) -> Result<Reply> {
+    patterns.iter().try_for_each(|pattern| crate::args::pattern(pattern).map(drop))?;
     let found = options.into_iter().filter_map(|(name, value)| {
         let asked = patterns
             .iter()
@@ -116,7 +117,7 @@ pub fn options_matching(options: Vec<(String, String)>, patterns: &[Bytes]) -> R
         let is_by_name = asked.eq_ignore_ascii_case(name.as_bytes());
         Some((if is_by_name { asked.clone() } else { Bytes::from(name) }, value))
     });
-    Reply::map(found)
+    Ok(Reply::map(found))
 }
 
 pub fn config_set(_: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply> {

@@ -23,7 +23,7 @@ pub fn run(shared: &Shared) {
         let (batches, sequence, closed) =
             (ledger.pending.clone(), ledger.last_accepted, ledger.closed);
         ledger.last_taken = sequence;
-        ledger.tally.commits += u64::from(!batches.is_empty());
+        ledger.tally.commits += u64::from(!batches.is_empty() || ledger.tally != saved);
         let (tally, started) = (ledger.tally, Instant::now());
         let sync = tally != synced
             && match ledger.fsync {
@@ -35,10 +35,12 @@ pub fn run(shared: &Shared) {
         shared.progress.notify_all();
 
         let snapshot = MutexGuard::unlocked(&mut ledger, || {
-            if tally != saved || sync {
-                let written = shared.disk.write(&batches, tally, sync);
-                written.unwrap_or_else(|error| stop_process(format!("a write failed: {error}")));
-            }
+            let written = match (tally != saved, sync) {
+                (true, _) => shared.disk.write(&batches, tally, sync),
+                (false, true) => shared.disk.sync(tally),
+                (false, false) => Ok(()),
+            };
+            written.unwrap_or_else(|error| stop_process(format!("a write failed: {error}")));
             shared.disk.snapshot()
         });
         saved = tally;

@@ -1,11 +1,13 @@
 //! The data folder: fjall's files, and a count of commits kept beside them.
 //!
-//! Damage in the middle of fjall's journal makes it drop the later batches without an error. So
-//! every batch carries a count of commits, which is copied to a file of its own after each sync,
-//! and a store that comes up behind that copy is refused.
+//! Damage to a journal can make fjall drop batches, or apply them out of order, without an error. So
+//! the batches form a chain: each writes a *tally* under a new key, and deletes that of the batch
+//! before. A break in the chain leaves more than one. A lost end is noticed by the count of commits,
+//! which is copied to a file of its own after each sync.
 
 use std::fs::{self, File};
-use std::io::{Read, Seek, Write};
+use std::io::Read;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -18,7 +20,11 @@ use crate::{Error, Key, Record};
 
 const STORE_FOLDER: &str = "store";
 const COMMITS_FILE: &str = "commits";
-const TALLY_KEY: &[u8] = b"\0tally";
+const TALLY_PREFIX: &[u8] = b"\0tally";
+/// Tallies take their keys in turn, which bounds the deleted ones that opening has to step over.
+const TALLY_KEYS: u64 = 1 << 20;
+/// About the most that one of fjall's ordinary compactions writes before it deletes anything.
+const MAX_COMPACTION_BYTES: u64 = 2 << 30;
 const PADDING_KEY: &[u8] = b"\0padding";
 /// Whatever the number of cores. fjall's first worker spins for as long as all others are compacting,
 /// and a lone one can deadlock on its own queue.
@@ -33,6 +39,13 @@ pub enum OpenError {
          files are missing. Restore a backup, or delete the file `{COMMITS_FILE}` to accept the loss"
     )]
     LostCommits { found: u64, expected: u64 },
+    #[error(
+        "commits after number {0} are missing or out of order: a journal or table is damaged. \
+         Restore a backup, or delete the file `{COMMITS_FILE}` to accept that"
+    )]
+    BrokenChain(u64),
+    #[error("the list of tables in {0:?} is missing or damaged. Restore a backup")]
+    DamagedManifest(PathBuf),
     #[error(
         "the file `{COMMITS_FILE}` is damaged. Delete it to start without checking for lost commits"
     )]
@@ -75,6 +88,7 @@ impl Disk {
     pub fn open(options: &Options) -> Result<(Self, Tally), OpenError> {
         let dir = options.dir.clone();
         fs::create_dir_all(&dir)?;
+        let accepts_loss = !dir.join(COMMITS_FILE).try_exists()?;
         let mut open = File::options();
         let mut commits_file =
             open.read(true).write(true).create(true).open(dir.join(COMMITS_FILE))?;
@@ -83,6 +97,7 @@ impl Disk {
             fs::TryLockError::Error(error) => error.into(),
         })?;
         let expected = read_commit_count(&mut commits_file)?;
+        super::manifest::verify(&dir.join(STORE_FOLDER))?;
 
         let database = Database::builder(dir.join(STORE_FOLDER))
             .cache_size(options.cache_bytes / 2)
@@ -99,11 +114,21 @@ impl Disk {
         sync_folder(&dir)?;
         dir.canonicalize()?.parent().map(sync_folder).transpose().ok();
 
-        let tally = records.get(TALLY_KEY)?.and_then(|value| read_pair(&value));
-        let tally = tally.map(|(commits, freed_bytes)| Tally { commits, freed_bytes });
-        let tally = tally.unwrap_or_default();
+        let mut tallies = Vec::new();
+        for record in records.prefix(TALLY_PREFIX) {
+            let tally = read_pair(&record.value()?);
+            tallies.extend(tally.map(|(commits, freed_bytes)| Tally { commits, freed_bytes }));
+        }
+        tallies.sort_unstable_by_key(|tally| tally.commits);
+        let tally = tallies.pop().unwrap_or_default();
         if tally.commits < expected {
             return Err(OpenError::LostCommits { found: tally.commits, expected });
+        }
+        for stale in tallies {
+            if !accepts_loss {
+                return Err(OpenError::BrokenChain(stale.commits));
+            }
+            records.remove(tally_key(stale.commits))?;
         }
         // What a killed process wrote without syncing is about to be served.
         database.persist(PersistMode::SyncAll)?;
@@ -142,7 +167,12 @@ impl Disk {
     pub fn write(&self, batches: &[Arc<Accepted>], tally: Tally, sync: bool) -> fjall::Result<()> {
         let mode = if sync { PersistMode::SyncData } else { PersistMode::Buffer };
         let mut batch = self.database.batch().durability(Some(mode));
-        batch.insert(&self.records, TALLY_KEY, pair(tally.commits, tally.freed_bytes));
+        batch.remove(&self.records, tally_key(tally.commits - 1));
+        batch.insert(
+            &self.records,
+            tally_key(tally.commits),
+            pair(tally.commits, tally.freed_bytes),
+        );
         for (key, value) in batches.iter().flat_map(|accepted| &accepted.writes) {
             match value {
                 Some(value) => batch.insert(&self.records, &key[..], &value[..]),
@@ -150,13 +180,18 @@ impl Disk {
             }
         }
         batch.commit()?;
-        if sync {
-            // The copy needs no sync of its own: it may lag, but can never be ahead.
-            let mut file = &self.commits_file;
-            file.rewind()?;
-            file.write_all(&pair(tally.commits, !tally.commits))?;
-        }
-        Ok(())
+        if sync { self.copy_count(tally) } else { Ok(()) }
+    }
+
+    /// Syncs what has been written, up to and including `tally`.
+    pub fn sync(&self, tally: Tally) -> fjall::Result<()> {
+        self.database.persist(PersistMode::SyncData)?;
+        self.copy_count(tally)
+    }
+
+    /// The copy needs no sync of its own: it may lag, but can never be ahead.
+    fn copy_count(&self, tally: Tally) -> fjall::Result<()> {
+        Ok(self.commits_file.write_all_at(&pair(tally.commits, !tally.commits), 0)?)
     }
 
     /// Lengthens the journal by `bytes` and stores nothing.
@@ -197,6 +232,13 @@ impl Disk {
         fs4::available_space(&self.dir)
     }
 
+    /// A compaction that runs out of room would stop the server, reads and deletions included.
+    pub fn is_full(&self, min_free_bytes: u64) -> bool {
+        self.has_less_room_than(
+            min_free_bytes.saturating_add(self.table_bytes().min(MAX_COMPACTION_BYTES)),
+        )
+    }
+
     pub fn has_less_room_than(&self, bytes: u64) -> bool {
         self.room().is_ok_and(|room| room < bytes)
     }
@@ -205,6 +247,10 @@ impl Disk {
 pub fn read_failed(error: fjall::Error) -> Error {
     tracing::error!("a read from the store failed: {error}");
     Error::Failed(format!("the store cannot be read: {error}"))
+}
+
+fn tally_key(commits: u64) -> Vec<u8> {
+    [TALLY_PREFIX, &((commits % TALLY_KEYS) as u32).to_be_bytes()].concat()
 }
 
 fn sync_folder(path: &Path) -> std::io::Result<()> {

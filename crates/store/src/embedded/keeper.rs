@@ -28,7 +28,7 @@ pub fn watch(shared: &Shared, min_free_bytes: u64) {
         if writing_since.is_some_and(|since| since.elapsed() > MAX_COMMIT_TIME) {
             stop_process(format!("a commit has taken over {} s", MAX_COMMIT_TIME.as_secs()));
         }
-        let full = shared.disk.has_less_room_than(min_free_bytes);
+        let full = shared.disk.is_full(min_free_bytes);
         match (shared.full.swap(full, Ordering::Relaxed), full) {
             (false, true) => tracing::warn!("the disk is nearly full: writes are refused"),
             (true, false) => tracing::info!("the disk has room again"),

@@ -8,10 +8,13 @@
 
 mod cache;
 mod committer;
+#[cfg(test)]
+mod damage_tests;
 mod disk;
 mod keeper;
 mod lasting;
 mod ledger;
+mod manifest;
 #[cfg(test)]
 mod tests;
 mod view;
@@ -50,7 +53,7 @@ pub struct Options {
     pub cache_bytes: u64,
     /// Fixed when the folder is created.
     pub memtable_bytes: u64,
-    /// The store counts as full while the disk has less room than this.
+    /// The store counts as full while the disk has less room than this, beyond what a compaction may need.
     pub min_free_bytes: u64,
     /// How many tables are kept open.
     pub open_tables: usize,
@@ -105,7 +108,7 @@ impl Embedded {
         let (disk, tally) = Disk::open(options)?;
         let shared = Arc::new(Shared {
             ledger: Mutex::new(Ledger::new(disk.snapshot(), tally, options.fsync)),
-            full: disk.has_less_room_than(options.min_free_bytes).into(),
+            full: disk.is_full(options.min_free_bytes).into(),
             disk,
             cache: Cache::new(options.cache_bytes / 2),
             clock,

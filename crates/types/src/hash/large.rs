@@ -4,6 +4,7 @@ use bytes::Bytes;
 use rutile_store::Key;
 
 use super::{Field, FieldExpiry, is_live};
+use crate::audit::{Reach, ensure};
 use crate::blob::{Blob, MAX_INLINE_BYTES};
 use crate::codec::{Put, Reader, flag};
 use crate::entry::MARKER;
@@ -219,6 +220,20 @@ impl Large {
         let next = next.first().map(|(key, _)| layout::split_timed(&index, key)).transpose()?;
         self.first_expiry = next.map(|(time, _)| time);
         Ok(true)
+    }
+
+    /// Returns the number of fields.
+    pub fn audit(&self, txn: &mut Txn, reach: &mut Reach) -> Result<u64> {
+        let index = layout::field_expiries(self.table.id);
+        self.table.audit(txn, reach, |reach, row, _| {
+            let Some(item) = Item::decode(self.table.id, row)? else { return Ok(()) };
+            if let Content::Chunked(blob) = item.content {
+                reach.blob(blob)?;
+            }
+            let Some(time) = item.expires_at else { return Ok(()) };
+            reach.record(&layout::timed(&index, time, self.table.stored_name(row)));
+            ensure(self.first_expiry.is_some_and(|first| first <= time), super::EXPIRES_UNSEEN)
+        })
     }
 
     fn live(&self, txn: &Txn, row: &Row) -> Result<Option<Item>> {

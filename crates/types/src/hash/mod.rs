@@ -15,6 +15,7 @@ use bytes::Bytes;
 
 use self::large::Large;
 use self::small::Small;
+use crate::audit::{self, Reach, ensure};
 use crate::meta::{Encoding, Kind, Value};
 use crate::{Class, Db, Entry, Picks, Result, Txn};
 
@@ -23,6 +24,7 @@ const MAX_COMPACT_FIELDS: u64 = 512;
 const MAX_COMPACT_BYTES: usize = 64;
 /// Expired fields deleted by one lookup.
 const EXPIRY_BATCH: usize = 1000;
+const EXPIRES_UNSEEN: &str = "a field expires sooner than its key says";
 
 /// A field's last millisecond, if it has one.
 pub type FieldExpiry = Option<u64>;
@@ -246,6 +248,18 @@ impl Hash {
             txn,
             Value { kind: Kind::Hash, encoding, expires_at, fields_expire_at, object, body },
         )
+    }
+
+    pub(crate) fn audit(&self, txn: &mut Txn, reach: &mut Reach) -> Result<()> {
+        self.entry.audit_len(match &self.fields {
+            Fields::Large(large) => large.audit(txn, reach)?,
+            Fields::Small(small) => {
+                let stored = self.entry.value().and_then(|value| value.fields_expire_at);
+                let is_seen = |first| stored.is_some_and(|stored| stored <= first);
+                ensure(small.first_expiry().is_none_or(is_seen), EXPIRES_UNSEEN)?;
+                audit::count_distinct(small.fields.iter().map(|field| &field.name[..]))?
+            }
+        })
     }
 
     fn is_compact(&self) -> bool {

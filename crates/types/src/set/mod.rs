@@ -15,6 +15,7 @@ use rutile_resp::parse_int;
 pub use self::algebra::{Combination, SetOperation};
 use self::large::Large;
 use self::small::Small;
+use crate::audit::{self, Reach};
 use crate::meta::{Encoding, Kind, Value};
 use crate::{Db, Entry, Picks, Result, Txn};
 
@@ -83,6 +84,13 @@ impl Set {
             }
             Members::Large(large) => large.contains(txn, member),
         }
+    }
+
+    pub(crate) fn audit(&self, txn: &mut Txn, reach: &mut Reach) -> Result<()> {
+        self.entry.audit_len(match &self.members {
+            Members::Small(small) => audit::count_distinct(small.all().iter().map(|it| &it[..]))?,
+            Members::Large(large) => large.table.audit(txn, reach, |_, _, _| Ok(()))?,
+        })
     }
 
     /// Whether each of `members` is in the set, in one round trip.

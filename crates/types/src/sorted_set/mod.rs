@@ -20,6 +20,7 @@ use bytes::Bytes;
 pub use self::algebra::{Aggregate, Operand};
 pub use self::element::Scored;
 pub use self::read::{LexEdge, ScoreEdge};
+use crate::audit::{self, Fingerprint, Reach};
 use crate::codec::{Put, Reader};
 use crate::meta::{Encoding, Kind, Value};
 use crate::table::Table;
@@ -136,6 +137,25 @@ impl SortedSet {
         let (kind, body) = (Kind::SortedSet, body.into());
         let value = Value { kind, encoding, expires_at, fields_expire_at: None, object, body };
         put(&mut self.entry, txn, value)
+    }
+
+    pub(crate) fn audit(&self, txn: &mut Txn, reach: &mut Reach) -> Result<()> {
+        let (mut in_tree, mut in_table) = (Fingerprint::default(), Fingerprint::default());
+        self.tree.audit(txn, reach, &mut |element| {
+            in_tree.add(&element[..]);
+            element::split(element).map(drop)
+        })?;
+        let Some(table) = &self.table else {
+            let members = self.tree.inline_elements().map(|it| Ok(element::split(it?)?.1));
+            let members: Vec<_> = members.collect::<Result<_>>()?;
+            return self.entry.audit_len(audit::count_distinct(members.into_iter())?);
+        };
+        self.entry.audit_len(table.audit(txn, reach, |_, row, member| {
+            let score = element::score_in(row.payload.as_deref().unwrap_or_default())?;
+            in_table.add(&element::encode(score, member)[..]);
+            Ok(())
+        })?)?;
+        (in_tree == in_table).then_some(()).ok_or(MISMATCH)
     }
 
     fn needs_table(&self) -> bool {

@@ -1,8 +1,10 @@
 //! A tree whose root has a record of its own, so that a command that does not use the tree neither
 //! reads nor rewrites any of it. The meta record holds only its length.
 
+use bytes::Bytes;
 use rutile_store::Key;
 
+use crate::audit::{Reach, ensure};
 use crate::codec::Reader;
 use crate::layout::{self, Id};
 use crate::tree::{Shape, Tree};
@@ -51,6 +53,19 @@ impl Annex {
             0 => txn.records.delete(self.key(), header.len()),
             _ => txn.records.put(self.key(), header),
         }
+    }
+
+    pub fn audit(
+        &mut self,
+        txn: &mut Txn,
+        reach: &mut Reach,
+        visit: &mut dyn FnMut(&Bytes) -> Result<()>,
+    ) -> Result<()> {
+        if self.stored_len > 0 {
+            reach.record(&self.key());
+        }
+        self.load(txn)?.audit(txn, reach, visit)?;
+        ensure(self.len() == self.stored_len, "a tree's length differs from its key's")
     }
 
     fn load(&mut self, txn: &mut Txn) -> Result<&mut Tree> {

@@ -12,6 +12,7 @@
 //! | pending entries | [`Stream::pending`] | [`Stream::put_pending`] |
 
 mod annex;
+mod audit;
 mod entries;
 mod groups;
 mod id;

@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 
 use super::annex::Annex;
 use super::id::StreamId;
+use crate::audit::Reach;
 use crate::codec::{Put, Reader};
 use crate::layout::{self, Id};
 use crate::list::packed_size;
@@ -139,6 +140,14 @@ impl Nodes {
 
     pub fn len(&self) -> u64 {
         self.between.len() + self.ends.len() as u64
+    }
+
+    pub fn audit(&mut self, txn: &mut Txn, reach: &mut Reach, entries: u64) -> Result<()> {
+        let mut live: u128 = self.ends.iter().map(|node| u128::from(node.live)).sum();
+        self.between.audit(txn, reach, &mut |element| {
+            Node::decode(&mut Reader(element)).map(|node| live += u128::from(node.live))
+        })?;
+        (live == entries.into()).then_some(()).ok_or(DAMAGED)
     }
 
     /// Counts an entry that is above all that exist. `names` is a hash of its field names.

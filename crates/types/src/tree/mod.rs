@@ -14,6 +14,7 @@
 //! Changes to pages are stored at once. Those to the root count once the owner has stored
 //! [`Tree::encode`]. `docs/format.md` gives the bytes.
 
+mod audit;
 mod balance;
 mod cell;
 mod cursor;

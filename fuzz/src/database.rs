@@ -1,0 +1,212 @@
+//! A database in memory with a value of every type and form, on which commands run in a transaction
+//! that is never committed.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use bytes::Bytes;
+use rutile_commands::{Call, Error, Handler, Host, Intake, Session, Unit};
+use rutile_resp::{Protocol, Reply};
+use rutile_store::{Key, Record, Snapshot};
+use rutile_types::{Layout, Txn};
+use rutiledb::Config;
+
+/// Ends what would take more than about 20 ms, as a shared lane does.
+const BUDGET: u64 = 20_000;
+
+pub const KEYS: &[&str] = &[
+    "text",
+    "chunks",
+    "list",
+    "long-list",
+    "set",
+    "long-set",
+    "hash",
+    "long-hash",
+    "zset",
+    "long-zset",
+    "stream",
+];
+
+static HOST: LazyLock<Box<dyn Host>> = LazyLock::new(|| {
+    let folder = tempfile::tempdir().expect("a temporary folder");
+    let folder = folder.path().to_string_lossy();
+    let options =
+        ["--dir", &folder, "--script-memory-limit", "64mb", "--script-time-limit", "1000"];
+    let config = Config::from_args(options).expect("good options");
+    Box::new(rutiledb::detached_host(config).expect("a new store"))
+});
+
+static FILLED: LazyLock<BTreeMap<Key, Bytes>> = LazyLock::new(|| {
+    let each = |count: usize, word: &dyn Fn(usize) -> String| {
+        Vec::from_iter((0..count).map(word)).join(" ")
+    };
+    let long = "x".repeat(600);
+    let mut lines = vec!["SET text 12 EX 100".to_owned(), "SETRANGE chunks 20000 end".into()];
+    for (prefix, count, last) in [("", 3, "last"), ("long-", 40, &long[..])] {
+        let members = each(count, &|n| format!("{n} {n:050}"));
+        lines.extend(
+            ["RPUSH @list", "SADD @set", "HSET @hash", "ZADD @zset"]
+                .map(|head| format!("{} {members} 99 {last}", head.replace('@', prefix))),
+        );
+        lines.push(format!("HEXPIRE {prefix}hash 100 FIELDS 2 1 99"));
+    }
+    lines.extend((1..=210).map(|n| format!("XADD stream {n}-1 f v")));
+    lines.extend(
+        ["XGROUP CREATE stream group 0", "XREADGROUP GROUP group ann COUNT 70 STREAMS stream >"]
+            .map(String::from),
+    );
+    let empty = BTreeMap::new();
+    let snapshot = Memory { records: &empty, damage: RefCell::default() };
+    let mut database = Database::over(&snapshot).expect("an empty database");
+    lines.iter().for_each(|line| {
+        assert!(database.line(line).is_some_and(|it| !matches!(it, Reply::Error(_))), "{line}")
+    });
+    let batch = database.txn.finish().ok().flatten().expect("a batch");
+    batch.writes.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
+});
+
+/// One change to a record: where, and how.
+#[derive(Clone, Copy)]
+pub struct Patch {
+    /// Records are counted in the order in which they are first read.
+    pub record: u8,
+    pub offset: u16,
+    pub kind: u8,
+    pub byte: u8,
+}
+
+#[derive(Default)]
+struct Damage {
+    patches: Vec<Patch>,
+    read: BTreeMap<Key, Option<Bytes>>,
+}
+
+pub struct Memory<'a> {
+    records: &'a BTreeMap<Key, Bytes>,
+    damage: RefCell<Damage>,
+}
+
+impl Memory<'static> {
+    pub fn filled(patches: Vec<Patch>) -> Self {
+        Memory { records: &FILLED, damage: Damage { patches, ..Damage::default() }.into() }
+    }
+}
+
+impl Memory<'_> {
+    fn patched(&self, key: &Key, value: &Bytes) -> Option<Bytes> {
+        let Damage { patches, read } = &mut *self.damage.borrow_mut();
+        if patches.is_empty() {
+            return Some(value.clone());
+        }
+        let number = read.len();
+        let patch = || {
+            let mut value = value.to_vec();
+            for patch in patches.iter().filter(|patch| usize::from(patch.record) == number) {
+                let at = usize::from(patch.offset).checked_rem(value.len())?;
+                match patch.kind % 4 {
+                    0 => value[at] = patch.byte,
+                    1 => value.truncate(at),
+                    2 => value.insert(at, patch.byte),
+                    // A number near the largest.
+                    _ => drop(value.splice(
+                        at..=at,
+                        [patch.byte | 0x80].into_iter().chain([0xff; 8]).chain([1]),
+                    )),
+                }
+            }
+            (!value.is_empty()).then(|| value.into())
+        };
+        read.entry(key.clone()).or_insert_with(patch).clone()
+    }
+}
+
+impl Snapshot for Memory<'_> {
+    fn now_ms(&self) -> u64 {
+        1_000_000
+    }
+
+    fn get(&self, key: &[u8]) -> rutile_store::Result<Option<Bytes>> {
+        Ok(self.records.get_key_value(key).and_then(|(key, value)| self.patched(key, value)))
+    }
+
+    fn scan(&self, start: &[u8], end: &[u8], limit: usize) -> rutile_store::Result<Vec<Record>> {
+        let records =
+            self.records.range(Key::from_slice(start)..).take_while(|(key, _)| key[..] < *end);
+        Ok(records
+            .filter_map(|(key, value)| Some((key.clone(), self.patched(key, value)?)))
+            .take(limit)
+            .collect())
+    }
+}
+
+pub struct Database<'a> {
+    pub txn: Txn<'a>,
+    session: Session,
+}
+
+impl<'a> Database<'a> {
+    pub fn over(snapshot: &'a Memory) -> Option<Self> {
+        let txn = Txn::new(snapshot, Layout::new(&[0; 16]), Some(0), None).ok()?;
+        Some(Self { txn, session: Session::new(1) })
+    }
+
+    pub fn line(&mut self, line: &str) -> Option<Reply> {
+        self.run(line.split(' ').map(|word| Bytes::copy_from_slice(word.as_bytes())).collect())
+    }
+
+    /// Runs a command, if it is one that only works on the data. `None` if it had no reply.
+    pub fn run(&mut self, words: Vec<Bytes>) -> Option<Reply> {
+        let (Self { txn, session }, host) = (self, &**HOST);
+        let Unit::Call(call) = Intake::default().take(words, session, host) else { return None };
+        let is_data = matches!(call.command.handler, Handler::Read(_) | Handler::Write(_));
+        if !is_data
+            || call.command.flags.contains(rutile_commands::Flags::ADMIN)
+            || call.command.name == "migrate"
+        {
+            return None;
+        }
+        txn.mark();
+        txn.set_budget(Some(BUDGET));
+        let result = call.run(&mut Call { txn, session, host });
+        txn.set_budget(None);
+        let reply = match result {
+            Ok(reply) => reply,
+            Err(Error::Reply(text)) => Reply::Error(text),
+            Err(_) => {
+                txn.roll_back();
+                return None;
+            }
+        };
+        if reply.weight() < 1 << 20 {
+            reply.encode(Protocol::Resp3, &mut Vec::new());
+        }
+        Some(reply)
+    }
+
+    /// Commits to a copy of the records, in which `rutile check` must find nothing wrong.
+    pub fn assert_sound(self, before: &Memory) {
+        let Some(batch) = self.txn.finish().expect("a batch") else { return };
+        let mut records = before.records.clone();
+        for (key, value) in batch.writes {
+            match value {
+                Some(value) => records.insert(key, value),
+                None => records.remove(&key),
+            };
+        }
+        let after = Memory { records: &records, damage: RefCell::default() };
+        let mut txn = Database::over(&after).expect("a catalog").txn;
+        let report = rutile_types::audit::check(&mut txn, &mut |_| true).expect("a report");
+        assert_eq!(report.problems, [""; 0]);
+    }
+}
+
+/// Runs `work` on an empty database, which must be sound afterwards.
+pub fn on_empty(work: impl FnOnce(&mut Database)) {
+    let empty = BTreeMap::new();
+    let snapshot = Memory { records: &empty, damage: RefCell::default() };
+    let mut database = Database::over(&snapshot).expect("an empty database");
+    work(&mut database);
+    database.assert_sound(&snapshot);
+}

@@ -1,0 +1,75 @@
+//! What a user sees of damaged files. The store's own tests flip bits in every file.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use libtest_mimic::Trial;
+use tempfile::TempDir;
+
+use crate::process::{self, Rutile};
+use crate::support::client::words;
+use crate::support::reply::Reply;
+use crate::support::trial;
+
+const KEYS: usize = 600;
+
+pub fn trials() -> Vec<Trial> {
+    vec![
+        trial("durability::a_damaged_table_gives_errors_and_fails_the_check", damaged_table),
+        trial("durability::a_damaged_journal_stops_the_start", damaged_journal),
+    ]
+}
+
+fn value(n: usize) -> String {
+    format!("<{n:0500}>")
+}
+
+/// The last of the keys are only in the journal.
+fn filled_folder() -> Result<TempDir> {
+    let folder = TempDir::new()?;
+    let mut server = Rutile::start(folder.path(), &["--memtable-size", "256kb"])?;
+    let mut client = server.connect()?;
+    (0..KEYS).try_for_each(|n| client.run(&format!("SET key:{n} {}", value(n))).map(drop))?;
+    server.child.signal(rustix::process::Signal::TERM)?;
+    server.child.wait_for_exit()?;
+    process::check(folder.path(), &[])?;
+    Ok(folder)
+}
+
+/// Changes a byte of key `n`'s value in a file of `folder`.
+fn damage(folder: &Path, n: usize) -> Result<()> {
+    let value = value(n).into_bytes();
+    let holder = fs::read_dir(folder)?.flatten().find_map(|entry| {
+        let bytes = fs::read(entry.path()).ok()?;
+        Some((entry.path(), bytes.windows(value.len()).position(|part| part == value)?, bytes))
+    });
+    let (path, at, mut bytes) = holder.context("no file holds the value")?;
+    bytes[at + 100] = b'7';
+    Ok(fs::write(path, bytes)?)
+}
+
+fn damaged_table() -> Result<()> {
+    let folder = filled_folder()?;
+    damage(&folder.path().join("store/keyspaces/1/tables"), 7)?;
+    let said = process::check(folder.path(), &[]).err().context("the check passed")?.to_string();
+    ensure!(said.contains("the store cannot be read"), "{said}");
+    let server = Rutile::start(folder.path(), &[])?;
+    let gets: Vec<_> = (0..KEYS).map(|n| words(&format!("GET key:{n}"))).collect();
+    let replies = server.connect()?.pipeline(&gets)?;
+    for (n, reply) in replies.iter().enumerate() {
+        let is_reported = reply.to_string().contains("ERR the store cannot be read");
+        ensure!(is_reported || (n != 7 && *reply == Reply::bulk(value(n))), "key {n} gave {reply}");
+    }
+    ensure!(replies.iter().filter(|reply| reply.is_error()).count() < 20, "the damage has spread");
+    Ok(())
+}
+
+fn damaged_journal() -> Result<()> {
+    let folder = filled_folder()?;
+    damage(&folder.path().join("store"), KEYS - 10)?;
+    let mut server = process::spawn(folder.path(), &[])?;
+    let (status, log) = (server.wait_for_exit()?, server.log()?);
+    ensure!(!status.success() && log.contains("journal"), "it ended with {status}:\n{log}");
+    Ok(())
+}

@@ -1,0 +1,85 @@
+//! Strict serializability, judged from the outside while servers are killed and the cluster fails.
+
+mod checker;
+mod history;
+mod self_test;
+mod workload;
+
+use std::sync::RwLock;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use libtest_mimic::Trial;
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+use tempfile::TempDir;
+use tikv_sim::Faults;
+
+use self::history::Outcome;
+use self::workload::Workload;
+use crate::process::{self, Rutile};
+use crate::support::tikv::Cluster;
+use crate::support::{scaled, seeds, trial};
+
+pub fn trials() -> Result<Vec<Trial>> {
+    let mut trials = self_test::trials();
+    for seed in seeds(1)? {
+        trials.push(trial(format!("isolation::embedded::seed_{seed}"), move || {
+            let (kills, commits) = (scaled(3, 40), 1000);
+            holds(seed, 1, &["--memtable-size", "256kb"], (kills, commits), || ())
+        }));
+        trials.push(trial(format!("isolation::tikv::seed_{seed}"), move || on_tikv(seed)));
+    }
+    Ok(trials)
+}
+
+fn on_tikv(seed: u64) -> Result<()> {
+    let election_delay = Duration::from_millis(100);
+    let config =
+        tikv_sim::Config { seed, faults: Faults::all(0.005), election_delay, ..Default::default() };
+    let cluster = Cluster::real().map_or_else(|| Cluster::simulated(config), Ok)?;
+    let simulator = cluster.simulator().ok();
+    let heal = || simulator.iter().for_each(|simulator| simulator.set_faults(Faults::default()));
+    holds(seed, 3, &cluster.options(), (scaled(2, 15), 200), heal)?;
+    ensure!(simulator.is_none_or(|it| it.counts().faults > 10), "there were hardly any faults");
+    Ok(())
+}
+
+/// Kills and restarts one of the `servers` about every `commits` transactions.
+fn holds(
+    seed: u64,
+    servers: usize,
+    options: &[&str],
+    (kills, commits): (usize, u64),
+    heal: impl Fn(),
+) -> Result<()> {
+    let (folder, workload) = (TempDir::new()?, Workload::new(seed));
+    let start = || Rutile::start(folder.path(), options);
+    let servers = RwLock::new((0..servers).map(|_| start()).collect::<Result<Vec<_>>>()?);
+    let addresses =
+        || Vec::from_iter(servers.read().iter().flat_map(|all| all.iter().map(|it| it.address)));
+    let history = workload.run(&addresses, || {
+        let mut rng = SmallRng::seed_from_u64(seed);
+        for _ in 0..kills {
+            workload.advance(rng.random_range(1..2 * commits))?;
+            let mut servers = servers.write().map_err(|_| anyhow!("a client panicked"))?;
+            let victim = rng.random_range(0..servers.len());
+            servers[victim].kill()?;
+            servers[victim] = start()?;
+        }
+        workload.advance(commits)
+    })?;
+    heal();
+    let finals = workload::finals(addresses()[0], &history)?;
+    checker::check(&history, &finals)
+        .map_err(|found| anyhow!("{:?}: {}", found.kind, found.evidence))?;
+
+    let [committed, aborted, unknown] = [Outcome::Committed, Outcome::Aborted, Outcome::Unknown]
+        .map(|outcome| history.iter().filter(|it| it.outcome == outcome).count());
+    ensure!(aborted > 0 && unknown > 0, "no WATCH failed, or no kill met a transaction");
+    if scaled(0, 1) == 1 {
+        println!("{committed} committed, {aborted} aborted, {unknown} unknown, {kills} kills");
+    }
+    drop(servers);
+    process::check(folder.path(), options).context("after the last kill")
+}

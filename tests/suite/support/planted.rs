@@ -1,0 +1,113 @@
+//! Stores with a fault planted in them, to show that tests notice and that guards hold.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use bytes::Bytes;
+use rutile_store::{Batch, CommitError, Key, Record, Snapshot, Store, Transaction};
+use rutiledb::{Clock, Config, Server};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Bug {
+    /// What a transaction only read may have changed by the time it commits.
+    NoReadLocks,
+    /// A commit is acknowledged, and applied a little later.
+    ReplyBeforeCommit,
+    /// Now and then a commit's reply is lost, and it is taken to have failed.
+    BlindRetry,
+    /// Looking up a key whose name ends in `poison` panics.
+    Panic,
+}
+
+pub fn start(bug: Bug, options: &[&str]) -> Result<Server> {
+    let config = Config::from_args([&["--port", "0"], options].concat())?;
+    Server::start_through(config, Clock::system(), |store| {
+        Arc::new(Planted { store, bug, is_applying: Arc::default() })
+    })
+}
+
+struct Planted {
+    store: Arc<dyn Store>,
+    bug: Bug,
+    is_applying: Arc<AtomicBool>,
+}
+
+impl Store for Planted {
+    fn timeout(&self) -> Duration {
+        self.store.timeout()
+    }
+
+    fn snapshot_within(&self, patience: Duration) -> rutile_store::Result<Box<dyn Snapshot + '_>> {
+        self.store.snapshot_within(patience)
+    }
+
+    fn begin_within(
+        &self,
+        hold: &[Key],
+        patience: Duration,
+    ) -> rutile_store::Result<Box<dyn Transaction + '_>> {
+        // Writers do wait, so that the only fault is what readers see.
+        while self.is_applying.load(Ordering::SeqCst) {
+            thread::sleep(Duration::from_millis(1));
+        }
+        Ok(Box::new(Writer { planted: self, inner: self.store.begin_within(hold, patience)? }))
+    }
+
+    fn when_durable(&self, then: Box<dyn FnOnce() + Send>) {
+        self.store.when_durable(then);
+    }
+
+    fn is_remote(&self) -> bool {
+        self.store.is_remote()
+    }
+}
+
+struct Writer<'a> {
+    planted: &'a Planted,
+    inner: Box<dyn Transaction + 'a>,
+}
+
+impl Snapshot for Writer<'_> {
+    fn now_ms(&self) -> u64 {
+        self.inner.now_ms()
+    }
+
+    fn get(&self, key: &[u8]) -> rutile_store::Result<Option<Bytes>> {
+        assert!(self.planted.bug != Bug::Panic || !key.ends_with(b"poison"), "a planted panic");
+        self.inner.get(key)
+    }
+
+    fn get_many(&self, keys: &[Key]) -> rutile_store::Result<Vec<Option<Bytes>>> {
+        self.inner.get_many(keys)
+    }
+
+    fn scan(&self, start: &[u8], end: &[u8], limit: usize) -> rutile_store::Result<Vec<Record>> {
+        self.inner.scan(start, end, limit)
+    }
+}
+
+impl Transaction for Writer<'_> {
+    fn commit(self: Box<Self>, batch: Batch) -> Result<(), CommitError> {
+        let Writer { planted, inner } = *self;
+        match planted.bug {
+            Bug::NoReadLocks => inner.commit(Batch { guards: Vec::new(), ..batch }),
+            Bug::BlindRetry if rand::random_bool(0.1) => {
+                inner.commit(batch).and(Err(CommitError::Conflict))
+            }
+            Bug::ReplyBeforeCommit => {
+                let (store, is_applying) = (planted.store.clone(), planted.is_applying.clone());
+                is_applying.store(true, Ordering::SeqCst);
+                thread::spawn(move || {
+                    thread::sleep(Duration::from_millis(10));
+                    let _ = store.begin(&[]).map(|late| late.commit(batch));
+                    is_applying.store(false, Ordering::SeqCst);
+                });
+                Ok(())
+            }
+            Bug::BlindRetry | Bug::Panic => inner.commit(batch),
+        }
+    }
+}
