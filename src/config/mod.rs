@@ -222,12 +222,12 @@ impl Config {
 
     pub(crate) fn embedded(&self) -> embedded::Options {
         embedded::Options {
-            dir: self.dir.clone(),
             fsync: self.fsync,
             cache_bytes: self.cache_bytes,
             memtable_bytes: self.memtable_bytes,
             min_free_bytes: self.min_free_bytes,
             open_tables: self.descriptors.for_tables(),
+            ..embedded::Options::new(&self.dir)
         }
     }
 

@@ -15,7 +15,8 @@ type Image = BTreeMap<PathBuf, Vec<u8>>;
 type Contents = (Vec<Record>, Vec<Option<bytes::Bytes>>);
 
 fn open(dir: &Path) -> std::result::Result<Embedded, OpenError> {
-    Embedded::open(&Options::new(dir), Clock::system())
+    // Without a cache, every read goes to the files.
+    Embedded::open(&Options { cache_bytes: 0, ..Options::new(dir) }, Clock::system())
 }
 
 /// Overwrites and deletes, so that a lost or misplaced commit shows.

@@ -13,9 +13,11 @@ use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 use fjall::{CompressionType, Database, Keyspace, KeyspaceCreateOptions, PersistMode, Readable};
+use parking_lot::Mutex;
 
 use super::Options;
 use super::ledger::Accepted;
+use super::runway::Runway;
 use crate::{Error, Key, Record};
 
 const STORE_FOLDER: &str = "store";
@@ -25,6 +27,9 @@ const TALLY_PREFIX: &[u8] = b"\0tally";
 const TALLY_KEYS: u64 = 1 << 20;
 /// About the most that one of fjall's ordinary compactions writes before it deletes anything.
 const MAX_COMPACTION_BYTES: u64 = 2 << 30;
+/// What the journal takes for a batch with its tallies, and for each record beyond its bytes.
+const BATCH_FRAME_BYTES: usize = 104;
+const RECORD_FRAME_BYTES: usize = 21;
 const PADDING_KEY: &[u8] = b"\0padding";
 /// Whatever the number of cores. fjall's first worker spins for as long as all others are compacting,
 /// and a lone one can deadlock on its own queue.
@@ -81,6 +86,8 @@ pub struct Disk {
     records: Keyspace,
     database: Database,
     commits_file: File,
+    /// Held for every write to the journal.
+    runway: Mutex<Runway>,
     dir: PathBuf,
 }
 
@@ -132,7 +139,7 @@ impl Disk {
         }
         // What a killed process wrote without syncing is about to be served.
         database.persist(PersistMode::SyncAll)?;
-        Ok((Self { records, database, commits_file, dir }, tally))
+        Ok((Self { records, database, commits_file, runway: Mutex::default(), dir }, tally))
     }
 
     /// Consistent only when no batch of records is being written.
@@ -173,12 +180,16 @@ impl Disk {
             tally_key(tally.commits),
             pair(tally.commits, tally.freed_bytes),
         );
+        let mut bytes = BATCH_FRAME_BYTES;
         for (key, value) in batches.iter().flat_map(|accepted| &accepted.writes) {
+            bytes += RECORD_FRAME_BYTES + key.len() + value.as_ref().map_or(0, Bytes::len);
             match value {
                 Some(value) => batch.insert(&self.records, &key[..], &value[..]),
                 None => batch.remove(&self.records, &key[..]),
             }
         }
+        let mut runway = self.runway.lock();
+        runway.prepare(bytes, sync, || self.journals().ok()?.pop());
         batch.commit()?;
         if sync { self.copy_count(tally) } else { Ok(()) }
     }
@@ -199,6 +210,7 @@ impl Disk {
         let mut batch = self.database.batch();
         batch.insert(&self.records, PADDING_KEY, vec![0; bytes]);
         batch.remove(&self.records, PADDING_KEY);
+        let _sole_writer = self.runway.lock();
         batch.commit()
     }
 
@@ -220,11 +232,12 @@ impl Disk {
         self.records.disk_space()
     }
 
-    /// The journal files' names, which change when fjall moves on to a new one.
+    /// The journal files' names, oldest first, which change when fjall moves on to a new one.
     pub fn journals(&self) -> std::io::Result<Vec<PathBuf>> {
         let paths = fs::read_dir(self.dir.join(STORE_FOLDER))?.map(|entry| Ok(entry?.path()));
         let mut paths = paths.collect::<std::io::Result<Vec<_>>>()?;
         paths.retain(|path| path.extension().is_some_and(|extension| extension == "jnl"));
+        paths.sort_unstable_by_key(|path| (path.as_os_str().len(), path.clone()));
         Ok(paths)
     }
 

@@ -10,6 +10,7 @@ use bytes::Bytes;
 use foldhash::HashSet;
 
 use super::Fsync;
+use super::committer::Progress;
 use super::disk::Tally;
 use crate::{Batch, Key};
 
@@ -45,10 +46,11 @@ pub struct Ledger {
     pub last_accepted: Sequence,
     /// A commit has passed its conflict check and is updating the cache.
     pub accepting: bool,
-    /// The last commit that the committer has picked up.
+    /// The last commit that has been picked up for writing.
     pub last_taken: Sequence,
-    /// Since when the committer has been inside fjall.
+    /// Since when some thread has been writing commits, or releasing those who waited for them.
     pub writing_since: Option<Instant>,
+    pub progress: Progress,
     pub tally: Tally,
     /// Bytes accepted since the store was opened.
     pub written_bytes: u64,
@@ -74,6 +76,7 @@ impl Ledger {
             accepting: false,
             last_taken: 0,
             writing_since: None,
+            progress: Progress::new(tally),
             tally,
             written_bytes: 0,
             fsync,
@@ -140,22 +143,26 @@ impl Ledger {
             .push(Arc::new(Accepted { sequence: self.last_accepted, writes: batch.writes }));
     }
 
-    /// Keeps `then` until all that is accepted now is published, or hands it back if it is already.
+    /// Keeps `then` until all that is accepted now is published, and those kept before it have been
+    /// called. It is handed back if that is so already.
     pub fn defer(&mut self, then: Callback) -> Option<Callback> {
-        if self.pending.is_empty() {
+        if self.pending.is_empty() && self.writing_since.is_none() {
             return Some(then);
         }
         self.callbacks.push_back((self.last_accepted, then));
         None
     }
 
-    /// Returns the callbacks that were waiting for this.
-    pub fn publish(&mut self, published: Published) -> Vec<Callback> {
+    pub fn publish(&mut self, published: Published) {
         let sequence = published.sequence;
         self.published = Arc::new(published);
         self.pending.retain(|accepted| accepted.sequence > sequence);
-        let due = self.callbacks.partition_point(|(awaited, _)| *awaited <= sequence);
-        self.callbacks.drain(..due).map(|(_, then)| then).collect()
+    }
+
+    /// The first callback, if what it was waiting for has been published.
+    pub fn next_callback(&mut self) -> Option<Callback> {
+        self.callbacks.front().filter(|(awaited, _)| *awaited <= self.published.sequence)?;
+        self.callbacks.pop_front().map(|(_, then)| then)
     }
 
     fn trim_history(&mut self) {

@@ -1,7 +1,7 @@
 //! The embedded store, on fjall.
 //!
 //! A commit has two stages. It is *accepted* in memory, where it is checked for conflicts and
-//! numbered; from then on new transactions see it. One committer thread then writes what has been
+//! numbered; from then on new transactions see it. One thread at a time then writes what has been
 //! accepted, syncs it, and *publishes* the fjall snapshot that all readers use. So the next
 //! transaction runs while the last one is being synced, and readers never see unsynced data, nor
 //! the half-applied batches that a fjall snapshot taken at any other moment can show.
@@ -15,6 +15,7 @@ mod keeper;
 mod lasting;
 mod ledger;
 mod manifest;
+mod runway;
 #[cfg(test)]
 mod tests;
 mod view;
@@ -32,7 +33,10 @@ use self::disk::Disk;
 pub use self::disk::OpenError;
 use self::ledger::Ledger;
 use self::view::{View, Writer};
-use crate::{Clock, Key, Result, Snapshot, Store, Transaction};
+use crate::{Clock, Key, MAX_KEY_BYTES, Result, Snapshot, Store, Transaction};
+
+/// A larger store would take over a second to read into the cache at the start.
+const MAX_LOADED_BYTES: u64 = 128 << 20;
 
 /// When commits are synced to disk. All three survive the death of the process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,6 +61,8 @@ pub struct Options {
     pub min_free_bytes: u64,
     /// How many tables are kept open.
     pub open_tables: usize,
+    /// Whether a large commit is written by another thread while the next one runs.
+    pub hands_off: bool,
 }
 
 impl Options {
@@ -68,6 +74,8 @@ impl Options {
             memtable_bytes: 16 << 20,
             min_free_bytes: 256 << 20,
             open_tables: 128,
+            // On two cores, sockets and compactions leave none for that thread.
+            hands_off: std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 2),
         }
     }
 }
@@ -82,12 +90,13 @@ struct Shared {
     disk: Disk,
     cache: Cache,
     clock: Clock,
+    hands_off: bool,
     /// The latest time handed out, so that a system clock set back cannot revive expired keys.
     latest_ms: AtomicU64,
     ledger: Mutex<Ledger>,
     /// Wakes the committer.
     accepted: Condvar,
-    /// Wakes writers: the committer took their batches, or held records were let go.
+    /// Wakes writers: their batches have been taken or published, or held records were let go.
     progress: Condvar,
     /// Wakes the keeper's threads, to stop.
     closing: Condvar,
@@ -106,12 +115,17 @@ impl Shared {
 impl Embedded {
     pub fn open(options: &Options, clock: Clock) -> std::result::Result<Self, OpenError> {
         let (disk, tally) = Disk::open(options)?;
+        let cache = Cache::new(options.cache_bytes / 2);
+        if disk.table_bytes() < (options.cache_bytes / 2).min(MAX_LOADED_BYTES) {
+            cache.load(disk.range(&disk.snapshot(), &[1], &[u8::MAX; MAX_KEY_BYTES + 1]));
+        }
         let shared = Arc::new(Shared {
             ledger: Mutex::new(Ledger::new(disk.snapshot(), tally, options.fsync)),
             full: disk.is_full(options.min_free_bytes).into(),
             disk,
-            cache: Cache::new(options.cache_bytes / 2),
+            cache,
             clock,
+            hands_off: options.hands_off,
             latest_ms: AtomicU64::new(0),
             accepted: Condvar::new(),
             progress: Condvar::new(),

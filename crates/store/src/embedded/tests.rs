@@ -21,10 +21,20 @@ fn commit(store: &Embedded, n: u32, value: Option<Bytes>, freed_bytes: u64) {
 fn keeps_the_contract() {
     for (name, check) in crate::conformance::CHECKS {
         // Tiny sizes put flushes, compactions and evictions in the middle of commits.
-        for (memtable_bytes, cache_bytes) in [(16 << 20, 64 << 20), (32 << 10, 64 << 10)] {
-            println!("{name}, with a memtable of {memtable_bytes} bytes");
+        let sizes = [(16 << 20, 64 << 20), (32 << 10, 64 << 10)];
+        let writers = [(false, Fsync::Always), (true, Fsync::Always), (true, Fsync::No)];
+        for ((memtable_bytes, cache_bytes), (hands_off, fsync)) in
+            sizes.into_iter().flat_map(|size| writers.map(|writer| (size, writer)))
+        {
+            println!("{name}, with a memtable of {memtable_bytes} bytes, {hands_off}, {fsync:?}");
             let dir = tempfile::tempdir().unwrap();
-            let options = Options { memtable_bytes, cache_bytes, ..Options::new(dir.path()) };
+            let options = Options {
+                memtable_bytes,
+                cache_bytes,
+                hands_off,
+                fsync,
+                ..Options::new(dir.path())
+            };
             check(&Embedded::open(&options, Clock::system()).unwrap());
         }
     }
@@ -62,6 +72,15 @@ fn a_journal_that_lost_its_tail_is_refused() {
 fn a_cached_snapshot_answers_only_what_it_knows() {
     let dir = tempfile::tempdir().unwrap();
     let store = open(dir.path()).unwrap();
+    assert_eq!(store.cached_snapshot().unwrap().get(b"k1").unwrap(), None);
+    (2..2000).for_each(|n| commit(&store, n, Some(vec![7; 1000].into()), 0));
+    drop(store);
+    // The data no longer fits.
+    let store = Embedded::open(
+        &Options { cache_bytes: 1 << 20, ..Options::new(dir.path()) },
+        Clock::system(),
+    )
+    .unwrap();
     let old = store.cached_snapshot().unwrap();
     assert!(matches!(old.get(b"k1"), Err(crate::Error::NotCached)));
     assert_eq!(store.snapshot().unwrap().get(b"k1").unwrap(), None);

@@ -1,12 +1,13 @@
 //! Snapshots and transactions of the embedded store.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use bytes::Bytes;
 use parking_lot::MutexGuard;
 
-use super::Shared;
 use super::ledger::{Accepted, Published, Sequence};
+use super::{Shared, committer};
 use crate::{Batch, CommitError, Error, Key, Record, Result, Snapshot, Transaction};
 
 /// The published snapshot, and for a transaction the accepted commits on top of it.
@@ -70,6 +71,7 @@ impl Snapshot for View<'_> {
 pub struct Writer<'a> {
     view: View<'a>,
     id: u64,
+    began: Instant,
 }
 
 impl<'a> Writer<'a> {
@@ -81,7 +83,7 @@ impl<'a> Writer<'a> {
         });
         let (base, pending) = (Arc::clone(&ledger.published), ledger.pending.clone());
         let view = View { shared, base, pending, now_ms: shared.now_ms(), may_block: true };
-        Self { view, id: ledger.open(hold) }
+        Self { view, id: ledger.open(hold), began: Instant::now() }
     }
 }
 
@@ -118,9 +120,7 @@ impl Transaction for Writer<'_> {
         ledger.close(self.id);
         ledger.accept(batch);
         shared.progress.notify_all();
-        shared.accepted.notify_one();
-        // Waiting here bounds what is pending, and lets the caller's next group fill meanwhile.
-        shared.progress.wait_while(&mut ledger, |ledger| ledger.last_taken < sequence);
+        committer::submit(shared, &mut ledger, sequence, self.began.elapsed());
         Ok(())
     }
 }
