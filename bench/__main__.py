@@ -9,16 +9,23 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import caps
+from bench import caps, large, soak, speed, tikv
 from bench.resp import ServerError
 from bench.servers import LaunchError, Setup
 
-BENCHMARKS: dict[str, Callable[[Setup], None]] = {"caps": caps.run}
+BENCHMARKS: dict[str, Callable[[Setup], None]] = {
+    "speed": speed.run,
+    "large": large.run,
+    "tikv": tikv.run,
+    "caps": caps.run,
+    "soak": soak.run,
+}
 
 ENVIRONMENT = """environment:
   RUTILE_BIN    the server [target/release/rutile]
   TIKV_SIM_BIN  the simulator [target/release/tikv-sim]
   PD            host:port of a cluster to use in place of the simulator; the data stays there
+  PEERS         where Kvrocks and Redis are installed, with micromamba [~/.cache/rutile/peers]
   TMPDIR        where the embedded store's folder is made
 """
 
@@ -37,8 +44,13 @@ def main() -> None:
         epilog=ENVIRONMENT,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("benchmark", choices=BENCHMARKS)
-    parser.add_argument("--store", choices=["embedded", "tikv"], default="embedded")
+    parser.add_argument("benchmark", choices=BENCHMARKS, nargs="?", default="speed")
+    parser.add_argument(
+        "--store", choices=["embedded", "tikv"], default="embedded", help="for caps and soak"
+    )
+    parser.add_argument(
+        "--chart", type=Path, default=Path("target/speed.svg"), help="where speed draws its chart"
+    )
     parser.add_argument("--scale", type=positive, default=1.0, help="multiplies sizes and times")
     parser.add_argument(
         "--tikv-dir", type=Path, help="a local TiKV's data folder, for measuring disk use"
@@ -49,8 +61,9 @@ def main() -> None:
 
     # Unwinding is what stops the servers.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
-    setup = Setup(on_tikv=args.store == "tikv", scale=args.scale, tikv_dir=args.tikv_dir)
-    print(f"{args.benchmark} on {setup.store_name} at scale {setup.scale:g}", end=", ")
+    setup = Setup(args.store == "tikv", args.scale, args.tikv_dir, args.chart)
+    store = f" on {setup.store_name}" if args.benchmark in ("caps", "soak") else ""
+    print(f"{args.benchmark}{store} at scale {setup.scale:g}", end=", ")
     print(f"{os.cpu_count()} CPUs, {platform.system()} {platform.machine()}", flush=True)
     try:
         BENCHMARKS[args.benchmark](setup)

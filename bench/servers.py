@@ -6,10 +6,11 @@ import secrets
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from bench.resp import Client
 
@@ -18,6 +19,7 @@ START_SECONDS = 60
 STOP_SECONDS = 60
 # Both programs log this once they are ready.
 LISTENING = re.compile(r"listening on 127\.0\.0\.1:(\d+)\s")
+T = TypeVar("T")
 
 
 class LaunchError(Exception):
@@ -31,6 +33,7 @@ class Setup:
     on_tikv: bool
     scale: float
     tikv_dir: Path | None
+    chart: Path = Path()
 
     @property
     def store_name(self) -> str:
@@ -43,9 +46,27 @@ class Setup:
 
 
 @dataclass(frozen=True)
+class Process:
+    popen: "subprocess.Popen[bytes]"
+    log: Path
+
+    def wait_for(self, probe: Callable[[], T | None]) -> T:
+        deadline = time.monotonic() + START_SECONDS
+        while (found := probe()) is None:
+            if self.popen.poll() is not None or time.monotonic() > deadline:
+                raise LaunchError(f"{self.log.stem} does not answer:\n{self.log.read_text()}")
+            time.sleep(0.02)
+        return found
+
+    def logged_port(self) -> int:
+        return int(self.wait_for(lambda: LISTENING.search(self.log.read_text()))[1])
+
+
+@dataclass(frozen=True)
 class Database:
     port: int
     folder: Path | None
+    process: Process
 
     def connect(self) -> Client:
         return Client(self.port)
@@ -62,47 +83,79 @@ class Database:
                     total += Path(parent, name).stat().st_blocks * 512
         return total
 
+    def memory_bytes(self, field: str) -> int:
+        """`VmRSS` is what is resident now, and `VmHWM` the most so far. It needs Linux."""
+        status = Path(f"/proc/{self.process.popen.pid}/status").read_text()
+        return int(status.split(f"{field}:")[1].split()[0]) * 1024
+
+
+@dataclass(frozen=True)
+class Simulator:
+    address: str
+    process: Process
+
+    def calls(self) -> int:
+        def answers() -> list[str]:
+            return re.findall(r"calls so far: (\d+)\n", self.process.log.read_text())
+
+        before, pipe = len(answers()), self.process.popen.stdin
+        assert pipe is not None
+        pipe.write(b"\n")
+        pipe.flush()
+        return int(self.process.wait_for(lambda: answers()[before:] or None)[0])
+
 
 @contextmanager
 def database(setup: Setup, *options: str) -> Iterator[Database]:
     """An empty database with one front end."""
     with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rutile-bench-")))
-        folder = scratch / "data"
-        args = ["--dir", str(folder), *options]
         if setup.on_tikv:
-            pd = os.environ.get("PD")
-            if not pd:
-                port = stack.enter_context(_serve("TIKV_SIM_BIN", "tikv-sim", [], scratch))
-                pd = f"127.0.0.1:{port}"
-            args += ["--pd", pd, "--namespace", f"bench-{secrets.token_hex(8)}"]
-        port = stack.enter_context(_serve("RUTILE_BIN", "rutile", args, scratch))
-        yield Database(port, setup.tikv_dir if setup.on_tikv else folder)
+            pd = os.environ.get("PD") or stack.enter_context(simulator()).address
+            options = (*options, *new_namespace(pd))
+        server = stack.enter_context(rutile(*options))
+        yield replace(server, folder=setup.tikv_dir) if setup.on_tikv else server
+
+
+def new_namespace(pd: str) -> list[str]:
+    return ["--pd", pd, "--namespace", f"bench-{secrets.token_hex(8)}"]
 
 
 @contextmanager
-def _serve(variable: str, name: str, args: list[str], scratch: Path) -> Iterator[int]:
-    """Runs a program on a port of its own choice, and gives the port."""
+def rutile(*options: str) -> Iterator[Database]:
+    with run(_built("RUTILE_BIN", "rutile"), "--port", "0", "--dir", "data", *options) as process:
+        yield Database(process.logged_port(), process.log.parent / "data", process)
+
+
+@contextmanager
+def simulator(*options: str) -> Iterator[Simulator]:
+    with run(_built("TIKV_SIM_BIN", "tikv-sim"), "--port", "0", *options) as process:
+        yield Simulator(f"127.0.0.1:{process.logged_port()}", process)
+
+
+def _built(variable: str, name: str) -> Path:
     program = Path(os.environ.get(variable) or RELEASE / name)
     if not program.is_file():
         raise LaunchError(
             f"{program} is missing: run `cargo build --release --workspace`, or set {variable}"
         )
-    log = scratch / f"{name}.log"
-    with log.open("wb") as output:
-        command = [str(program.resolve()), "--port", "0", *args]
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
-    try:
-        deadline = time.monotonic() + START_SECONDS
-        while not (ready := LISTENING.search(log.read_text())):
-            if process.poll() is not None or time.monotonic() > deadline:
-                raise LaunchError(f"{program} did not start:\n{log.read_text()}")
-            time.sleep(0.02)
-        yield int(ready[1])
-    finally:
-        process.terminate()
+    return program.resolve()
+
+
+@contextmanager
+def run(program: Path, *args: str) -> Iterator[Process]:
+    """Runs a program in a temporary folder, which also holds its log."""
+    with tempfile.TemporaryDirectory(prefix="rutile-bench-") as scratch:
+        log = Path(scratch, f"{program.name}.log")
+        with log.open("wb") as output:
+            popen = subprocess.Popen(
+                [program, *args], cwd=scratch, stdin=subprocess.PIPE, stdout=output, stderr=output
+            )
         try:
-            process.wait(STOP_SECONDS)
-        except subprocess.TimeoutExpired:
-            process.kill()
-            process.wait()
+            yield Process(popen, log)
+        finally:
+            popen.terminate()
+            try:
+                popen.wait(STOP_SECONDS)
+            except subprocess.TimeoutExpired:
+                popen.kill()
+                popen.wait()

@@ -10,6 +10,7 @@ const USAGE: &str = "\
 Usage: tikv-sim [--name value]...
 
 A test double for PD and TiKV. It listens on loopback and keeps its data in memory.
+It answers each line of its standard input with the number of calls that it has had.
 
   --port N               PD's port, or 0 for a free one; stores take free ones [2379]
   --stores N             number of stores [3]
@@ -39,6 +40,10 @@ fn main() -> ExitCode {
     match parse(&args[1..]).and_then(start) {
         Ok(simulator) => {
             println!("PD is listening on {}", simulator.pd_address());
+            // The process runs on when its input ends.
+            for _ in std::io::stdin().lines().map_while(Result::ok) {
+                println!("calls so far: {}", simulator.counts().total());
+            }
             loop {
                 std::thread::park();
             }

@@ -14,6 +14,8 @@ use crate::{Batch, Record};
 type Image = BTreeMap<PathBuf, Vec<u8>>;
 type Contents = (Vec<Record>, Vec<Option<bytes::Bytes>>);
 
+const OLDER_JOURNAL: &str = "store/0.jnl";
+
 fn open(dir: &Path) -> std::result::Result<Embedded, OpenError> {
     // Without a cache, every read goes to the files.
     Embedded::open(&Options { cache_bytes: 0, ..Options::new(dir) }, Clock::system())
@@ -73,15 +75,16 @@ fn folder() -> (Image, Contents) {
     }
     write(&store, 45..60);
     drop(store);
-    // Opening cuts a journal back to its last batch, and the one with the highest number is written.
-    drop(open(dir.path()).unwrap());
-    fs::write(dir.path().join("store/1.jnl"), "").unwrap();
+    // Opening cuts the journal back to its last batch.
     let store = open(dir.path()).unwrap();
+    let older_bytes = fs::metadata(dir.path().join(OLDER_JOURNAL)).unwrap().len();
     write(&store, 60..70);
     let expected = read(&store).unwrap();
     drop(store);
     let mut image = Image::new();
     capture(dir.path(), dir.path(), &mut image);
+    let newer = image.get_mut(Path::new(OLDER_JOURNAL)).unwrap().split_off(older_bytes as usize);
+    image.insert("store/1.jnl".into(), newer);
     (image, expected)
 }
 
@@ -119,7 +122,7 @@ fn damage_is_reported_and_never_served() {
 #[test]
 fn a_hole_in_an_older_journal_is_refused_until_it_is_accepted() {
     let mut image = folder().0;
-    let older = image.get_mut(Path::new("store/0.jnl")).unwrap();
+    let older = image.get_mut(Path::new(OLDER_JOURNAL)).unwrap();
     older.truncate(older.len() - 500);
     let dir = restore(&image);
     assert!(matches!(open(dir.path()), Err(OpenError::BrokenChain(45..60))));

@@ -119,7 +119,7 @@ impl Disk {
         })?;
         // The names of a new folder's files must be as durable as their contents.
         sync_folder(&dir)?;
-        dir.canonicalize()?.parent().map(sync_folder).transpose().ok();
+        sync_folder(&dir.join("..")).ok();
 
         let mut tallies = Vec::new();
         for record in records.prefix(TALLY_PREFIX) {

@@ -102,8 +102,13 @@ impl SortedSet {
     }
 
     /// Stores the changes, if there are any. A set with no members left is deleted.
-    pub fn save(self, txn: &mut Txn) -> Result<()> {
-        self.save_with(txn, Entry::put)
+    pub fn save(mut self, txn: &mut Txn) -> Result<()> {
+        if self.changed {
+            return self.save_with(txn, Entry::put);
+        }
+        // A write that changes nothing must not leave the set over its cap either.
+        self.save_encoding(txn)?;
+        if self.is_empty() { Ok(()) } else { crate::caps::enforce(txn, &mut self.entry) }
     }
 
     /// For trims, which may leave a set over its cap between their steps.
@@ -117,8 +122,7 @@ impl SortedSet {
         put: fn(&mut Entry, &mut Txn, Value) -> Result<()>,
     ) -> Result<()> {
         if !self.changed {
-            let is_recoded = self.entry.encoding().is_some_and(|old| old != self.encoding);
-            return if is_recoded { self.entry.recode(txn, self.encoding) } else { Ok(()) };
+            return self.save_encoding(txn);
         }
         if self.is_empty() {
             self.clear(txn)?;
@@ -137,6 +141,11 @@ impl SortedSet {
         let (kind, body) = (Kind::SortedSet, body.into());
         let value = Value { kind, encoding, expires_at, fields_expire_at: None, object, body };
         put(&mut self.entry, txn, value)
+    }
+
+    fn save_encoding(&mut self, txn: &mut Txn) -> Result<()> {
+        let is_recoded = self.entry.encoding().is_some_and(|old| old != self.encoding);
+        if is_recoded { self.entry.recode(txn, self.encoding) } else { Ok(()) }
     }
 
     pub(crate) fn audit(&self, txn: &mut Txn, reach: &mut Reach) -> Result<()> {

@@ -1,0 +1,60 @@
+"""Far more keys than the cache holds, beside Kvrocks with a cache of the same size."""
+
+import random
+import time
+
+from bench import peers, report
+from bench.resp import Client
+from bench.servers import Database, Setup, rutile
+
+SIZES = [2_000_000, 20_000_000]
+KEYS_PER_COMMAND = 1_000
+VALUE_BYTES = 100
+REQUESTS = {1: 200_000, 16: 1_000_000}
+QUIET_SECONDS = 10
+
+
+def run(setup: Setup) -> None:
+    columns = [f"{name} × {depth}" for depth in REQUESTS for name in ("GET", "SET")]
+    title = "50 clients on random keys, by depth of pipeline: requests a second, and p99 in ms"
+    report.table(title, "server", "keys", *columns, "peak memory MiB", "disk MiB")
+    for name, start in (
+        ("Rutile", rutile()),
+        ("Kvrocks", peers.kvrocks("--rocksdb.block_cache_size", "256")),
+    ):
+        with start as db, db.connect() as client:
+            loaded = 0
+            for size in map(setup.scaled, SIZES):
+                fill(client, range(loaded, size))
+                loaded, disk = size, settled_disk(db, QUIET_SECONDS * setup.scale)
+                cells = [cell for depth in REQUESTS for cell in measure(setup, db, size, depth)]
+                sizes = map(report.mebibytes, (db.memory_bytes("VmHWM"), disk))
+                report.row(name, f"{size:,}", *cells, *sizes)
+
+
+def value() -> bytes:
+    """Neither server's compression makes this shorter."""
+    return random.randbytes(VALUE_BYTES // 2).hex().encode()
+
+
+def fill(client: Client, numbers: range) -> None:
+    # These are the names that redis-benchmark makes.
+    for first in numbers[::KEYS_PER_COMMAND]:
+        some = range(first, min(first + KEYS_PER_COMMAND, numbers.stop))
+        client.call("MSET", *(word for n in some for word in (b"key:%012d" % n, value())))
+
+
+def settled_disk(db: Database, seconds: float) -> int | None:
+    """Waits for the compactions that loading has left."""
+    before, size = -1, db.disk_bytes()
+    while size is not None and abs(size - before) > 1 << 20:
+        time.sleep(seconds)
+        before, size = size, db.disk_bytes()
+    return size
+
+
+def measure(setup: Setup, db: Database, keys: int, depth: int) -> list[str]:
+    load = peers.Load(setup.scaled(REQUESTS[depth]), keys, depth)
+    commands = (["GET", "key:__rand_int__"], ["SET", "key:__rand_int__", value().decode()])
+    results = [load.measure(db, command) for command in commands]
+    return [f"{result.rate:,.0f} ({result.p99_ms})" for result in results]
