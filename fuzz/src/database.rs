@@ -144,12 +144,17 @@ impl Snapshot for Memory<'_> {
 pub struct Database<'a> {
     pub txn: Txn<'a>,
     session: Session,
+    is_patched: bool,
 }
 
 impl<'a> Database<'a> {
     pub fn over(snapshot: &'a Memory) -> Option<Self> {
         let txn = Txn::new(snapshot, Layout::new(&[0; 16]), Some(0), None).ok()?;
-        Some(Self { txn, session: Session::new(1) })
+        Some(Self {
+            txn,
+            session: Session::new(1),
+            is_patched: !snapshot.damage.borrow().patches.is_empty(),
+        })
     }
 
     pub fn line(&mut self, line: &str) -> Option<Reply> {
@@ -158,7 +163,7 @@ impl<'a> Database<'a> {
 
     /// Runs a command, if it is one that only works on the data. `None` if it had no reply.
     pub fn run(&mut self, words: Vec<Bytes>) -> Option<Reply> {
-        let (Self { txn, session }, host) = (self, &**HOST);
+        let (Self { txn, session, is_patched }, host) = (self, &**HOST);
         let Unit::Call(call) = Intake::default().take(words, session, host) else { return None };
         let is_data = matches!(call.command.handler, Handler::Read(_) | Handler::Write(_));
         if !is_data
@@ -174,7 +179,9 @@ impl<'a> Database<'a> {
         let reply = match result {
             Ok(reply) => reply,
             Err(Error::Reply(text)) => Reply::Error(text),
-            Err(_) => {
+            Err(error) => {
+                let is_damage = matches!(error, Error::Txn(rutile_types::Error::Corrupt(_)));
+                assert!(!is_damage || *is_patched, "{error:?}");
                 txn.roll_back();
                 return None;
             }

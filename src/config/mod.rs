@@ -75,6 +75,8 @@ pub struct Config {
     cache_bytes: u64,
     memtable_bytes: u64,
     min_free_bytes: u64,
+    /// `None` leaves it to the number of cores.
+    commit_thread: Option<bool>,
     log_level: LevelFilter,
     log_file: String,
     pub(crate) users: UserOptions,
@@ -137,6 +139,7 @@ impl Default for Config {
             cache_bytes: store.cache_bytes,
             memtable_bytes: store.memtable_bytes,
             min_free_bytes: store.min_free_bytes,
+            commit_thread: None,
             log_level: LevelFilter::INFO,
             log_file: String::new(),
             users: UserOptions::default(),
@@ -221,13 +224,15 @@ impl Config {
     }
 
     pub(crate) fn embedded(&self) -> embedded::Options {
+        let defaults = embedded::Options::new(&self.dir);
         embedded::Options {
             fsync: self.fsync,
             cache_bytes: self.cache_bytes,
             memtable_bytes: self.memtable_bytes,
             min_free_bytes: self.min_free_bytes,
             open_tables: self.descriptors.for_tables(),
-            ..embedded::Options::new(&self.dir)
+            hands_off: self.commit_thread.unwrap_or(defaults.hands_off),
+            ..defaults
         }
     }
 

@@ -68,6 +68,8 @@ macro_rules! trimming {
 }
 
 const DIRECTIONS: Choices<i8> = &[("0", 0), ("-1", -1), ("1", 1)];
+const AUTO_YES_NO: Choices<Option<bool>> =
+    &[("auto", None), ("yes", Some(true)), ("no", Some(false))];
 const FSYNC: Choices<Fsync> =
     &[("everysec", Fsync::EverySecond), ("always", Fsync::Always), ("no", Fsync::No)];
 const LOG_LEVELS: Choices<LevelFilter> = &[
@@ -244,6 +246,12 @@ const OPTIONS: &[Setting] = &[
         "How much the embedded store gathers in memory before it writes a table. Fixed when the folder is created.",
         |config| config.memtable_bytes.to_string(),
         |config, text| size(text, 16 << 10..=1 << 30).map(|n| config.memtable_bytes = n),
+    ),
+    Setting::new(
+        "commit-thread",
+        "Whether the embedded store writes a large group on another thread while the next one runs: `yes`, `no`, or `auto` for `yes` on more than two cores.",
+        |config| name_of(config.commit_thread, AUTO_YES_NO),
+        |config, text| choice(text, AUTO_YES_NO).map(|choice| config.commit_thread = choice),
     ),
     Setting::new(
         "min-free-space",

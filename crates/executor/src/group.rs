@@ -218,6 +218,7 @@ pub fn run_without_data(slice: &mut Slice, host: &dyn Host, failure: Option<&str
     slice.rewind();
     let Slice { session, output, progress, units, span, job, events, .. } = slice;
     job.iter_mut().for_each(|job| job.failure = failure.map(str::to_owned));
+    let start = output.len();
     let mut runner = Runner { session, output, progress, host, in_exec: false, weight: 0 };
     for unit in units.range(..*span) {
         match failure.filter(|_| needs_data(unit)) {
@@ -225,7 +226,8 @@ pub fn run_without_data(slice: &mut Slice, host: &dyn Host, failure: Option<&str
             None => runner.run_without_data(unit, events),
         }
         runner.progress.end_unit(runner.session);
-        if runner.progress.closes {
+        let is_full = failure.is_none() && runner.output.len() - start >= MAX_OUTPUT_BYTES;
+        if runner.progress.closes || is_full {
             break;
         }
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use rutile_commands::{Awaited, Call, Error, Host, Invocation, Sighting, Wait};
 use rutile_resp::Reply;
-use rutile_types::{KeyId, Layout, Txn};
+use rutile_types::{KeyId, Layout, TOO_MUCH_MEMORY, Txn};
 
 use crate::slice::Slice;
 use crate::waiters::{Ending, LineName, Status, Waiter, Waiters};
@@ -147,8 +147,16 @@ impl Server<'_> {
         // Listed before the command runs, so that the claim is let go even after a panic.
         self.dealings.served.push((Arc::clone(&waiter), None));
         let session = &mut waiter.session.clone();
-        let reply = match waiter.invocation.run(&mut Call { txn, session, host: self.host }) {
-            Ok(reply) => Ok(Some(reply)),
+        let limit = self.host.command_memory_limit();
+        txn.limit_growth(limit);
+        let ran = waiter.invocation.run(&mut Call { txn, session, host: self.host });
+        txn.set_budget(None);
+        let reply = match ran {
+            Ok(reply) if reply.weight() <= limit => Ok(Some(reply)),
+            Ok(_) | Err(Error::Txn(rutile_types::Error::Stopped(_))) => {
+                txn.roll_back();
+                Ok(Some(Reply::Error(format!("ERR {TOO_MUCH_MEMORY}").into())))
+            }
             Err(Error::Reply(text)) => Ok(Some(Reply::Error(text))),
             Err(Error::Block(_) | Error::HangUp) => Ok(None),
             Err(Error::Txn(error)) => Err(error),

@@ -139,6 +139,8 @@ impl Blob {
     pub fn free(self, txn: &mut Txn) -> Result<()> {
         let whole = 0..self.len as usize;
         if chunks_of(&whole).len() > MAX_CHUNKS_FREED_AT_ONCE {
+            // The object may live on, and be copied before the sweeper comes.
+            txn.records.delete(self.first_key(), CHUNK_BYTES)?;
             return txn.discard(&layout::chunks(self.owner, self.id));
         }
         chunks_of(&whole)
@@ -152,6 +154,21 @@ impl Blob {
 
     fn key(self, index: usize) -> Key {
         layout::joined(&layout::chunks(self.owner, self.id), &(index as u32).to_be_bytes())
+    }
+}
+
+/// Says of each of an object's records in turn, by what follows the object in its key, whether it is
+/// in use. A member's blob that lacks its first chunk has been freed.
+pub fn in_use() -> impl FnMut(&[u8]) -> bool {
+    let mut whole = Id::default();
+    move |suffix| {
+        let [layout::CHUNK_PART, rest @ ..] = suffix else { return true };
+        let mut reader = Reader(rest);
+        let Ok(id) = Id::decode(&mut reader) else { return true };
+        if reader.0 == [0; 4] {
+            whole = id;
+        }
+        id == whole
     }
 }
 

@@ -91,12 +91,12 @@ impl Catalog {
 
     pub fn decode(record: Option<&[u8]>) -> Result<Self> {
         let Some(mut reader) = record.map(Reader) else { return Ok(Self::default()) };
-        let (flushes, revision) = (reader.number()?, reader.number()?);
+        let (flushes, revision) = (reader.count()?, reader.number()?);
         let is_following = reader.byte()? != 0;
         let slots = (0..reader.number()?).map(|_| reader.small_number()).collect::<Result<_>>()?;
         let bindings = (0..reader.number()?).map(|_| {
             let db = reader.small_number()?;
-            Ok((db, Binding { keyspace: reader.number()?, epoch: reader.number()? }))
+            Ok((db, Binding { keyspace: reader.number()?, epoch: reader.count()? }))
         });
         let bindings = bindings.collect::<Result<_>>()?;
         Ok(Self { flushes, revision, is_following, slots, bindings })
@@ -173,7 +173,7 @@ impl Slot {
 
     pub fn decode(record: Option<&[u8]>) -> Result<Self> {
         let Some(mut reader) = record.map(Reader) else { return Ok(Self::default()) };
-        let mut slot = Self { counter: reader.number()?, census: Census::default() };
+        let mut slot = Self { counter: reader.count()?, census: Census::default() };
         while !reader.is_empty() {
             let (keyspace, keys) = (reader.number()?, reader.signed()?);
             slot.census.add(

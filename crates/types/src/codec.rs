@@ -67,6 +67,7 @@ pub fn flag(set: bool, bit: u8) -> u8 {
 /// Reads what [`Put`] wrote. Damage is an error, never a panic.
 pub struct Reader<'a>(pub &'a [u8]);
 
+const TOO_LARGE: Error = Error::Corrupt("a number is too large");
 const TRUNCATED: Error = Error::Corrupt("a record ends early");
 
 impl<'a> Reader<'a> {
@@ -98,8 +99,13 @@ impl<'a> Reader<'a> {
         Err(Error::Corrupt("a number is too long"))
     }
 
+    /// A length or a counter. No real one comes near the limit, so adding to it cannot overflow.
+    pub fn count(&mut self) -> Result<u64> {
+        Some(self.number()?).filter(|count| *count < 1 << 60).ok_or(TOO_LARGE)
+    }
+
     pub fn small_number(&mut self) -> Result<u32> {
-        self.number()?.try_into().map_err(|_| Error::Corrupt("a number is too large"))
+        self.number()?.try_into().map_err(|_| TOO_LARGE)
     }
 
     pub fn signed(&mut self) -> Result<i64> {

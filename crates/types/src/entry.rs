@@ -5,7 +5,7 @@ use bytes::Bytes;
 use rutile_store::Key;
 
 use crate::audit::ensure;
-use crate::blob::Blob;
+use crate::blob::{self, Blob};
 use crate::catalog::{Counts, Db};
 use crate::layout::{self, Id, Keyspace, Layout};
 use crate::meta::{Encoding, Kind, Meta, Object, Value};
@@ -147,9 +147,11 @@ impl Entry {
         if let Some(object) = &mut value.object {
             // An object's records never mention its id, so a copy need not understand them.
             let (from, id) = (layout::object(object.id), txn.new_id()?);
-            let to = layout::object(id);
+            let (to, mut is_in_use) = (layout::object(id), blob::in_use());
             for (key, record) in txn.records.scan(&from, &layout::end_of(&from), usize::MAX)? {
-                txn.records.put(layout::joined(&to, &key[from.len()..]), record)?;
+                if is_in_use(&key[from.len()..]) {
+                    txn.records.put(layout::joined(&to, &key[from.len()..]), record)?;
+                }
             }
             object.id = id;
         }

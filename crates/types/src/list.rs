@@ -61,7 +61,7 @@ impl List {
     pub fn of(entry: Entry) -> Result<Self> {
         let Some(value) = entry.value_of(Kind::List)? else { return Ok(Self::empty(entry)) };
         let (mut body, owner) = (Reader(&value.body), value.object.map(|object| object.id));
-        let packed_bytes = body.number()?;
+        let packed_bytes = body.count()?;
         let tree = Tree::decode(Shape::SEQUENCE, owner, &value.body, &mut body)?;
         let (encoding, expires_at) = (value.encoding, value.expires_at);
         Ok(Self { entry, expires_at, encoding, packed_bytes, tree, changed: false, shrunk: false })

@@ -95,7 +95,7 @@ impl Object {
     }
 
     pub fn decode(reader: &mut Reader) -> Result<Self> {
-        Ok(Self { id: Id::decode(reader)?, len: reader.number()? })
+        Ok(Self { id: Id::decode(reader)?, len: reader.count()? })
     }
 }
 

@@ -11,15 +11,22 @@ pub const TOO_MUCH_MEMORY: Error =
 pub struct Meter {
     pub work: u64,
     budget_ends_at: u64,
-    /// The resident bytes that the process may not exceed.
-    ceiling: u64,
+    allowed_growth: u64,
+    /// Resident bytes at the first look. Work that ends before that costs no look at all.
+    first_seen: Option<u64>,
     /// The limits need no thought until this much work is done.
     next_look_at: u64,
 }
 
 impl Default for Meter {
     fn default() -> Self {
-        Self { work: 0, budget_ends_at: u64::MAX, ceiling: u64::MAX, next_look_at: u64::MAX }
+        Self {
+            work: 0,
+            budget_ends_at: u64::MAX,
+            allowed_growth: u64::MAX,
+            first_seen: None,
+            next_look_at: u64::MAX,
+        }
     }
 }
 
@@ -31,14 +38,14 @@ impl Meter {
     /// Replaces both limits.
     pub fn set_budget(&mut self, budget: Option<u64>) {
         let end = budget.map_or(u64::MAX, |budget| self.work.saturating_add(budget));
-        *self = Self { work: self.work, budget_ends_at: end, ceiling: u64::MAX, next_look_at: end };
+        *self = Self { work: self.work, budget_ends_at: end, next_look_at: end, ..Self::default() };
     }
 
     /// Replaces both limits. Measuring the process catches every way in which a command can gather
     /// data, at the price of counting what others allocate meanwhile.
     pub fn limit_growth(&mut self, bytes: u64) {
         self.set_budget(None);
-        self.ceiling = resident_bytes().saturating_add(bytes);
+        self.allowed_growth = bytes;
         self.next_look_at = self.work.saturating_add(WORK_PER_LOOK);
     }
 
@@ -53,7 +60,8 @@ impl Meter {
         if self.work > self.budget_ends_at {
             return Err(Error::OverBudget);
         }
-        if resident_bytes() > self.ceiling {
+        let resident = resident_bytes();
+        if resident.saturating_sub(*self.first_seen.get_or_insert(resident)) > self.allowed_growth {
             return Err(TOO_MUCH_MEMORY);
         }
         self.next_look_at = self.work.saturating_add(WORK_PER_LOOK);

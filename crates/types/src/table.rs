@@ -50,7 +50,7 @@ impl Table {
 
     /// Reads the totals from the start of a meta record's body.
     pub fn decode(object: Object, body: &mut Reader) -> Result<Self> {
-        let (bytes, removals) = (body.number()?, body.number()?);
+        let (bytes, removals) = (body.count()?, body.count()?);
         Ok(Self { id: object.id, len: object.len, bytes, removals, is_new: false })
     }
 

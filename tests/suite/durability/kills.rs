@@ -29,10 +29,11 @@ use crate::support::{scaled, seeds, trial};
 const TINY_MEMTABLE: &[&str] = &["--memtable-size", "64kb"];
 
 pub fn trials() -> Vec<Trial> {
-    let cases: [(&str, &[&str], usize); 4] = [
+    let cases: [(&str, &[&str], usize); 5] = [
         ("appendfsync_always", &["--appendfsync", "always"], scaled(3, 10)),
         ("appendfsync_everysec", &["--appendfsync", "everysec"], scaled(3, 10)),
         ("appendfsync_no", &["--appendfsync", "no"], scaled(3, 10)),
+        ("commit_thread", &["--commit-thread", "yes", "--memtable-size", "64kb"], scaled(4, 40)),
         ("tiny_memtable", TINY_MEMTABLE, scaled(8, 200)),
     ];
     let test = |(name, options, kills)| {
@@ -86,7 +87,8 @@ fn survives(options: &[&str], kills: usize) -> Result<()> {
 fn make_noise(mut client: Client, seed: u64) -> Result<()> {
     let stays_in_its_database = |command: &Vec<Vec<u8>>| {
         let name = command[0].to_ascii_lowercase();
-        !matches!(&name[..], b"select" | b"swapdb" | b"flushall" | b"move" | b"copy")
+        !matches!(&name[..], b"select" | b"swapdb" | b"flushall" | b"move")
+            && !command.iter().any(|word| word.eq_ignore_ascii_case(b"db"))
     };
     let mut random = random_commands(seed)?.filter(stays_in_its_database);
     let members: String = (0..300).map(|n| format!(" {n} member:{n}")).collect();

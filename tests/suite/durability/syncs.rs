@@ -23,12 +23,17 @@ pub fn trials() -> Vec<Trial> {
     let has_strace = Command::new("strace").arg("-V").output().is_ok();
     let tests = [
         trial("durability::replies_follow_the_sync", || {
-            let early = sent_early("always")?;
-            ensure!(early.is_empty(), "these were sent before they were synced: {early:?}");
+            for thread in ["no", "yes"] {
+                let early = sent_early(&["--commit-thread", thread])?;
+                ensure!(early.is_empty(), "these were sent before they were synced: {early:?}");
+            }
             Ok(())
         }),
         trial("durability::replies_without_a_sync_are_noticed", || {
-            ensure!(!sent_early("no")?.is_empty(), "the trace shows syncs that never were");
+            ensure!(
+                !sent_early(&["--appendfsync", "no"])?.is_empty(),
+                "the trace shows syncs that never were"
+            );
             Ok(())
         }),
     ];
@@ -36,7 +41,7 @@ pub fn trials() -> Vec<Trial> {
 }
 
 /// Values leave in replies to their writers, to readers, to a blocked client and to a subscriber.
-fn sent_early(appendfsync: &str) -> Result<HashSet<String>> {
+fn sent_early(options: &[&str]) -> Result<HashSet<String>> {
     let (folder, mut strace) = (TempDir::new()?, Command::new("strace"));
     let log = folder.path().join("calls");
     // With -D the server is our child, so that it is what gets killed.
@@ -52,15 +57,8 @@ fn sent_early(appendfsync: &str) -> Result<HashSet<String>> {
             "-o",
         ])
         .arg(&log);
-    strace.args([
-        env!("CARGO_BIN_EXE_rutile"),
-        "--port",
-        "0",
-        "--appendfsync",
-        appendfsync,
-        "--dir",
-    ]);
-    let mut server = Rutile::of(Child::spawn(strace.arg(folder.path()))?)?;
+    strace.args([env!("CARGO_BIN_EXE_rutile"), "--port", "0", "--dir"]);
+    let mut server = Rutile::of(Child::spawn(strace.arg(folder.path()).args(options))?)?;
     let mut subscriber = server.connect()?;
     subscriber.run("SUBSCRIBE news")?;
     in_parallel(WRITERS + 2, |n| {

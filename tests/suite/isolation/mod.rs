@@ -24,10 +24,28 @@ use crate::support::{scaled, seeds, trial};
 pub fn trials() -> Result<Vec<Trial>> {
     let mut trials = self_test::trials();
     for seed in seeds(1)? {
-        trials.push(trial(format!("isolation::embedded::seed_{seed}"), move || {
-            let (kills, commits) = (scaled(3, 40), 1000);
-            holds(seed, 1, &["--memtable-size", "256kb"], (kills, commits), || ())
-        }));
+        for thread in ["no", "yes"] {
+            trials.push(trial(
+                format!("isolation::embedded::commit_thread_{thread}::seed_{seed}"),
+                move || {
+                    let (kills, commits) = (scaled(3, 40), 1000);
+                    holds(
+                        seed,
+                        1,
+                        &[
+                            "--memtable-size",
+                            "256kb",
+                            "--cache-size",
+                            "1mb",
+                            "--commit-thread",
+                            thread,
+                        ],
+                        (kills, commits),
+                        || (),
+                    )
+                },
+            ));
+        }
         trials.push(trial(format!("isolation::tikv::seed_{seed}"), move || on_tikv(seed)));
     }
     Ok(trials)
@@ -80,6 +98,10 @@ fn holds(
     if scaled(0, 1) == 1 {
         println!("{committed} committed, {aborted} aborted, {unknown} unknown, {kills} kills");
     }
-    drop(servers);
+    servers
+        .into_inner()
+        .map_err(|_| anyhow!("a client panicked"))?
+        .iter_mut()
+        .try_for_each(Rutile::kill)?;
     process::check(folder.path(), options).context("after the last kill")
 }

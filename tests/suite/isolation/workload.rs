@@ -147,6 +147,7 @@ fn attempt(client: &mut Client, ops: &mut [Op], rng: &mut SmallRng) -> Result<Ou
             .map(|it| if it.is_error() { it } else { Reply::Array(vec![it]) }),
     };
     let replies = match reply {
+        Err(error) if error.to_string().starts_with("no reply") => return Err(error),
         Err(_) => return Ok(Outcome::Unknown),
         Ok(Reply::NilArray) => return Ok(Outcome::Aborted),
         Ok(Reply::Error(text)) if text.starts_with(b"ERR TiKV") => return Ok(Outcome::Aborted),

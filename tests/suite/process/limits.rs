@@ -89,6 +89,16 @@ fn a_command_cannot_exhaust_memory() -> Result<()> {
         is_refusal(&reply) && client.run("EXISTS written")? == Reply::Integer(0),
         "got {reply}"
     );
+    let mut blocked = server.connect()?;
+    blocked.send(&[words(&format!(
+        "XREAD BLOCK 0 STREAMS{}{}",
+        " stream".repeat(5000),
+        " 0".repeat(5000)
+    ))])?;
+    wait_for("it to block", || Ok((client.info("blocked_clients")? == 1).then_some(())))?;
+    client.run(&format!("XADD stream * field {}", "x".repeat(1 << 20)))?;
+    ensure!(is_refusal(&blocked.read()?) && client.run("XLEN stream")? == Reply::Integer(1));
+    ensure!(client.call(words(&format!("COMMAND DOCS{}", " client".repeat(2001))))?.is_error());
     let peak = server.mebibytes("VmHWM")?;
     ensure!(peak < 600, "asking for terabytes took {peak} MiB");
     Ok(())

@@ -8,11 +8,13 @@ mod limits;
 mod operations;
 
 use std::net::SocketAddr;
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use libtest_mimic::Trial;
+use rustix::process::Signal;
 
 use crate::support::child::Child;
 use crate::support::client::Client;
@@ -55,9 +57,13 @@ impl Rutile {
         Ok(Rutile { child, address: SocketAddr::from(([127, 0, 0, 1], port)) })
     }
 
+    /// Fails if it had ended by itself.
     pub fn kill(&mut self) -> Result<()> {
-        self.child.signal(rustix::process::Signal::KILL)?;
-        self.child.wait_for_exit().map(drop)
+        self.child.signal(Signal::KILL)?;
+        let status = self.child.wait_for_exit()?;
+        let was_killed = status.signal() == Some(Signal::KILL.as_raw());
+        ensure!(was_killed, "the server had ended with {status}:\n{}", self.child.log()?);
+        Ok(())
     }
 
     /// A size in the process's status, such as `VmHWM`.

@@ -5,6 +5,9 @@ use super::prelude::*;
 use crate::command::KeyUse;
 use crate::{describe, glob, table};
 
+/// Several times as many as there are. Each name can bring kilobytes of reply.
+const MAX_NAMES: usize = 2000;
+
 pub const FAMILY: Family =
     Family { group: "server", categories: Categories::CONNECTION, commands: COMMANDS };
 
@@ -36,19 +39,22 @@ fn find(name: &[u8]) -> Option<&'static Command> {
 }
 
 /// The commands that the arguments name, or all of them if there are no arguments.
-fn asked(args: &mut Args) -> Vec<Option<&'static Command>> {
+fn asked(args: &mut Args) -> Result<Vec<Option<&'static Command>>> {
     match args.rest() {
-        [] => table::nodes().into_iter().map(|node| Some(&node.command)).collect(),
-        names => names.iter().map(|name| find(name)).collect(),
+        [] => Ok(table::nodes().into_iter().map(|node| Some(&node.command)).collect()),
+        names if names.len() <= MAX_NAMES => Ok(names.iter().map(|name| find(name)).collect()),
+        _ => Err(Error::other(format_args!("at most {MAX_NAMES} commands can be named"))),
     }
 }
 
 fn info(_: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> {
-    Ok(Reply::array(asked(args).into_iter().map(|found| found.map_or(Reply::Null, describe::info))))
+    Ok(Reply::array(
+        asked(args)?.into_iter().map(|found| found.map_or(Reply::Null, describe::info)),
+    ))
 }
 
 fn docs(_: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> {
-    Ok(Reply::map(asked(args).into_iter().flatten().map(describe::docs)))
+    Ok(Reply::map(asked(args)?.into_iter().flatten().map(describe::docs)))
 }
 
 fn list(_: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> {

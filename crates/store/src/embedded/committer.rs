@@ -35,10 +35,10 @@ impl Progress {
 pub fn run(shared: &Shared) {
     let mut ledger = shared.ledger.lock();
     loop {
-        if ledger.writing_since.is_some() || (ledger.pending.is_empty() && !ledger.closed) {
+        if ledger.has_writer || (ledger.pending.is_empty() && !ledger.closed) {
             shared.accepted.wait_for(&mut ledger, RENEW_INTERVAL);
         }
-        if ledger.writing_since.is_none() {
+        if !ledger.has_writer {
             let closed = ledger.closed;
             write_pending(shared, &mut ledger);
             if closed {
@@ -61,9 +61,7 @@ pub fn submit(
         return;
     }
     let is_unpublished = |ledger: &Ledger| ledger.published.sequence < sequence;
-    shared
-        .progress
-        .wait_while(ledger, |ledger| ledger.writing_since.is_some() && is_unpublished(ledger));
+    shared.progress.wait_while(ledger, |ledger| ledger.has_writer && is_unpublished(ledger));
     if is_unpublished(ledger) {
         write_pending(shared, ledger);
     }
@@ -81,7 +79,7 @@ fn write_pending(shared: &Shared, ledger: &mut MutexGuard<Ledger>) {
             Fsync::EverySecond => ledger.closed || started - last_sync >= LAZY_SYNC_INTERVAL,
             Fsync::No => ledger.closed,
         };
-    ledger.writing_since = Some(started);
+    (ledger.has_writer, ledger.writing_since) = (true, Some(started));
     shared.progress.notify_all();
 
     let snapshot = MutexGuard::unlocked(ledger, || {
@@ -93,7 +91,7 @@ fn write_pending(shared: &Shared, ledger: &mut MutexGuard<Ledger>) {
         written.unwrap_or_else(|error| stop_process(format!("a write failed: {error}")));
         shared.disk.snapshot()
     });
-    ledger.progress.saved = tally;
+    (ledger.progress.saved, ledger.writing_since) = (tally, None);
     if sync {
         (ledger.progress.synced, ledger.progress.last_sync) = (tally, started);
     }
@@ -104,7 +102,7 @@ fn write_pending(shared: &Shared, ledger: &mut MutexGuard<Ledger>) {
     while let Some(then) = ledger.next_callback() {
         MutexGuard::unlocked(ledger, then);
     }
-    ledger.writing_since = None;
+    ledger.has_writer = false;
     shared.progress.notify_all();
     if !ledger.pending.is_empty() || ledger.closed {
         shared.accepted.notify_one();

@@ -129,3 +129,23 @@ fn a_hole_in_an_older_journal_is_refused_until_it_is_accepted() {
     fs::remove_file(dir.path().join("commits")).unwrap();
     (0..2).for_each(|_| drop(open(dir.path()).unwrap()));
 }
+
+#[test]
+fn a_last_batch_without_its_middle_is_dropped_unless_it_was_synced() {
+    let dir = tempfile::tempdir().unwrap();
+    let (commits, journal) = (dir.path().join("commits"), dir.path().join(OLDER_JOURNAL));
+    let store = open(dir.path()).unwrap();
+    write(&store, 0..5);
+    let (expected, count_before) = (read(&store).unwrap(), fs::read(&commits).unwrap());
+    let writes = vec![(Key::from_slice(b"k001"), Some(vec![7; 20_000].into()))];
+    store.begin(&[]).unwrap().commit(Batch { writes, ..Batch::default() }).unwrap();
+    drop(store);
+    let mut bytes = fs::read(&journal).unwrap();
+    bytes[8192..12288].fill(0);
+
+    fs::write(&journal, &bytes).unwrap();
+    assert!(matches!(open(dir.path()), Err(OpenError::LostCommits { found: 5, expected: 6 })));
+    fs::write(&journal, &bytes).unwrap();
+    fs::write(&commits, count_before).unwrap();
+    assert_eq!(read(&open(dir.path()).unwrap()).unwrap(), expected);
+}

@@ -16,8 +16,8 @@ use fjall::{CompressionType, Database, Keyspace, KeyspaceCreateOptions, PersistM
 use parking_lot::Mutex;
 
 use super::Options;
+use super::journal::{self, Runway};
 use super::ledger::Accepted;
-use super::runway::Runway;
 use crate::{Error, Key, Record};
 
 const STORE_FOLDER: &str = "store";
@@ -106,14 +106,17 @@ impl Disk {
         let expected = read_commit_count(&mut commits_file)?;
         super::manifest::verify(&dir.join(STORE_FOLDER))?;
 
-        let database = Database::builder(dir.join(STORE_FOLDER))
-            .cache_size(options.cache_bytes / 2)
-            .max_cached_files(Some(options.open_tables))
-            .worker_threads(WORKERS)
-            // Recovery checks a compressed entry by compressing it again, which ties a journal to
-            // one version of the compressor.
-            .journal_compression(CompressionType::None)
-            .open()?;
+        let open = || {
+            Database::builder(dir.join(STORE_FOLDER))
+                .cache_size(options.cache_bytes / 2)
+                .max_cached_files(Some(options.open_tables))
+                .worker_threads(WORKERS)
+                // Recovery checks a compressed entry by compressing it again, which ties a journal
+                // to one version of the compressor.
+                .journal_compression(CompressionType::None)
+                .open()
+        };
+        let database = journal::open_past_torn_batch(&dir.join(STORE_FOLDER), open)?;
         let records = database.keyspace("records", || {
             KeyspaceCreateOptions::default().max_memtable_size(options.memtable_bytes)
         })?;
@@ -232,13 +235,8 @@ impl Disk {
         self.records.disk_space()
     }
 
-    /// The journal files' names, oldest first, which change when fjall moves on to a new one.
     pub fn journals(&self) -> std::io::Result<Vec<PathBuf>> {
-        let paths = fs::read_dir(self.dir.join(STORE_FOLDER))?.map(|entry| Ok(entry?.path()));
-        let mut paths = paths.collect::<std::io::Result<Vec<_>>>()?;
-        paths.retain(|path| path.extension().is_some_and(|extension| extension == "jnl"));
-        paths.sort_unstable_by_key(|path| (path.as_os_str().len(), path.clone()));
-        Ok(paths)
+        journal::files(&self.dir.join(STORE_FOLDER))
     }
 
     pub fn room(&self) -> std::io::Result<u64> {

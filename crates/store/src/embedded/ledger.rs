@@ -48,7 +48,9 @@ pub struct Ledger {
     pub accepting: bool,
     /// The last commit that has been picked up for writing.
     pub last_taken: Sequence,
-    /// Since when some thread has been writing commits, or releasing those who waited for them.
+    /// Some thread is writing commits, or releasing those who waited for them.
+    pub has_writer: bool,
+    /// Since when it has been inside fjall.
     pub writing_since: Option<Instant>,
     pub progress: Progress,
     pub tally: Tally,
@@ -75,6 +77,7 @@ impl Ledger {
             last_accepted: 0,
             accepting: false,
             last_taken: 0,
+            has_writer: false,
             writing_since: None,
             progress: Progress::new(tally),
             tally,
@@ -146,7 +149,7 @@ impl Ledger {
     /// Keeps `then` until all that is accepted now is published, and those kept before it have been
     /// called. It is handed back if that is so already.
     pub fn defer(&mut self, then: Callback) -> Option<Callback> {
-        if self.pending.is_empty() && self.writing_since.is_none() {
+        if self.pending.is_empty() && !self.has_writer {
             return Some(then);
         }
         self.callbacks.push_back((self.last_accepted, then));

@@ -11,11 +11,11 @@ mod committer;
 #[cfg(test)]
 mod damage_tests;
 mod disk;
+mod journal;
 mod keeper;
 mod lasting;
 mod ledger;
 mod manifest;
-mod runway;
 #[cfg(test)]
 mod tests;
 mod view;

@@ -92,7 +92,7 @@ impl Large {
     pub fn decode(object: Object, value: &Value) -> Result<Self> {
         let mut body = Reader(&value.body);
         let table = Table::decode(object, &mut body)?;
-        Ok(Self { table, next_order: body.number()?, first_expiry: value.fields_expire_at })
+        Ok(Self { table, next_order: body.count()?, first_expiry: value.fields_expire_at })
     }
 
     pub fn encode(&self) -> (Option<Object>, Bytes, FieldExpiry) {

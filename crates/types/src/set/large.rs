@@ -24,7 +24,7 @@ impl Large {
 
     pub fn decode(object: Object, body: &[u8]) -> Result<Self> {
         let mut body = Reader(body);
-        Ok(Self { table: Table::decode(object, &mut body)?, last_order: body.number()? })
+        Ok(Self { table: Table::decode(object, &mut body)?, last_order: body.count()? })
     }
 
     pub fn encode(&self) -> (Option<Object>, Bytes) {

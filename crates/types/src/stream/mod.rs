@@ -91,7 +91,7 @@ impl Stream {
             first_id: StreamId::decode(body)?,
             top_id: StreamId::decode(body)?,
             last_number: body.number()?,
-            groups: Annex::new(GROUP_TREE, object, body.number()?),
+            groups: Annex::new(GROUP_TREE, object, body.count()?),
             nodes: Nodes::decode(object, body)?,
             entries: Tree::decode(Shape::SORTED, Some(object), &value.body, body)?,
             expires_at: value.expires_at,

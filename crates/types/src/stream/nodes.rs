@@ -127,7 +127,7 @@ impl Nodes {
     }
 
     pub fn decode(owner: Id, reader: &mut Reader) -> Result<Self> {
-        let len = reader.number()?;
+        let len = reader.count()?;
         let ends = (0..len.min(2)).map(|_| Node::decode(reader)).collect::<Result<_>>()?;
         Ok(Self { ends, between: Annex::new(TREE, owner, len.saturating_sub(2)) })
     }

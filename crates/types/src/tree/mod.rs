@@ -91,7 +91,7 @@ impl Tree {
         body: &Bytes,
         reader: &mut Reader,
     ) -> Result<Self> {
-        let (len, last_page, blobs) = (reader.number()?, reader.number()?, reader.number()?);
+        let (len, last_page, blobs) = (reader.count()?, reader.count()?, reader.count()?);
         let root = Page::decode(body.slice_ref(reader.sized()?))?;
         let is_sound = match root.is_leaf() {
             true => len == root.cells as u64,
