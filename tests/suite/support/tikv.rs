@@ -23,7 +23,8 @@ pub struct Cluster {
 impl Cluster {
     pub fn real() -> Option<Cluster> {
         let pd = env::var("PD").ok().filter(|pd| !pd.is_empty())?;
-        Some(Cluster { pd, namespace: new_namespace(), simulator: None })
+        let namespace = env::var("NAMESPACE").unwrap_or_else(|_| new_namespace());
+        Some(Cluster { pd, namespace, simulator: None })
     }
 
     pub fn any() -> Result<Cluster> {

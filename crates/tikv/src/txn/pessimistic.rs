@@ -126,7 +126,7 @@ impl Locks {
             let next = locked_at.len();
             let end = if contested >= next { contested } else { self.keys.len() };
             if end <= next + 1 {
-                for_update_ts = self.queue_for(&self.keys[next], for_update_ts, deadline).await?;
+                for_update_ts = self.queue_for(&self.keys[next..], for_update_ts, deadline).await?;
                 locked_at.push(for_update_ts);
                 continue;
             }
@@ -148,27 +148,30 @@ impl Locks {
         Ok(locked_at)
     }
 
-    /// Waits for one key, and returns the `for_update_ts` of its lock.
+    /// Waits for the first of the keys that are left, and returns the `for_update_ts` of its lock.
     async fn queue_for(
         &self,
-        key: &Bytes,
+        left: &[Bytes],
         mut for_update_ts: Timestamp,
         deadline: Instant,
     ) -> Result<Timestamp> {
         let cluster = &self.cluster;
         let mut backoff = Backoff::for_locks(&cluster.counters, deadline);
         loop {
-            let keys = std::slice::from_ref(key);
+            let (keys, later) = left.split_at(1);
             let (_, mut reply) = self.request(keys, for_update_ts, true, deadline).await?;
             let Some(mut error) = reply.errors.pop() else {
                 let newer = reply.results.first().map_or(0, |key| key.locked_with_conflict_ts);
                 return Ok(for_update_ts.max(newer));
             };
             if let Some(lock) = error.locked.take() {
+                let holder = lock.lock_version;
                 let clear = |blocker| cluster.clear(blocker, Asker::Writer, deadline);
                 if let Some(blocker) = for_each_blocker(vec![lock], clear).await?.first() {
                     // Time outside the queue is a chance for others, so the pause does not grow.
                     Backoff::for_locks(&cluster.counters, deadline).pause(&blocker.cause()).await?;
+                } else if !later.is_empty() {
+                    self.clear_after(holder, later, deadline).await?;
                 }
             } else if let Some(conflict) = error.conflict {
                 // A store too old to hand locks over wakes its waiters with a conflict.
@@ -180,6 +183,20 @@ impl Locks {
                 return Err(error.into());
             }
         }
+    }
+
+    /// Removes what a dead holder has left on `keys`. Met one by one, each of its locks would cost a
+    /// whole wait in the queue.
+    async fn clear_after(
+        &self,
+        holder: Timestamp,
+        keys: &[Bytes],
+        deadline: Instant,
+    ) -> Result<()> {
+        self.cluster.unlock(holder, keys, deadline).await?;
+        // A read resolves the prewritten ones.
+        let now = self.cluster.oracle.fresh(deadline).await?;
+        Snapshot::new(self.cluster.clone(), now).batch_get(keys, deadline).await.map(drop)
     }
 
     /// Asks for as many of the leading `keys` as fit one request, and returns their number.

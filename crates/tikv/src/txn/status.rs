@@ -102,6 +102,9 @@ impl Cluster {
             ..Default::default()
         };
         let status = Box::pin(self.ask_primary(request, deadline)).await?;
+        let (start_ts, is_alive) = (lock.lock_version, matches!(status, Status::Alive { .. }));
+        let age_ms = self.oracle.age_ms(start_ts);
+        tracing::debug!(start_ts, age_ms, lock.lock_ttl, lock.lock_type, is_alive, "met a lock");
         // TiDB may change its primary while it takes pessimistic locks, so what such a lock points
         // to does not speak for the whole transaction.
         if let Status::Ended(outcome) = status

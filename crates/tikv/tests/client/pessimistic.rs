@@ -172,3 +172,35 @@ async fn locks_last_while_their_client_lives_and_no_longer() {
     cluster.sim().advance_clock(LOCK_EXPIRY);
     increment(&other, &wanted, &wanted).await.unwrap();
 }
+
+#[tokio::test]
+async fn a_dead_holders_locks_cost_one_wait_however_many_they_are() {
+    for has_prewritten in [false, true] {
+        let cluster = Cluster::simulated(SPLITS);
+        let (victim, heir) = (cluster.client("victim").await, cluster.client("heir").await);
+        let keys = Protocol::TwoPhase.keys(&cluster);
+        let locks = victim.lock(keys.clone(), eventually()).await.unwrap();
+        let gate = tikv_sim::Gate::new();
+        cluster.sim().once(
+            |call| call.method == tikv_sim::Method::Commit,
+            tikv_sim::Verdict::Hold(gate.clone()),
+        );
+        let writes = puts(&keys, 1);
+        let _dying = tokio::spawn(async move {
+            match has_prewritten {
+                true => drop(locks.commit(writes, eventually()).await),
+                false => std::future::pending().await,
+            }
+        });
+        if has_prewritten {
+            gate.reached().await;
+        }
+        cluster.sim().cut_off("victim");
+        cluster.sim().advance_clock(std::time::Duration::from_secs(60));
+        cluster.sim().reset_counts();
+
+        heir.lock(keys.clone(), eventually()).await.unwrap();
+        let requests = cluster.sim().counts().of(tikv_sim::Method::PessimisticLock);
+        assert!(requests < 20, "{requests} requests for {} locks", keys.len());
+    }
+}
