@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use bytes::Bytes;
 
-use super::{NodeLimits, Stream, StreamId, read_some, span_of_ids};
+use super::{NodeLimits, Stream, StreamId, check_within, read_some, span_of_ids};
 use crate::codec::{Put, Reader};
 use crate::tree::Direction;
 use crate::{Result, Txn};
@@ -94,7 +94,8 @@ impl Stream {
             false => span_of_ids(txn, &self.entries, &[], &ids)?,
         };
         let elements = read_some(txn, &self.entries, indexes, direction, limit)?;
-        elements.iter().map(StreamEntry::decode).collect()
+        let checked = |entry: StreamEntry| check_within(&ids, entry.id).map(|()| entry);
+        elements.iter().map(|element| StreamEntry::decode(element).and_then(checked)).collect()
     }
 
     pub fn get(&self, txn: &mut Txn, id: StreamId) -> Result<Option<StreamEntry>> {

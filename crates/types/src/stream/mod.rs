@@ -213,6 +213,11 @@ fn span_of_ids(
     between(txn, tree, &ids.start().key(prefix), &ids.end().key(prefix))
 }
 
+/// Callers go on from the last id that they have read, so one outside its range could make them loop.
+fn check_within(ids: &RangeInclusive<StreamId>, id: StreamId) -> Result<()> {
+    ids.contains(&id).then_some(()).ok_or(Error::Corrupt("a stream's ids are out of order"))
+}
+
 fn between(txn: &mut Txn, tree: &Tree, first: &[u8], last: &[u8]) -> Result<Range<u64>> {
     let end = layout::end_of(last);
     tree.prefetch_probes(txn, &[first, &end[..]])?;

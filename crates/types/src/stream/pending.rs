@@ -6,7 +6,7 @@ use bytes::Bytes;
 use rutile_store::Key;
 
 use super::groups::Part;
-use super::{Consumer, ConsumerId, Group, Stream, StreamId, read_some, span_of_ids};
+use super::{Consumer, ConsumerId, Group, Stream, StreamId, check_within, read_some, span_of_ids};
 use crate::codec::{Put, Reader};
 use crate::tree::Direction;
 use crate::{Error, Result, Txn, layout};
@@ -161,7 +161,8 @@ impl Stream {
         let split = |element: &Bytes| {
             let mut reader = Reader(element);
             reader.raw(prefix.len())?;
-            Ok((StreamId::decode(&mut reader)?, reader.rest_of(element)))
+            let id = StreamId::decode(&mut reader)?;
+            check_within(&ids, id).map(|()| (id, reader.rest_of(element)))
         };
         read_some(txn, tree, indexes, direction, limit)?.iter().map(split).collect()
     }
