@@ -118,12 +118,11 @@ pub fn rdb(input: &[u8]) {
 }
 
 pub fn rdb_seeds() -> Vec<Vec<u8>> {
-    let files: [&[u8]; 3] = [
-        include_bytes!("../../tests/rdb/redis-6.2.6.rdb"),
-        include_bytes!("../../tests/rdb/redis-8.8.0.rdb"),
-        include_bytes!("../../tests/rdb/valkey-9.1.0.rdb"),
-    ];
-    let (snapshot, mut seeds) = (Memory::filled(Vec::new()), owned(&files));
+    let files = ["redis-6.2.6", "redis-8.8.0", "valkey-9.1.0"].map(|name| {
+        std::fs::read(format!("{}/../tests/rdb/{name}.rdb", env!("CARGO_MANIFEST_DIR")))
+            .expect("the test files")
+    });
+    let (snapshot, mut seeds) = (Memory::filled(Vec::new()), files.to_vec());
     let mut database = Database::over(&snapshot).expect("a catalog");
     for key in KEYS.iter().filter(|key| **key != "chunks") {
         let payload = bulk(database.line(&format!("DUMP {key}")));
@@ -131,7 +130,7 @@ pub fn rdb_seeds() -> Vec<Vec<u8>> {
     }
     // The files' values are in the packed encodings, which Rutile does not write.
     for file in files {
-        let mut reader = FileReader::open(file).expect("a good file");
+        let mut reader = FileReader::open(&file[..]).expect("a good file");
         while let (start, Ok(Some(item))) = (reader.offset() as usize, reader.item()) {
             let (Item::Key(key), value) = (item, reader.offset() as usize) else { continue };
             reader.value(|_| Ok::<_, rutile_rdb::Error>(())).expect("a good value");
