@@ -142,11 +142,7 @@ fn slow_clients_stall_no_other(server: &Rutile) -> Result<()> {
     let mut slow: Vec<_> =
         (0..scaled(1000, 5000)).map(|_| server.connect()).collect::<Result<_>>()?;
     let mut other = server.connect()?;
-    for (byte, n) in b"INCR slow
-"
-    .iter()
-    .zip(1..)
-    {
+    for (byte, n) in b"INCR slow\n".iter().zip(1..) {
         ensure!(other.run("INCR quick")? == Reply::Integer(n), "a wrong count");
         slow.iter_mut().try_for_each(|client| client.send_raw(&[*byte]))?;
     }
