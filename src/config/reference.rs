@@ -29,8 +29,9 @@ cache-size 1gb
 A size is a number of bytes, or a number with a unit in either case: `k`, `m` and `g` are powers of 1000, and `kb`, `mb`
 and `gb` are powers of 1024.
 
-CONFIG GET reads every option. CONFIG SET changes those marked `yes` on one server until it stops. CONFIG REWRITE writes
-them to the file, and keeps its comments and other lines.
+CONFIG GET reads every option. CONFIG SET changes those marked `yes` on one server until it stops, except `requirepass`,
+which changes the stored default user. CONFIG REWRITE writes this server's options to the file, those from the command line
+included, and keeps its comments and other lines.
 
 ## Options of the database
 
@@ -41,8 +42,8 @@ as soon as CONFIG SET has answered.
   start and when it takes the CONFIG SET.
 - `CONFIG UNSET name [name ...]` removes stored values, and each server goes back to its own.
 - While none is stored each front end uses its own value, so give all of them the same.
-- A CONFIG command that names or matches such an option is a transaction, and needs the store. Any other works while TiKV
-  is unreachable.
+- A CONFIG command that names or matches such an option, or sets `requirepass`, is a transaction, and needs the store. Any
+  other works while TiKV is unreachable.
 - Inside MULTI a stored option changes with the transaction, and any other after it. So a CONFIG GET there that matches a
   stored option shows the others as they were before EXEC.
 

@@ -49,8 +49,7 @@ const COMMANDS: &[Command] = &[
     Command::write("setbit", 4, setbit)
         .keys(&[Keys::At(1, READ_UPDATE)])
         .flags(GROWS)
-        .about("key offset value", "Changes one bit, padding the string with zeros if need be.")
-        .differs("INFO has no `rdb_changes_since_last_save` that counts its changes."),
+        .about("key offset value", "Changes one bit, padding the string with zeros if need be."),
 ];
 
 pub const MAX_BITS: u64 = MAX_BULK_BYTES as u64 * 8;

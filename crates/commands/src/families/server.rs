@@ -27,7 +27,7 @@ const COMMANDS: &[Command] = &[
         .flags(ADMIN)
         .tips(&[tip::ALL_NODES, tip::ALL_SUCCEEDED])
         .about("", "Writes this front end's options to its config file.")
-        .differs("It leaves out users and stored options, which are kept with the data."),
+        .differs("It leaves out users and stored values, which are kept with the data. `requirepass` and `masterauth` are written in plain text."),
     Command::new("config|set", -4, Handler::Effect(config_set))
         .varies(database_options::set_variant)
         .flags(ADMIN)
