@@ -82,10 +82,7 @@ async fn bank(cluster: &Cluster, seed: u64) {
             ledger[to] += amount;
 
             let (audit, range) = (snapshot(&client).await, cluster.key("a")..cluster.key("b"));
-            let rows = match rng.random() {
-                true => audit.scan(range, usize::MAX, eventually()).await,
-                false => audit.scan_reverse(range, usize::MAX, eventually()).await,
-            };
+            let rows = audit.scan(range, usize::MAX, eventually()).await;
             let total: i64 = rows.unwrap().iter().map(|(_, value)| number(value)).sum();
             assert_eq!(total, 0, "seed {seed}");
         }

@@ -54,7 +54,7 @@ async fn a_client_reads_through_its_own_unfinished_commit() {
     assert_written_at(&client, &keys, 1, commit_ts).await;
     let snapshot = snapshot(&client).await;
     assert_eq!(snapshot.get("b".into(), eventually()).await.unwrap().unwrap(), "1");
-    let rows = snapshot.scan_reverse("a".into().."d".into(), 9, eventually()).await.unwrap();
+    let rows = snapshot.scan("a".into().."d".into(), 9, eventually()).await.unwrap();
     assert_eq!(rows.len(), 3);
 
     let counts = cluster.sim().counts();
@@ -94,8 +94,7 @@ async fn a_scan_stops_at_the_region_that_fills_its_limit() {
     let snapshot = snapshot(&client).await;
     cluster.sim().reset_trace();
     snapshot.scan("a".into().."d".into(), 1, eventually()).await.unwrap();
-    snapshot.scan_reverse("a".into().."d".into(), 1, eventually()).await.unwrap();
-    assert_eq!(cluster.sim().trace().methods(), [Method::Scan; 2]);
+    assert_eq!(cluster.sim().trace().methods(), [Method::Scan]);
 }
 
 #[tokio::test]

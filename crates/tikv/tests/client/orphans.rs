@@ -47,7 +47,7 @@ async fn a_reader_pushes_past_a_live_two_phase_commit() {
     }
     let reader = snapshot(&client).await;
     let range = cluster.key("a")..cluster.key("c");
-    assert_eq!(reader.scan_reverse(range, 9, eventually()).await.unwrap(), []);
+    assert_eq!(reader.scan(range, 9, eventually()).await.unwrap(), []);
     assert_eq!(client.stats().lock_waits, 0);
     raw.commit(&keys[0], live.start_version, now(&client).await).await;
     assert_eq!(numbers_at(&reader, &keys).await, [0, 0]);

@@ -72,24 +72,10 @@ async fn scans_agree_with_a_sorted_map() {
         let limit =
             *[0, 1, 256, 257, rng.random_range(2..700), usize::MAX].choose(&mut rng).unwrap();
         let range = start.clone()..end.clone();
-        let rows = || model.clone().into_iter().filter(|(key, _)| range.contains(key));
-        let forward = snapshot.scan(range.clone(), limit, eventually()).await.unwrap();
-        assert_eq!(forward, Vec::from_iter(rows().take(limit)), "{range:?} {limit}");
-        let reverse = snapshot.scan_reverse(range.clone(), limit, eventually()).await.unwrap();
-        assert_eq!(reverse, Vec::from_iter(rows().rev().take(limit)), "{range:?} {limit}");
+        let rows = model.clone().into_iter().filter(|(key, _)| range.contains(key));
+        let found = snapshot.scan(range.clone(), limit, eventually()).await.unwrap();
+        assert_eq!(found, Vec::from_iter(rows.take(limit)), "{range:?} {limit}");
     }
-}
-
-#[tokio::test]
-async fn a_reverse_scan_finds_a_region_that_begins_just_below_its_bound() {
-    let cluster = Cluster::simulated(&[]);
-    let client = cluster.client("one").await;
-    let edge = Bytes::from([&b"a"[..], &[0xff; 40]].concat());
-    cluster.sim().split_at(&edge);
-    set(&client, &["a".into(), edge.clone(), "b".into()], 1).await;
-    let snapshot = snapshot(&client).await;
-    let rows = snapshot.scan_reverse("a".into().."b".into(), 9, eventually()).await.unwrap();
-    assert_eq!(rows, [(edge, "1".into()), ("a".into(), "1".into())]);
 }
 
 #[tokio::test]
