@@ -27,7 +27,7 @@ const ERROR_PAUSE: Duration = Duration::from_secs(1);
 /// The most keys that one read walks over.
 const SURVEY_KEYS: u64 = 256;
 /// The most sets that share a commit. A pass that is asked to go slowly takes fewer.
-const STEP_SETS: f64 = 16.0;
+const STEP_SETS: f64 = 4.0;
 /// A step that took longer was waiting for a key or for the store, which is no reason to rest.
 const MAX_STEP_TIME: Duration = Duration::from_secs(1);
 /// The timer cannot wait less, so shorter rests are added up.

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use fjall::{Database, Error, JournalRecoveryError};
 use rustix::fs::{SeekFrom, seek};
 
-const STEP_BYTES: usize = 512 << 10;
+const STEP_BYTES: usize = 128 << 10;
 /// A larger batch would lose more by being written twice.
 const MAX_BATCH_BYTES: usize = 64 << 10;
 
