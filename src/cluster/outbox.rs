@@ -10,12 +10,14 @@ use tokio::sync::{Notify, watch};
 
 use super::frame::Frame;
 
-/// A frame of any size is taken while less than this is waiting.
+/// A frame of any size is taken while less than this is waiting besides the largest frame. So the
+/// heartbeat behind one huge message does not cut the link.
 const MAX_WAITING_BYTES: usize = 256 << 20;
 
 #[derive(Default)]
 struct Queue {
     bytes: Vec<u8>,
+    largest_frame: usize,
     is_writing: bool,
     last_sync: u64,
 }
@@ -36,10 +38,12 @@ impl Outbox {
     }
 
     fn push_to(&self, queue: &mut Queue, frame: &Frame) {
-        if queue.bytes.len() >= MAX_WAITING_BYTES {
+        let waiting = queue.bytes.len();
+        if waiting - queue.largest_frame >= MAX_WAITING_BYTES {
             self.cut();
         } else {
             frame.encode(&mut queue.bytes);
+            queue.largest_frame = queue.largest_frame.max(queue.bytes.len() - waiting);
             self.filled.notify_one();
         }
     }
@@ -80,7 +84,10 @@ impl Outbox {
                     let mut queue = self.queue.lock();
                     // What follows a frame that was left out must not be sent.
                     queue.is_writing = !queue.bytes.is_empty() && *self.synced.borrow() != CUT;
-                    queue.is_writing.then(|| std::mem::take(&mut queue.bytes))
+                    queue.is_writing.then(|| {
+                        queue.largest_frame = 0;
+                        std::mem::take(&mut queue.bytes)
+                    })
                 };
                 match bytes {
                     Some(bytes) => stream.write_all(&bytes).await?,
@@ -104,7 +111,8 @@ mod tests {
     #[tokio::test]
     async fn a_full_outbox_cuts_its_link_and_sends_nothing_more() {
         let (outbox, payload) = (Outbox::default(), vec![0; MAX_WAITING_BYTES].into());
-        outbox.push(&Frame::Message(Message { is_sharded: false, channel: "c".into(), payload }));
+        let huge = Frame::Message(Message { is_sharded: false, channel: "c".into(), payload });
+        [&huge, &Frame::Sync(1), &huge].into_iter().for_each(|frame| outbox.push(frame));
         assert_eq!(*outbox.synced.borrow(), 0);
         outbox.push(&Frame::Hello);
         let mut written = Vec::new();
