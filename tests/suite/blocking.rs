@@ -110,12 +110,19 @@ fn entry_numbers(reply: &Reply) -> Result<Vec<i64>> {
     entries.iter().map(|entry| entry.items()?[1].items()?[1].integer()).collect()
 }
 
+/// It goes in rounds, because workers on the writer's front end are served first. The others wait
+/// until those have had their share.
 fn a_stream_reaches_its_readers(database: &dyn Deployment) -> Result<()> {
+    const ROUND: i64 = 200;
+    database.connect(0)?.run("XGROUP CREATE log workers 0 MKSTREAM")?;
+    (0..scaled(1, 100) as i64).try_for_each(|n| share_entries(database, n * ROUND, ROUND))
+}
+
+fn share_entries(database: &dyn Deployment, before: i64, count: i64) -> Result<()> {
     const WORKERS: usize = 4;
     const READERS: usize = 3;
-    let each = scaled(200, 20_000) / WORKERS;
-    let all: Vec<i64> = (1..=(each * WORKERS) as i64).collect();
-    database.connect(0)?.run("XGROUP CREATE log workers 0 MKSTREAM")?;
+    let all: Vec<i64> = (before + 1..=before + count).collect();
+    let each = all.len() / WORKERS;
     let seen = in_parallel(WORKERS + READERS + 1, |n| {
         let (mut client, mut seen) = (database.connect(n)?, Vec::new());
         if n < WORKERS {
@@ -125,7 +132,7 @@ fn a_stream_reaches_its_readers(database: &dyn Deployment) -> Result<()> {
             }
         } else if n < WORKERS + READERS {
             while seen.len() < all.len() {
-                let read = format!("XREAD BLOCK 0 STREAMS log {}", seen.last().unwrap_or(&0));
+                let read = format!("XREAD BLOCK 0 STREAMS log {}", seen.last().unwrap_or(&before));
                 seen.extend(entry_numbers(&client.run(&read)?)?);
             }
         } else {
@@ -138,6 +145,6 @@ fn a_stream_reaches_its_readers(database: &dyn Deployment) -> Result<()> {
     ensure!(shared == all, "the group got {shared:?}");
     ensure!(seen[WORKERS..][..READERS].iter().all(|seen| *seen == all), "a reader missed entries");
     let pending = database.connect(0)?.run("XPENDING log workers")?.items()?[0].integer()?;
-    ensure!(pending == all.len() as i64, "{pending} entries are pending");
+    ensure!(pending == before + count, "{pending} entries are pending");
     Ok(())
 }
