@@ -73,7 +73,7 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
             "os": format!("{} {}", std::env::consts::OS, std::env::consts::ARCH),
             "arch_bits": usize::BITS,
             "process_id": std::process::id(),
-            "run_id": state.run_id.map(|byte| format!("{byte:02x}")).concat(),
+            "run_id": state.run_id,
             "tcp_port": port,
             "server_time_usec": state.clock.now().as_micros(),
             "uptime_in_seconds": uptime,

@@ -12,6 +12,7 @@ mod config;
 mod connection;
 mod descriptors;
 mod follower;
+mod host;
 mod info;
 mod metrics;
 mod net;
@@ -26,8 +27,8 @@ mod watching;
 
 pub use check::check;
 pub use config::{Config, ConfigError};
+#[doc(hidden)]
+pub use host::detached_host;
 pub use rutile_store::Clock;
 pub use server::Server;
-#[doc(hidden)]
-pub use state::detached_host;
 pub use transfer::tool::{export, import};

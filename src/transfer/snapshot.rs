@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use super::Reach;
 use super::export::Export;
-use crate::state::{Counted, State};
+use crate::state::{Counted, State, random_id};
 
 /// Each keeps old versions alive, and up to about 100 MB of memory.
 const MAX_SNAPSHOTS: u64 = 4;
@@ -32,7 +32,7 @@ pub async fn send(
         return socket.write_all(b"-ERR too many snapshots are being sent\r\n").await;
     };
     if request.is_psync {
-        socket.write_all(format!("+FULLRESYNC {} 0\r\n", random_mark()).as_bytes()).await?;
+        socket.write_all(format!("+FULLRESYNC {} 0\r\n", random_id()).as_bytes()).await?;
     }
     let (pipe, mut pieces) = mpsc::channel(QUEUED_PIECES);
     let writing = tokio::task::spawn_blocking(move || write(&reach, request, &mut Pipe(pipe)));
@@ -66,7 +66,7 @@ fn write(reach: &Reach, request: SnapshotRequest, pipe: &mut Pipe) -> transfer::
     let ignore: &mut dyn FnMut(Progress) = &mut |_| {};
     let report = (!request.only_functions).then_some(ignore);
     if request.takes_end_mark {
-        let mark = random_mark();
+        let mark = random_id();
         pipe.write_all(format!("$EOF:{mark}\r\n").as_bytes())?;
         export.write(pipe, report)?;
         return Ok(pipe.write_all(mark.as_bytes())?);
@@ -80,10 +80,6 @@ fn write(reach: &Reach, request: SnapshotRequest, pipe: &mut Pipe) -> transfer::
     file.rewind()?;
     io::copy(&mut io::BufReader::with_capacity(MAX_PIECE_BYTES, file), pipe)?;
     Ok(())
-}
-
-fn random_mark() -> String {
-    rand::random::<[u8; 20]>().map(|byte| format!("{byte:02x}")).concat()
 }
 
 struct Pipe(mpsc::Sender<Vec<u8>>);

@@ -6,7 +6,8 @@
 use bytes::Bytes;
 use rutile_resp::Reply;
 
-use crate::command::{Command, Flags, KeyUse, Keys};
+use crate::command::{Command, Flags, KeyUse};
+use crate::keys::Keys;
 use crate::syntax::{self, Argument, Kind};
 use crate::table;
 

@@ -18,6 +18,7 @@ mod host;
 #[doc(hidden)]
 pub mod hyperloglog;
 mod intake;
+mod keys;
 mod long_double;
 mod observe;
 mod reference;

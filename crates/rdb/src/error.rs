@@ -32,3 +32,9 @@ pub enum Cause {
     #[error(transparent)]
     Io(io::Error),
 }
+
+/// As much of a name as a message repeats, escaped.
+pub fn excerpt(name: &[u8]) -> impl std::fmt::Display {
+    const MAX_BYTES: usize = 128;
+    name[..name.len().min(MAX_BYTES)].escape_ascii()
+}

@@ -9,9 +9,6 @@ use crate::input::Input;
 use crate::value::{self, Encoding};
 use crate::{Cause, Error, Kind, Part};
 
-/// How much of a key's name an error repeats.
-const MAX_ECHO_BYTES: usize = 128;
-
 #[derive(Clone, Debug, PartialEq)]
 pub enum Item {
     /// A name and a value, which Redis skips if it does not know the name.
@@ -105,8 +102,7 @@ impl<R: BufRead> FileReader<R> {
         let (offset, mut place) = (self.offset() - 1, String::new());
         if matches!(tag, tag::MODULE | tag::MODULE_PRERELEASE | tag::ARRAY) {
             let name = self.input.string()?;
-            place =
-                format!(", in key \"{}\",", name[..name.len().min(MAX_ECHO_BYTES)].escape_ascii());
+            place = format!(", in key \"{}\",", crate::excerpt(&name));
         }
         let what = value::describe(&mut self.input, tag, self.dialect);
         Err(Error { offset, cause: Cause::Unsupported(what + &place) })

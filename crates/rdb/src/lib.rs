@@ -20,7 +20,7 @@ mod tests;
 mod value;
 mod writer;
 
-pub use error::{Cause, Error};
+pub use error::{Cause, Error, excerpt};
 pub use file::{FileReader, Item, Key};
 pub use part::{Consumer, Group, Kind, Part, Pending, StreamId, StreamInfo};
 pub use stream::NodeCounter;

@@ -64,6 +64,17 @@ impl Encoding {
         Self::Stream,
     ];
 
+    /// Of a whole new string, as SET stores it.
+    pub fn of_string(value: &[u8]) -> Self {
+        rutile_resp::parse_int(value).map_or_else(|| Self::of_text(value), |_| Self::Int)
+    }
+
+    /// Of a new string that is not taken for an integer.
+    pub fn of_text(value: &[u8]) -> Self {
+        const MAX_EMBSTR_BYTES: usize = 44;
+        if value.len() <= MAX_EMBSTR_BYTES { Self::Embstr } else { Self::Raw }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Raw => "raw",

@@ -104,7 +104,8 @@ mod prelude {
 
     pub use crate::args::{Args, Word};
     pub use crate::command::uses::*;
-    pub use crate::command::{Categories, Command, Family, Flags, Handler, Keys, tip};
+    pub use crate::command::{Categories, Command, Family, Flags, Handler, tip};
+    pub use crate::keys::Keys;
     pub use crate::{Call, Error, Host, Result, Session};
 }
 

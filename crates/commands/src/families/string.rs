@@ -1,6 +1,6 @@
 //! Strings.
 
-use rutile_resp::{MAX_BULK_BYTES, parse_int};
+use rutile_resp::MAX_BULK_BYTES;
 use rutile_types::{Encoding, Entry, Str};
 
 use super::lcs::lcs;
@@ -60,18 +60,11 @@ const COMMANDS: &[Command] = &[
         .about("key start end", "An old name for GETRANGE."),
 ];
 
-/// The longest string that Redis reports as `embstr`.
-const MAX_EMBSTR_BYTES: usize = 44;
 /// The length of the longest integer, `i64::MIN`.
 const MAX_INTEGER_BYTES: usize = 20;
 
-fn text_encoding(value: &[u8]) -> Encoding {
-    if value.len() <= MAX_EMBSTR_BYTES { Encoding::Embstr } else { Encoding::Raw }
-}
-
 fn store(call: &mut Call, entry: &mut Entry, value: &Bytes, expires_at: Option<u64>) -> Result<()> {
-    let encoding = parse_int(value).map_or_else(|| text_encoding(value), |_| Encoding::Int);
-    Ok(Str::replace(call.txn, entry, value.clone(), encoding, expires_at)?)
+    Ok(Str::replace(call.txn, entry, value.clone(), Encoding::of_string(value), expires_at)?)
 }
 
 /// Stores a whole new value, as SET does.
@@ -302,7 +295,7 @@ fn incrbyfloat(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let old = if string.entry.exists() { LongDouble::parse(&text) } else { Some(LongDouble::ZERO) };
     let (old, increment) = old.zip(LongDouble::parse(args.bytes()?)).ok_or(Error::NOT_FLOAT)?;
     let new = old.sum_text(increment).ok_or(Error::NOT_FINITE)?;
-    string.set(call.txn, new.clone(), text_encoding(&new))?;
+    string.set(call.txn, new.clone(), Encoding::of_text(&new))?;
     call.notify(Class::STRING, "incrbyfloat", key);
     Ok(new.into())
 }

@@ -18,7 +18,7 @@ const COMMANDS: &[Command] = &[
         .about("", "Drops the queued commands and the watches."),
     Command::new("exec", 1, Handler::Control(Control::Exec)).flags(FLAGS.union(Flags::SKIP_SLOWLOG))
         .about("", "Runs the queued commands as one transaction, unless a watched key has changed.")
-        .differs("With `transaction-rollback yes`, a command that fails undoes them all. CONFIG runs after the commit."),
+        .differs("With `transaction-rollback yes`, a command that fails undoes them all. CONFIG SET changes the options of the server after the commit, and those of the database with it."),
     Command::new("multi", 1, Handler::Control(Control::Multi)).flags(FAST_FLAGS)
         .about("", "Starts queueing commands for EXEC."),
     Command::local("unwatch", 1, unwatch).flags(FAST_FLAGS).about("", "Drops the watches."),

@@ -76,12 +76,7 @@ impl PessimisticTxn {
         Ok(Self { locks, locked_at, read_ts })
     }
 
-    /// The timestamp to read at. It was taken once all the locks were held.
-    pub fn read_timestamp(&self) -> Timestamp {
-        self.read_ts
-    }
-
-    /// A snapshot at the [read timestamp](Self::read_timestamp).
+    /// A snapshot at the read timestamp, which was taken once all the locks were held.
     pub fn snapshot(&self) -> Snapshot {
         Snapshot::new(self.locks.cluster.clone(), self.read_ts)
     }

@@ -9,6 +9,7 @@ mod object;
 mod tests;
 
 use foldhash::HashMap;
+use rutile_rdb::excerpt;
 use rutile_store::{Key, Record};
 
 use self::garbage::Garbage;
@@ -25,8 +26,6 @@ use crate::{Db, Entry, Error, Hash, List, Result, Set, SortedSet, Txn, following
 
 /// Further problems are only counted.
 pub const MAX_LISTED_PROBLEMS: usize = 100;
-/// How much of a name a problem repeats.
-const MAX_ECHO_BYTES: usize = 128;
 const RECORDS_PER_PAGE: usize = 512;
 
 #[derive(Debug, Default)]
@@ -292,8 +291,4 @@ fn describe(txn: &Txn, record: &[u8]) -> String {
 
 fn describe_record(record: &[u8]) -> String {
     format!("record \"{}\"", excerpt(record))
-}
-
-fn excerpt(bytes: &[u8]) -> impl std::fmt::Display {
-    bytes[..bytes.len().min(MAX_ECHO_BYTES)].escape_ascii()
 }

@@ -7,9 +7,6 @@ use super::REPEATED;
 use crate::stream::{Reading, Stream};
 use crate::{Db, Encoding, End, Entry, Error, Hash, List, Result, Set, SortedSet, Str, Txn};
 
-/// The longest string that Redis allocates together with its header.
-const MAX_EMBEDDED_BYTES: usize = 44;
-
 #[derive(Clone)]
 pub struct Target {
     pub db: Db,
@@ -80,11 +77,7 @@ fn add_chunks(
             string.write(txn, string.len(), chunk)?;
             continue;
         }
-        let encoding = match chunk.len() {
-            _ if rutile_resp::parse_int(chunk).is_some() => Encoding::Int,
-            ..=MAX_EMBEDDED_BYTES => Encoding::Embstr,
-            _ => Encoding::Raw,
-        };
+        let encoding = Encoding::of_string(chunk);
         Str::replace(txn, &mut string.entry, chunk.clone(), encoding, expires_at)?;
     }
     Ok(())

@@ -22,8 +22,6 @@ const MAX_HELD_BYTES: usize = 256 << 20;
 /// That of the lane that is least used. Sharing it costs a conflict now and then.
 const SLOT: u32 = 7;
 const MAX_ATTEMPTS: usize = 100;
-/// How much of a key's name an error repeats.
-const MAX_ECHO_BYTES: usize = 128;
 
 #[derive(Clone, Copy)]
 pub struct Terms {
@@ -238,7 +236,7 @@ fn store_pieces(txn: &mut Txn, filler: &mut Filler, pieces: &[Piece]) -> Result<
         for Piece { target, is_first, parts, offset } in run {
             match filler.add(txn, &Target { db, ..target.clone() }, *is_first, parts) {
                 Err(Error::Malformed(cause)) => {
-                    let name = target.name[..target.name.len().min(MAX_ECHO_BYTES)].escape_ascii();
+                    let name = rutile_rdb::excerpt(&target.name);
                     let text = format!("at offset {offset}: key \"{name}\" is damaged: {cause}");
                     return Err(Fault::Refused(text));
                 }
