@@ -140,6 +140,11 @@ pub trait Store: Send + Sync {
         None
     }
 
+    /// Whether the [cached snapshot](Self::cached_snapshot) is likely to lack some records.
+    fn has_outgrown_cache(&self) -> bool {
+        false
+    }
+
     /// Begins a transaction, first waiting for the sole right to write the records in `hold`,
     /// which are in key order. One that commits only held records does not lose to other writers.
     fn begin(&self, hold: &[Key]) -> Result<Box<dyn Transaction + '_>> {

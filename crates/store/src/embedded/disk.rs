@@ -12,6 +12,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
+use fjall::compaction::Leveled;
+use fjall::config::PinningPolicy;
 use fjall::{CompressionType, Database, Keyspace, KeyspaceCreateOptions, PersistMode, Readable};
 use parking_lot::Mutex;
 
@@ -34,6 +36,8 @@ const PADDING_KEY: &[u8] = b"\0padding";
 /// Whatever the number of cores. fjall's first worker spins for as long as all others are compacting,
 /// and a lone one can deadlock on its own queue.
 const WORKERS: usize = 4;
+/// Flushed tables that are merged at once. Keys are in hash order, so each merge rewrites the whole next level.
+const FRESH_TABLES: u8 = 8;
 
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
@@ -118,7 +122,11 @@ impl Disk {
         };
         let database = journal::open_past_torn_batch(&dir.join(STORE_FOLDER), open)?;
         let records = database.keyspace("records", || {
-            KeyspaceCreateOptions::default().max_memtable_size(options.memtable_bytes)
+            KeyspaceCreateOptions::default()
+                .max_memtable_size(options.memtable_bytes)
+                .compaction_strategy(Arc::new(Leveled::default().with_l0_threshold(FRESH_TABLES)))
+                // Every lookup of a cold key asks the filters of the upper levels.
+                .filter_block_pinning_policy(PinningPolicy::new([true, true, false]))
         })?;
         // The names of a new folder's files must be as durable as their contents.
         sync_folder(&dir)?;

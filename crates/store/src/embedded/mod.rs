@@ -71,7 +71,7 @@ impl Options {
             dir: dir.into(),
             fsync: Fsync::Always,
             cache_bytes: 256 << 20,
-            memtable_bytes: 16 << 20,
+            memtable_bytes: 32 << 20,
             min_free_bytes: 256 << 20,
             open_tables: 128,
             // On two cores, sockets and compactions leave none for that thread.
@@ -176,6 +176,10 @@ impl Store for Embedded {
 
     fn cached_snapshot(&self) -> Option<Box<dyn Snapshot + '_>> {
         Some(Box::new(View::published(&self.shared, false)))
+    }
+
+    fn has_outgrown_cache(&self) -> bool {
+        !self.shared.cache.seems_complete()
     }
 
     fn begin_within(&self, hold: &[Key], _: Duration) -> Result<Box<dyn Transaction + '_>> {

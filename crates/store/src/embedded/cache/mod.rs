@@ -79,6 +79,11 @@ impl Cache {
         self.shards.iter().for_each(|shard| shard.lock().is_complete = fits);
     }
 
+    /// Shards fill evenly, so one speaks for all.
+    pub fn seems_complete(&self) -> bool {
+        self.shards[0].lock().is_complete
+    }
+
     /// The record as of `sequence`, if that is known.
     pub fn get(&self, key: &[u8], sequence: Sequence) -> Option<Option<Bytes>> {
         let (mut shard, hash) = self.locate(key);
