@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Context;
 use rutile_executor::Executor;
 use rutile_store::{Clock, Store};
-use tokio::runtime::Runtime;
+use tokio::runtime::{Builder, Runtime};
 use tokio::task::JoinSet;
 
 use crate::backend::Backend;
@@ -34,6 +34,7 @@ pub struct Server {
 /// In the order in which they are dropped.
 struct Parts {
     tasks: JoinSet<()>,
+    _desk: Option<Runtime>,
     runtime: Runtime,
     _executor: Arc<Executor>,
 }
@@ -51,11 +52,9 @@ impl Server {
         clock: Clock,
         wrap: impl FnOnce(Arc<dyn Store>) -> Arc<dyn Store>,
     ) -> anyhow::Result<Self> {
-        let runtime = tokio::runtime::Builder::new_multi_thread()
-            .thread_stack_size(rutile_commands::scripting::STACK_BYTES)
-            .thread_name("sockets")
-            .enable_all()
-            .build()?;
+        let runtime = threads("sockets").build()?;
+        let has_desk = config.tikv().is_none() && !config.embedded().hands_off;
+        let desk = has_desk.then(|| threads("desk").worker_threads(1).build()).transpose()?;
         config.dir = std::path::absolute(&config.dir)?;
         config.fit_to(Descriptors::claim()?);
         config.log_remarks();
@@ -120,12 +119,17 @@ impl Server {
         runtime.spawn(async move { waker.wake_waiters().await });
         for listener in listeners {
             tracing::info!("listening on {}", listener.describe());
+            let desk = desk.as_ref().map(|desk| desk.handle().clone());
             tasks.spawn_on(
-                listener::accept(listener, state.clone(), executor.clone()),
+                listener::accept(listener, state.clone(), executor.clone(), desk),
                 runtime.handle(),
             );
         }
-        Ok(Self { address, state, parts: Some(Parts { tasks, runtime, _executor: executor }) })
+        Ok(Self {
+            address,
+            state,
+            parts: Some(Parts { tasks, _desk: desk, runtime, _executor: executor }),
+        })
     }
 
     /// The first TCP address that the server listens on. Its port is 0 if there is none.
@@ -137,6 +141,15 @@ impl Server {
     pub async fn shutdown_requested(&self) {
         self.state.stopping().await;
     }
+}
+
+fn threads(name: &str) -> Builder {
+    let mut builder = Builder::new_multi_thread();
+    builder
+        .thread_stack_size(rutile_commands::scripting::STACK_BYTES)
+        .thread_name(name)
+        .enable_all();
+    builder
 }
 
 impl Drop for Server {

@@ -249,7 +249,7 @@ const OPTIONS: &[Setting] = &[
     ),
     Setting::new(
         "commit-thread",
-        "Whether the embedded store writes a large group on another thread while the next one runs: `yes`, `no`, or `auto` for `yes` on more than two cores.",
+        "Whether the embedded store writes a large group on another thread while the next one runs: `yes`, `no`, or `auto` for `yes` on more than two cores. With `no`, one thread serves all connections that mostly write, and runs their small groups itself.",
         |config| name_of(config.commit_thread, AUTO_YES_NO),
         |config, text| choice(text, AUTO_YES_NO).map(|choice| config.commit_thread = choice),
     ),

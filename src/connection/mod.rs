@@ -3,6 +3,7 @@
 //! Many clients write a whole pipeline before they read anything, so a connection whose replies
 //! are not being taken goes on reading. It stops executing at one bound and closes at another.
 
+mod desk;
 mod input;
 
 use std::io;
@@ -13,8 +14,10 @@ use std::time::Duration;
 use rutile_commands::{Labels, Session, Unit};
 use rutile_executor::{Executor, Slice};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep_until};
 
+use self::desk::Habit;
 use self::input::{Input, MAX_STRANGER_BYTES};
 use crate::clients::{Activity, Client, Hold, MAX_WAIT_TIME, Presence};
 use crate::cluster::link;
@@ -46,7 +49,31 @@ struct Connection<'a> {
     labels: Arc<Labels>,
 }
 
-pub async fn serve(mut reader: Wire, state: &State, executor: &Executor) -> io::Result<()> {
+/// With a `desk`, the connection moves there while it mostly writes.
+pub async fn serve(
+    wire: Wire,
+    state: Arc<State>,
+    executor: Arc<Executor>,
+    desk: Option<Handle>,
+) -> io::Result<()> {
+    let Some(desk) = desk else {
+        return converse(wire, &state, &executor, &Habit::default()).await;
+    };
+    let moved = wire.clone();
+    desk::serve_at(
+        desk,
+        moved,
+        |habit| async move { converse(wire, &state, &executor, &habit).await },
+    )
+    .await
+}
+
+async fn converse(
+    mut reader: Wire,
+    state: &State,
+    executor: &Executor,
+    habit: &Habit,
+) -> io::Result<()> {
     let mut presence = Presence::new(state, &reader);
     let (mut writer, client) = (reader.clone(), presence.client.clone());
     let mut slice = Slice::new(Session::new(client.id));
@@ -64,7 +91,9 @@ pub async fn serve(mut reader: Wire, state: &State, executor: &Executor) -> io::
         own.input.fill(&mut slice, state);
         let hold = (!slice.is_empty()).then(|| state.pause.hold(|| slice.has_writes())).flatten();
         let ran = hold.is_none() && own.can_run(&slice);
+        habit.note_turn(ran && slice.changes_data());
         if ran {
+            slice.may_wait_for_disk = habit.stays_at_desk();
             slice = own.advance(slice, executor).await;
         }
         if own.client.is_killed() {

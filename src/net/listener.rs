@@ -12,6 +12,7 @@ use anyhow::{Context, ensure};
 use rutile_executor::Executor;
 use socket2::{Domain, SockAddr, SockRef, Socket, TcpKeepalive, Type};
 use tokio::net::{TcpListener, TcpStream, UnixListener};
+use tokio::runtime::Handle;
 use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
 
@@ -180,7 +181,12 @@ impl Arrival {
 }
 
 /// Serves connections until the server stops and they have all finished.
-pub async fn accept(listener: Listener, state: Arc<State>, executor: Arc<Executor>) {
+pub async fn accept(
+    listener: Listener,
+    state: Arc<State>,
+    executor: Arc<Executor>,
+    desk: Option<Handle>,
+) {
     let (mut connections, mut refusals) = (JoinSet::new(), JoinSet::new());
     loop {
         tokio::select! {
@@ -189,7 +195,9 @@ pub async fn accept(listener: Listener, state: Arc<State>, executor: Arc<Executo
             Some(_) = refusals.join_next() => {}
             accepted = listener.accept() => match accepted {
                 Ok((arrival, is_local)) => match (take_seat(&state, is_local), arrival) {
-                    (Ok(seat), arrival) => drop(connections.spawn(admit(arrival, seat, state.clone(), executor.clone()))),
+                    (Ok(seat), arrival) => {
+                        connections.spawn(admit(arrival, seat, state.clone(), executor.clone(), desk.clone()));
+                    }
                     (Err(reply), arrival) if refusals.len() < MAX_LINGERING => {
                         refusals.spawn(async move { connection::refuse(arrival.open().await?, reply).await });
                     }
@@ -222,8 +230,14 @@ fn take_seat(state: &State, is_local: bool) -> Result<Counted, &'static [u8]> {
     seat
 }
 
-async fn admit(arrival: Arrival, _seat: Counted, state: Arc<State>, executor: Arc<Executor>) {
-    let result = async { connection::serve(arrival.open().await?, &state, &executor).await };
+async fn admit(
+    arrival: Arrival,
+    _seat: Counted,
+    state: Arc<State>,
+    executor: Arc<Executor>,
+    desk: Option<Handle>,
+) {
+    let result = async { connection::serve(arrival.open().await?, state, executor, desk).await };
     if let Err(error) = result.await {
         tracing::debug!("a connection ended: {error}");
     }

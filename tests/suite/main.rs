@@ -6,6 +6,7 @@
 mod blocking;
 mod capped;
 mod cluster;
+mod cold_keys;
 mod command_info;
 mod concurrency;
 mod differential;
@@ -36,6 +37,7 @@ fn main() -> Result<ExitCode> {
     trials.extend(process::trials());
     trials.extend(differential::trials()?);
     trials.extend(concurrency::trials());
+    trials.extend(cold_keys::trials());
     trials.extend(blocking::trials());
     trials.extend(pubsub::trials());
     trials.extend(capped::trials());

@@ -31,6 +31,7 @@ pub struct Budget {
 
 impl Budget {
     pub const SOCKET_THREAD: Self = Self { unit: Some(200), group: 2_000 };
+    pub const SOCKET_THREAD_COLD: Self = Self { unit: Some(100), group: 100 };
     pub const SHARED: Self = Self { unit: Some(10_000), group: 100_000 };
     pub const UNLIMITED: Self = Self { unit: None, group: u64::MAX };
 }

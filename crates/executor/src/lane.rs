@@ -20,6 +20,8 @@ const OPTIMISTIC_ATTEMPTS: usize = 2;
 const MIN_PATIENCE_SHARE: u32 = 4;
 
 enum Failure {
+    /// Nothing was applied, and the slices are to come back for a lane.
+    NeedsLane,
     /// Nothing was applied.
     Refused(Error),
     /// The commit may have been applied.
@@ -35,22 +37,32 @@ impl<E: Into<Error>> From<E> for Failure {
 type Run = fn(&Engine, &mut Group) -> Result<(), Failure>;
 
 pub fn serve_reads(engine: &Engine) {
-    serve(engine, &engine.readers, read, |group| release(&*engine.host, group));
+    serve(&engine.readers, |mut group| {
+        conclude(engine, &mut group, read);
+        release(&*engine.host, group);
+    });
 }
 
 pub fn serve_writes(engine: &Engine) {
+    serve(&engine.writers, |group| run_writes(engine, group));
+}
+
+pub fn run_writes(engine: &Engine, mut group: Group) {
+    let start = Instant::now();
+    conclude(engine, &mut group, write);
+    if !group.alone {
+        engine.group_pace.record(start.elapsed());
+    }
+    let (host, stats) = (engine.host.clone(), engine.stats.clone());
     // Even a group that changed nothing may have read what is not durable yet.
-    serve(engine, &engine.writers, write, |group| {
-        let (host, stats) = (engine.host.clone(), engine.stats.clone());
-        engine.store.when_durable(Box::new(move || {
-            if let Some(time) = group.committed_from.map(|start| start.elapsed()) {
-                stats.commit_micros.add(time.as_micros() as u64, 1);
-                stats.total_commit_micros.fetch_add(time.as_micros() as u64, Relaxed);
-                host.report_commit(time);
-            }
-            release(&*host, group);
-        }))
-    });
+    engine.store.when_durable(Box::new(move || {
+        if let Some(time) = group.committed_from.map(|start| start.elapsed()) {
+            stats.commit_micros.add(time.as_micros() as u64, 1);
+            stats.total_commit_micros.fetch_add(time.as_micros() as u64, Relaxed);
+            host.report_commit(time);
+        }
+        release(&*host, group);
+    }))
 }
 
 /// Messages are sent from here and not by each connection, so that they follow the commits' order.
@@ -59,17 +71,25 @@ fn release(host: &dyn Host, mut group: Group) {
     group.release();
 }
 
-fn serve(engine: &Engine, queue: &Queue, run: Run, release: impl Fn(Group)) {
+fn serve(queue: &Queue, run: impl Fn(Group)) {
     let mut finished = None;
-    while let Some(mut group) = queue.next(finished) {
+    while let Some(group) = queue.next(finished) {
         finished = Some(group.lane);
-        let result = catch_unwind(AssertUnwindSafe(|| run(engine, &mut group)));
-        match result.unwrap_or_else(|_| Err(Failure::Unknown("a lane panicked".into()))) {
-            Ok(()) => group.dealings.commit(&engine.waiters, group.lane),
-            Err(Failure::Refused(error)) => refuse(engine, &mut group, &error),
-            Err(Failure::Unknown(cause)) => hang_up(engine, &mut group, &cause),
+        run(group);
+    }
+}
+
+fn conclude(engine: &Engine, group: &mut Group, run: Run) {
+    let result = catch_unwind(AssertUnwindSafe(|| run(engine, group)));
+    match result.unwrap_or_else(|_| Err(Failure::Unknown("a lane panicked".into()))) {
+        Ok(()) => group.dealings.commit(&engine.waiters, group.lane),
+        Err(Failure::NeedsLane) => {
+            engine.group_pace.slow_down();
+            group.dealings.undo(&engine.waiters);
+            group.slices.iter_mut().for_each(|slice| slice.rewind());
         }
-        release(group);
+        Err(Failure::Refused(error)) => refuse(engine, group, &error),
+        Err(Failure::Unknown(cause)) => hang_up(engine, group, &cause),
     }
 }
 
@@ -106,7 +126,14 @@ fn patience(engine: &Engine, group: &Group) -> Duration {
 }
 
 fn read(engine: &Engine, group: &mut Group) -> Result<(), Failure> {
-    attempt(engine, &*engine.store.snapshot_within(patience(engine, group))?, None, group).map(drop)
+    let snapshot = engine.store.snapshot_within(patience(engine, group))?;
+    let start = Instant::now();
+    let work = attempt(engine, &*snapshot, None, group)?.work();
+    // Jobs poll cached records, which says nothing of the disk.
+    if group.slices.iter().all(|slice| slice.job.is_none()) {
+        engine.note_read(start, work);
+    }
+    Ok(())
 }
 
 fn write(engine: &Engine, group: &mut Group) -> Result<(), Failure> {
@@ -131,6 +158,12 @@ fn write(engine: &Engine, group: &mut Group) -> Result<(), Failure> {
             Err(CommitError::Unknown(cause)) => return Err(Failure::Unknown(cause)),
         }
         engine.stats.conflicts.fetch_add(1, Relaxed);
+        if holds_next && group.is_shortcut {
+            return Err(Failure::NeedsLane);
+        }
+        if losses <= OPTIMISTIC_ATTEMPTS {
+            engine.writers.top_up(group);
+        }
         if holds_next {
             hold.sort_unstable();
             hold.dedup();

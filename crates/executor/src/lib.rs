@@ -1,21 +1,26 @@
-//! The group executor: the only path to the store.
+//! The group executor: the path of every command to the store.
 //!
 //! A connection hands over the units that it has read as one [`Slice`]. A *lane* takes the slices
 //! that are waiting, from all connections, and runs them as one *group*: one transaction, one
 //! commit. Replies are released only once that commit is durable. No timer waits for a group to
-//! fill, so a lone client gets a group of one, and groups grow with the load.
+//! fill, so a lone client gets a group of one, and groups grow with the load. While such work is quick,
+//! a connection does it in the lane's stead: see [`shortcut`].
 //!
 //! Correctness comes from the store, which fails a commit that conflicts; the group then runs
 //! again. Scheduling only makes conflicts rare.
 
 mod group;
 mod lane;
+mod lookout;
+mod pace;
 mod queue;
 mod serving;
+mod shortcut;
 mod slice;
 mod unit;
 mod waiters;
 mod waker;
+mod warming;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
@@ -30,7 +35,8 @@ use rutile_store::{Key, Store};
 use rutile_types::caps::Rules;
 use rutile_types::{Cached, Db, Directory, KeyId, Layout, Txn};
 
-use self::group::{Attempt, Budget};
+use self::lookout::Lookout;
+use self::pace::Pace;
 use self::queue::Queue;
 pub use self::slice::Slice;
 use self::slice::{Escalation, Job, Route};
@@ -40,6 +46,8 @@ pub use self::waiters::{Blocked, Ending, Probe, Waiters};
 pub const WRITE_LANES: u32 = 8;
 /// Lanes that read, beyond those that run shared groups.
 const SPARE_READ_LANES: usize = 8;
+/// Reads that reach a lane mostly wait for the disk, which serves many at once.
+const MIN_LOCAL_READS: usize = 16;
 /// On a remote store a lane mostly waits, so several run side by side whatever the number of cores.
 const REMOTE_SHARED_GROUPS: usize = 4;
 
@@ -66,6 +74,11 @@ struct Engine {
     writers: Queue,
     waiters: Arc<Waiters>,
     stats: Arc<Stats>,
+    /// Of a shared writing group.
+    group_pace: Pace,
+    /// Of a unit of work in reads that the cache could not answer.
+    read_pace: Pace,
+    lookout: Lookout,
 }
 
 /// Dropping it finishes the work that is waiting.
@@ -85,7 +98,7 @@ impl Executor {
         // On a local store one writing group at a time is fastest: it never conflicts.
         let (reading, writing) = match store.is_remote() {
             true => (REMOTE_SHARED_GROUPS, REMOTE_SHARED_GROUPS),
-            false => (std::thread::available_parallelism()?.get(), 1),
+            false => (std::thread::available_parallelism()?.get().max(MIN_LOCAL_READS), 1),
         };
         let engine = Arc::new(Engine {
             store,
@@ -98,10 +111,14 @@ impl Executor {
             writers: Queue::new(WRITE_LANES as usize, writing),
             waiters,
             stats,
+            group_pace: Pace::new(shortcut::QUICK_GROUP),
+            read_pace: Pace::new(shortcut::QUICK_READ),
+            lookout: Lookout::default(),
         });
         let mut executor = Self { engine, lanes: Vec::new() };
         executor.spawn("read lane", reading + SPARE_READ_LANES, lane::serve_reads)?;
         executor.spawn("write lane", WRITE_LANES as usize, lane::serve_writes)?;
+        executor.spawn("lookout", 1, |engine| engine.lookout.watch())?;
         Ok(executor)
     }
 
@@ -126,45 +143,18 @@ impl Executor {
     /// Runs some of the slice's units, in order, and adds their replies to its output. Call it
     /// until the slice is empty.
     pub async fn advance(&self, mut slice: Box<Slice>) -> Box<Slice> {
-        let engine = &*self.engine;
+        let engine = &self.engine;
         slice = match slice.plan() {
             Route::Here => {
                 group::run_without_data(&mut slice, &*engine.host, None);
                 slice
             }
-            Route::Read if self.read_from_memory(&mut slice) => slice,
+            Route::Read if engine.read_here(&mut slice) => slice,
             Route::Read => engine.readers.submit(slice, Vec::new()).await,
-            Route::Write => {
-                let keys = slice.key_ids(&engine.layout);
-                engine.writers.submit(slice, keys).await
-            }
+            Route::Write => engine.write(slice).await,
         };
         slice.settle(&*engine.host, &engine.waiters);
         slice
-    }
-
-    /// Serves what is cached on the caller's thread, and returns whether that got anywhere.
-    fn read_from_memory(&self, slice: &mut Box<Slice>) -> bool {
-        let engine = &*self.engine;
-        let Some(snapshot) = engine.store.cached_snapshot().filter(|_| slice.is_unescalated())
-        else {
-            return false;
-        };
-        if let Ok(mut txn) = Txn::new(&*snapshot, engine.layout, None, None)
-            && let Ok(wanted) = engine.host.wanted_events(&mut txn)
-        {
-            let mut attempt = Attempt {
-                host: &*engine.host,
-                budget: Budget::SOCKET_THREAD,
-                wanted,
-                server: None,
-            };
-            if attempt.run(&mut txn, std::slice::from_mut(slice)).is_err() {
-                slice.rewind();
-            }
-        }
-        slice.progress.escalation.alone = false;
-        slice.progress.units > 0 || slice.progress.escalation.write
     }
 
     /// Background work leaves these keys for later, since waiting for one would hold up the rest.
@@ -247,6 +237,7 @@ impl Drop for Executor {
     fn drop(&mut self) {
         self.engine.readers.close();
         self.engine.writers.close();
+        self.engine.lookout.close();
         for lane in self.lanes.drain(..) {
             // A panic has been logged where it happened.
             let _ = lane.join();

@@ -37,6 +37,8 @@ pub struct Group {
     /// The lowest that was free, which keeps the number of slots in use small.
     pub lane: usize,
     pub alone: bool,
+    /// It runs on a socket's thread, which must not wait for another transaction.
+    pub is_shortcut: bool,
     #[allow(clippy::vec_box, reason = "slices are boxed to cross channels cheaply")]
     pub slices: Vec<Box<Slice>>,
     pub dealings: Dealings,
@@ -60,6 +62,8 @@ struct State {
     waiting: VecDeque<Waiting>,
     lanes: Vec<Option<Running>>,
     max_shared: usize,
+    /// A connection is gathering the next shared group, which lanes therefore leave alone.
+    is_gathering: bool,
     closed: bool,
 }
 
@@ -72,27 +76,47 @@ impl Queue {
     /// Of `lanes`, `max_shared` run shared groups and the others run slow units.
     pub fn new(lanes: usize, max_shared: usize) -> Self {
         let lanes = std::iter::repeat_with(|| None).take(lanes).collect();
-        let state = State { waiting: VecDeque::new(), lanes, max_shared, closed: false };
+        let state = State {
+            waiting: VecDeque::new(),
+            lanes,
+            max_shared,
+            is_gathering: false,
+            closed: false,
+        };
         Self { state: Mutex::new(state), wake: Condvar::new() }
     }
 
-    pub async fn submit(&self, mut slice: Box<Slice>, keys: Vec<KeyId>) -> Box<Slice> {
+    pub async fn submit(&self, slice: Box<Slice>, keys: Vec<KeyId>) -> Box<Slice> {
+        self.join(slice, keys, false).0.await
+    }
+
+    /// Puts a slice in the queue, and gives what brings it back. A caller that `may_gather` is
+    /// handed the next shared group, unless another has it or a unit is running apart.
+    pub fn join(
+        &self,
+        mut slice: Box<Slice>,
+        keys: Vec<KeyId>,
+        may_gather: bool,
+    ) -> (impl Future<Output = Box<Slice>> + use<>, Option<Gathering<'_>>) {
         slice.waiting_since.get_or_insert_with(Instant::now);
-        let (sender, receiver) = oneshot::channel();
-        let wake = {
-            let mut state = self.state.lock();
-            let has_room = state.has_room(slice.escalation.alone);
-            state.waiting.push_back(Waiting { slice, keys, sender });
-            has_room
-        };
-        if wake {
+        let ((sender, receiver), alone) = (oneshot::channel(), slice.escalation.alone);
+        let mut state = self.state.lock();
+        let gathers = may_gather && !alone && !state.is_gathering && !state.is_any_apart();
+        state.is_gathering |= gathers;
+        state.waiting.push_back(Waiting { slice, keys, sender });
+        let has_room = state.has_room(alone);
+        drop(state);
+        if has_room {
             self.wake.notify_one();
         }
-        receiver.await.unwrap_or_else(|_lane_panicked| {
-            let mut lost = Box::<Slice>::default();
-            lost.hang_up();
-            lost
-        })
+        let returned = async {
+            receiver.await.unwrap_or_else(|_lane_panicked| {
+                let mut lost = Box::<Slice>::default();
+                lost.hang_up();
+                lost
+            })
+        };
+        (returned, gathers.then(|| Gathering { queue: self, lane: None }))
     }
 
     /// Frees the lane of the caller's last group, and waits for its next. `None` once closed.
@@ -103,11 +127,7 @@ impl Queue {
         }
         loop {
             if let Some(group) = state.form_group() {
-                if state
-                    .waiting
-                    .iter()
-                    .any(|waiting| state.has_room(waiting.slice.escalation.alone))
-                {
+                if state.has_work_for_a_lane() {
                     self.wake.notify_one();
                 }
                 return Some(group);
@@ -116,6 +136,27 @@ impl Queue {
                 return None;
             }
             self.wake.wait(&mut state);
+        }
+    }
+
+    /// A group that has to run again takes in the slices that wait only for its keys. Front ends
+    /// that take turns at a hot key thus make the most of each turn.
+    pub fn top_up(&self, group: &mut Group) {
+        let State { waiting, lanes, .. } = &mut *self.state.lock();
+        let Some(own) = lanes[group.lane].as_ref().filter(|_| !group.alone) else { return };
+        let mut units: usize = group.slices.iter().map(|slice| slice.span).sum();
+        let mut wanted_earlier = HashSet::default();
+        for next in std::mem::take(waiting) {
+            let is_ours = |key| own.keys.contains(key) && !wanted_earlier.contains(key);
+            let fits = units < MAX_GROUP_UNITS && !next.slice.escalation.alone;
+            if fits && !next.keys.is_empty() && next.keys.iter().all(is_ours) {
+                units += next.slice.span;
+                group.slices.push(next.slice);
+                group.senders.push(next.sender);
+            } else {
+                wanted_earlier.extend(next.keys.iter().copied());
+                waiting.push_back(next);
+            }
         }
     }
 
@@ -141,6 +182,46 @@ impl Queue {
     }
 }
 
+/// The right to run the next shared group. Dropping it leaves what is waiting to the lanes.
+pub struct Gathering<'a> {
+    queue: &'a Queue,
+    lane: Option<usize>,
+}
+
+impl Gathering<'_> {
+    /// The slices that have gathered.
+    pub fn len(&self) -> usize {
+        self.queue.state.lock().waiting.len()
+    }
+
+    /// The group, unless running it could mean waiting for a lane. It keeps its keys until `self` goes.
+    pub fn take(&mut self) -> Option<Group> {
+        let mut state = self.queue.state.lock();
+        if state.lanes.iter().any(Option::is_some)
+            || state.waiting.iter().any(|waiting| waiting.slice.escalation.alone)
+        {
+            return None;
+        }
+        state.is_gathering = false;
+        let group = state.form_group();
+        self.lane = group.as_ref().map(|group| group.lane);
+        group
+    }
+}
+
+impl Drop for Gathering<'_> {
+    fn drop(&mut self) {
+        let mut state = self.queue.state.lock();
+        match self.lane {
+            Some(lane) => state.lanes[lane] = None,
+            None => state.is_gathering = false,
+        }
+        if state.has_work_for_a_lane() {
+            self.queue.wake.notify_one();
+        }
+    }
+}
+
 impl Slice {
     /// A job has a lane to itself too, but is brief.
     fn is_slow(&self) -> bool {
@@ -151,7 +232,17 @@ impl Slice {
 impl State {
     fn has_room(&self, apart: bool) -> bool {
         let limit = if apart { self.lanes.len() - self.max_shared } else { self.max_shared };
-        self.lanes.iter().flatten().filter(|running| running.apart == apart).count() < limit
+        (apart || !self.is_gathering)
+            && self.lanes.iter().flatten().filter(|running| running.apart == apart).count() < limit
+    }
+
+    fn has_work_for_a_lane(&self) -> bool {
+        let room = [self.has_room(false), self.has_room(true)];
+        self.waiting.iter().any(|waiting| room[usize::from(waiting.slice.escalation.alone)])
+    }
+
+    fn is_any_apart(&self) -> bool {
+        self.lanes.iter().flatten().any(|running| running.apart)
     }
 
     fn form_group(&mut self) -> Option<Group> {
@@ -221,5 +312,19 @@ mod tests {
         // Slow units that passed could take its keys in turn for ever.
         assert_eq!(submit(&[2], true), None);
         assert_eq!(submit(&[2, 3, 4], false), Some(3));
+    }
+
+    #[test]
+    fn a_group_is_topped_up_without_passing_anyone() {
+        let queue = Queue::new(4, 1);
+        let join = |keys: &[KeyId]| drop(queue.join(Box::default(), keys.into(), false));
+        join(&[1, 2]);
+        let mut group = queue.next(None).unwrap();
+        for keys in [&[1][..], &[], &[2, 3], &[2], &[1]] {
+            join(keys);
+        }
+        queue.top_up(&mut group);
+        let left = Vec::from_iter(queue.state.lock().waiting.iter().map(|left| left.keys.clone()));
+        assert_eq!((group.slices.len(), left), (3, vec![vec![], vec![2, 3], vec![2]]));
     }
 }

@@ -75,6 +75,8 @@ pub struct Slice {
     /// While this is set the client is waiting for data, and nothing more of its may run.
     pub blocked: Option<Blocked>,
     pub session: Session,
+    /// Its thread serves only connections that mostly write, so it may run groups.
+    pub may_wait_for_disk: bool,
     /// What the attempt has to report. It is lent to the transaction while the slice runs.
     pub(crate) events: Events,
     pub(crate) units: VecDeque<Unit>,
@@ -128,6 +130,12 @@ impl Slice {
         calls.any(|Invocation { command, .. }| {
             matches!(command.handler, Handler::Write(_) | Handler::Publish(_)) || command.commits()
         })
+    }
+
+    /// Whether any of the units is a command that changes data.
+    pub fn changes_data(&self) -> bool {
+        let mut calls = self.units.iter().flat_map(Unit::invocations);
+        calls.any(|call| matches!(call.command.handler, Handler::Write(_)))
     }
 
     pub fn blocked_command(&self) -> Option<&'static Command> {
