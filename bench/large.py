@@ -2,6 +2,8 @@
 
 import random
 import time
+from contextlib import suppress
+from pathlib import Path
 
 from bench import peers, report
 from bench.resp import Client
@@ -17,7 +19,7 @@ QUIET_SECONDS = 10
 def run(setup: Setup) -> None:
     columns = [f"{name} × {depth}" for depth in REQUESTS for name in ("GET", "SET")]
     title = "50 clients on random keys, by depth of pipeline: requests a second, and p99 in ms"
-    report.table(title, "server", "keys", *columns, "peak memory MiB", "disk MiB")
+    report.table(title, "server", "keys", *columns, "peak memory MiB", "disk MiB", "in tables")
     for name, start in (
         ("Rutile", rutile()),
         ("Kvrocks", peers.kvrocks("--rocksdb.block_cache_size", "256")),
@@ -26,9 +28,12 @@ def run(setup: Setup) -> None:
             loaded = 0
             for size in map(setup.scaled, SIZES):
                 fill(client, range(loaded, size))
-                loaded, disk = size, settled_disk(db, QUIET_SECONDS * setup.scale)
+                loaded = size
+                settle(db, QUIET_SECONDS * setup.scale)
                 cells = [cell for depth in REQUESTS for cell in measure(setup, db, size, depth)]
-                sizes = map(report.mebibytes, (db.memory_bytes("VmHWM"), disk))
+                settle(db, QUIET_SECONDS * setup.scale)
+                space = db.memory_bytes("VmHWM"), db.disk_bytes(), db.disk_bytes(is_table)
+                sizes = map(report.mebibytes, space)
                 report.row(name, f"{size:,}", *cells, *sizes)
 
 
@@ -44,17 +49,30 @@ def fill(client: Client, numbers: range) -> None:
         client.call("MSET", *(word for n in some for word in (b"key:%012d" % n, value())))
 
 
-def settled_disk(db: Database, seconds: float) -> int | None:
-    """Waits for the compactions that loading has left."""
+def is_table(file: Path) -> bool:
+    return file.suffix == ".sst" or file.parent.name == "tables"
+
+
+def read_tables(db: Database) -> None:
+    """So that the operating system has them cached, for both servers alike."""
+    for file in filter(is_table, db.files()):
+        with suppress(FileNotFoundError):
+            file.read_bytes()
+
+
+def settle(db: Database, seconds: float) -> None:
+    """Waits for the compactions that writing has left."""
     before, size = -1, db.disk_bytes()
     while size is not None and abs(size - before) > 1 << 20:
         time.sleep(seconds)
         before, size = size, db.disk_bytes()
-    return size
 
 
 def measure(setup: Setup, db: Database, keys: int, depth: int) -> list[str]:
     load = peers.Load(setup.scaled(REQUESTS[depth]), keys, depth)
     commands = (["GET", "key:__rand_int__"], ["SET", "key:__rand_int__", value().decode()])
-    results = [load.measure(db, command) for command in commands]
+    results = []
+    for command in commands:
+        read_tables(db)
+        results.append(load.measure(db, command))
     return [f"{result.rate:,.0f} ({result.p99_ms})" for result in results]

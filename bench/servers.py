@@ -71,17 +71,18 @@ class Database:
     def connect(self) -> Client:
         return Client(self.port)
 
-    def disk_bytes(self) -> int | None:
+    def files(self) -> Iterator[Path]:
+        """Compactions may delete them meanwhile."""
+        for parent, _, names in os.walk(self.folder) if self.folder else ():
+            yield from (Path(parent, name) for name in names)
+
+    def disk_bytes(self, wanted: Callable[[Path], bool] = lambda _: True) -> int | None:
         """The blocks that the data takes, if its folder is known."""
-        if self.folder is None:
-            return None
         total = 0
-        for parent, _, names in os.walk(self.folder):
-            for name in names:
-                # Compactions delete files meanwhile.
-                with suppress(FileNotFoundError):
-                    total += Path(parent, name).stat().st_blocks * 512
-        return total
+        for file in filter(wanted, self.files()):
+            with suppress(FileNotFoundError):
+                total += file.stat().st_blocks * 512
+        return total if self.folder else None
 
     def memory_bytes(self, field: str) -> int:
         """`VmRSS` is what is resident now, and `VmHWM` the most so far. It needs Linux."""
