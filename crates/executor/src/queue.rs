@@ -45,9 +45,24 @@ pub struct Group {
     /// When the commit that succeeded began.
     pub committed_from: Option<Instant>,
     senders: Vec<oneshot::Sender<Box<Slice>>>,
+    units: usize,
 }
 
 impl Group {
+    /// Returns the slice's keys.
+    fn admit(&mut self, waiting: Waiting) -> Vec<KeyId> {
+        self.units += waiting.slice.span;
+        self.alone = waiting.slice.escalation.alone;
+        self.slices.push(waiting.slice);
+        self.senders.push(waiting.sender);
+        waiting.keys
+    }
+
+    fn has_room_for(&self, slice: &Slice) -> bool {
+        self.slices.is_empty()
+            || (!slice.escalation.alone && !self.alone && self.units < MAX_GROUP_UNITS)
+    }
+
     /// Hands the slices back to their connections.
     pub fn release(self) {
         self.dealings.deliver();
@@ -143,16 +158,13 @@ impl Queue {
     /// that take turns at a hot key thus make the most of each turn.
     pub fn top_up(&self, group: &mut Group) {
         let State { waiting, lanes, .. } = &mut *self.state.lock();
-        let Some(own) = lanes[group.lane].as_ref().filter(|_| !group.alone) else { return };
-        let mut units: usize = group.slices.iter().map(|slice| slice.span).sum();
+        let Some(own) = &lanes[group.lane] else { return };
         let mut wanted_earlier = HashSet::default();
         for next in std::mem::take(waiting) {
             let is_ours = |key| own.keys.contains(key) && !wanted_earlier.contains(key);
-            let fits = units < MAX_GROUP_UNITS && !next.slice.escalation.alone;
-            if fits && !next.keys.is_empty() && next.keys.iter().all(is_ours) {
-                units += next.slice.span;
-                group.slices.push(next.slice);
-                group.senders.push(next.sender);
+            let fits = group.has_room_for(&next.slice) && !next.keys.is_empty();
+            if fits && next.keys.iter().all(is_ours) {
+                group.admit(next);
             } else {
                 wanted_earlier.extend(next.keys.iter().copied());
                 waiting.push_back(next);
@@ -251,7 +263,7 @@ impl State {
         // One lane is kept for jobs, which wake blocked clients and expire keys.
         let slow = self.lanes.iter().flatten().filter(|running| running.is_slow).count();
         let has_room_for_slow = room[1] && slow + 1 < self.lanes.len() - self.max_shared;
-        let (mut group, mut units) = (Group { lane, ..Group::default() }, 0);
+        let mut group = Group { lane, ..Group::default() };
         let (mut keys, mut wanted_earlier) = (Vec::new(), HashSet::default());
         let mut wanted_by_stalled = HashSet::default();
         for _ in 0..self.waiting.len() {
@@ -267,17 +279,12 @@ impl State {
             let is_taken = |key| {
                 wanted_earlier.contains(key) || running().any(|running| running.keys.contains(key))
             };
-            let fits =
-                group.slices.is_empty() || (!alone && !group.alone && units < MAX_GROUP_UNITS);
+            let fits = group.has_room_for(&waiting.slice);
             if is_stalled {
                 wanted_by_stalled.extend(waiting.keys.iter().copied());
                 self.waiting.push_back(waiting);
             } else if fits && room[usize::from(alone)] && !waiting.keys.iter().any(is_taken) {
-                units += waiting.slice.span;
-                keys.extend(waiting.keys);
-                group.alone = alone;
-                group.slices.push(waiting.slice);
-                group.senders.push(waiting.sender);
+                keys.extend(group.admit(waiting));
             } else {
                 wanted_earlier.extend(waiting.keys.iter().copied());
                 self.waiting.push_back(waiting);

@@ -22,25 +22,26 @@ const MIN_KEYS_AT_DESK: usize = 4;
 impl Engine {
     /// Returns whether it has read anything. A read that fails is left for the group to report.
     pub(crate) async fn warm(self: &Arc<Self>, slice: &mut Slice) -> bool {
-        let Some(keys) = self.cold_keys(slice) else { return false };
-        if keys.len() > MAX_KEYS_HERE || !self.read_pace.is_quick() {
+        let is_quick = self.read_pace.is_quick();
+        let least = if is_quick && slice.may_wait_for_disk { MIN_KEYS_AT_DESK } else { 1 };
+        let Some(keys) = self.cold_keys(slice, least) else { return false };
+        if keys.len() > MAX_KEYS_HERE || !is_quick {
             let engine = Arc::clone(self);
             let _ = tokio::task::spawn_blocking(move || engine.read_all(&keys)).await;
-        } else if slice.may_wait_for_disk && keys.len() < MIN_KEYS_AT_DESK {
-            return false;
         } else {
             self.block_briefly(slice.may_wait_for_disk, || self.read_all(&keys));
         }
         true
     }
 
-    /// The meta records of the slice's keys that the cache lacks.
-    fn cold_keys(&self, slice: &Slice) -> Option<Vec<Key>> {
+    /// The meta records of the slice's keys that the cache lacks, unless they are fewer than `least`.
+    fn cold_keys(&self, slice: &Slice, least: usize) -> Option<Vec<Key>> {
+        slice.keys().nth(least - 1)?;
         let cached = self.store.has_outgrown_cache().then(|| self.store.cached_snapshot())??;
         let directory = Txn::new(&*cached, self.layout, None, None).ok()?.directory();
         let metas = slice.keys().map(|(db, name)| directory.meta_key(&self.layout, db, name));
         let cold = Vec::from_iter(metas.take(MAX_KEYS).filter(|key| cached.get(key).is_err()));
-        (!cold.is_empty()).then_some(cold)
+        (cold.len() >= least).then_some(cold)
     }
 
     fn read_all(&self, keys: &[Key]) {
