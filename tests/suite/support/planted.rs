@@ -1,7 +1,7 @@
 //! Stores with a fault planted in them, to show that tests notice and that guards hold.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
@@ -20,18 +20,31 @@ pub enum Bug {
     BlindRetry,
     /// Looking up a key whose name ends in `poison` panics.
     Panic,
+    /// Outside transactions, reading a key whose name ends in `0:cold` has to pass the [`Gate`].
+    SlowDisk,
+}
+
+#[derive(Default)]
+pub struct Gate {
+    pub lock: Mutex<()>,
+    pub was_reached: AtomicBool,
 }
 
 pub fn start(bug: Bug, options: &[&str]) -> Result<Server> {
+    start_gated(bug, Arc::default(), options)
+}
+
+pub fn start_gated(bug: Bug, gate: Arc<Gate>, options: &[&str]) -> Result<Server> {
     let config = Config::from_args([&["--port", "0"], options].concat())?;
     Server::start_through(config, Clock::system(), |store| {
-        Arc::new(Planted { store, bug, is_applying: Arc::default() })
+        Arc::new(Planted { store, bug, gate, is_applying: Arc::default() })
     })
 }
 
 struct Planted {
     store: Arc<dyn Store>,
     bug: Bug,
+    gate: Arc<Gate>,
     is_applying: Arc<AtomicBool>,
 }
 
@@ -41,7 +54,17 @@ impl Store for Planted {
     }
 
     fn snapshot_within(&self, patience: Duration) -> rutile_store::Result<Box<dyn Snapshot + '_>> {
-        self.store.snapshot_within(patience)
+        let inner = self.store.snapshot_within(patience)?;
+        let is_slow = self.bug == Bug::SlowDisk;
+        Ok(if is_slow { Box::new(Gated { inner, gate: &self.gate }) } else { inner })
+    }
+
+    fn cached_snapshot(&self) -> Option<Box<dyn Snapshot + '_>> {
+        self.store.cached_snapshot()
+    }
+
+    fn has_outgrown_cache(&self) -> bool {
+        self.store.has_outgrown_cache()
     }
 
     fn begin_within(
@@ -107,7 +130,30 @@ impl Transaction for Writer<'_> {
                 });
                 Ok(())
             }
-            Bug::BlindRetry | Bug::Panic => inner.commit(batch),
+            Bug::BlindRetry | Bug::Panic | Bug::SlowDisk => inner.commit(batch),
         }
+    }
+}
+
+struct Gated<'a> {
+    inner: Box<dyn Snapshot + 'a>,
+    gate: &'a Gate,
+}
+
+impl Snapshot for Gated<'_> {
+    fn now_ms(&self) -> u64 {
+        self.inner.now_ms()
+    }
+
+    fn get(&self, key: &[u8]) -> rutile_store::Result<Option<Bytes>> {
+        if key.ends_with(b"0:cold") {
+            self.gate.was_reached.store(true, Ordering::SeqCst);
+            drop(self.gate.lock.lock());
+        }
+        self.inner.get(key)
+    }
+
+    fn scan(&self, start: &[u8], end: &[u8], limit: usize) -> rutile_store::Result<Vec<Record>> {
+        self.inner.scan(start, end, limit)
     }
 }
