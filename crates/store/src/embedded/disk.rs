@@ -243,6 +243,16 @@ impl Disk {
         self.records.disk_space()
     }
 
+    /// Whether there are files beyond the tables in force: replaced ones, or those of a compaction under way.
+    pub fn has_spare_tables(&self) -> bool {
+        let files = fs::read_dir(self.tables_folder());
+        files.is_ok_and(|files| files.count() > self.records.table_count())
+    }
+
+    pub fn tables_folder(&self) -> PathBuf {
+        self.records.path().join("tables")
+    }
+
     pub fn journals(&self) -> std::io::Result<Vec<PathBuf>> {
         journal::files(&self.dir.join(STORE_FOLDER))
     }

@@ -1,5 +1,6 @@
 //! Housekeeping for the embedded store: a watchdog, and giving space back.
 
+use std::convert::Infallible;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -37,34 +38,48 @@ pub fn watch(shared: &Shared, min_free_bytes: u64) {
     }
 }
 
-/// fjall compacts only as writes come in, so an idle store would keep deleted data for ever.
+/// fjall compacts and deletes tables only as writes come in, so an idle store would keep deleted data
+/// and replaced tables for ever.
 pub fn reclaim(shared: &Shared) {
-    let mut written_before = 0;
-    while pause(shared, RECLAIM_INTERVAL).is_ok() {
-        let ledger = shared.ledger.lock();
-        let (freed, written) = (ledger.tally.freed_bytes, ledger.written_bytes);
-        drop(ledger);
+    let Err(stop) = keep_reclaiming(shared);
+    if let Stop::Failed(error) = stop {
+        stop_process(format!("a compaction failed: {error}"));
+    }
+}
+
+fn keep_reclaiming(shared: &Shared) -> Result<Infallible, Stop> {
+    let (mut written_before, mut untidy_intervals) = (0, 0u64);
+    loop {
+        pause(shared, RECLAIM_INTERVAL)?;
+        let written = shared.ledger.lock().written_bytes;
         let quiet = written - std::mem::replace(&mut written_before, written) < QUIET_BYTES;
-        let tables = shared.disk.table_bytes();
-        let is_due = quiet && freed >= MIN_FREED_BYTES.max(tables / MIN_FREED_SHARE);
-        if !is_due && !shared.reclaim_wanted.load(Ordering::Relaxed) {
-            continue;
+        compact_if_due(shared, quiet)?;
+        if quiet {
+            untidy_intervals =
+                if shared.disk.has_spare_tables() { untidy_intervals + 1 } else { 0 };
+            // Ever more rarely, since a snapshot or a compaction may be using them for hours.
+            if untidy_intervals.is_power_of_two() {
+                release_old_versions(shared)?;
+            }
         }
-        // The old tables stay until the new ones are whole.
-        if shared.disk.has_less_room_than(tables.saturating_sub(freed) + 2 * JOURNAL_BYTES as u64) {
-            continue;
-        }
+    }
+}
+
+fn compact_if_due(shared: &Shared, quiet: bool) -> Result<(), Stop> {
+    let freed = shared.ledger.lock().tally.freed_bytes;
+    let tables = shared.disk.table_bytes();
+    let is_due = quiet && freed >= MIN_FREED_BYTES.max(tables / MIN_FREED_SHARE);
+    // The old tables stay until the new ones are whole.
+    let needed = tables.saturating_sub(freed) + 2 * JOURNAL_BYTES as u64;
+    if (is_due || shared.reclaim_wanted.load(Ordering::Relaxed))
+        && !shared.disk.has_less_room_than(needed)
+    {
         shared.reclaim_wanted.store(false, Ordering::Relaxed);
-        match compact(shared) {
-            Ok(()) => tracing::info!(
-                "compacted {tables} bytes of tables to {}",
-                shared.disk.table_bytes()
-            ),
-            Err(Stop::Closed) => return,
-            Err(Stop::Failed(error)) => stop_process(format!("a compaction failed: {error}")),
-        }
+        compact(shared)?;
+        tracing::info!("compacted {tables} bytes of tables to {}", shared.disk.table_bytes());
         shared.ledger.lock().tally.freed_bytes -= freed;
     }
+    Ok(())
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -1,4 +1,5 @@
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -89,30 +90,53 @@ fn a_cached_snapshot_answers_only_what_it_knows() {
     assert!(matches!(old.get(b"k1"), Err(crate::Error::NotCached)));
 }
 
-#[cfg(unix)]
+fn used_bytes(path: &Path) -> u64 {
+    match fs::read_dir(path) {
+        Ok(entries) => entries.flatten().map(|entry| used_bytes(&entry.path())).sum(),
+        Err(_) => fs::metadata(path).map_or(0, |metadata| metadata.blocks() * 512),
+    }
+}
+
+fn wait_until_within(path: &Path, bytes: u64) {
+    let deadline = Instant::now() + Duration::from_secs(120);
+    while used_bytes(path) > bytes {
+        assert!(Instant::now() < deadline, "{} bytes are still used", used_bytes(path));
+        std::thread::sleep(Duration::from_millis(100));
+    }
+}
+
+fn noise() -> Bytes {
+    let mut value = vec![0; 200_000];
+    rand::rngs::SmallRng::seed_from_u64(1).fill_bytes(&mut value);
+    value.into()
+}
+
+#[test]
+fn an_idle_store_deletes_the_tables_that_compactions_replaced() {
+    let dir = tempfile::tempdir().unwrap();
+    let options = Options { memtable_bytes: 256 << 10, ..Options::new(dir.path()) };
+    let store = Embedded::open(&options, Clock::system()).unwrap();
+    let (tables, pin) = (store.shared.disk.tables_folder(), store.snapshot().unwrap());
+    let spare_bytes = || used_bytes(&tables).saturating_sub(store.space().0);
+    let is_untidy = (0..2000).any(|n| {
+        commit(&store, n, Some(noise()), 0);
+        spare_bytes() > 20_000_000
+    });
+    assert!(is_untidy);
+    drop(pin);
+    wait_until_within(&tables, store.space().0 + 5_000_000);
+}
+
 #[test]
 fn an_idle_store_gives_deleted_space_back() {
-    fn used_bytes(path: &Path) -> u64 {
-        match fs::read_dir(path) {
-            Ok(entries) => entries.flatten().map(|entry| used_bytes(&entry.path())).sum(),
-            Err(_) => {
-                fs::metadata(path).map_or(0, |m| std::os::unix::fs::MetadataExt::blocks(&m) * 512)
-            }
-        }
-    }
     let dir = tempfile::tempdir().unwrap();
     let options = Options { memtable_bytes: 4 << 20, ..Options::new(dir.path()) };
     let store = Embedded::open(&options, Clock::system()).unwrap();
-    let mut value = vec![0; 200_000];
-    rand::rngs::SmallRng::seed_from_u64(1).fill_bytes(&mut value);
-    (0..100).for_each(|n| commit(&store, n, Some(value.clone().into()), 0));
+    let value = noise();
+    (0..100).for_each(|n| commit(&store, n, Some(value.clone()), 0));
     assert!(used_bytes(dir.path()) > 19_000_000);
     (1..100).for_each(|n| commit(&store, n, None, 200_000));
-    let deadline = Instant::now() + Duration::from_secs(120);
-    while used_bytes(dir.path()) > 2_000_000 {
-        assert!(Instant::now() < deadline, "{} bytes are still used", used_bytes(dir.path()));
-        std::thread::sleep(Duration::from_millis(100));
-    }
+    wait_until_within(dir.path(), 2_000_000);
     drop(store);
     assert_eq!(open(dir.path()).unwrap().snapshot().unwrap().get(b"k0").unwrap().unwrap(), value);
 }
