@@ -151,6 +151,7 @@ fn clients_only_read_until_the_cut_over(backend: Backend) -> Result<()> {
     link.apply(&["ZADD feed 1 a 2 b"])?;
     for mut client in [running.first()?, running.last()?] {
         expect(&mut client, "ZCARD feed", "(integer) 2")?;
+        expect(&mut client, "ZSETAUTODEL 0 0", "(error) ERR no set is trimmed while following")?;
         expect(&mut client, "ROLE", "1) \"slave\"\n2) \"127.0.0.1\"")?;
         for write in ["DEL theirs", "FLUSHALL", "BLPOP queue 0", "MIGRATE 127.0.0.1 0 theirs 0 1"] {
             expect(&mut client, write, "(error) READONLY")?;

@@ -88,6 +88,9 @@ fn start_pass(call: &mut Call, args: &mut Args) -> Result<Reply> {
         let (least, most) = SPEED_FACTORS.into_inner();
         Error::other(format_args!("speed-factor must be a number between {least} and {most}"))
     })?;
+    if call.txn.is_read_only() {
+        return Err(Error::other("no set is trimmed while following a master"));
+    }
     let threshold = call.host.trim_threshold(call.txn)?;
     if !trimming::has_something_to_enforce(call.txn, threshold)? {
         return Err(Error::other(
