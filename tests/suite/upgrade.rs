@@ -29,6 +29,7 @@ const QUESTIONS: &[&str] = &[
     "ZCAP LIST",
     "CONFIG GET zset-auto-del-threshold notify-keyspace-events",
     "ACL GETUSER reports",
+    "ACL GETUSER given",
     "EVALSHA 622cc2ee8bca91f0fb5cc31e8915cc0c95a54a1e 0",
     "FUNCTION LIST WITHCODE",
     "FCALL_RO answer 0",
@@ -118,7 +119,9 @@ fn in_folder(folder: &TempDir) -> Result<[&str; 4]> {
 }
 
 fn serve(options: &[&str]) -> Result<Server> {
-    let config = Config::from_args([&["--port", "0"], options].concat())?;
+    // The commands change this user, which a start undoes unless it remembers the option.
+    let common = ["--port", "0", "--user", "given on >first ~* +@read"];
+    let config = Config::from_args([&common, options].concat())?;
     Server::start(config, Clock::manual(MANUAL_CLOCK_START_MS))
 }
 

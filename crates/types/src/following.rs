@@ -142,3 +142,24 @@ impl Link {
         txn.records.put(layout::LINK.into(), out)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tests::Bench;
+
+    /// The databases in `tests/formats` have never followed a master.
+    #[test]
+    fn a_link_in_format_1_is_read() {
+        let record = b"\x02\x04host\x18\xeb\x03ann\x02pw\x07\x02id\xac\x02\x03\x09\x05\x06\x04oops";
+        let link = Bench::new().run(|txn| {
+            txn.records.put(b"L"[..].into(), record.to_vec())?;
+            Ok(Link::last(txn)?.unwrap())
+        });
+        let Link { master: Master { host, port, user, password }, position, .. } = &link;
+        assert_eq!((&**host, *port, &**user, &**password), ("host", 6379, "ann", "pw"));
+        assert_eq!((&*position.history, position.offset, position.db), ("id", 300, 3));
+        assert_eq!((link.phase, link.owner, link.heard_at), (Phase::Streaming, 7, 9));
+        assert_eq!((link.read_bytes, link.total_bytes, &*link.error), (5, 6, "oops"));
+    }
+}

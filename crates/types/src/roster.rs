@@ -117,3 +117,17 @@ impl Member {
         Ok(Self { seat, identity: Identity { secret, address }, joined_at, expires_at })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The databases in `tests/formats` have no front end that is running.
+    #[test]
+    fn a_seat_in_format_1_is_read() {
+        let value = [&b"\x05\xac\x02"[..], &[9; 32], b"\x03a:1"].concat();
+        let member = Member::decode(&(Key::from_slice(b"R\x07"), value.into())).unwrap();
+        assert_eq!((member.seat, member.joined_at, member.expires_at), (7, 5, 300));
+        assert_eq!(member.identity, Identity { secret: [9; 32], address: "a:1".into() });
+    }
+}
