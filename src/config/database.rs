@@ -13,8 +13,6 @@ use super::Config;
 use super::options::{self, Setting};
 use super::trimming::Trimming;
 
-const SHELF: Shelf = Shelf::named("options");
-
 /// The values of the options that the table marks with `of_database`. Those in [`Config`] are only
 /// what the server was started with: ask [`StoredOptions::current`] for those in force.
 #[derive(Clone, Debug, Default)]
@@ -79,7 +77,7 @@ impl StoredOptions {
 
     fn load(&self, txn: &mut Txn) -> Result<DatabaseOptions> {
         let mut config = self.given.clone();
-        for (name, value) in SHELF.open(txn)?.all(txn, true)? {
+        for (name, value) in Shelf::OPTIONS.open(txn)?.all(txn, true)? {
             // A newer version may have stored options, or values, that this one does not know.
             let Some(option) = settings().find(|option| option.name == name) else { continue };
             if let Err(error) = option.apply(&mut config, &String::from_utf8_lossy(&value)) {
@@ -91,7 +89,7 @@ impl StoredOptions {
 
     /// Stores the values that `changed` has for those of `changes` that belong to the database.
     pub fn store(txn: &mut Txn, changed: &Config, changes: &[[Bytes; 2]]) -> Result<()> {
-        let mut shelf = SHELF.revise(txn)?;
+        let mut shelf = Shelf::OPTIONS.revise(txn)?;
         for option in named_in(changes) {
             shelf.set(txn, option.name.into(), (option.get)(changed).into(), None)?;
         }
@@ -100,7 +98,7 @@ impl StoredOptions {
 
     /// Returns how many of the options had a stored value.
     pub fn forget(txn: &mut Txn, names: &[&str]) -> Result<u64> {
-        let (mut shelf, mut forgotten) = (SHELF.revise(txn)?, 0);
+        let (mut shelf, mut forgotten) = (Shelf::OPTIONS.revise(txn)?, 0);
         for name in names {
             forgotten += u64::from(shelf.remove(txn, name.as_bytes())?);
         }

@@ -13,8 +13,6 @@ use bytes::Bytes;
 use crate::codec::{Put, Reader};
 use crate::{Cached, Class, Db, Entry, Error, Result, Shelf, SortedSet, Txn, glob, sorted_set};
 
-const SHELF: Shelf = Shelf::named("caps");
-
 /// Over all databases. Every front end holds them in memory, and a write may try each of them.
 pub const MAX_RULES: u64 = 1024;
 pub const MAX_PATTERN_BYTES: usize = 256;
@@ -92,7 +90,7 @@ impl Rules {
     }
 
     fn load(txn: &mut Txn) -> Result<Self> {
-        let fields = SHELF.open(txn)?.all(txn, true)?;
+        let fields = Shelf::CAPS.open(txn)?.all(txn, true)?;
         let mut rules = fields.iter().map(Rule::decode).collect::<Result<Vec<_>>>()?;
         rules.sort_by_key(|rule| (rule.db, Reverse(rule.pattern.len()), rule.pattern.clone()));
         Ok(Self(rules))
@@ -134,14 +132,15 @@ pub fn set(txn: &mut Txn, rule: &Rule) -> Result<std::result::Result<(), Refusal
     if rule.pattern.len() > MAX_PATTERN_BYTES {
         return Ok(Err(Refusal::LongPattern));
     }
-    let (shelf, field, value) = (SHELF.open(txn)?, field(rule.db, &rule.pattern), rule.value());
+    let (shelf, field, value) =
+        (Shelf::CAPS.open(txn)?, field(rule.db, &rule.pattern), rule.value());
     match shelf.get(txn, &field)? {
         None if shelf.len() >= MAX_RULES => return Ok(Err(Refusal::TooMany)),
         // Applications set their rules at every start, which should disturb no writer.
         Some(old) if old == value => return Ok(Ok(())),
         _ => {}
     }
-    let mut shelf = SHELF.revise(txn)?;
+    let mut shelf = Shelf::CAPS.revise(txn)?;
     shelf.set(txn, field, value, None)?;
     shelf.save(txn).map(Ok)
 }
@@ -149,10 +148,10 @@ pub fn set(txn: &mut Txn, rule: &Rule) -> Result<std::result::Result<(), Refusal
 /// Returns whether there was such a rule.
 pub fn remove(txn: &mut Txn, db: Db, pattern: &[u8]) -> Result<bool> {
     let field = field(db, pattern);
-    if SHELF.open(txn)?.get(txn, &field)?.is_none() {
+    if Shelf::CAPS.open(txn)?.get(txn, &field)?.is_none() {
         return Ok(false);
     }
-    let mut shelf = SHELF.revise(txn)?;
+    let mut shelf = Shelf::CAPS.revise(txn)?;
     shelf.remove(txn, &field)?;
     shelf.save(txn).map(|()| true)
 }
@@ -164,7 +163,7 @@ pub(crate) fn swap(txn: &mut Txn, first: Db, second: Db) -> Result<()> {
     if moving.is_empty() {
         return Ok(());
     }
-    let mut shelf = SHELF.revise(txn)?;
+    let mut shelf = Shelf::CAPS.revise(txn)?;
     for rule in &moving {
         shelf.remove(txn, &field(rule.db, &rule.pattern))?;
     }

@@ -13,13 +13,45 @@ use crate::{Db, Entry, Hash, Result, Txn, layout};
 
 pub(crate) const SHELVES: Db = Db::MAX;
 
+/// Its name is part of the format.
 #[derive(Clone, Copy)]
 pub struct Shelf(&'static str);
 
 impl Shelf {
-    /// The name is part of the format.
-    pub const fn named(name: &'static str) -> Self {
-        Self(name)
+    pub const OPTIONS: Self = Self("options");
+    pub const CAPS: Self = Self("caps");
+    pub const TRIMMING: Self = Self("trimming");
+    /// Each user's rules, by name.
+    pub const USERS: Self = Self("users");
+    /// The same for what the options gave at the latest start, so that a change to them is noticed.
+    pub const GIVEN_USERS: Self = Self("given users");
+    /// Each library's declarations and code, by its name.
+    pub const LIBRARIES: Self = Self("libraries");
+    /// Each function's library, by the function's name in lower case.
+    pub const FUNCTIONS: Self = Self("functions");
+    pub const SCRIPTS: Self = Self("scripts");
+    /// The scripts that only EVAL has stored, each with its place in line.
+    pub const EVICTABLE_SCRIPTS: Self = Self("evictable scripts");
+
+    /// Those that files leave out. Functions travel in Redis's own way, and the others hold nothing
+    /// that a copy should inherit. With the given users, a copy that started without the original's
+    /// options would drop its passwords.
+    const STAYING: [Self; 6] = [
+        Self::LIBRARIES,
+        Self::FUNCTIONS,
+        Self::SCRIPTS,
+        Self::EVICTABLE_SCRIPTS,
+        Self::TRIMMING,
+        Self::GIVEN_USERS,
+    ];
+
+    /// Whether the shelf of this name goes into RDB files.
+    pub(crate) fn travels(name: &[u8]) -> bool {
+        Self::STAYING.iter().all(|shelf| shelf.name() != name)
+    }
+
+    pub(crate) fn name(self) -> &'static [u8] {
+        self.0.as_bytes()
     }
 
     /// Opens it like any key. Changes made this way do not reach [`Cached`] copies.
@@ -43,11 +75,11 @@ impl Shelf {
     /// Whether this transaction has changed it, so that what it holds may never be committed.
     pub fn is_changed(self, txn: &Txn) -> bool {
         let metas = layout::metas(txn.catalog().binding(SHELVES).keyspace);
-        txn.records.is_written(&txn.layout.named(metas, self.0.as_bytes()))
+        txn.records.is_written(&txn.layout.named(metas, self.name()))
     }
 
     fn entry(self, txn: &mut Txn) -> Result<Entry> {
-        Entry::open(txn, SHELVES, &Bytes::from_static(self.0.as_bytes()))
+        Entry::open(txn, SHELVES, &Bytes::from_static(self.name()))
     }
 }
 

@@ -8,11 +8,7 @@ use rutile_types::{Shelf, Txn};
 use super::{DEFAULT_USER, User, Users, is_one_word};
 use crate::{Error, Result};
 
-/// Each user's rules, by name.
-const USERS: Shelf = Shelf::named("users");
-/// The same for what the options gave at the latest start, so that a change to them is noticed.
-const GIVEN: Shelf = Shelf::named("given users");
-/// Stands for `requirepass` among those. No user has a space in its name.
+/// Stands for `requirepass` among the given users. No user has a space in its name.
 const PASSWORD: Bytes = Bytes::from_static(b" requirepass");
 /// Every front end holds all of them in memory.
 const MAX_USERS: u64 = 10_000;
@@ -25,14 +21,14 @@ fn decode(rules: &[u8]) -> User {
 }
 
 pub fn all(txn: &mut Txn) -> rutile_types::Result<Users> {
-    let stored = USERS.open(txn)?.all(txn, true)?;
+    let stored = Shelf::USERS.open(txn)?.all(txn, true)?;
     let mut users: Users = stored.into_iter().map(|(name, rules)| (name, decode(&rules))).collect();
     users.entry(DEFAULT_USER).or_insert_with(|| decode(DEFAULT_RULES));
     Ok(users)
 }
 
 pub(crate) fn get(txn: &mut Txn, name: &[u8]) -> rutile_types::Result<Option<User>> {
-    let stored = USERS.open(txn)?.get(txn, name)?;
+    let stored = Shelf::USERS.open(txn)?.get(txn, name)?;
     Ok(stored.as_deref().or((DEFAULT_USER == name).then_some(DEFAULT_RULES)).map(decode))
 }
 
@@ -46,21 +42,21 @@ pub(crate) fn check_name(name: &[u8]) -> Result<()> {
 }
 
 pub(crate) fn check_room(txn: &mut Txn) -> Result<()> {
-    let has_room = USERS.open(txn)?.len() < MAX_USERS;
+    let has_room = Shelf::USERS.open(txn)?.len() < MAX_USERS;
     has_room
         .then_some(())
         .ok_or_else(|| Error::other(format_args!("there are {MAX_USERS} users already")))
 }
 
 pub(crate) fn put(txn: &mut Txn, name: &Bytes, user: &User) -> rutile_types::Result<()> {
-    let mut shelf = USERS.revise(txn)?;
+    let mut shelf = Shelf::USERS.revise(txn)?;
     shelf.set(txn, name.clone(), user.describe(), None)?;
     shelf.save(txn)
 }
 
 /// Returns whether the user was stored. The default user goes back to having no password.
 pub(crate) fn remove(txn: &mut Txn, name: &[u8]) -> rutile_types::Result<bool> {
-    let mut shelf = USERS.revise(txn)?;
+    let mut shelf = Shelf::USERS.revise(txn)?;
     let existed = shelf.remove(txn, name)?;
     shelf.save(txn).map(|()| existed)
 }
@@ -71,8 +67,8 @@ pub(crate) fn replace_all(
     users: &Users,
     password: &[u8],
 ) -> rutile_types::Result<()> {
-    USERS.clear(txn)?;
-    GIVEN.clear(txn)?;
+    Shelf::USERS.clear(txn)?;
+    Shelf::GIVEN_USERS.clear(txn)?;
     adopt(txn, users, password).map(drop)
 }
 
@@ -110,7 +106,7 @@ pub fn adopt(txn: &mut Txn, users: &Users, password: &[u8]) -> rutile_types::Res
         holder.set_password(password);
         given.insert(PASSWORD, holder.describe());
     }
-    let mut shelf = GIVEN.open(txn)?;
+    let mut shelf = Shelf::GIVEN_USERS.open(txn)?;
     let before: BTreeMap<Bytes, Bytes> = shelf.all(txn, true)?.into_iter().collect();
     // Removals come first, as `requirepass` and a default user can take each other's place.
     let removed = before.keys().filter(|name| !given.contains_key(*name));

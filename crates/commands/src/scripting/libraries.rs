@@ -13,11 +13,6 @@ use super::bridge;
 use super::memo::Memo;
 use crate::{Call, Error, Result};
 
-/// Each library's declarations and code, by its name.
-const LIBRARIES: Shelf = Shelf::named("libraries");
-/// Each function's library, by the function's name in lower case.
-const FUNCTIONS: Shelf = Shelf::named("functions");
-
 /// The bit among a stored function's flags that says that a description follows.
 const DESCRIBED: u8 = 0x80;
 /// How long FUNCTION LOAD lets a library run, as in Redis.
@@ -89,7 +84,8 @@ pub(crate) fn load(call: &mut Call, source: &Bytes, replaces: bool) -> Result<By
 /// Returns whether there was such a library.
 pub(crate) fn delete(txn: &mut Txn, name: &[u8]) -> Result<bool> {
     let Some(stored) = get(txn, name)? else { return Ok(false) };
-    let (mut libraries, mut functions) = (LIBRARIES.revise(txn)?, FUNCTIONS.open(txn)?);
+    let (mut libraries, mut functions) =
+        (Shelf::LIBRARIES.revise(txn)?, Shelf::FUNCTIONS.open(txn)?);
     libraries.remove(txn, name)?;
     let keys = stored.keys();
     functions.prefetch(txn, &keys)?;
@@ -102,19 +98,19 @@ pub(crate) fn delete(txn: &mut Txn, name: &[u8]) -> Result<bool> {
 }
 
 pub(crate) fn flush(txn: &mut Txn) -> Result<()> {
-    LIBRARIES.clear(txn)?;
-    Ok(FUNCTIONS.clear(txn)?)
+    Shelf::LIBRARIES.clear(txn)?;
+    Ok(Shelf::FUNCTIONS.clear(txn)?)
 }
 
 pub(crate) fn all(txn: &mut Txn) -> Result<Vec<Stored>> {
-    let mut records = LIBRARIES.open(txn)?.all(txn, true)?;
+    let mut records = Shelf::LIBRARIES.open(txn)?.all(txn, true)?;
     records.sort_unstable();
     records.into_iter().map(|(_, record)| Stored::decode(record).ok_or(DAMAGED)).collect()
 }
 
 /// How many libraries and functions there are.
 pub(crate) fn counts(txn: &mut Txn) -> Result<(u64, u64)> {
-    Ok((LIBRARIES.open(txn)?.len(), FUNCTIONS.open(txn)?.len()))
+    Ok((Shelf::LIBRARIES.open(txn)?.len(), Shelf::FUNCTIONS.open(txn)?.len()))
 }
 
 pub(crate) fn find(call: &mut Call, name: &[u8]) -> Result<Option<Arc<Function>>> {
@@ -124,7 +120,9 @@ pub(crate) fn find(call: &mut Call, name: &[u8]) -> Result<Option<Arc<Function>>
     if let Some(function) = memo.get(&key) {
         return Ok(Some(function));
     }
-    let Some(library) = FUNCTIONS.open(call.txn)?.get(call.txn, &key)? else { return Ok(None) };
+    let Some(library) = Shelf::FUNCTIONS.open(call.txn)?.get(call.txn, &key)? else {
+        return Ok(None);
+    };
     let stored = Arc::new(get(call.txn, &library)?.ok_or(DAMAGED)?);
     let keys = stored.keys();
     let function = |index| Arc::new(Function { stored: Arc::clone(&stored), index });
@@ -136,7 +134,7 @@ pub(crate) fn find(call: &mut Call, name: &[u8]) -> Result<Option<Arc<Function>>
 }
 
 fn get(txn: &mut Txn, name: &[u8]) -> Result<Option<Stored>> {
-    let record = LIBRARIES.open(txn)?.get(txn, name)?;
+    let record = Shelf::LIBRARIES.open(txn)?.get(txn, name)?;
     record.map(|record| Stored::decode(record).ok_or(DAMAGED)).transpose()
 }
 
@@ -157,7 +155,7 @@ fn declare(call: &mut Call, library: Library, limits: Limits) -> Result<Stored> 
 /// Puts libraries in the place of those of the same names, or of all, unless functions clash.
 fn install(txn: &mut Txn, incoming: &[Stored], flushes: bool) -> Result<()> {
     let replaced: HashSet<_> = incoming.iter().map(|stored| &stored.library.name).collect();
-    let (functions, mut taken) = (FUNCTIONS.open(txn)?, HashSet::<Bytes>::default());
+    let (functions, mut taken) = (Shelf::FUNCTIONS.open(txn)?, HashSet::<Bytes>::default());
     for stored in incoming {
         let keys = stored.keys();
         functions.prefetch(txn, &keys)?;
@@ -175,7 +173,8 @@ fn install(txn: &mut Txn, incoming: &[Stored], flushes: bool) -> Result<()> {
     for stored in incoming {
         delete(txn, &stored.library.name)?;
     }
-    let (mut libraries, mut functions) = (LIBRARIES.revise(txn)?, FUNCTIONS.open(txn)?);
+    let (mut libraries, mut functions) =
+        (Shelf::LIBRARIES.revise(txn)?, Shelf::FUNCTIONS.open(txn)?);
     for stored in incoming {
         let name = &stored.library.name;
         libraries.set(txn, name.clone(), stored.encode()?, None)?;

@@ -14,9 +14,6 @@ use super::bridge;
 use super::memo::Memo;
 use crate::{Call, Error, Result};
 
-const SCRIPTS: Shelf = Shelf::named("scripts");
-/// The scripts that only EVAL has stored, each with its place in line.
-const EVICTABLE: Shelf = Shelf::named("evictable scripts");
 /// The field there that holds the last place given out.
 const LAST_PLACE: &[u8] = b"last";
 
@@ -33,17 +30,17 @@ pub fn find(call: &mut Call, digest: Digest) -> Result<Option<Arc<Script>>> {
     if let Some(script) = memo.get(&digest) {
         return Ok(Some(script));
     }
-    let Some(text) = SCRIPTS.open(call.txn)?.get(call.txn, digest.as_bytes())? else {
+    let Some(text) = Shelf::SCRIPTS.open(call.txn)?.get(call.txn, digest.as_bytes())? else {
         return Ok(None);
     };
     let script = Arc::new(Script::parse(digest, &Bytes::copy_from_slice(&text))?);
-    let mut line = EVICTABLE.open(call.txn)?;
+    let mut line = Shelf::EVICTABLE_SCRIPTS.open(call.txn)?;
     if let Some(own) = line.get(call.txn, digest.as_bytes())?
         && last_place(call.txn, &line)?.saturating_sub(place(&own)?) > KEPT as u64 / 2
     {
         go_last(call.txn, &mut line, digest)?;
     }
-    if !SCRIPTS.is_changed(call.txn) {
+    if !Shelf::SCRIPTS.is_changed(call.txn) {
         memo.extend([(digest, Arc::clone(&script))], text.len());
     }
     Ok(Some(script))
@@ -56,13 +53,13 @@ pub fn find_or_add(call: &mut Call, text: &Bytes) -> Result<Arc<Script>> {
         return Ok(script);
     }
     let script = add(call, digest, text)?;
-    let mut line = EVICTABLE.open(call.txn)?;
+    let mut line = Shelf::EVICTABLE_SCRIPTS.open(call.txn)?;
     go_last(call.txn, &mut line, digest)?;
     if line.len() as usize > KEPT + EVICTED_AT_ONCE {
         evict(call.txn)?;
     } else if line.len().is_multiple_of(EVICTED_AT_ONCE as u64) {
         // A script in use renews its place only when it is read from the shelf, which this forces.
-        SCRIPTS.revise(call.txn)?;
+        Shelf::SCRIPTS.revise(call.txn)?;
     }
     Ok(Arc::new(script))
 }
@@ -70,17 +67,17 @@ pub fn find_or_add(call: &mut Call, text: &Bytes) -> Result<Arc<Script>> {
 /// Stores a script until the next flush.
 pub fn load(call: &mut Call, text: &Bytes) -> Result<Digest> {
     let digest = digest(call, text)?;
-    if SCRIPTS.open(call.txn)?.describe(call.txn, digest.as_bytes())?.is_none() {
+    if Shelf::SCRIPTS.open(call.txn)?.describe(call.txn, digest.as_bytes())?.is_none() {
         add(call, digest, text)?;
     }
-    let mut line = EVICTABLE.open(call.txn)?;
+    let mut line = Shelf::EVICTABLE_SCRIPTS.open(call.txn)?;
     line.remove(call.txn, digest.as_bytes())?;
     line.save(call.txn)?;
     Ok(digest)
 }
 
 pub fn exist(txn: &mut Txn, digests: &[Bytes]) -> Result<Vec<bool>> {
-    let scripts = SCRIPTS.open(txn)?;
+    let scripts = Shelf::SCRIPTS.open(txn)?;
     let digests: Vec<Bytes> =
         digests.iter().map(|digest| digest.to_ascii_lowercase().into()).collect();
     scripts.prefetch(txn, &digests)?;
@@ -88,12 +85,12 @@ pub fn exist(txn: &mut Txn, digests: &[Bytes]) -> Result<Vec<bool>> {
 }
 
 pub fn count(txn: &mut Txn) -> Result<u64> {
-    Ok(SCRIPTS.open(txn)?.len())
+    Ok(Shelf::SCRIPTS.open(txn)?.len())
 }
 
 pub fn flush(txn: &mut Txn) -> Result<()> {
-    SCRIPTS.clear(txn)?;
-    Ok(EVICTABLE.clear(txn)?)
+    Shelf::SCRIPTS.clear(txn)?;
+    Ok(Shelf::EVICTABLE_SCRIPTS.clear(txn)?)
 }
 
 fn digest(call: &mut Call, text: &[u8]) -> Result<Digest> {
@@ -104,7 +101,7 @@ fn digest(call: &mut Call, text: &[u8]) -> Result<Digest> {
 fn add(call: &mut Call, digest: Digest, text: &Bytes) -> Result<Script> {
     let (script, limits) = (Script::parse(digest, text)?, call.host.script_limits());
     bridge::prepare(call, limits, |run| run.check(&script))?;
-    let mut scripts = SCRIPTS.open(call.txn)?;
+    let mut scripts = Shelf::SCRIPTS.open(call.txn)?;
     scripts.set(call.txn, digest.into(), text.clone(), None)?;
     scripts.save(call.txn)?;
     Ok(script)
@@ -127,7 +124,8 @@ fn go_last(txn: &mut Txn, line: &mut Hash, digest: Digest) -> Result<()> {
 }
 
 fn evict(txn: &mut Txn) -> Result<()> {
-    let (mut scripts, mut line) = (SCRIPTS.revise(txn)?, EVICTABLE.open(txn)?);
+    let (mut scripts, mut line) =
+        (Shelf::SCRIPTS.revise(txn)?, Shelf::EVICTABLE_SCRIPTS.open(txn)?);
     let mut places = line.all(txn, true)?;
     places.sort_unstable_by(|a, b| a.1.cmp(&b.1));
     places.truncate(EVICTED_AT_ONCE);

@@ -9,20 +9,14 @@ use bytes::Bytes;
 use super::{Fault, Out, Result};
 use crate::codec::{Put, Reader};
 use crate::shelf::{SHELVES, new_revision};
-use crate::{Entry, FORMAT_VERSION, Hash, Txn, keyspace};
+use crate::{Entry, FORMAT_VERSION, Hash, Shelf, Txn, keyspace};
 
 pub const AUX_NAME: &[u8] = b"rutile-shelf";
-const USERS: &[u8] = b"users";
-const GIVEN_USERS: &[u8] = b"given users";
 const DEFAULT_USER: Bytes = Bytes::from_static(b"default");
-/// Functions travel in Redis's own way, and the others hold nothing that a copy should inherit. With
-/// `given users`, a copy that started without the original's options would drop its passwords.
-const STAYING: &[&[u8]] =
-    &[b"libraries", b"functions", b"scripts", b"evictable scripts", b"trimming", GIVEN_USERS];
 
 pub fn write(txn: &mut Txn, out: &mut Out) -> Result<()> {
     for (shelf, _) in keyspace::scan(txn, SHELVES, 0, usize::MAX)?.0 {
-        if STAYING.contains(&&shelf[..]) {
+        if !Shelf::travels(&shelf) {
             continue;
         }
         for (field, value) in Hash::open(txn, SHELVES, &shelf)?.all(txn, true)? {
@@ -50,7 +44,7 @@ impl Arrived {
         else {
             return false;
         };
-        if !STAYING.contains(&shelf) {
+        if Shelf::travels(shelf) {
             let fields = self.0.entry(aux.slice_ref(shelf)).or_default();
             fields.push((aux.slice_ref(field), reader.rest_of(aux)));
         }
@@ -64,9 +58,9 @@ impl Arrived {
             new_revision(txn)?;
             let mut kept = None;
             // A file that says nothing of the default user must not take its password away.
-            if replace && name == USERS {
+            if replace && name == Shelf::USERS.name() {
                 kept = Hash::open(txn, SHELVES, name)?.get(txn, &DEFAULT_USER)?;
-                Entry::open(txn, SHELVES, &Bytes::from_static(GIVEN_USERS))?.delete(txn)?;
+                Shelf::GIVEN_USERS.clear(txn)?;
             }
             if replace {
                 Entry::open(txn, SHELVES, name)?.delete(txn)?;

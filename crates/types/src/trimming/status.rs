@@ -8,7 +8,6 @@ use std::ops::RangeInclusive;
 use crate::codec::{Put, Reader, flag};
 use crate::{Error, Result, Shelf, Txn};
 
-const SHELF: Shelf = Shelf::named("trimming");
 const FIELD: &str = "status";
 
 /// How many times as long as a step took a pass may rest after it.
@@ -68,7 +67,7 @@ impl Status {
     }
 
     pub fn read(txn: &mut Txn) -> Result<Self> {
-        let Some(record) = SHELF.open(txn)?.get(txn, FIELD.as_bytes())? else {
+        let Some(record) = Shelf::TRIMMING.open(txn)?.get(txn, FIELD.as_bytes())? else {
             return Ok(Self::default());
         };
         let mut reader = Reader(&record);
@@ -111,7 +110,7 @@ impl Status {
         }
         out.optional(self.scheduled_end_ms);
         out.optional(self.stopped_at);
-        let mut shelf = SHELF.open(txn)?;
+        let mut shelf = Shelf::TRIMMING.open(txn)?;
         shelf.set(txn, FIELD.into(), out.into(), None)?;
         shelf.save(txn)
     }
