@@ -73,3 +73,19 @@ pub fn is_abandoned(txn: &mut Txn) -> Result<bool> {
     Ok(!staged(txn.catalog()).is_empty()
         && holder(txn)?.is_none_or(|(_, until)| until < txn.now_ms()))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tests::Bench;
+
+    /// The databases in `tests/formats` have no import under way.
+    #[test]
+    fn an_import_in_format_1_is_read() {
+        let found = Bench::new().run(|txn| {
+            txn.records.put(b"I"[..].into(), b"\xac\x02\x07".to_vec())?;
+            holder(txn)
+        });
+        assert_eq!(found, Some((300, 7)));
+    }
+}
