@@ -9,13 +9,14 @@ use super::ledger::Ledger;
 use super::{Rutile, spawn};
 use crate::support::client::words;
 use crate::support::reply::Reply;
-use crate::support::trial;
+use crate::support::{trial, wait_for};
 
 pub fn trials() -> Vec<Trial> {
     vec![
         trial("process::sigterm_drains", || drains(|server| server.child.signal(Signal::TERM))),
         trial("process::sigint_drains", || drains(|server| server.child.signal(Signal::INT))),
         trial("process::shutdown_drains", || drains(shut_down)),
+        trial("process::stopping_ends_a_runaway_script", stopping_ends_a_runaway_script),
         trial("process::second_server_on_a_folder_is_refused", second_server_is_refused),
         trial("process::bad_options_are_refused_by_name", bad_options_are_refused_by_name),
         trial("process::log_says_where_the_data_is", log_says_where_the_data_is),
@@ -43,6 +44,28 @@ fn drains(stop: fn(&Rutile) -> Result<()>) -> Result<()> {
     let status = server.child.wait_for_exit()?;
     ensure!(status.success(), "the server ended with {status}:\n{}", server.child.log()?);
     ledger.verify(&Rutile::start(folder.path(), &[])?, 0)
+}
+
+fn stopping_ends_a_runaway_script() -> Result<()> {
+    let folder = TempDir::new()?;
+    let mut server = Rutile::start(folder.path(), &["--script-time-limit", "0"])?;
+    let (mut slow, mut other) = (server.connect()?, server.connect()?);
+    let library = "#!lua name=slow
+        redis.register_function('spin', function() redis.call('SET', 'k', 1) while true do end end)";
+    slow.call(vec!["FUNCTION".into(), "LOAD".into(), library.into()])?;
+    slow.send(&[words("FCALL spin 1 k")])?;
+    wait_for("the function to be slow", || {
+        Ok((other.run("FUNCTION STATS")?.pairs()?[0].1 != Reply::Nil).then_some(()))
+    })?;
+
+    shut_down(&server)?;
+    let reply = slow.read()?;
+    let cause = "ERR Script ended because the server is stopping. Its transaction was undone.";
+    ensure!(reply == Reply::Error(cause.into()), "the script gave {reply:?}");
+    ensure!(server.child.wait_for_exit()?.success(), "{}", server.child.log()?);
+    let kept = Rutile::start(folder.path(), &[])?.connect()?.run("EXISTS k")?;
+    ensure!(kept == Reply::Integer(0), "the script's write was kept");
+    Ok(())
 }
 
 fn second_server_is_refused() -> Result<()> {

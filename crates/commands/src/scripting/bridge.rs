@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use rutile_resp::{Protocol, Reply};
-use rutile_script::{Abort, Flags as ScriptFlags, Limits, Run, Server};
+use rutile_script::{Abort, Flags as ScriptFlags, Halt, Limits, Run, Server};
 use rutile_types::Txn;
 
 use crate::args::Args;
@@ -53,6 +53,11 @@ pub fn execute(
     let read_only = read_only || has(ScriptFlags::NO_WRITES);
     let mut bridge = Bridge { read_only, is_full, ..Bridge::new(call) };
     let result = work(Run { server: &mut bridge, limits, killed });
+    if matches!(result, Err(rutile_script::Error::Halted(Halt::Killed))) && running.is_stopping() {
+        bridge.abort(rutile_types::Error::Stopped(
+            "Script ended because the server is stopping. Its transaction was undone.",
+        ));
+    }
     bridge.finish(result)
 }
 

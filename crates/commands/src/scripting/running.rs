@@ -39,7 +39,7 @@ impl Running {
         let killed = Arc::<AtomicBool>::default();
         let runner = Runner { started: Instant::now(), function_call, killed: Arc::clone(&killed) };
         self.runners.lock().push(runner);
-        killed.fetch_or(self.stopping.load(Ordering::SeqCst), Ordering::Relaxed);
+        killed.fetch_or(self.is_stopping(), Ordering::Relaxed);
         Entered { running: self, killed }
     }
 
@@ -57,6 +57,10 @@ impl Running {
         let runners = self.runners.lock();
         let oldest = runners.iter().find(|runner| runner.function_call.is_some());
         oldest.filter(|runner| runner.started.elapsed() >= SLOW_TIME).cloned()
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stopping.load(Ordering::SeqCst)
     }
 
     pub fn stop(&self) {
