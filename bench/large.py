@@ -13,6 +13,7 @@ SIZES = [2_000_000, 20_000_000]
 KEYS_PER_COMMAND = 1_000
 VALUE_BYTES = 100
 REQUESTS = {1: 200_000, 16: 1_000_000}
+ROUNDS = 3
 QUIET_SECONDS = 10
 
 
@@ -71,8 +72,10 @@ def settle(db: Database, seconds: float) -> None:
 def measure(setup: Setup, db: Database, keys: int, depth: int) -> list[str]:
     load = peers.Load(setup.scaled(REQUESTS[depth]), keys, depth)
     commands = (["GET", "key:__rand_int__"], ["SET", "key:__rand_int__", value().decode()])
-    results = []
+    cells = []
     for command in commands:
         read_tables(db)
-        results.append(load.measure(db, command))
-    return [f"{result.rate:,.0f} ({result.p99_ms})" for result in results]
+        results = [load.measure(db, command) for _ in range(ROUNDS)]
+        median = sorted(results, key=lambda result: result.rate)[ROUNDS // 2]
+        cells.append(f"{median.rate:,.0f} ({median.p99_ms})")
+    return cells
