@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 use fjall::compaction::Leveled;
-use fjall::config::PinningPolicy;
+use fjall::config::PartitioningPolicy;
 use fjall::{CompressionType, Database, Keyspace, KeyspaceCreateOptions, PersistMode, Readable};
 use parking_lot::Mutex;
 
@@ -122,11 +122,14 @@ impl Disk {
         };
         let database = journal::open_past_torn_batch(&dir.join(STORE_FOLDER), open)?;
         let records = database.keyspace("records", || {
+            // Unless it is in parts, a table's filter or index is read whole for each lookup that finds it
+            // uncached. Those of freshly flushed tables stay in memory.
+            let below_the_top = || PartitioningPolicy::new([false, true]);
             KeyspaceCreateOptions::default()
                 .max_memtable_size(options.memtable_bytes)
                 .compaction_strategy(Arc::new(Leveled::default().with_l0_threshold(FRESH_TABLES)))
-                // Every lookup of a cold key asks the filters of the upper levels.
-                .filter_block_pinning_policy(PinningPolicy::new([true, true, false]))
+                .filter_block_partitioning_policy(below_the_top())
+                .index_block_partitioning_policy(below_the_top())
         })?;
         // The names of a new folder's files must be as durable as their contents.
         sync_folder(&dir)?;

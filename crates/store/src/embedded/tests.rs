@@ -90,6 +90,34 @@ fn a_cached_snapshot_answers_only_what_it_knows() {
     assert!(matches!(old.get(b"k1"), Err(crate::Error::NotCached)));
 }
 
+#[test]
+#[cfg(target_os = "linux")]
+fn a_lookup_reads_a_few_blocks_when_the_filters_exceed_the_cache() {
+    let dir = tempfile::tempdir().unwrap();
+    let options =
+        Options { memtable_bytes: 256 << 10, cache_bytes: 64 << 10, ..Options::new(dir.path()) };
+    let key = |n: u32| Key::from_slice(format!("k{:08x}", n.reverse_bits()).as_bytes());
+    let store = Embedded::open(&options, Clock::system()).unwrap();
+    for first in (0..200_000).step_by(2000) {
+        let mut writes = Vec::from_iter((first..first + 2000).map(|n| (key(n), Some("v".into()))));
+        writes.sort();
+        store.begin(&[]).unwrap().commit(Batch { writes, ..Batch::default() }).unwrap();
+    }
+    drop(store);
+
+    let bytes_read = || {
+        let counts = fs::read_to_string("/proc/thread-self/io").unwrap();
+        counts.lines().find_map(|line| line.strip_prefix("rchar: ")?.parse::<u64>().ok()).unwrap()
+    };
+    let store = Embedded::open(&options, Clock::system()).unwrap();
+    let (snapshot, before) = (store.snapshot().unwrap(), bytes_read());
+    for n in (0..400_000).step_by(1000) {
+        assert_eq!(snapshot.get(&key(n)).unwrap().is_some(), n < 200_000);
+    }
+    let each = (bytes_read() - before) / 400;
+    assert!((1..16 << 10).contains(&each), "a lookup read {each} bytes");
+}
+
 fn used_bytes(path: &Path) -> u64 {
     match fs::read_dir(path) {
         Ok(entries) => entries.flatten().map(|entry| used_bytes(&entry.path())).sum(),
