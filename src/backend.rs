@@ -1,7 +1,6 @@
 //! Opening the store that the options choose.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use rutile_store::embedded::Embedded;
@@ -49,21 +48,6 @@ impl Backend {
         let has_data = config.tikv().is_none() || Layout::is_in_use(&*backend.store())?;
         ensure!(has_data, "nothing was ever written to the namespace {:?}", config.namespace);
         Ok((backend, layout))
-    }
-
-    /// Starts a compaction or a GC round, whether or not one is due. It needs a runtime.
-    pub fn reclaim_space(&self) {
-        match self {
-            Self::Embedded(store) => store.reclaim_space(),
-            Self::Tikv(store) => {
-                let round = store.collect_garbage(Duration::ZERO);
-                tokio::spawn(async {
-                    if let Err(error) = round.await {
-                        tracing::warn!("cannot collect old versions: {error}");
-                    }
-                });
-            }
-        }
     }
 
     pub fn store(&self) -> Arc<dyn Store> {

@@ -158,5 +158,8 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
             .fields
             .extend(section!("", "disk_table_bytes": tables, "disk_free_bytes": free).fields);
     }
+    if let Some(storage) = sections.last_mut().filter(|_| state.on_tikv) {
+        storage.fields.extend(state.gc.info());
+    }
     sections
 }

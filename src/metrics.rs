@@ -178,7 +178,9 @@ fn page(state: &State, stored: &Stored) -> String {
     let (sections, reading) = (info::sections(state), stored.0.lock());
     let sections = sections.iter().chain(reading.as_ref().map(|reading| &reading.trimming));
     for (field, value) in sections.flat_map(|section| &section.fields) {
-        if let Some((_, metric, help)) = FIELDS.iter().find(|(name, ..)| name == field) {
+        if let Some((_, metric, help)) =
+            FIELDS.iter().chain(crate::cluster::gc::METRICS).find(|(name, ..)| name == field)
+        {
             let kind = if metric.ends_with("_total") { "counter" } else { "gauge" };
             page.start(metric, kind, help).sample("", "", value);
         }

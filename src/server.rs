@@ -89,7 +89,7 @@ impl Server {
         runtime.block_on(follower::start_as_configured(&reach))?;
 
         let mut tasks = JoinSet::new();
-        let trimmer = trimmer::run(state.clone(), executor.clone(), backend.clone());
+        let trimmer = trimmer::run(state.clone(), executor.clone());
         if let Backend::Tikv(store) = backend {
             let (link, identity) = link::open(&state.config.read(), &runtime)?;
             runtime.spawn(link::receive(link, identity.secret, state.clone()));
@@ -99,7 +99,7 @@ impl Server {
                 Membership { store: store.clone(), identity, state: state.clone(), executor };
             membership.renew().context("cannot register this front end")?;
             tasks.spawn_on(membership.keep(), runtime.handle());
-            tasks.spawn_on(cluster::collect_garbage(store, state.clone()), runtime.handle());
+            tasks.spawn_on(cluster::gc::run(store, state.clone()), runtime.handle());
             runtime.block_on(link::joined(&state));
         }
         runtime.spawn(clients::patrol(state.clone()));

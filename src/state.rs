@@ -65,6 +65,7 @@ pub struct State {
     /// Asks for the roster to be read again now.
     pub roster_is_stale: Notify,
     pub on_tikv: bool,
+    pub gc: crate::cluster::gc::Collector,
     pub dock: crate::transfer::Dock,
     pub scripting: Scripting,
     /// Weak, so that the store closes with the executor.
@@ -94,6 +95,7 @@ impl State {
             roster: watch::Sender::new(None),
             roster_is_stale: Notify::new(),
             on_tikv: matches!(backend, Backend::Tikv(_)),
+            gc: Default::default(),
             dock: Default::default(),
             scripting: Scripting::default(),
             embedded: match backend {
@@ -116,6 +118,14 @@ impl State {
     /// The embedded store's bytes in tables, and those that are free on its disk.
     pub fn disk_space(&self) -> Option<(u64, u64)> {
         self.embedded.upgrade().map(|store| store.space())
+    }
+
+    /// Starts a compaction or a GC round, whether or not one is due.
+    pub fn reclaim_space(&self) {
+        match self.embedded.upgrade() {
+            Some(store) => store.reclaim_space(),
+            None => self.gc.request_round(),
+        }
     }
 
     /// Waits, and returns whether the server is still running.

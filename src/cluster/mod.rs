@@ -2,6 +2,7 @@
 //! to each of them, and when it has stood the longest it has the cluster drop old versions.
 
 pub mod frame;
+pub mod gc;
 pub mod link;
 pub mod outbox;
 
@@ -9,15 +10,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rutile_executor::{Executor, WRITE_LANES};
-use rutile_store::tikv::{GC_INTERVAL, Tikv};
+use rutile_store::tikv::Tikv;
 use rutile_types::roster::{Identity, LEASE_MS, Roster};
 use tokio::task::spawn_blocking;
 
 use crate::state::State;
 
 const RENEW_INTERVAL: Duration = Duration::from_millis(LEASE_MS / 4);
-/// How often the front end that runs the jobs looks whether a GC round is due.
-const GC_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A front end's place in the roster.
 #[derive(Clone)]
@@ -61,28 +60,6 @@ impl Membership {
             spawn_blocking(move || Roster::leave(&*self.store, &self.identity)).await
         {
             tracing::warn!("leaving this front end's lease to expire: {error}");
-        }
-    }
-}
-
-/// Without TiDB, nothing else on the cluster does this, and the disks would fill.
-pub async fn collect_garbage(store: Arc<Tikv>, state: Arc<State>) {
-    let mut next_ms = 0;
-    while state.pause(GC_CHECK_INTERVAL).await {
-        let now_ms = state.clock.now_ms();
-        if now_ms < next_ms || !state.runs_jobs() || !state.config.read().tikv_gc {
-            continue;
-        }
-        let round = tokio::select! {
-            round = store.collect_garbage(GC_INTERVAL) => round,
-            () = state.stopping() => return,
-        };
-        // Another namespace's front end may have just run a round, or another service may hold
-        // the safe point back.
-        let pause = if matches!(round, Ok(true)) { GC_INTERVAL } else { GC_INTERVAL / 10 };
-        next_ms = now_ms + pause.as_millis() as u64;
-        if let Err(error) = round {
-            tracing::warn!("cannot collect old versions: {error}");
         }
     }
 }

@@ -3,6 +3,7 @@
 mod access;
 pub(crate) mod database;
 pub(crate) mod file;
+pub(crate) mod gc;
 mod inert;
 mod options;
 mod output_limits;
@@ -65,7 +66,7 @@ pub struct Config {
     /// The authority's certificate, our own, and its key.
     tikv_tls: [String; 3],
     tikv_timeout_seconds: u64,
-    pub(crate) tikv_gc: bool,
+    pub(crate) tikv_gc: gc::GcOptions,
     pub(crate) link_port: u16,
     pub(crate) link_address: String,
     pub(crate) dbfilename: String,
@@ -129,7 +130,7 @@ impl Default for Config {
             namespace: DEFAULT_NAMESPACE.into(),
             tikv_tls: Default::default(),
             tikv_timeout_seconds: 30,
-            tikv_gc: true,
+            tikv_gc: gc::GcOptions::default(),
             link_port: 0,
             link_address: String::new(),
             dbfilename: "dump.rdb".into(),

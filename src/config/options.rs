@@ -85,7 +85,7 @@ pub const TIKV_TLS_OPTIONS: [&str; 3] = ["tikv-ca-cert-file", "tikv-cert-file", 
 const MAX_SIZE: u64 = i64::MAX as u64;
 
 pub fn all() -> impl Iterator<Item = &'static Setting> {
-    OPTIONS.iter().chain(super::access::OPTIONS)
+    OPTIONS.iter().chain(super::gc::OPTIONS).chain(super::access::OPTIONS)
 }
 
 const OPTIONS: &[Setting] = &[
@@ -278,13 +278,6 @@ const OPTIONS: &[Setting] = &[
         |config| config.tikv_timeout_seconds.to_string(),
         |config, text| integer(text, 1..=120).map(|n| config.tikv_timeout_seconds = n),
     ),
-    Setting::new(
-        "tikv-gc",
-        "Whether Rutile has the TiKV cluster drop old versions. Set `no` where TiDB does that already.",
-        |config| name_of(config.tikv_gc, YES_NO),
-        |config, text| yes_no(text).map(|on| config.tikv_gc = on),
-    )
-    .live(),
     Setting::new(TIKV_TLS_OPTIONS[0], "For mutual TLS to PD and TiKV: the PEM file of the authority that signed their certificates.", |config| config.tikv_tls[0].clone(), |config, text| path(text).map(|path| config.tikv_tls[0] = path)),
     Setting::new(TIKV_TLS_OPTIONS[1], "For mutual TLS to PD and TiKV: the PEM file of this front end's certificate.", |config| config.tikv_tls[1].clone(), |config, text| path(text).map(|path| config.tikv_tls[1] = path)),
     Setting::new(TIKV_TLS_OPTIONS[2], "For mutual TLS to PD and TiKV: the PEM file of that certificate's key.", |config| config.tikv_tls[2].clone(), |config, text| path(text).map(|path| config.tikv_tls[2] = path)),

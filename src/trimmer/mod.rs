@@ -17,7 +17,6 @@ use rutile_types::{KeyId, Txn};
 
 pub use self::situation::Situation;
 use self::situation::Task;
-use crate::backend::Backend;
 use crate::state::State;
 
 /// How often the schedule and the status are looked at, when idle and during a long rest.
@@ -45,15 +44,13 @@ type Result<T> = std::result::Result<T, Halt>;
 struct Trimmer {
     state: Arc<State>,
     executor: Arc<Executor>,
-    backend: Backend,
     poll_interval: Duration,
     rest_owed: Duration,
 }
 
-pub async fn run(state: Arc<State>, executor: Arc<Executor>, backend: Backend) {
+pub async fn run(state: Arc<State>, executor: Arc<Executor>) {
     let poll_interval = if state.on_tikv { REMOTE_POLL_INTERVAL } else { POLL_INTERVAL };
-    let mut trimmer =
-        Trimmer { state, executor, backend, poll_interval, rest_owed: Duration::ZERO };
+    let mut trimmer = Trimmer { state, executor, poll_interval, rest_owed: Duration::ZERO };
     let (state, mut pause) = (Arc::clone(&trimmer.state), poll_interval);
     while state.pause(pause).await {
         let outcome = tokio::select! {
@@ -151,7 +148,7 @@ impl Trimmer {
     }
 
     async fn finish(&self, task: Task) -> Result<()> {
-        let may_reclaim = !self.state.on_tikv || self.state.config.read().tikv_gc;
+        let may_reclaim = !self.state.on_tikv || self.state.config.read().tikv_gc.is_on;
         let finishing = self
             .write(task, Vec::new(), move |_, situation| Ok(situation.finish(task, may_reclaim)));
         let (finished, pass) = (finishing.await?, task.pass);
@@ -162,7 +159,7 @@ impl Trimmer {
             pass.removed
         );
         if finished.reclaimed {
-            self.backend.reclaim_space();
+            self.state.reclaim_space();
         }
         Ok(())
     }

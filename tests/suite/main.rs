@@ -17,6 +17,7 @@ mod migration;
 mod process;
 mod pubsub;
 mod reference;
+mod safety;
 mod support;
 mod transcript;
 mod upgrade;
@@ -35,6 +36,7 @@ fn main() -> Result<ExitCode> {
     trials.extend(durability::trials());
     trials.extend(migration::trials());
     trials.extend(process::trials());
+    trials.extend(safety::trials());
     trials.extend(differential::trials()?);
     trials.extend(concurrency::trials());
     trials.extend(cold_keys::trials());
