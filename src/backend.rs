@@ -6,9 +6,9 @@ use anyhow::{Context, ensure};
 use rutile_store::embedded::Embedded;
 use rutile_store::tikv::Tikv;
 use rutile_store::{Clock, Store};
-use rutile_types::Layout;
+use rutile_types::{Layout, Txn};
 
-use crate::Config;
+use crate::{Config, folder};
 
 #[derive(Clone)]
 pub enum Backend {
@@ -28,7 +28,10 @@ impl Backend {
         };
         let open = || {
             let backend = match config.tikv() {
-                None => Self::Embedded(Embedded::open(&config.embedded(), clock.clone())?.into()),
+                None => {
+                    folder::create(config)?;
+                    Self::Embedded(Embedded::open(&config.embedded(), clock.clone())?.into())
+                }
                 Some(options) => Self::Tikv(Tikv::connect(options, clock.clone())?.into()),
             };
             let layout = Layout::open(&*backend.store())?;
@@ -42,7 +45,7 @@ impl Backend {
     /// For tools that only read. Opening would make an empty database, and a backup or a check of
     /// that would pass for a good one.
     pub fn open_existing(config: &Config) -> anyhow::Result<(Self, Layout)> {
-        let has_data = config.tikv().is_some() || config.dir.join("store").is_dir();
+        let has_data = config.tikv().is_some() || config.dir.join(folder::STORE).is_dir();
         ensure!(has_data, "there is no database in {:?}; name its folder with `--dir`", config.dir);
         let (backend, layout) = Self::open(config, &Clock::system())?;
         let has_data = config.tikv().is_none() || Layout::is_in_use(&*backend.store())?;
@@ -56,4 +59,14 @@ impl Backend {
             Self::Tikv(store) => store.clone(),
         }
     }
+}
+
+/// Reads one snapshot without the executor, on a thread that may block.
+pub fn read<T>(
+    store: &dyn Store,
+    layout: Layout,
+    work: impl FnOnce(&mut Txn) -> rutile_types::Result<T>,
+) -> rutile_types::Result<T> {
+    let snapshot = store.snapshot()?;
+    work(&mut Txn::new(&*snapshot, layout, None, store.is_remote().then(Vec::new))?)
 }

@@ -16,6 +16,7 @@ use rutile_types::{Class, Events, Txn};
 
 use crate::backend::Backend;
 use crate::config::database::StoredOptions;
+use crate::net::tls::Contexts;
 use crate::state::{Counters, State};
 use crate::trimmer::Situation;
 use crate::{Config, ConfigError, info};
@@ -37,6 +38,10 @@ impl Host for State {
 
     fn rolls_back(&self) -> bool {
         self.config.read().transaction_rollback
+    }
+
+    fn max_string_bytes(&self) -> usize {
+        self.max_bulk_bytes.load(Ordering::Relaxed)
     }
 
     fn hll_sparse_max_bytes(&self) -> usize {
@@ -89,7 +94,10 @@ impl Host for State {
 
     fn rewrite_options(&self) -> rutile_commands::Result<()> {
         // Locked for writing, so that two rewrites take turns.
-        self.config.write().rewrite().map_err(|error| Error::other(format_args!("{error:#}")))
+        let config = self.config.write();
+        // A password that is no longer in force must not come back from the file.
+        let is_in_force = self.password_in_force(&config.users.password) == config.users.password;
+        config.rewrite(is_in_force).map_err(|error| Error::other(format_args!("{error:#}")))
     }
 
     fn reset_statistics(&self) {
@@ -113,12 +121,16 @@ impl Host for State {
     }
 
     fn options(&self) -> Vec<(String, String)> {
-        self.config.read().values()
+        self.shown(self.config.read().clone())
     }
 
     fn set_options(&self, changes: &[[Bytes; 2]]) -> rutile_commands::Result<()> {
         let mut config = self.config.write();
-        let changed = config.changed(changes).map_err(refusal)?;
+        let (changed, contexts) = checked(&config, changes)?;
+        if let Some(contexts) = contexts {
+            *self.tls.write() = contexts;
+        }
+        self.max_bulk_bytes.store(changed.max_bulk_bytes as usize, Ordering::Relaxed);
         self.stored_options.log_changes(&changed, changes);
         *config = changed.with(&config.database);
         if let Some(store) = self.embedded.upgrade() {
@@ -135,11 +147,11 @@ impl Host for State {
 
     fn options_with_stored(&self, txn: &mut Txn) -> rutile_commands::Result<Vec<(String, String)>> {
         let database = self.stored_options.current(txn)?;
-        Ok(self.config.read().with(&database).values())
+        Ok(self.shown(self.config.read().with(&database)))
     }
 
     fn store_options(&self, txn: &mut Txn, changes: &[[Bytes; 2]]) -> rutile_commands::Result<()> {
-        let changed = self.config.read().changed(changes).map_err(refusal)?;
+        let (changed, _) = checked(&self.config.read(), changes)?;
         Ok(StoredOptions::store(txn, &changed, changes)?)
     }
 
@@ -166,10 +178,33 @@ impl Host for State {
     fn script_limits(&self) -> Limits {
         self.config.read().script_limits()
     }
+}
 
-    fn shut_down(&self) {
-        self.stop();
+impl State {
+    /// The options as CONFIG GET gives them.
+    fn shown(&self, mut config: Config) -> Vec<(String, String)> {
+        config.users.password = self.password_in_force(&config.users.password);
+        config.values()
     }
+}
+
+/// The options after CONFIG SET's changes. If any is about TLS, the certificates are read anew.
+fn checked(
+    config: &Config,
+    changes: &[[Bytes; 2]],
+) -> rutile_commands::Result<(Config, Option<Contexts>)> {
+    let changed = config.changed(changes).map_err(refusal)?;
+    let about_tls = changes.iter().find(|[name, _]| name.to_ascii_lowercase().starts_with(b"tls-"));
+    let contexts = about_tls.map(|[name, _]| {
+        Contexts::load(&changed).map_err(|error| {
+            refusal((
+                name,
+                ConfigError::Other(format!("Unable to update TLS configuration: {error:#}")),
+            ))
+        })
+    });
+    let contexts = contexts.transpose()?;
+    Ok((changed, contexts))
 }
 
 /// CONFIG SET's error for the option at fault.

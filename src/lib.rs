@@ -11,11 +11,13 @@ mod cluster;
 mod config;
 mod connection;
 mod descriptors;
+mod folder;
 mod follower;
 mod host;
 mod info;
 mod metrics;
 mod net;
+mod process;
 mod server;
 mod state;
 mod statistics;
@@ -27,8 +29,9 @@ mod watching;
 
 pub use check::check;
 pub use config::{Config, ConfigError};
+pub use folder::{open_shared, prepare as prepare_folder, restrict_umask};
 #[doc(hidden)]
 pub use host::detached_host;
 pub use rutile_store::Clock;
-pub use server::Server;
+pub use server::{Server, Signal};
 pub use transfer::tool::{export, import};

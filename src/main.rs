@@ -1,16 +1,15 @@
 //! The `rutile` program.
 
 use std::ffi::OsString;
-use std::fs::File;
 use std::io::Write;
-use std::path::Path;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, bail};
-use rutiledb::{Clock, Config, Server};
-use tokio::runtime::{Builder, Runtime};
+use rutiledb::{Clock, Config, Server, Signal};
+use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -18,7 +17,13 @@ use tracing_subscriber::prelude::*;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
+/// Set by SIGTERM and SIGINT, for long work to notice.
+static STOP: AtomicBool = AtomicBool::new(false);
+/// A signal that finds this many waiting is dropped.
+const QUEUED_SIGNALS: usize = 16;
+
 fn main() -> ExitCode {
+    rutiledb::restrict_umask();
     let mut outcome = Ok(());
     match std::env::args_os().nth(1).as_ref().and_then(|first| first.to_str()) {
         Some("--help" | "-h") => print!("{}", Config::help()),
@@ -32,14 +37,15 @@ fn main() -> ExitCode {
 }
 
 fn start_log(config: &Config) -> anyhow::Result<()> {
-    let (level, path) = (config.log_level(), config.log_file().map(Path::to_owned));
-    let open = |path: &Path| File::options().append(true).create(true).open(path);
+    let (level, path) = (config.log_level(), config.log_file());
     if let Some(path) = &path {
-        open(path).with_context(|| format!("cannot open `logfile` {path:?}"))?;
+        rutiledb::prepare_folder(config)
+            .and_then(|()| rutiledb::open_shared(path))
+            .with_context(|| format!("cannot open `logfile` {path:?}"))?;
     }
     // The file is opened for each line, as Redis does, so that it can be rotated by renaming.
     let writer = move || -> Box<dyn Write> {
-        match path.as_deref().map(open) {
+        match path.as_deref().map(rutiledb::open_shared) {
             Some(Ok(file)) => Box::new(file),
             _ => Box::new(std::io::stderr()),
         }
@@ -51,37 +57,46 @@ fn start_log(config: &Config) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Catches SIGTERM and SIGINT from now on. The future completes at the first, within `runtime`.
-fn catch_signals(runtime: &Runtime) -> anyhow::Result<impl Future<Output = ()> + use<>> {
-    let [terminate, interrupt] =
-        runtime.block_on(async { [SignalKind::terminate(), SignalKind::interrupt()].map(signal) });
-    let (mut terminate, mut interrupt) = (terminate?, interrupt?);
-    Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    })
+/// Catches signals from now on. SIGHUP is among them only for a server.
+fn catch_signals(is_server: bool) -> anyhow::Result<mpsc::Receiver<Signal>> {
+    let runtime = Builder::new_current_thread().enable_io().build()?;
+    let (sender, receiver) = mpsc::channel(QUEUED_SIGNALS);
+    let stopping = [
+        (SignalKind::terminate(), Signal::Terminate),
+        (SignalKind::interrupt(), Signal::Interrupt),
+    ];
+    let reloading = is_server.then_some((SignalKind::hangup(), Signal::HangUp));
+    for (kind, name) in stopping.into_iter().chain(reloading) {
+        let (mut signals, sender) = (runtime.block_on(async { signal(kind) })?, sender.clone());
+        runtime.spawn(async move {
+            while signals.recv().await.is_some() {
+                STOP.fetch_or(name != Signal::HangUp, Ordering::Relaxed);
+                let _ = sender.try_send(name);
+            }
+        });
+    }
+    std::thread::spawn(move || runtime.block_on(std::future::pending::<()>()));
+    Ok(receiver)
 }
 
 fn serve() -> anyhow::Result<()> {
     let config = Config::from_args(std::env::args_os().skip(1))?;
     start_log(&config)?;
-    let runtime = Builder::new_current_thread().enable_io().build()?;
     // Signals are caught from before the first connection is accepted.
-    let signalled = catch_signals(&runtime)?;
-    let server = Server::start(config, Clock::system())?;
-    runtime.block_on(async {
-        tokio::select! {
-            () = signalled => {}
-            () = server.shutdown_requested() => {}
+    let mut signals = catch_signals(true)?;
+    let server = Server::start_unless(config, Clock::system(), &STOP)?;
+    Builder::new_current_thread().build()?.block_on(async {
+        loop {
+            tokio::select! {
+                Some(signal) = signals.recv() => server.obey(signal),
+                () = server.shutdown_requested() => break,
+            }
         }
     });
     Ok(())
 }
 
 fn run_tool(tool: &str) -> anyhow::Result<()> {
-    static STOP: AtomicBool = AtomicBool::new(false);
     let mut args: Vec<_> = std::env::args_os().skip(2).collect();
     let replaces = tool == "import" && args.extract_if(.., |arg| arg == "--replace").count() > 0;
     let has_file = args.first().is_some_and(|file| !file.as_encoded_bytes().starts_with(b"-"));
@@ -92,12 +107,7 @@ fn run_tool(tool: &str) -> anyhow::Result<()> {
     };
     let config = Config::from_args(args)?;
     start_log(&config)?;
-    let runtime = Builder::new_current_thread().enable_io().build()?;
-    let signalled = catch_signals(&runtime)?;
-    std::thread::spawn(move || {
-        runtime.block_on(signalled);
-        STOP.store(true, Ordering::Relaxed);
-    });
+    catch_signals(false)?;
     let summary = match tool {
         "import" => rutiledb::import(&config, file.as_ref(), replaces, &STOP)?,
         "export" => rutiledb::export(&config, file.as_ref(), &STOP)?,

@@ -12,8 +12,9 @@ use hyper::{Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use rutile_commands::diagnostics::{Buckets, cumulative};
-use rutile_commands::{Host, InfoSection};
+use rutile_commands::{Host, InfoSection, Replica, staleness};
 use rutile_executor::Executor;
+use rutile_types::following::{Link, Phase};
 use rutile_types::{Counts, Db, keyspace};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
@@ -50,6 +51,11 @@ const FIELDS: &[(&str, &str, &str)] = &[
         "sweeper_backlog_seconds",
         "How long the oldest garbage or expired key has waited.",
     ),
+    (
+        "rdb_last_save_time",
+        "last_save_timestamp_seconds",
+        "When this front end last saved a snapshot, or else started.",
+    ),
     ("disk_table_bytes", "disk_table_bytes", "The size of the embedded store's tables."),
     ("disk_free_bytes", "disk_free_bytes", "Room on the embedded store's disk."),
     (
@@ -68,6 +74,10 @@ struct Reading {
     at: Instant,
     keys: Vec<(Db, Counts)>,
     trimming: InfoSection,
+    link: Option<Link>,
+    is_link_up: bool,
+    /// Clients get MASTERDOWN.
+    is_stale: bool,
 }
 
 /// What was last read from the store.
@@ -80,7 +90,12 @@ impl Stored {
             let own = state.clone();
             let reading = executor.read(move |txn| {
                 let trimming = Situation::read(&own, txn)?.info();
-                Ok(Reading { at: Instant::now(), keys: keyspace::counts(txn)?, trimming })
+                let (keys, link) = (keyspace::counts(txn)?, Link::current(txn)?);
+                let timeout_ms = own.replica_options().timeout.as_millis() as u64;
+                let is_link_up =
+                    link.as_ref().is_some_and(|link| link.is_up(txn.now_ms(), timeout_ms));
+                let is_stale = staleness(txn, &*own)?.is_some();
+                Ok(Reading { at: Instant::now(), keys, trimming, link, is_link_up, is_stale })
             });
             if let Ok(reading) = reading.await {
                 *self.0.lock() = Some(reading);
@@ -91,8 +106,11 @@ impl Stored {
         }
     }
 
-    fn is_fresh(&self) -> bool {
-        self.0.lock().as_ref().is_some_and(|reading| reading.at.elapsed() < READY_TIME)
+    fn is_ready(&self) -> bool {
+        self.0
+            .lock()
+            .as_ref()
+            .is_some_and(|reading| reading.at.elapsed() < READY_TIME && !reading.is_stale)
     }
 }
 
@@ -121,10 +139,11 @@ fn answer(path: &str, state: &State, stored: &Stored) -> Response<String> {
     let (status, body) = match path {
         "/metrics" => (StatusCode::OK, page(state, stored)),
         "/healthz" => (StatusCode::OK, "alive\n".into()),
-        "/readyz" if stored.is_fresh() => (StatusCode::OK, "ready\n".into()),
-        "/readyz" => {
-            (StatusCode::SERVICE_UNAVAILABLE, "stopping, or the store does not answer\n".into())
-        }
+        "/readyz" if stored.is_ready() => (StatusCode::OK, "ready\n".into()),
+        "/readyz" => (
+            StatusCode::SERVICE_UNAVAILABLE,
+            "stopping, the store does not answer, or the master is down\n".into(),
+        ),
         _ => (StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz\n".into()),
     };
     let mut response = Response::new(body);
@@ -170,10 +189,10 @@ impl Page {
 
 fn page(state: &State, stored: &Stored) -> String {
     let mut page = Page::default();
-    page.start("ready", "gauge", "1 while the store answers.").sample(
+    page.start("ready", "gauge", "1 while the store answers, and clients are served.").sample(
         "",
         "",
-        u8::from(stored.is_fresh()),
+        u8::from(stored.is_ready()),
     );
     let (sections, reading) = (info::sections(state), stored.0.lock());
     let sections = sections.iter().chain(reading.as_ref().map(|reading| &reading.trimming));
@@ -185,6 +204,23 @@ fn page(state: &State, stored: &Stored) -> String {
             page.start(metric, kind, help).sample("", "", value);
         }
     }
+    if let Some(Reading { link, is_link_up, .. }) = &*reading {
+        let is_stopped = link.as_ref().is_some_and(|link| link.phase == Phase::Stopped);
+        for (metric, help, is_on) in [
+            ("following", "1 while the database follows a master.", link.is_some()),
+            ("master_link_up", "1 while the master's commands are being applied.", *is_link_up),
+            ("master_link_stopped", "1 once the following has stopped at an error.", is_stopped),
+        ] {
+            page.start(metric, "gauge", help).sample("", "", u8::from(is_on));
+        }
+    }
+    let has_failed = state.dock.saves.lock().has_failed();
+    page.start(
+        "last_save_failed",
+        "gauge",
+        "1 if this front end's latest snapshot was not written.",
+    )
+    .sample("", "", u8::from(has_failed));
     page.start("keys", "gauge", "Keys in each database.");
     for (db, counts) in reading.iter().flat_map(|reading| &reading.keys) {
         page.sample("", &format!("db=\"{db}\""), counts.keys);

@@ -2,21 +2,25 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use rutile_executor::Executor;
 use rutile_store::{Clock, Store};
+use rutile_types::keyspace;
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::JoinSet;
 
-use crate::backend::Backend;
+use crate::backend::{self, Backend};
 use crate::cluster::{self, Membership, link};
 use crate::descriptors::Descriptors;
 use crate::net::listener::{self, Listener};
+use crate::net::tls::{self, Contexts};
+use crate::process::Supervision;
 use crate::state::State;
-use crate::transfer::{Dock, Reach};
-use crate::{Config, clients, follower, metrics, sweeper, trimmer, users};
+use crate::transfer::{Dock, Reach, first_load, saving};
+use crate::{Config, clients, folder, follower, metrics, sweeper, trimmer, users};
 
 /// How long a stop waits for clients to take their last replies.
 const DRAIN_TIME: Duration = Duration::from_secs(10);
@@ -29,6 +33,15 @@ pub struct Server {
     address: SocketAddr,
     state: Arc<State>,
     parts: Option<Parts>,
+    supervision: Supervision,
+}
+
+/// What the program has been sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Signal {
+    HangUp,
+    Interrupt,
+    Terminate,
 }
 
 /// In the order in which they are dropped.
@@ -42,14 +55,28 @@ struct Parts {
 impl Server {
     /// Opens the data and starts listening. Expiry follows `clock`.
     pub fn start(config: Config, clock: Clock) -> anyhow::Result<Self> {
-        Self::start_through(config, clock, |store| store)
+        Self::start_unless(config, clock, &AtomicBool::new(false))
+    }
+
+    /// The same, but setting `stop` makes it give up loading Redis's files.
+    pub fn start_unless(config: Config, clock: Clock, stop: &AtomicBool) -> anyhow::Result<Self> {
+        Self::assemble(config, clock, stop, |store| store)
     }
 
     /// Commands reach the store through what `wrap` makes of it, which lets tests plant faults.
     #[doc(hidden)]
     pub fn start_through(
+        config: Config,
+        clock: Clock,
+        wrap: impl FnOnce(Arc<dyn Store>) -> Arc<dyn Store>,
+    ) -> anyhow::Result<Self> {
+        Self::assemble(config, clock, &AtomicBool::new(false), wrap)
+    }
+
+    fn assemble(
         mut config: Config,
         clock: Clock,
+        stop: &AtomicBool,
         wrap: impl FnOnce(Arc<dyn Store>) -> Arc<dyn Store>,
     ) -> anyhow::Result<Self> {
         let runtime = threads("sockets").build()?;
@@ -58,6 +85,8 @@ impl Server {
         config.dir = std::path::absolute(&config.dir)?;
         config.fit_to(Descriptors::claim()?);
         config.log_remarks();
+        let (given_users, contexts) = (config.given_users()?, Contexts::load(&config)?);
+        folder::prepare(&config).with_context(|| format!("cannot create {:?}", config.dir))?;
         let context = runtime.enter();
         let listeners = listener::bind(&mut config)?;
         let for_metrics = (config.metrics_port != 0)
@@ -66,7 +95,16 @@ impl Server {
         drop(context);
         let address = listeners.iter().find_map(Listener::address).unwrap_or(([0; 4], 0).into());
         let (backend, layout) = Backend::open(&config, &clock)?;
+        let supervision = Supervision::start(&config);
+        if config.pd.is_empty()
+            && let Err(error) = folder::tidy(&config)
+        {
+            tracing::warn!("cannot make the files in {:?} private: {error}", config.dir);
+        }
+        check_databases(&config, &backend, layout)?;
         let state = Arc::new(State::new(config, clock, &backend));
+        *state.tls.write() = contexts;
+        first_load::run(&state, &*backend.store(), layout, stop)?;
         let executor = Executor::start(
             wrap(backend.store()),
             layout,
@@ -76,7 +114,7 @@ impl Server {
         );
         let executor = Arc::new(executor?);
         state.choose_notes();
-        runtime.block_on(users::start(&state, &executor))?;
+        runtime.block_on(users::start(&state, &executor, given_users))?;
         let reader = state.clone();
         let stored = runtime.block_on(executor.read(move |txn| reader.stored_options.current(txn)));
         let stored =
@@ -86,13 +124,14 @@ impl Server {
         let (store, reacher) = (backend.store(), executor.clone());
         let reach = Reach { state: state.clone(), executor: reacher, store, layout };
         Dock::open(&reach);
+        saving::start(&reach).context("cannot look at `dbfilename`")?;
         runtime.block_on(follower::start_as_configured(&reach))?;
 
         let mut tasks = JoinSet::new();
         let trimmer = trimmer::run(state.clone(), executor.clone());
         if let Backend::Tikv(store) = backend {
             let (link, identity) = link::open(&state.config.read(), &runtime)?;
-            runtime.spawn(link::receive(link, identity.secret, state.clone()));
+            runtime.spawn(link::receive(link, state.clone(), executor.clone()));
             runtime.spawn(link::send(state.clone()));
             let executor = executor.clone();
             let membership =
@@ -103,6 +142,7 @@ impl Server {
             runtime.block_on(link::joined(&state));
         }
         runtime.spawn(clients::patrol(state.clone()));
+        runtime.spawn(tls::reload_regularly(state.clone()));
         runtime.spawn(users::follow(state.clone(), executor.clone()));
         if let Some(listeners) = for_metrics {
             let stored = metrics::Stored::default();
@@ -114,6 +154,7 @@ impl Server {
         }
         tasks.spawn_on(sweeper::run(state.clone(), executor.clone()), runtime.handle());
         tasks.spawn_on(trimmer, runtime.handle());
+        tasks.spawn_on(saving::keep_schedule(reach.clone()), runtime.handle());
         tasks.spawn_on(follower::run(reach), runtime.handle());
         let waker = executor.clone();
         runtime.spawn(async move { waker.wake_waiters().await });
@@ -125,7 +166,9 @@ impl Server {
                 runtime.handle(),
             );
         }
+        supervision.ready();
         Ok(Self {
+            supervision,
             address,
             state,
             parts: Some(Parts { tasks, _desk: desk, runtime, _executor: executor }),
@@ -137,10 +180,44 @@ impl Server {
         self.address
     }
 
-    /// Completes when a client has sent SHUTDOWN.
+    /// Reloads the certificates, or starts to stop.
+    pub fn obey(&self, signal: Signal) {
+        if signal == Signal::HangUp {
+            if self.state.reload_certificates() {
+                tracing::info!("SIGHUP: any certificates have been read again");
+            }
+            return;
+        }
+        let options = self.state.config.read().snapshots.clone();
+        let how = if signal == Signal::Interrupt { options.on_sigint } else { options.on_sigterm };
+        self.state.dock.saves.lock().at_stop = how.saves;
+        self.state.stop();
+    }
+
+    /// Completes when a client has sent SHUTDOWN, or a signal has asked for the same.
     pub async fn shutdown_requested(&self) {
         self.state.stopping().await;
     }
+}
+
+/// Keys beyond `databases` would seem to be gone.
+fn check_databases(
+    config: &Config,
+    backend: &Backend,
+    layout: rutile_types::Layout,
+) -> anyhow::Result<()> {
+    let counts = backend::read(&*backend.store(), layout, keyspace::counts)?;
+    let Some((db, counts)) = counts.into_iter().rfind(|(_, counts)| counts.keys > 0) else {
+        return Ok(());
+    };
+    ensure!(
+        db < config.databases,
+        "`databases` is {}, but database {db} has {} keys, which that would hide. Set `databases` to {} or more",
+        config.databases,
+        counts.keys,
+        db + 1
+    );
+    Ok(())
 }
 
 fn threads(name: &str) -> Builder {
@@ -155,6 +232,7 @@ fn threads(name: &str) -> Builder {
 impl Drop for Server {
     fn drop(&mut self) {
         tracing::info!("stopping");
+        self.supervision.stopping();
         self.state.stop();
         let Some(mut parts) = self.parts.take() else { return };
         let drain = async {
@@ -165,6 +243,7 @@ impl Drop for Server {
         {
             tracing::warn!("closing the connections that are still busy");
         }
+        saving::at_stop(&self.state);
         let (closed, wait) = std::sync::mpsc::channel::<()>();
         std::thread::spawn(move || drop((parts, closed)));
         match wait.recv_timeout(CLOSE_TIME) {

@@ -1,6 +1,6 @@
 //! What all connections share.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -52,11 +52,15 @@ pub struct State {
     pub statistics: Statistics,
     pub clients: Register,
     pub access: Access,
-    /// Of the shelves, when `access` was read from them.
-    pub users_revision: tokio::sync::Mutex<Option<u64>>,
+    pub users: crate::users::Freshness,
+    pub tls: RwLock<crate::net::tls::Contexts>,
+    /// `proto-max-bulk-len`, where every request can read it without a lock.
+    pub max_bulk_bytes: AtomicUsize,
     pub diagnostics: Diagnostics,
     pub monitors: Monitors,
     pub pause: Pause,
+    /// Holds writes back while SHUTDOWN saves, so that the snapshot has them all.
+    pub final_pause: Pause,
     pub broker: Broker,
     pub waiters: Arc<Waiters>,
     pub executor: Arc<rutile_executor::Stats>,
@@ -64,6 +68,8 @@ pub struct State {
     pub roster: watch::Sender<Option<Roster>>,
     /// Asks for the roster to be read again now.
     pub roster_is_stale: Notify,
+    pub peers: crate::cluster::requests::Peers,
+    pub following: crate::follower::Following,
     pub on_tikv: bool,
     pub gc: crate::cluster::gc::Collector,
     pub dock: crate::transfer::Dock,
@@ -77,6 +83,7 @@ impl State {
     pub fn new(config: Config, clock: Clock, backend: &Backend) -> Self {
         Self {
             stored_options: StoredOptions::new(&config),
+            max_bulk_bytes: (config.max_bulk_bytes as usize).into(),
             config: RwLock::new(config),
             clock,
             started: Instant::now(),
@@ -85,7 +92,11 @@ impl State {
             statistics: Statistics::default(),
             clients: Register::default(),
             access: Access::default(),
-            users_revision: None.into(),
+            users: Default::default(),
+            tls: RwLock::default(),
+            final_pause: Pause::default(),
+            peers: Default::default(),
+            following: Default::default(),
             diagnostics: Diagnostics::default(),
             monitors: Monitors::default(),
             pause: Pause::default(),

@@ -8,12 +8,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use parking_lot::Mutex;
-use rutile_commands::{ClientView, Clients};
+use rutile_commands::{ClientView, Clients, Relayed};
 use tokio::sync::mpsc;
 
 pub use self::client::{Activity, Client, Mail};
 pub use self::pause::{Hold, MAX_WAIT_TIME, Pause};
+use crate::cluster::requests;
 use crate::net::Wire;
 use crate::state::State;
 use crate::statistics::Count;
@@ -64,6 +66,11 @@ impl Drop for Presence<'_> {
 }
 
 impl State {
+    /// If a pause holds back the work in question, something that completes when it may no longer.
+    pub fn hold(&self, writes: impl Fn() -> bool) -> Option<Hold> {
+        self.pause.hold(&writes).or_else(|| self.final_pause.hold(&writes))
+    }
+
     pub fn drop_for_output(&self, client: &Client) {
         if client.kill() {
             tracing::warn!(
@@ -96,6 +103,10 @@ impl Clients for State {
     fn unpause_clients(&self) {
         self.pause.end();
     }
+
+    fn relay(&self, words: Vec<Bytes>) -> Relayed {
+        requests::relay(self, words)
+    }
 }
 
 /// Closes connections that have idled or lagged for too long. One task for all of them spares each
@@ -111,10 +122,13 @@ pub async fn patrol(state: Arc<State>) {
             / (now - then).max(PATROL_INTERVAL).as_secs_f64();
         state.counters.commands_per_second.store(rate as u64, Relaxed);
 
-        let (limits, idle_seconds) = {
+        let (limits, idle_seconds, memory_limit) = {
             let config = state.config.read();
-            (config.output_limits, config.idle_seconds)
+            (config.output_limits, config.idle_seconds, config.client_memory_bytes)
         };
+        if memory_limit > 0 {
+            evict(&state, memory_limit);
+        }
         let now_ms = state.clock.now_ms();
         for client in state.clients.all() {
             let view = client.view(now_ms);
@@ -132,5 +146,19 @@ pub async fn patrol(state: Arc<State>) {
                 client.kill();
             }
         }
+    }
+}
+
+/// Closes the connections with the largest buffers, until all together are within `limit`.
+fn evict(state: &State, limit: u64) {
+    let bytes = |client: &ClientView| client.input_bytes + client.output_bytes;
+    let mut clients = state.clients(None);
+    clients.retain(|client| !client.labels.no_evict);
+    clients.sort_unstable_by_key(bytes);
+    let mut total: u64 = clients.iter().map(bytes).sum();
+    while let Some(largest) = clients.pop().filter(|_| total > limit) {
+        tracing::warn!("closing client {}, as the clients exceed maxmemory-clients", largest.id);
+        state.kill(largest.id);
+        total -= bytes(&largest);
     }
 }

@@ -38,6 +38,12 @@ impl Pause {
         self.change(|_| None);
     }
 
+    /// How long it has yet to last, and whether it holds back all commands.
+    pub fn rest(&self) -> Option<(Duration, bool)> {
+        let Terms { until, all } = (*self.terms.borrow())?;
+        Some((until.checked_duration_since(Instant::now())?, all))
+    }
+
     fn change(&self, change: impl FnOnce(Option<Terms>) -> Option<Terms>) {
         self.terms.send_modify(|terms| {
             *terms = change(*terms);

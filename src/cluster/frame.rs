@@ -9,6 +9,8 @@
 //! | 4 sync | dialler | number (8) |
 //! | 5 synced | listener | number (8), whether it has ever published (1) |
 //! | 6 message | listener | whether sharded (1), channel's length (4), channel, payload |
+//! | 7 request | dialler | number (8), then for each word its length (4) and its bytes |
+//! | 8 answer | listener | the request's number (8), the answer |
 
 use std::io;
 use std::time::Duration;
@@ -42,6 +44,15 @@ pub enum Frame {
         has_published: bool,
     },
     Message(Message),
+    /// See [`super::requests`].
+    Request {
+        number: u64,
+        words: Vec<Bytes>,
+    },
+    Answer {
+        number: u64,
+        body: Bytes,
+    },
     Unknown,
 }
 
@@ -75,6 +86,13 @@ impl Frame {
                     ],
                 );
             }
+            Self::Request { number, words } => {
+                let sized = words
+                    .iter()
+                    .map(|word| [&(word.len() as u32).to_be_bytes(), &word[..]].concat());
+                put(7, &[&number.to_be_bytes(), &sized.collect::<Vec<_>>().concat()])
+            }
+            Self::Answer { number, body } => put(8, &[&number.to_be_bytes(), body]),
             Self::Unknown => put(0, &[]),
         }
     }
@@ -98,6 +116,15 @@ impl Frame {
                 let channel = (len <= body.len()).then(|| body.split_to(len))?;
                 Self::Message(Message { is_sharded, channel, payload: body })
             }
+            7 => {
+                let (number, mut words) = (body.try_get_u64().ok()?, Vec::new());
+                while words.is_empty() || !body.is_empty() {
+                    let len = body.try_get_u32().ok()? as usize;
+                    words.push((len <= body.len()).then(|| body.split_to(len))?);
+                }
+                Self::Request { number, words }
+            }
+            8 => Self::Answer { number: body.try_get_u64().ok()?, body },
             _ => Self::Unknown,
         })
     }
@@ -135,6 +162,8 @@ mod tests {
             Frame::Sync(9),
             Frame::Synced { number: 9, has_published: true },
             Frame::Message(message),
+            Frame::Request { number: 3, words: vec!["users".into()] },
+            Frame::Answer { number: 3, body: Bytes::new() },
         ] {
             let mut wire = Vec::new();
             frame.encode(&mut wire);

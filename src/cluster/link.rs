@@ -1,16 +1,9 @@
-//! The connections between front ends, which carry published messages and wake-ups.
+//! The connections between front ends, which carry published messages, wake-ups and requests.
 //!
 //! Each front end dials every other in the roster. On that connection it sends its subscriptions
 //! and the keys that it has given data, and gets back the messages for its subscribers. So a
 //! connection that is up has lost nothing, and after one was down the dialler knows which of its
 //! subscribers may have missed a message, and closes them. Blocked clients also poll.
-//!
-//! ```text
-//! listener: 32 random bytes
-//! dialler:  HMAC-SHA-256 of those, keyed with the listener's secret from the roster; 32 random bytes
-//! listener: HMAC-SHA-256 of those and "listener", with the same key
-//! both:     frames
-//! ```
 
 use std::collections::HashMap;
 use std::io;
@@ -20,17 +13,20 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::Context;
-use hmac::{Hmac, Mac};
+use rutile_executor::Executor;
 use rutile_types::roster::{Identity, LEASE_MS, MAX_SEATS};
-use sha2::Sha256;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::BufReader;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Runtime;
 use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::{Instant, interval, sleep, timeout, timeout_at};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::client::TlsStream;
 
 use super::frame::Frame;
+use super::handshake::{self, Secret};
 use super::outbox::Outbox;
+use super::requests;
 use crate::Config;
 use crate::net::listener;
 use crate::state::{Counted, State, read};
@@ -46,17 +42,19 @@ const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 const SILENCE_TIME: Duration = Duration::from_millis(LEASE_MS);
 /// A front end that is still in the roster this long after its link failed is alive.
 const OUTAGE_TIME: Duration = Duration::from_millis(2 * LEASE_MS);
-/// Keeps either side's proof from serving as the other's.
-const LISTENER: &[u8] = b"listener";
 
-type Secret = [u8; 32];
+/// The socket at which the other front ends reach this one.
+pub struct Listener {
+    socket: TcpListener,
+    acceptor: TlsAcceptor,
+}
 
 /// Starts listening, and returns what the others need to know to connect.
-pub fn open(config: &Config, runtime: &Runtime) -> anyhow::Result<(TcpListener, Identity)> {
+pub fn open(config: &Config, runtime: &Runtime) -> anyhow::Result<(Listener, Identity)> {
     let _context = runtime.enter();
     let address =
         SocketAddr::new(config.bind.first().context("`bind` is empty")?.ip, config.link_port);
-    let listener = listener::listen(address)
+    let listener = listener::listen(address, config)
         .with_context(|| format!("cannot listen for front ends on {address}"))?;
     let mut address = listener.local_addr()?;
     if address.ip().is_unspecified() && config.link_address.is_empty() {
@@ -74,27 +72,9 @@ pub fn open(config: &Config, runtime: &Runtime) -> anyhow::Result<(TcpListener, 
         .filter(|own| !own.is_empty())
         .unwrap_or(address.to_string());
     tracing::info!("other front ends reach this one at {address}");
-    Ok((listener, Identity { secret: rand::random(), address }))
-}
-
-fn proof(secret: &Secret, challenge: &[u8]) -> io::Result<Hmac<Sha256>> {
-    Ok(Hmac::new_from_slice(secret)
-        .map_err(|_| io::ErrorKind::InvalidInput)
-        .map(|mac: Hmac<Sha256>| mac.chain_update(challenge))?)
-}
-
-async fn prove(stream: &mut TcpStream, secret: &Secret, role: &[u8]) -> io::Result<()> {
-    let mut challenge = [0; 32];
-    stream.read_exact(&mut challenge).await?;
-    stream.write_all(&proof(secret, &challenge)?.chain_update(role).finalize().into_bytes()).await
-}
-
-async fn verify(stream: &mut TcpStream, secret: &Secret, role: &[u8]) -> io::Result<()> {
-    let (challenge, mut answer) = (rand::random::<[u8; 32]>(), [0; 32]);
-    stream.write_all(&challenge).await?;
-    stream.read_exact(&mut answer).await?;
-    let verified = proof(secret, &challenge)?.chain_update(role).verify_slice(&answer);
-    Ok(verified.map_err(|_| io::ErrorKind::PermissionDenied)?)
+    let secret = rand::random();
+    let listener = Listener { socket: listener, acceptor: handshake::acceptor(&secret)? };
+    Ok((listener, Identity { secret, address }))
 }
 
 /// Waits, for a bounded time, until a front end that has just started knows the others'
@@ -130,25 +110,32 @@ pub async fn confirm_subscriptions(state: &State) {
     }
 }
 
-pub async fn receive(listener: TcpListener, secret: Secret, state: Arc<State>) {
+pub async fn receive(listener: Listener, state: Arc<State>, executor: Arc<Executor>) {
     let mut peers = JoinSet::new();
     loop {
         tokio::select! {
             Some(ended) = peers.join_next() => tracing::debug!("a link from another front end ended: {ended:?}"),
-            accepted = listener.accept(), if peers.len() < MAX_INCOMING => match accepted {
-                Ok((stream, _)) => drop(peers.spawn(receive_from(stream, secret, state.clone()))),
+            accepted = listener.socket.accept(), if peers.len() < MAX_INCOMING => match accepted {
+                Ok((stream, _)) => {
+                    let acceptor = listener.acceptor.clone();
+                    peers.spawn(receive_from(stream, acceptor, state.clone(), executor.clone()));
+                }
                 Err(_) => sleep(RETRY_TIME).await,
             },
         }
     }
 }
 
-async fn receive_from(mut stream: TcpStream, secret: Secret, state: Arc<State>) -> io::Result<()> {
-    listener::tune(&stream)?;
-    timeout(STEP_TIME, verify(&mut stream, &secret, b"")).await??;
-    timeout(STEP_TIME, prove(&mut stream, &secret, LISTENER)).await??;
+async fn receive_from(
+    stream: TcpStream,
+    acceptor: TlsAcceptor,
+    state: Arc<State>,
+    executor: Arc<Executor>,
+) -> io::Result<()> {
+    listener::tune((&stream).into(), &state)?;
+    let stream = timeout(STEP_TIME, acceptor.accept(stream)).await??;
     let (_link, outbox) = (Counted::new(&state.counters.incoming_links), Arc::<Outbox>::default());
-    let ((reader, mut writer), mirror) = (stream.split(), state.broker.mirror(&outbox));
+    let ((reader, mut writer), mirror) = (tokio::io::split(stream), state.broker.mirror(&outbox));
     let listen = async {
         let mut reader = BufReader::new(reader);
         loop {
@@ -161,6 +148,9 @@ async fn receive_from(mut stream: TcpStream, secret: Secret, state: Arc<State>) 
                 Frame::Interest { topic, count, name } => mirror.set_count(topic, name, count),
                 Frame::Sync(number) => {
                     outbox.push(&Frame::Synced { number, has_published: mirror.complete() });
+                }
+                Frame::Request { number, words } => {
+                    requests::answer(&state, &executor, &outbox, number, &words);
                 }
                 _ => {}
             }
@@ -193,14 +183,15 @@ pub async fn send(state: Arc<State>) {
 async fn keep_link(peer: Identity, state: Arc<State>) {
     let (mut is_first, mut outage_ends) = (true, Some(Instant::now() + OUTAGE_TIME));
     loop {
-        match timeout(STEP_TIME, dial(&peer)).await.unwrap_or_else(|late| Err(late.into())) {
+        match timeout(STEP_TIME, dial(&peer, &state)).await.unwrap_or_else(|late| Err(late.into()))
+        {
             Ok(stream) => {
-                let ended = follow(stream, &state, is_first).await;
+                let ended = follow(stream, peer.secret, &state, is_first).await;
                 tracing::debug!("the link to {:?} ended: {ended:?}", peer.address);
                 outage_ends = Some(Instant::now() + OUTAGE_TIME);
             }
             Err(error) if is_first => {
-                tracing::warn!("no link to the front end at {:?}: {error}", peer.address);
+                tracing::warn!("no link to the front end at {:?}: {error:#}", peer.address);
                 state.counters.tried_links.fetch_add(1, Relaxed);
             }
             Err(_) => {}
@@ -222,21 +213,26 @@ async fn keep_link(peer: Identity, state: Arc<State>) {
     }
 }
 
-async fn dial(peer: &Identity) -> io::Result<TcpStream> {
-    let mut stream = TcpStream::connect(&peer.address).await?;
-    listener::tune(&stream)?;
-    prove(&mut stream, &peer.secret, b"").await?;
-    verify(&mut stream, &peer.secret, LISTENER).await?;
-    Ok(stream)
+async fn dial(peer: &Identity, state: &State) -> anyhow::Result<TlsStream<TcpStream>> {
+    let stream = TcpStream::connect(&peer.address).await?;
+    listener::tune((&stream).into(), state)?;
+    handshake::connect(stream, &peer.secret).await
 }
 
 /// Serves a connection that this front end has dialled, until it fails.
-async fn follow(mut stream: TcpStream, state: &State, is_first: bool) -> io::Result<()> {
+async fn follow(
+    stream: TlsStream<TcpStream>,
+    secret: Secret,
+    state: &State,
+    is_first: bool,
+) -> io::Result<()> {
     let (outbox, mut announcements) = (Arc::<Outbox>::default(), state.waiters.announcements());
     outbox.push(&Frame::Hello);
+    let peer = state.peers.add(secret, outbox.clone());
+    requests::standing_request(state).inspect(|request| outbox.push(request));
     let (_attachment, mut earlier_subscribers) = state.broker.follow(&outbox);
     state.counters.tried_links.fetch_add(is_first.into(), Relaxed);
-    let (reader, mut writer) = stream.split();
+    let (reader, mut writer) = tokio::io::split(stream);
     let listen = async {
         let mut reader = BufReader::new(reader);
         loop {
@@ -249,6 +245,7 @@ async fn follow(mut stream: TcpStream, state: &State, is_first: bool) -> io::Res
                     }
                     outbox.confirm(number);
                 }
+                Frame::Answer { number, body } => peer.take_answer(number, body),
                 _ => {}
             }
         }
@@ -270,6 +267,7 @@ async fn follow(mut stream: TcpStream, state: &State, is_first: bool) -> io::Res
         failure = speak => failure,
         failure = outbox.drain(&mut writer) => failure,
     };
+    state.peers.remove(&secret);
     outbox.cut();
     failure
 }

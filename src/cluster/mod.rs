@@ -3,8 +3,10 @@
 
 pub mod frame;
 pub mod gc;
+mod handshake;
 pub mod link;
 pub mod outbox;
+pub mod requests;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -71,6 +71,11 @@ impl Outbox {
         self.confirm(CUT);
     }
 
+    /// Completes once the link is cut.
+    pub async fn ended(&self) {
+        self.synced(CUT).await;
+    }
+
     pub fn is_flushed(&self) -> bool {
         let queue = self.queue.lock();
         queue.bytes.is_empty() && !queue.is_writing
@@ -90,14 +95,17 @@ impl Outbox {
                     })
                 };
                 match bytes {
-                    Some(bytes) => stream.write_all(&bytes).await?,
+                    Some(bytes) => {
+                        stream.write_all(&bytes).await?;
+                        stream.flush().await?;
+                    }
                     None => self.filled.notified().await,
                 }
             }
         };
         tokio::select! {
             failure = write => failure,
-            () = self.synced(CUT) => Err(io::Error::other("the other end does not keep up")),
+            () = self.ended() => Err(io::Error::other("the other end does not keep up")),
         }
     }
 }

@@ -1,35 +1,16 @@
 //! The options about who may connect, how, and what is recorded of them.
 
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
-use rutile_commands::acl::{Users, stored};
+use rutile_commands::acl::{Given, Users, stored};
 
-use super::file;
-use super::options::Setting;
-use super::values::{Choices, Parsed, YES_NO, choice, integer, name_of, path, yes_no};
+use super::options::{Setting, plain};
+use super::values::{Choices, Parsed, YES_NO, choice, integer, name_of, path, port, yes_no};
+use super::{Config, file};
 
 /// The most entries that a log may be told to keep.
 const MAX_KEPT: u64 = 1_000_000;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum ClientCertificates {
-    #[default]
-    Required,
-    Optional,
-    Ignored,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Tls {
-    pub port: u16,
-    pub certificate_file: String,
-    pub key_file: String,
-    pub authority_file: String,
-    pub client_certificates: ClientCertificates,
-    pub only_version_1_3: bool,
-}
 
 #[derive(Clone, Default)]
 pub struct UserOptions {
@@ -54,23 +35,28 @@ impl UserOptions {
         self.lines.push(line.into());
         stored::define(&mut Users::new(), line.as_bytes(), self.all_channels)
     }
+}
 
-    /// Those of the `user` lines, or of `aclfile`.
-    pub fn all(&self) -> anyhow::Result<Users> {
-        let mut users = Users::new();
+impl Config {
+    /// The users of the `user` lines or of `aclfile`, with `requirepass`.
+    pub(crate) fn given_users(&self) -> anyhow::Result<Given> {
+        let (options, mut users) = (&self.users, Users::new());
         let mut define = |line: &[u8]| {
-            stored::define(&mut users, line, self.all_channels).map_err(|error| anyhow!(error))
+            stored::define(&mut users, line, options.all_channels).map_err(|error| anyhow!(error))
         };
-        self.lines.iter().try_for_each(|line| define(line.as_bytes()))?;
-        if !self.file.is_empty() {
-            ensure!(self.lines.is_empty(), "define users with `user` or in `aclfile`, not in both");
-            file::each_line(Path::new(&self.file), |line| {
+        options.lines.iter().try_for_each(|line| define(line.as_bytes()))?;
+        if !options.file.is_empty() {
+            ensure!(
+                options.lines.is_empty(),
+                "define users with `user` or in `aclfile`, not in both"
+            );
+            file::each_line(&self.input_path(&options.file), |line| {
                 let (word, rest) = line.split_at_checked(5).unwrap_or_default();
                 let is_user = word.trim_ascii_end().eq_ignore_ascii_case(b"user");
                 define(is_user.then_some(rest).context("a line must start with `user`")?)
             })?;
         }
-        Ok(users)
+        Ok(Given::new(users, &options.password, !options.file.is_empty()))
     }
 }
 
@@ -98,30 +84,16 @@ impl Watching {
     }
 }
 
-/// Whether the versions named are TLS 1.3 alone. Older ones than 1.2 are never offered.
-fn only_version_1_3(text: &str) -> Parsed<bool> {
-    const VERSIONS: Choices<u8> = &[("TLSv1", 0), ("TLSv1.1", 1), ("TLSv1.2", 2), ("TLSv1.3", 3)];
-    let named =
-        text.split_whitespace().map(|word| choice(word, VERSIONS)).collect::<Parsed<Vec<_>>>()?;
-    Ok(named.contains(&3) && !named.contains(&2))
-}
-
 const CHANNELS: Choices<bool> = &[("resetchannels", false), ("allchannels", true)];
-const CERTIFICATES: Choices<ClientCertificates> = &[
-    ("yes", ClientCertificates::Required),
-    ("no", ClientCertificates::Ignored),
-    ("optional", ClientCertificates::Optional),
-];
 
-/// An option whose value is a path, or a number in a range.
-macro_rules! plain {
-    ($name:literal, $($field:ident).+, $parse:expr, $help:literal) => {
-        Setting::new($name, $help, |config| config.$($field).+.to_string(), |config, text| $parse(text).map(|value| config.$($field).+ = value))
-    };
-}
+/// What CONFIG GET gives for a password of which only the hash is known.
+pub const UNKNOWN_PASSWORD: &str = "(redacted)";
 
-fn port(text: &str) -> Parsed<u16> {
-    integer(text, 0..=65_535)
+fn password(text: &str) -> Parsed<String> {
+    match text {
+        UNKNOWN_PASSWORD => Err("that stands for an unknown password, and cannot be one".into()),
+        _ => Ok(text.into()),
+    }
 }
 
 fn kept(text: &str) -> Parsed<usize> {
@@ -132,8 +104,8 @@ pub const OPTIONS: &[Setting] = &[
     plain!(
         "requirepass",
         users.password,
-        |text: &str| Ok(text.into()),
-        "The default user's password. CONFIG SET stores its hash, for all front ends."
+        password,
+        "The default user's password. CONFIG SET stores its hash, for all front ends. See [users](operations.md#users)."
     )
     .live(),
     Setting::new(
@@ -147,7 +119,7 @@ pub const OPTIONS: &[Setting] = &[
         "aclfile",
         users.file,
         path,
-        "A file of `user` lines, in place of that option. ACL LOAD and ACL SAVE use it."
+        "A file of `user` lines, in place of that option. A start and ACL LOAD make the users what it says, and ACL SAVE writes it."
     ),
     Setting::new(
         "acl-pubsub-default",
@@ -176,35 +148,6 @@ pub const OPTIONS: &[Setting] = &[
                 .ok_or("argument must be an octal number between 0 and 777 inclusive".into())
         },
     ),
-    plain!("tls-port", tls.port, port, "The port for clients that use TLS. 0 is none."),
-    plain!(
-        "tls-cert-file",
-        tls.certificate_file,
-        path,
-        "The PEM file of the server's certificate chain."
-    ),
-    plain!("tls-key-file", tls.key_file, path, "The PEM file of that certificate's key."),
-    plain!(
-        "tls-ca-cert-file",
-        tls.authority_file,
-        path,
-        "The PEM file of the authorities that sign clients' certificates."
-    ),
-    Setting::new(
-        "tls-auth-clients",
-        "Whether a client must show a certificate: `yes`, `no` or `optional`.",
-        |config| name_of(config.tls.client_certificates, CERTIFICATES),
-        |config, text| {
-            choice(text, CERTIFICATES).map(|wanted| config.tls.client_certificates = wanted)
-        },
-    ),
-    Setting::new(
-        "tls-protocols",
-        "`TLSv1.3` turns TLS 1.2 off. Otherwise both are offered, and never an older one.",
-        |config| if config.tls.only_version_1_3 { "TLSv1.3" } else { "" }.into(),
-        |config, text| only_version_1_3(text).map(|only| config.tls.only_version_1_3 = only),
-    )
-    .list(),
     plain!(
         "metrics-port",
         metrics_port,
@@ -226,10 +169,4 @@ pub const OPTIONS: &[Setting] = &[
         "LATENCY records events that take this many milliseconds. 0 is off."
     )
     .live(),
-    plain!(
-        "logfile",
-        log_file,
-        path,
-        "A file to append the log to, in place of standard error. It may be rotated at any time."
-    ),
 ];

@@ -1,7 +1,8 @@
 //! Options that belong to the database, and not to one front end.
 //!
 //! CONFIG SET puts them on a shelf, as text. A stored value outranks the command line and the file
-//! until CONFIG UNSET removes it. Every transaction sees the values of its own snapshot.
+//! until CONFIG UNSET removes it, unless it came with an import and would arm trimming that they
+//! turn off. Every transaction sees the values of its own snapshot.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -22,6 +23,14 @@ pub struct DatabaseOptions {
 }
 
 impl Config {
+    /// The options that are given, with a value that turns trimming or its schedule off.
+    pub(crate) fn disarming_options(&self) -> impl Iterator<Item = &'static str> {
+        let arming = ["zset-auto-del-threshold", "zset-auto-del-cron", "zset-auto-del-interval"];
+        arming
+            .into_iter()
+            .filter(|name| self.is_given(name) && matches!(&*self.value_of(name), "" | "0"))
+    }
+
     /// A copy with other values for the options of the database.
     pub(crate) fn with(&self, database: &DatabaseOptions) -> Self {
         Self { database: database.clone(), ..self.clone() }
@@ -80,6 +89,11 @@ impl StoredOptions {
         for (name, value) in Shelf::OPTIONS.open(txn)?.all(txn, true)? {
             // A newer version may have stored options, or values, that this one does not know.
             let Some(option) = settings().find(|option| option.name == name) else { continue };
+            if self.given.disarming_options().any(|own| own == option.name)
+                && Shelf::IMPORTED_OPTIONS.open(txn)?.get(txn, &name)?.is_some()
+            {
+                continue;
+            }
             if let Err(error) = option.apply(&mut config, &String::from_utf8_lossy(&value)) {
                 tracing::error!("cannot use a stored option: {error}");
             }
@@ -92,6 +106,7 @@ impl StoredOptions {
         let mut shelf = Shelf::OPTIONS.revise(txn)?;
         for option in named_in(changes) {
             shelf.set(txn, option.name.into(), (option.get)(changed).into(), None)?;
+            unmark_as_imported(txn, option.name)?;
         }
         shelf.save(txn)
     }
@@ -101,6 +116,7 @@ impl StoredOptions {
         let (mut shelf, mut forgotten) = (Shelf::OPTIONS.revise(txn)?, 0);
         for name in names {
             forgotten += u64::from(shelf.remove(txn, name.as_bytes())?);
+            unmark_as_imported(txn, name)?;
         }
         shelf.save(txn).map(|()| forgotten)
     }
@@ -120,11 +136,17 @@ impl StoredOptions {
         let (name, stored, given) = (option.name, (option.get)(current), (option.get)(&self.given));
         if stored != given {
             tracing::warn!(
-                "`{name}` is {stored:?}, as stored by CONFIG SET, and not this server's {given:?}; \
+                "`{name}` is {stored:?}, as stored by CONFIG SET or an import, and not this server's {given:?}; \
                  CONFIG UNSET {name} goes back to that"
             );
         }
     }
+}
+
+fn unmark_as_imported(txn: &mut Txn, name: &str) -> Result<()> {
+    let mut imported = Shelf::IMPORTED_OPTIONS.open(txn)?;
+    imported.remove(txn, name.as_bytes())?;
+    imported.save(txn)
 }
 
 fn named_in(changes: &[[Bytes; 2]]) -> impl Iterator<Item = &'static Setting> {

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
 /// Also ends a file that includes itself.
 const MAX_INCLUDE_DEPTH: usize = 16;
+/// No more bad lines than this are listed for one file.
+const MAX_BAD_LINES: usize = 100;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// The lines of a file, with their ends.
@@ -42,45 +44,74 @@ fn parse(line: &[u8]) -> Result<Option<(String, Vec<String>)>> {
     Ok(Some((name.to_ascii_lowercase(), values)))
 }
 
-/// Calls `set` for each option in the file and those that it includes. An error names the line.
-pub fn read(path: &Path, set: &mut dyn FnMut(&str, &[String]) -> Result<()>) -> Result<()> {
-    read_nested(path, set, 0)
+/// Where a file that is to be read is. As Redis works in `dir`, a relative path is looked for there
+/// first, and then in the current folder.
+pub fn locate(dir: &Path, path: &str) -> PathBuf {
+    let inside = dir.join(path);
+    if inside.is_file() { inside } else { path.into() }
 }
 
-fn read_nested(
-    path: &Path,
-    set: &mut dyn FnMut(&str, &[String]) -> Result<()>,
-    depth: usize,
-) -> Result<()> {
-    ensure!(
-        depth < MAX_INCLUDE_DEPTH,
-        "files include each other more than {MAX_INCLUDE_DEPTH} deep"
-    );
-    each_line(path, |line| match parse(line)? {
-        None => Ok(()),
-        Some((name, values)) if name != "include" => set(&name, &values),
-        Some((_, values)) => match &values[..] {
-            [pattern] if pattern.contains(['*', '?', '[']) => {
-                glob::glob(pattern)?.try_for_each(|path| read_nested(&path?, set, depth + 1))
+#[derive(Debug, thiserror::Error)]
+#[error("files include each other more than {MAX_INCLUDE_DEPTH} deep")]
+struct TooDeep;
+
+type Set<'a> = &'a mut dyn FnMut(&str, &[String]) -> Result<()>;
+
+/// Calls `set` for each option in the file and those that it includes. An error names all bad lines.
+pub fn read(path: &Path, set: Set) -> Result<()> {
+    read_nested(path, set, &mut PathBuf::new(), 0)
+}
+
+/// `dir` is the value of the latest such line.
+fn read_nested(path: &Path, set: Set, dir: &mut PathBuf, depth: usize) -> Result<()> {
+    ensure!(depth < MAX_INCLUDE_DEPTH, TooDeep);
+    each_line(path, |line| {
+        let Some((name, values)) = parse(line)? else { return Ok(()) };
+        let files = match (&*name, &values[..]) {
+            ("include", [pattern]) if pattern.contains(['*', '?', '[']) => {
+                let folder = glob::Pattern::escape(&dir.to_string_lossy());
+                let inside = Path::new(&folder).join(pattern);
+                let is_inside = glob::glob(&inside.to_string_lossy())?.next().is_some();
+                let pattern = if is_inside { inside.to_string_lossy() } else { pattern.into() };
+                glob::glob(&pattern)?.collect::<Result<_, _>>()?
             }
-            [path] => read_nested(Path::new(path), set, depth + 1),
-            _ => bail!("`include` takes one path"),
-        },
+            ("include", [path]) => vec![locate(dir, path)],
+            ("include", _) => bail!("`include` takes one path"),
+            ("dir", [path]) => {
+                *dir = path.into();
+                return set(&name, &values);
+            }
+            _ => return set(&name, &values),
+        };
+        all_errors(files.iter().map(|path| read_nested(path, set, dir, depth + 1)))
     })
 }
 
-/// Calls `visit` with each line that is not empty or a comment. An error names the line.
+/// Calls `visit` with each line that is not empty or a comment. An error names all bad lines.
 pub fn each_line(path: &Path, mut visit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
     let text = std::fs::read(path).with_context(|| format!("cannot read {path:?}"))?;
     ensure!(
         !text.contains(&0),
         "{path:?} has zero bytes, as a file in UTF-16 does: save it as UTF-8"
     );
-    let mut lines =
-        lines(&text).map(<[u8]>::trim_ascii).zip(1..).filter(|(line, _)| !is_blank(line));
-    lines.try_for_each(|(line, number)| {
-        visit(line).with_context(|| format!("{path:?}, line {number}"))
-    })
+    let lines = lines(&text).map(<[u8]>::trim_ascii).zip(1..).filter(|(line, _)| !is_blank(line));
+    all_errors(
+        lines.map(|(line, number)| visit(line).with_context(|| format!("{path:?}, line {number}"))),
+    )
+}
+
+/// Goes on after an error, and makes one of them all, with a line for each.
+fn all_errors(results: impl Iterator<Item = Result<()>>) -> Result<()> {
+    let mut messages = Vec::new();
+    for error in results.filter_map(Result::err).take(MAX_BAD_LINES) {
+        // A file that includes itself twice would be read 65,536 times.
+        if error.is::<TooDeep>() {
+            return Err(error);
+        }
+        messages.push(format!("{error:#}"));
+    }
+    ensure!(messages.is_empty(), messages.join("\n"));
+    Ok(())
 }
 
 fn is_blank(line: &[u8]) -> bool {
@@ -101,11 +132,11 @@ pub fn quoted(value: &str) -> String {
     format!("\"{}\"", escaped.collect::<String>())
 }
 
-/// Gives each option of `changes` its line, and keeps all else as it is. `name_of` tells the option
-/// that a line's name stands for.
+/// Gives each option of `changes` its line, or with `None` no line, and keeps all else as it is.
+/// `name_of` tells the option that a line's name stands for.
 pub fn rewrite(
     path: &Path,
-    changes: &BTreeMap<String, String>,
+    changes: &BTreeMap<String, Option<String>>,
     name_of: impl Fn(&str) -> String,
 ) -> Result<()> {
     let text = std::fs::read(path)?;
@@ -126,6 +157,7 @@ pub fn rewrite(
         kept.push([content.strip_suffix(b"\r").unwrap_or(content), end.as_bytes()].concat());
     }
     for (name, value) in changes {
+        let Some(value) = value else { continue };
         let line = format!("{name} {value}{end}").into_bytes();
         match places.get(name) {
             Some(place) => kept[*place] = line,

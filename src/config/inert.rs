@@ -12,55 +12,65 @@ pub const WITHOUT_EFFECT: &[(&str, &str)] = &[
         "hash-max-listpack-entries=512 hash-max-listpack-value=64 list-max-listpack-size=-2 \
          list-compress-depth=0 set-max-intset-entries=512 set-max-listpack-entries=128 \
          set-max-listpack-value=64 zset-max-listpack-entries=128 zset-max-listpack-value=64 \
-         proto-max-bulk-len=536870912 sanitize-dump-payload=no",
+         hash-seed=",
     ),
     (
         "The data is on disk, and no key is evicted. See `cache-size`.",
-        "maxmemory=0 maxmemory-samples=5 maxmemory-eviction-tenacity=10 maxmemory-clients=0 \
+        "maxmemory=0 maxmemory-samples=5 maxmemory-eviction-tenacity=10 \
          lfu-decay-time=1 lfu-log-factor=10 activedefrag=no active-defrag-cycle-max=25 \
-         active-defrag-cycle-min=1 active-defrag-ignore-bytes=104857600 \
+         active-defrag-cycle-min=1 active-defrag-cycle-us=500 active-defrag-ignore-bytes=104857600 \
          active-defrag-max-scan-fields=1000 active-defrag-threshold-lower=10 \
          active-defrag-threshold-upper=100 activerehashing=yes active-expire-effort=1 \
          jemalloc-bg-thread=yes disable-thp=yes lazyfree-lazy-eviction=no lazyfree-lazy-expire=no \
          lazyfree-lazy-server-del=no lazyfree-lazy-user-del=no lazyfree-lazy-user-flush=no \
-         tracking-table-max-keys=1000000",
+         key-memory-histograms=no",
     ),
     (
-        "Every write is logged, and there are no periodic snapshots. See `appendfsync`.",
-        "appendonly=yes save= appendfilename=appendonly.aof appenddirname=appendonlydir \
-         no-appendfsync-on-rewrite=no auto-aof-rewrite-percentage=100 \
-         auto-aof-rewrite-min-size=67108864 aof-load-truncated=yes aof-use-rdb-preamble=yes \
+        "Every write is in the store's own log, so a failed snapshot loses nothing. Files and payloads are always checked.",
+        "no-appendfsync-on-rewrite=no auto-aof-rewrite-percentage=100 \
+         auto-aof-rewrite-min-size=67108864 aof-use-rdb-preamble=yes aof-load-corrupt-tail-max-size=0 \
          aof-timestamp-enabled=no aof-rewrite-incremental-fsync=yes rdb-save-incremental-fsync=yes \
-         rdbcompression=yes rdbchecksum=yes rdb-del-sync-files=no stop-writes-on-bgsave-error=yes \
-         shutdown-on-sigint=default shutdown-on-sigterm=default shutdown-timeout=10",
+         rdbcompression=yes rdbchecksum=yes rdb-del-sync-files=no rdb-version-check=strict \
+         stop-writes-on-bgsave-error=yes sanitize-dump-payload=no",
     ),
     (
-        "Rutile follows a Redis only to move in from it, and has no replicas of its own.",
-        "replica-serve-stale-data=yes replica-read-only=yes replica-priority=100 \
-         replica-lazy-flush=no replica-announced=yes replica-announce-ip= replica-announce-port=0 \
-         replica-ignore-maxmemory=yes replica-ignore-disk-write-errors=no min-replicas-max-lag=10 \
+        "Rutile has no replicas of its own. As a follower it loads beside its data, and stops at any error.",
+        "replica-lazy-flush=no replica-ignore-maxmemory=yes replica-ignore-disk-write-errors=no \
+         replica-full-sync-buffer-limit=0 min-replicas-max-lag=10 \
          repl-backlog-size=1048576 repl-backlog-ttl=3600 repl-disable-tcp-nodelay=no \
          repl-diskless-load=disabled repl-diskless-sync=yes repl-diskless-sync-delay=5 \
-         repl-diskless-sync-max-replicas=0 repl-ping-replica-period=10 repl-timeout=60 \
-         propagation-error-behavior=ignore bind-source-addr=",
+         repl-diskless-sync-max-replicas=0 repl-ping-replica-period=10 repl-mptcp=no \
+         repl-rdb-channel=yes dual-channel-replication-enabled=no propagation-error-behavior=ignore \
+         shutdown-timeout=10 slot-migration-max-failover-repl-bytes=0",
     ),
     (
-        "Rutile stays in the foreground, uses every core, and has fixed settings for sockets and statistics.",
-        "daemonize=no supervised=no pidfile= always-show-logo=no set-proc-title=yes \
-         proc-title-template={title}+{listen-addr}+{server-mode} locale-collate= syslog-enabled=no \
-         syslog-ident=redis syslog-facility=local0 hide-user-data-from-log=no crash-log-enabled=yes \
-         crash-memcheck-enabled=yes ignore-warnings= oom-score-adj=no oom-score-adj-values=0+200+800 \
-         hz=10 dynamic-hz=yes io-threads=1 io-threads-do-reads=no server-cpulist= bio-cpulist= \
-         aof-rewrite-cpulist= bgsave-cpulist= tcp-backlog=511 tcp-keepalive=300 latency-tracking=yes \
-         latency-tracking-info-percentiles=50+99+99.9 socket-mark-id=0 \
-         max-new-connections-per-cycle=10 max-new-tls-connections-per-cycle=1 \
+        "Rutile stays in the foreground, uses every core, and logs to `logfile` or standard error in one form.",
+        "daemonize=no always-show-logo=no set-proc-title=yes \
+         proc-title-template={title}+{listen-addr}+{server-mode} syslog-enabled=no \
+         syslog-ident=redis syslog-facility=local0 log-format=legacy log-timestamp-format=legacy \
+         crash-log-enabled=yes crash-memcheck-enabled=yes ignore-warnings= oom-score-adj=no \
+         oom-score-adj-values=0+200+800 hz=10 dynamic-hz=yes io-threads=1 io-threads-do-reads=no \
+         events-per-io-thread=2 prefetch-batch-max-size=16 lookahead=16 server-cpulist= bio-cpulist= \
+         aof-rewrite-cpulist= bgsave-cpulist= mptcp=no max-new-connections-per-cycle=10 \
+         max-new-tls-connections-per-cycle=1",
+    ),
+    (
+        "What is recorded and reported has fixed settings.",
+        "latency-tracking=yes latency-tracking-info-percentiles=50+99+99.9 slowlog-entry-max-argc=32 \
+         slowlog-entry-max-string-len=128 commandlog-request-larger-than=1048576 \
+         commandlog-large-request-max-len=128 commandlog-reply-larger-than=1048576 \
+         commandlog-large-reply-max-len=128 availability-zone= extended-redis-compatibility=no",
+    ),
+    (
+        "Rutile lacks what they govern, and answers its commands with an error. CONFIG SET never changes a protected option.",
+        "tracking-table-max-keys=1000000 array-slice-size=4096 array-sparse-kmax=10 array-sparse-kmin=5 \
+         stream-idmp-duration=100 stream-idmp-maxsize=100 vset-force-single-threaded-execution=no \
+         rdma-bind= rdma-completion-vector=-1 rdma-rx-size=1048576 \
          enable-debug-command=no enable-module-command=no enable-protected-configs=no",
     ),
     (
-        "TLS uses the ciphers and session cache of rustls.",
-        "tls-ciphers= tls-ciphersuites= tls-prefer-server-ciphers=no tls-dh-params-file= \
-         tls-session-caching=yes tls-session-cache-size=20480 tls-session-cache-timeout=300 \
-         tls-cluster=no tls-client-cert-file= tls-client-key-file= tls-client-key-file-pass=",
+        "No cipher uses DH parameters, and a TLS session is kept until it is resumed, pushed out, or the certificates are read again.",
+        "tls-dh-params-file= tls-session-cache-timeout=300",
     ),
 ];
 
@@ -69,10 +79,25 @@ pub const REFUSED: &[(&str, &str, &str)] = &[
     ("cluster-enabled", "no", "front ends that share a TiKV act as one server; see `pd`"),
     ("maxmemory-policy", "noeviction", "no key is ever evicted"),
     ("min-replicas-to-write", "0", "replication is TiKV's job; see `pd`"),
+    (
+        "replica-read-only",
+        "yes",
+        "a follower takes no writes, which the next full sync would discard",
+    ),
+    ("import-mode", "no", "keys always expire; `rutile import` and REPLICAOF move data in"),
     ("loadmodule", "", "there are no modules"),
     ("rename-command", "", "deny the command with a `user` rule instead"),
-    ("tls-replication", "no", "a Redis is followed without TLS"),
+    ("locale-collate", "", "SORT and scripts compare bytes, as in the locale `C`"),
+    (
+        "socket-mark-id",
+        "0",
+        "packets are not marked, so a firewall's rules for them would not hold",
+    ),
+    ("unixsocketgroup", "", "put the socket into a folder of that group, with the setgid bit"),
+    ("rdma-port", "0", "there is no RDMA"),
+    ("tls-auth-clients-user", "off", "a certificate does not log a client in; send AUTH"),
     ("tls-key-file-pass", "", "the key file must not be encrypted"),
+    ("tls-client-key-file-pass", "", "the key file must not be encrypted"),
     ("tls-ca-cert-dir", "", "put the authorities into `tls-ca-cert-file`"),
     ("userpass", "", "define a `user` instead"),
     ("userblacklist", "", "define a `user` instead"),
@@ -128,10 +153,13 @@ impl Inert {
         let name = canonical(name);
         if let Some((name, only, advice)) = REFUSED.iter().find(|(own, ..)| *own == name) {
             let refusal = || format!("only {only:?} is supported: {advice}");
-            return Some((name, text.eq_ignore_ascii_case(only).then_some(()).ok_or_else(refusal)));
+            let is_same = text.eq_ignore_ascii_case(only)
+                || (*name == "locale-collate"
+                    && matches!(text, "C" | "POSIX" | "C.UTF-8" | "C.utf8"));
+            return Some((name, is_same.then_some(()).ok_or_else(refusal)));
         }
         let (name, default) = all_defaults().find(|(own, _)| *own == name)?;
-        let is_choice = matches!(name, "supervised" | "oom-score-adj" | "sanitize-dump-payload")
+        let is_choice = matches!(name, "oom-score-adj" | "sanitize-dump-payload")
             || name.starts_with("enable-");
         let value = if yes_no(default).is_ok() && !is_choice {
             yes_no(text).map(|_| text.to_ascii_lowercase())

@@ -7,8 +7,12 @@ pub(crate) mod gc;
 mod inert;
 mod options;
 mod output_limits;
+mod process;
 mod reference;
+mod replication;
 mod setting;
+mod snapshots;
+mod tls;
 pub(crate) mod trimming;
 mod values;
 
@@ -22,19 +26,20 @@ use rutile_store::tikv;
 use rutile_types::stream::NodeLimits;
 use tracing::level_filters::LevelFilter;
 
-pub use self::access::{ClientCertificates, Tls};
+pub use self::access::UNKNOWN_PASSWORD;
 use self::access::{UserOptions, Watching};
 use self::database::DatabaseOptions;
 use self::inert::Inert;
 use self::options::TIKV_TLS_OPTIONS;
 pub use self::output_limits::OutputLimit;
 use self::output_limits::OutputLimits;
+pub use self::tls::{ClientCertificates, Tls};
 use self::values::Bind;
 use crate::descriptors::Descriptors;
 
 const USAGE: &str = "\
 Usage: rutile [CONFIG_FILE] [--name value]...
-       rutile import FILE.rdb [--replace] [CONFIG_FILE] [--name value]...
+       rutile import FILE.rdb|AOF [--replace] [CONFIG_FILE] [--name value]...
        rutile export FILE.rdb [CONFIG_FILE] [--name value]...
        rutile check [CONFIG_FILE] [--name value]...
 ";
@@ -56,6 +61,8 @@ pub struct Config {
     pub(crate) command_memory_bytes: u64,
     pub(crate) max_clients: u64,
     pub(crate) query_buffer_limit: u64,
+    pub(crate) max_bulk_bytes: u64,
+    pub(crate) client_memory_bytes: u64,
     pub(crate) output_limits: OutputLimits,
     pub(crate) idle_seconds: u64,
     /// Not an option: what the system allows.
@@ -69,17 +76,15 @@ pub struct Config {
     pub(crate) tikv_gc: gc::GcOptions,
     pub(crate) link_port: u16,
     pub(crate) link_address: String,
-    pub(crate) dbfilename: String,
-    pub(crate) replicaof: Option<(String, u16)>,
-    pub(crate) master_user: String,
-    pub(crate) master_auth: String,
+    pub(crate) snapshots: snapshots::SnapshotOptions,
+    pub(crate) replication: replication::Replication,
     cache_bytes: u64,
     memtable_bytes: u64,
     min_free_bytes: u64,
     /// `None` leaves it to the number of cores.
     commit_thread: Option<bool>,
     log_level: LevelFilter,
-    log_file: String,
+    pub(crate) process: process::ProcessOptions,
     pub(crate) users: UserOptions,
     pub(crate) is_protected: bool,
     pub(crate) unix_socket: String,
@@ -90,6 +95,9 @@ pub struct Config {
     inert: Inert,
     /// The names that were given, and have no effect.
     passed_over: BTreeSet<String>,
+    has_passed_over_fsync: bool,
+    /// The options that the file or the command line has given.
+    given: BTreeSet<&'static str>,
     pub(crate) file: Option<PathBuf>,
 }
 
@@ -122,6 +130,8 @@ impl Default for Config {
             command_memory_bytes: 4 << 30,
             max_clients: 10_000,
             query_buffer_limit: 1 << 30,
+            max_bulk_bytes: rutile_resp::MAX_BULK_BYTES as u64,
+            client_memory_bytes: 0,
             output_limits: OutputLimits::default(),
             idle_seconds: 0,
             descriptors: Descriptors::UNLIMITED,
@@ -133,16 +143,14 @@ impl Default for Config {
             tikv_gc: gc::GcOptions::default(),
             link_port: 0,
             link_address: String::new(),
-            dbfilename: "dump.rdb".into(),
-            replicaof: None,
-            master_user: String::new(),
-            master_auth: String::new(),
+            snapshots: Default::default(),
+            replication: Default::default(),
             cache_bytes: store.cache_bytes,
             memtable_bytes: store.memtable_bytes,
             min_free_bytes: store.min_free_bytes,
             commit_thread: None,
             log_level: LevelFilter::INFO,
-            log_file: String::new(),
+            process: Default::default(),
             users: UserOptions::default(),
             is_protected: true,
             unix_socket: String::new(),
@@ -152,6 +160,8 @@ impl Default for Config {
             watching: Watching::default(),
             inert: Inert::default(),
             passed_over: BTreeSet::new(),
+            has_passed_over_fsync: false,
+            given: BTreeSet::new(),
             file: None,
         }
     }
@@ -177,8 +187,29 @@ impl Config {
     }
 
     /// Where the log goes, if not to standard error.
-    pub fn log_file(&self) -> Option<&Path> {
-        (!self.log_file.is_empty()).then(|| Path::new(&self.log_file))
+    pub fn log_file(&self) -> Option<PathBuf> {
+        self.output_path(&self.process.log_file)
+    }
+
+    /// Whether the file or the command line has the option, be it with its default value.
+    pub(crate) fn is_given(&self, name: &str) -> bool {
+        self.given.contains(name)
+    }
+
+    /// Where the file that an option names is read from.
+    pub(crate) fn input_path(&self, path: &str) -> PathBuf {
+        file::locate(&self.dir, path)
+    }
+
+    /// Where a file that an option names is created, unless the option is empty. As in Redis, a
+    /// relative path starts from `dir`, or from the current folder if that is not given.
+    pub(crate) fn output_path(&self, path: &str) -> Option<PathBuf> {
+        let base = if self.is_given("dir") { &self.dir } else { Path::new("") };
+        (!path.is_empty()).then(|| base.join(path))
+    }
+
+    pub(crate) fn snapshot_path(&self) -> PathBuf {
+        self.dir.join(&self.snapshots.file_name)
     }
 
     /// Logs what the options do not do that their author may expect.
@@ -186,6 +217,11 @@ impl Config {
         if !self.passed_over.is_empty() {
             let names = Vec::from_iter(self.passed_over.iter().map(String::as_str)).join(", ");
             tracing::info!("these options have no effect here: {names}");
+        }
+        if self.pd.is_empty() && self.has_passed_over_fsync && !self.is_given("appendfsync") {
+            tracing::info!(
+                "passing over the config file's `appendfsync`, which means nothing beside `appendonly no`: every write is synced"
+            );
         }
         if self.pd.is_empty() && self.fsync != Fsync::Always {
             tracing::warn!(
@@ -295,10 +331,9 @@ mod tests {
 
     #[test]
     fn passwords_are_read_as_they_are_written() {
-        let users =
-            from_file("requirepass :abc\nuser bob on \">correct horse\"", &[]).unwrap().users;
-        assert_eq!(users.password, ":abc");
-        assert!(users.all().unwrap()[&b"bob"[..]].accepts(b"correct horse"));
+        let config = from_file("requirepass :abc\nuser bob on \">correct horse\"", &[]).unwrap();
+        assert_eq!(config.users.password, ":abc");
+        assert!(config.given_users().unwrap().users[&b"bob"[..]].accepts(b"correct horse"));
     }
 
     #[test]
@@ -310,7 +345,7 @@ mod tests {
                 "line 2: bad value for `port`: argument must be between 0 and 65535",
             ),
             ("dbfilename ../dump.rdb", &[], "can't be a path"),
-            ("dbfilename commits", &[], "the embedded store uses that name"),
+            ("dbfilename commits", &[], "Rutile uses that name"),
             ("dir a b", &[], "it takes one value"),
             ("dir \"a", &[], "line 1: unbalanced quotes"),
             ("", &["--prot", "1"], "unknown option \"prot\""),
@@ -329,7 +364,8 @@ mod tests {
     #[test]
     fn every_option_takes_its_own_value_back() {
         let mut config = Config::default();
-        for (name, value) in Config::default().values() {
+        for (name, value) in Config::default().values().into_iter().filter(|(name, _)| name != "pd")
+        {
             config.set_words(&name, &[value]).unwrap();
         }
         assert_eq!(config.values(), Config::default().values());

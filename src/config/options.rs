@@ -1,5 +1,6 @@
 //! The table of options.
 
+use rutile_resp::MAX_BULK_BYTES;
 use rutile_store::embedded::Fsync;
 use rutile_types::Class;
 use rutile_types::trimming::SPEED_FACTORS;
@@ -10,7 +11,7 @@ use super::values::{
     Bind, Choices, Parsed, YES_NO, choice, endpoints, identifier, integer, name_of, path, size,
     yes_no,
 };
-use super::{Config, ConfigError, values};
+use super::{Config, ConfigError};
 
 type Getter = fn(&Config) -> String;
 type Setter = fn(&mut Config, &str) -> Parsed<()>;
@@ -24,13 +25,24 @@ pub struct Setting {
     pub is_of_database: bool,
     /// Its value may be given as several words.
     pub takes_list: bool,
+    /// Each line of a file adds to its value, and an empty one clears it.
+    pub adds_up: bool,
     pub get: Getter,
     set: Setter,
 }
 
 impl Setting {
     pub const fn new(name: &'static str, help: &'static str, get: Getter, set: Setter) -> Self {
-        Self { name, help, live: false, is_of_database: false, takes_list: false, get, set }
+        Self {
+            name,
+            help,
+            live: false,
+            is_of_database: false,
+            takes_list: false,
+            adds_up: false,
+            get,
+            set,
+        }
     }
 
     pub const fn live(self) -> Self {
@@ -45,6 +57,10 @@ impl Setting {
         Self { takes_list: true, ..self }
     }
 
+    pub const fn adding_up(self) -> Self {
+        Self { adds_up: true, ..self.list() }
+    }
+
     pub fn apply(&self, config: &mut Config, value: &str) -> Result<(), ConfigError> {
         (self.set)(config, value).map_err(|reason| self.invalid(reason))
     }
@@ -53,6 +69,27 @@ impl Setting {
         ConfigError::Invalid { name: self.name, reason: reason.into() }
     }
 }
+
+/// An option whose field shows as it is written, such as a path or a number.
+macro_rules! plain {
+    ($name:literal, $($field:ident).+, $parse:expr, $help:literal) => {
+        $crate::config::options::Setting::new($name, $help, |config| config.$($field).+.to_string(), |config, text| $parse(text).map(|value| config.$($field).+ = value))
+    };
+}
+
+/// An option that is `yes` or `no`.
+macro_rules! switch {
+    ($name:literal, $($field:ident).+, $help:literal) => {
+        $crate::config::options::Setting::new(
+            $name,
+            $help,
+            |config| $crate::config::values::name_of(config.$($field).+, $crate::config::values::YES_NO),
+            |config, text| $crate::config::values::yes_no(text).map(|on| config.$($field).+ = on),
+        )
+    };
+}
+
+pub(super) use {plain, switch};
 
 /// An option for trimming sorted sets, whose field shows as it is written.
 macro_rules! trimming {
@@ -85,7 +122,17 @@ pub const TIKV_TLS_OPTIONS: [&str; 3] = ["tikv-ca-cert-file", "tikv-cert-file", 
 const MAX_SIZE: u64 = i64::MAX as u64;
 
 pub fn all() -> impl Iterator<Item = &'static Setting> {
-    OPTIONS.iter().chain(super::gc::OPTIONS).chain(super::access::OPTIONS)
+    use super::{access, gc, process, replication, snapshots, tls};
+    let tables = [
+        OPTIONS,
+        gc::OPTIONS,
+        snapshots::OPTIONS,
+        replication::OPTIONS,
+        access::OPTIONS,
+        tls::OPTIONS,
+        process::OPTIONS,
+    ];
+    tables.into_iter().flatten()
 }
 
 const OPTIONS: &[Setting] = &[
@@ -110,13 +157,13 @@ const OPTIONS: &[Setting] = &[
     ),
     Setting::new(
         "databases",
-        "How many databases SELECT may choose from.",
+        "How many databases SELECT may choose from. A start is refused if there are keys beyond them.",
         |config| config.databases.to_string(),
         |config, text| integer(text, 1..=rutile_types::MAX_DATABASES.into()).map(|n| config.databases = n),
     ),
     Setting::new(
         "appendfsync",
-        "When the embedded store syncs: `always` before each reply, `everysec`, or `no`. With the last two a power cut can lose acknowledged writes; a killed process loses none.",
+        "When the embedded store syncs: `always` before each reply, `everysec`, or `no`. With the last two a power cut can lose acknowledged writes; a killed process loses none. A file's line is passed over if the file has `appendonly no`.",
         |config| name_of(config.fsync, FSYNC),
         |config, text| choice(text, FSYNC).map(|fsync| config.fsync = fsync),
     )
@@ -182,6 +229,19 @@ const OPTIONS: &[Setting] = &[
         "A connection is closed when its input that has yet to run exceeds this size.",
         |config| config.query_buffer_limit.to_string(),
         |config, text| size(text, 1 << 20..=MAX_SIZE).map(|n| config.query_buffer_limit = n),
+    )
+    .live(),
+    plain!("proto-max-bulk-len", max_bulk_bytes, |text| size(text, 1 << 20..=MAX_BULK_BYTES as u64), "The longest argument that a client may send, and the longest string that it may build: up to 512 MiB.").live(),
+    Setting::new(
+        "maxmemory-clients",
+        "While all connections' buffers together exceed this size, the largest is closed. With 0 there is no limit.",
+        |config| config.client_memory_bytes.to_string(),
+        |config, text| match text {
+            "0%" => Ok(0),
+            _ if text.ends_with('%') => Err("give a size, as `maxmemory` has no effect here".into()),
+            _ => size(text, 0..=MAX_SIZE),
+        }
+        .map(|n| config.client_memory_bytes = n),
     )
     .live(),
     trimming!("zset-auto-del-threshold", threshold, |text| at_least(text, 0), "A pass trims the sorted sets that have more members than this. 0 is off."),
@@ -293,21 +353,6 @@ const OPTIONS: &[Setting] = &[
         |config| config.link_address.clone(),
         |config, text| endpoints(text).map(|mut all| config.link_address = all.pop().unwrap_or_default()),
     ),
-    Setting::new(
-        "dbfilename",
-        "The RDB file in `dir` that SAVE and BGSAVE write. It is never loaded unasked.",
-        |config| config.dbfilename.clone(),
-        |config, text| values::file_name(text).map(|name| config.dbfilename = name),
-    ),
-    Setting::new(
-        "replicaof",
-        "The `host port` of a Redis to follow, whose data replaces this database's. It is ignored unless the database is empty and has never followed one.",
-        |config| config.replicaof.iter().map(|(host, port)| format!("{host} {port}")).collect(),
-        |config, text| values::master(text).map(|master| config.replicaof = master),
-    )
-    .list(),
-    Setting::new("masteruser", "The user as whom to follow a Redis.", |config| config.master_user.clone(), |config, text| values::text(text).map(|user| config.master_user = user)).live(),
-    Setting::new("masterauth", "The password with which to follow a Redis.", |config| config.master_auth.clone(), |config, text| values::text(text).map(|password| config.master_auth = password)).live(),
     Setting::new(
         "loglevel",
         "How much is logged: `debug`, `verbose`, `notice`, `warning` or `nothing`.",

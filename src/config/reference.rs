@@ -11,14 +11,17 @@ rutile [CONFIG_FILE] [--name value]...
 ```
 
 The file is read first and the command line after it, and a later setting wins. `--name=value` works too. An unknown
-option or a bad value stops the server from starting, and the message names it.
+option or a bad value stops the server from starting, and the message names every bad line.
 
 The file has one option on each line, in Redis's syntax. A line that starts with `#` is a comment, and a value with spaces
 is quoted. `include PATH` reads other files, and takes wildcards. Pika's `name : value` lines work too, and its `db-path`
 is `dir`. [dist/rutile.conf](../dist/rutile.conf) is an example.
 
-Redis's and Pika's own files can be used as they are, but Redis's has `appendfsync everysec`: remove that line to keep
-every acknowledged write through a power cut.
+The files of Redis up to 8.8, of Valkey up to 9.1 and of Pika can be used as they are. Their `appendfsync everysec` is
+passed over where the file, with those that it includes, has `appendonly no`: there it means nothing to Redis either.
+
+As in Redis, a relative `logfile`, `pidfile` or `unixsocket` is in `dir` if that is given. A relative `aclfile`, `include`
+or `tls-` file is looked for in `dir`, and then in the current folder.
 
 ```text
 port 7000
@@ -40,6 +43,8 @@ as soon as CONFIG SET has answered.
 
 - A stored value outranks the command line, the file and the default. A server logs a warning when the two differ, at its
   start and when it takes the CONFIG SET.
+- A value that came with an import does not outrank a given `zset-auto-del-threshold 0`, `zset-auto-del-interval 0` or
+  `zset-auto-del-cron ""`.
 - `CONFIG UNSET name [name ...]` removes stored values, and each server goes back to its own.
 - While none is stored each front end uses its own value, so give all of them the same.
 - A CONFIG command that names or matches such an option, or sets `requirepass`, is a transaction, and needs the store. Any
@@ -56,7 +61,7 @@ as soon as CONFIG SET has answered.
 const WITHOUT_EFFECT: &str = "
 ## Options without effect
 
-These options of Redis's can be given, read and set, and change nothing. A file may also hold Redis's `cluster-` options
+These options of Redis's and Valkey's can be given, read and set, and change nothing. A file may also hold Redis's `cluster-` options
 and Pika's own. The log names those that were given, once.
 
 | reason | options |

@@ -7,15 +7,22 @@ use std::path::Path;
 use anyhow::Context;
 use bytes::Bytes;
 use rutile_commands::acl::without_password;
+use rutile_store::embedded::Fsync;
 
 use super::options::{self, Setting};
 use super::{Config, ConfigError, file, inert};
 
 /// Other names that files use for an option.
-const ALIASES: &[(&str, &str)] = &[("db-path", "dir"), ("slaveof", "replicaof")];
+const ALIASES: &[(&str, &str)] = &[
+    ("db-path", "dir"),
+    ("primaryauth", "masterauth"),
+    ("primaryuser", "masteruser"),
+    ("commandlog-execution-slower-than", "slowlog-log-slower-than"),
+    ("commandlog-slow-execution-max-len", "slowlog-max-len"),
+];
 
 fn find(name: &str) -> Option<&'static Setting> {
-    let name = name.to_ascii_lowercase();
+    let name = name.to_ascii_lowercase().replace("slave", "replica");
     let name = ALIASES.iter().find(|(alias, _)| *alias == name).map_or(&*name, |(_, name)| name);
     options::all().find(|option| option.name == name)
 }
@@ -28,29 +35,42 @@ impl Config {
         };
         let args = args.into_iter().map(|arg| text(arg.into())).collect::<Result<Vec<_>, _>>()?;
         let mut args = args.into_iter().peekable();
-        let mut config = match args.next_if(|arg| !arg.starts_with("--")) {
-            Some(path) => Self::from_file(Path::new(&path))
-                .map_err(|error| ConfigError::Other(format!("{error:#}")))?,
-            None => Self::default(),
-        };
+        let (mut config, mut problems) = (Self::default(), Vec::new());
+        if let Some(path) = args.next_if(|arg| !arg.starts_with("--"))
+            && let Err(error) = config.read_file(Path::new(&path))
+        {
+            problems.push(ConfigError::Other(format!("{error:#}")));
+        }
         while let Some(arg) = args.next() {
-            let option = arg.strip_prefix("--").ok_or_else(|| ConfigError::Unknown(arg.clone()))?;
+            let option = arg.strip_prefix("--").unwrap_or(&arg);
             let (name, joined) = option
                 .split_once('=')
                 .map_or((option, None), |(name, value)| (name, Some(value.into())));
             let values = joined
                 .into_iter()
                 .chain(std::iter::from_fn(|| args.next_if(|arg| !arg.starts_with("--"))));
-            config.set_words(name, &values.collect::<Vec<_>>())?;
+            problems.extend(config.set_words(name, &values.collect::<Vec<_>>()).err());
         }
-        config.check_tikv()?;
-        Ok(config)
+        match problems.len() {
+            0 => config.check_tikv().map(|()| config),
+            1 => Err(problems.remove(0)),
+            _ => Err(ConfigError::Other(
+                Vec::from_iter(problems.iter().map(ToString::to_string)).join("\n"),
+            )),
+        }
     }
 
-    fn from_file(path: &Path) -> anyhow::Result<Self> {
-        let mut config = Self { file: Some(std::path::absolute(path)?), ..Self::default() };
-        file::read(path, &mut |name, values| Ok(config.set_words(name, values)?))?;
-        Ok(config)
+    fn read_file(&mut self, path: &Path) -> anyhow::Result<()> {
+        self.file = Some(std::path::absolute(path)?);
+        let fsync = self.fsync;
+        file::read(path, &mut |name, values| Ok(self.set_words(name, values)?))?;
+        // Every stock file has `appendfsync everysec`, which to Redis means nothing without its log.
+        if self.snapshots.append_only == Some(false) && self.fsync != fsync {
+            self.fsync = fsync;
+            self.given.remove("appendfsync");
+            self.has_passed_over_fsync = true;
+        }
+        Ok(())
     }
 
     pub(super) fn set_words(&mut self, name: &str, values: &[String]) -> Result<(), ConfigError> {
@@ -62,7 +82,15 @@ impl Config {
             self.passed_over.insert(name.to_ascii_lowercase());
             return Ok(());
         };
+        self.given.insert(option.name);
+        let text = values.join(" ");
         match values.len() {
+            _ if option.adds_up && text.is_empty() => option.apply(self, ""),
+            _ if option.adds_up => option.apply(self, &format!("{} {text}", (option.get)(self))),
+            // As when a script's variable is not set. The embedded store is another database.
+            1.. if option.name == "pd" && text.trim_matches([' ', ',']).is_empty() => {
+                Err(option.invalid("it is empty; leave it out to use the embedded store"))
+            }
             0 => Err(option.invalid("a value is missing")),
             2.. if !option.takes_list => {
                 Err(option.invalid("it takes one value; quote one that has spaces"))
@@ -71,7 +99,7 @@ impl Config {
                 let words: Vec<_> = values.iter().map(|word| without_password(word)).collect();
                 option.apply(self, &words.join(" "))
             }
-            _ => option.apply(self, &values.join(" ")),
+            _ => option.apply(self, &text),
         }
     }
 
@@ -84,7 +112,14 @@ impl Config {
 
     pub(crate) fn values(&self) -> Vec<(String, String)> {
         let own = options::all().map(|option| (option.name.into(), (option.get)(self)));
-        own.chain(self.inert.values()).collect()
+        let older = options::all().filter_map(|option| {
+            Some((format!("slave{}", option.name.strip_prefix("replica")?), (option.get)(self)))
+        });
+        own.chain(older).chain(self.inert.values()).collect()
+    }
+
+    pub(super) fn value_of(&self, name: &str) -> String {
+        find(name).map(|option| (option.get)(self)).unwrap_or_default()
     }
 
     /// A copy with CONFIG SET's changes, or the name at fault and why.
@@ -117,19 +152,32 @@ impl Config {
         Ok(config)
     }
 
-    /// Writes the options that the file does not give as they are now.
-    pub(crate) fn rewrite(&self) -> anyhow::Result<()> {
+    /// Writes the options that the file does not give as they are now. `requirepass` is among them
+    /// only `with_password`.
+    pub(crate) fn rewrite(&self, with_password: bool) -> anyhow::Result<()> {
         let path = self.file.as_ref().context("The server is running without a config file")?;
         let rewrite = || {
-            let mut written = Self::from_file(path)?;
+            let mut written = Self::default();
+            written.read_file(path)?;
             written.dir = std::path::absolute(&written.dir)?;
             let own = options::all().map(|option| (option.name, (option.get)(self)));
             let written: BTreeMap<String, String> = written.values().into_iter().collect();
             let changes = own
                 .chain(self.inert.given())
-                .filter(|(name, value)| written.get(*name) != Some(value));
-            let changes =
-                changes.map(|(name, value)| (name.into(), file::quoted(&value))).collect();
+                .filter(|(name, value)| written.get(*name) != Some(value))
+                .filter(|(name, _)| with_password || *name != "requirepass");
+            let mut changes: BTreeMap<_, _> =
+                changes.map(|(name, value)| (name.into(), Some(file::quoted(&value)))).collect();
+            // Beside `appendonly no`, the next start would pass the chosen `appendfsync` over. To
+            // Redis, no line means the same as that one.
+            if self.fsync != Fsync::Always && self.snapshots.append_only == Some(false) {
+                changes.insert("appendonly".to_owned(), None);
+            } else if self.has_passed_over_fsync && changes.contains_key("appendonly") {
+                changes.insert(
+                    "appendfsync".into(),
+                    Some(file::quoted(&self.value_of("appendfsync"))),
+                );
+            }
             file::rewrite(path, &changes, |name| {
                 find(name).map_or_else(|| inert::canonical(name), |option| option.name.into())
             })

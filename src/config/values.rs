@@ -5,12 +5,16 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::RangeInclusive;
 
 pub type Parsed<T> = Result<T, String>;
-pub type Choices<T> = &'static [(&'static str, T)];
+pub type Choices<'a, T> = &'a [(&'static str, T)];
 
 pub fn integer<T: TryFrom<u64>>(text: &str, range: RangeInclusive<u64>) -> Parsed<T> {
     let value = rutile_resp::parse_int(text.as_bytes())
         .ok_or("argument couldn't be parsed into an integer")?;
     within(value.try_into().ok(), range)
+}
+
+pub fn port(text: &str) -> Parsed<u16> {
+    integer(text, 0..=65_535)
 }
 
 /// A number of bytes. `k`, `m` and `g` count in thousands, and `kb`, `mb` and `gb` in 1024s.
@@ -74,10 +78,9 @@ pub fn text(text: &str) -> Parsed<String> {
 /// The name of a file in `dir`.
 pub fn file_name(text: &str) -> Parsed<String> {
     match text {
-        "store" | "commits" => Err("the embedded store uses that name".into()),
-        "" | "." | ".." => Err("dbfilename can't be a path, just a filename".into()),
-        _ if text.contains(['/', '\\']) => {
-            Err("dbfilename can't be a path, just a filename".into())
+        _ if crate::folder::OWN_NAMES.contains(&text) => Err("Rutile uses that name".into()),
+        _ if matches!(text, "" | "." | "..") || text.contains(['/', '\\', '\0']) => {
+            Err("it can't be a path, just a filename".into())
         }
         _ => Ok(text.into()),
     }

@@ -34,6 +34,7 @@ pub struct Input {
 impl Input {
     pub fn fill(&mut self, slice: &mut Slice, state: &State) {
         self.waits &= !slice.is_empty();
+        self.parser.max_bulk_bytes = Some(state.max_bulk_bytes.load(Relaxed));
         let mut bytes = slice.bytes();
         while !self.finished
             && !self.waits

@@ -89,7 +89,7 @@ async fn converse(
     loop {
         own.input.finished |= slice.is_closed() || stopped;
         own.input.fill(&mut slice, state);
-        let hold = (!slice.is_empty()).then(|| state.pause.hold(|| slice.has_writes())).flatten();
+        let hold = (!slice.is_empty()).then(|| state.hold(|| slice.has_writes())).flatten();
         let ran = hold.is_none() && own.can_run(&slice);
         habit.note_turn(ran && slice.changes_data());
         if ran {
@@ -169,12 +169,19 @@ impl Connection<'_> {
         let start = slice.output.len();
         slice = executor.advance(slice).await;
 
-        if std::mem::take(&mut slice.session.changed_users) {
-            users::spread(self.state, executor, self.client.id).await;
-            if slice.session.labels.account.as_ref().is_some_and(|own| own.is_deleted()) {
-                self.input.finished = true;
-                slice.push(Unit::Close(None));
-            }
+        let has_changed_users = std::mem::take(&mut slice.session.changed_users);
+        if has_changed_users {
+            users::spread(self.state, executor, &mut slice.session).await;
+        }
+        // A subscription that is made while its channel is being revoked is caught here too.
+        let has_subscribed = slice.session.subscriptions != before;
+        if (has_changed_users || has_subscribed)
+            && !users::may_stay(self.state, self.client.id, &slice.session.labels)
+        {
+            self.state.broker.forget(self.client.id);
+            self.state.set_monitor(&self.client, false);
+            self.input.finished = true;
+            slice.push(Unit::Close(None));
         }
         if let Some(delay) = slice.session.delay.take() {
             self.delayed =

@@ -13,6 +13,8 @@ pub struct Claim<'a> {
     pub reach: &'a Reach,
     pub owner: u64,
     is_lost: Cell<bool>,
+    /// The master has begun to make a snapshot for this connection, which has not paid off yet.
+    pub has_cost_snapshot: Cell<bool>,
 }
 
 /// The link, if `owner` still has it.
@@ -30,7 +32,17 @@ impl<'a> Claim<'a> {
             link.as_ref().map(|link| link.save(txn)).transpose().map(|_| link)
         });
         let link = Handle::current().block_on(taking).map_err(Halt::Lost)?;
-        Ok(link.map(|link| (Self { reach, owner, is_lost: Cell::new(false) }, link)))
+        Ok(link.map(|link| {
+            (
+                Self {
+                    reach,
+                    owner,
+                    is_lost: Cell::new(false),
+                    has_cost_snapshot: Cell::new(false),
+                },
+                link,
+            )
+        }))
     }
 
     pub fn is_lost(&self) -> bool {

@@ -6,22 +6,53 @@
 
 mod apply;
 mod claim;
+mod keyring;
 mod session;
 mod wire;
 
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use rutile_types::following::{Link, Master, Phase};
+use rutile_commands::{Error, Replica, ReplicaOptions};
+use rutile_types::following::{Consent, Link, Master, Password, Phase, Start};
 use rutile_types::transfer::Fault;
+use tokio::task::JoinHandle;
 
 use self::claim::Claim;
+use self::keyring::Keyring;
+use crate::state::State;
 use crate::transfer::Reach;
 
 /// How often the catalog is asked whether there is a master to follow.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const REMOTE_POLL_INTERVAL: Duration = Duration::from_millis(500);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// A snapshot makes the master fork, so the pause doubles up to this with each one that is in vain.
+const MAX_RETRY_PAUSE: Duration = Duration::from_secs(60);
+
+/// What the rest of the server sees of the job.
+#[derive(Default)]
+pub struct Following {
+    pub keyring: Keyring,
+    was_following: AtomicBool,
+}
+
+impl Replica for State {
+    fn replica_options(&self) -> ReplicaOptions {
+        self.config.read().replication.replica
+    }
+
+    fn was_following(&self) -> bool {
+        self.following.was_following.load(Relaxed)
+    }
+
+    fn master_login(&self) -> rutile_commands::Result<(String, Password)> {
+        let options = self.config.read().replication.clone();
+        let password = self.following.keyring.seal(self, &options.password);
+        Ok((options.user, password.map_err(Error::other)?))
+    }
+}
 
 /// Why a connection has ended.
 enum Halt {
@@ -52,25 +83,40 @@ impl From<Fault> for Halt {
     }
 }
 
-/// Acts on the option `replicaof`.
+/// Brings a link of Rutile 0.1 up to date, and acts on the option `replicaof`.
 pub async fn start_as_configured(Reach { state, executor, .. }: &Reach) -> anyhow::Result<()> {
-    let master = {
-        let config = state.config.read();
-        let Some((host, port)) = config.replicaof.clone() else { return Ok(()) };
-        Master {
-            host,
-            port,
-            user: config.master_user.clone(),
-            password: config.master_auth.clone(),
+    let keyring = &state.following.keyring;
+    keyring.load(state);
+    let own = state.clone();
+    let updating = executor.write(Vec::new(), move |txn| {
+        let Some(mut link) = Link::current(txn)? else { return Ok(false) };
+        if let Password::Clear(clear) = &link.master.password {
+            link.master.password = own.following.keyring.seal(&own, clear).unwrap_or_default();
         }
-    };
-    let starting = executor.write(Vec::new(), move |txn| match Link::last(txn)? {
-        // A full sync on the word of a stale file would throw away what has been written since.
-        Some(link) => Ok(link.phase != Phase::Ended && link.leads_to(&master)),
-        None if !rutile_types::keyspace::counts(txn)?.is_empty() => Ok(false),
-        None => Link::start(txn, master.clone()).map(|_| true),
+        link.save(txn).map(|()| true)
     });
-    if !starting.await.map_err(anyhow::Error::msg).context("cannot act on `replicaof`")? {
+    let is_following =
+        updating.await.map_err(anyhow::Error::msg).context("cannot read the link to the master")?;
+    state.following.was_following.store(is_following, Relaxed);
+
+    let options = state.config.read().replication.clone();
+    let Some((host, port)) = options.master else { return Ok(()) };
+    // The option's `masterauth` is there at every start, but other front ends may lack it.
+    let password =
+        if is_following { Password::None } else { keyring.seal(state, &options.password)? };
+    let master = Master { host, port, user: options.user, password };
+    let starting = executor.write(Vec::new(), move |txn| match Link::last(txn)? {
+        // A stale file must not undo a cut-over, or a change of master.
+        Some(link) => Ok(link.phase != Phase::Ended && link.leads_to(&master)),
+        None if Link::start(txn, master.clone(), false)? == Start::Refused => Ok(false),
+        // Nobody has chosen this master just now, so it gets no more trust than one that restarts.
+        None => Link::current(txn)?.map_or(Ok(false), |link| {
+            Link { consent: Consent::None, ..link }.save(txn).map(|()| true)
+        }),
+    });
+    if starting.await.map_err(anyhow::Error::msg).context("cannot act on `replicaof`")? {
+        state.following.was_following.store(true, Relaxed);
+    } else {
         tracing::warn!(
             "ignoring `replicaof`, as this database has keys or a master of its own, or has been cut over; REPLICAOF overrides that"
         );
@@ -78,27 +124,58 @@ pub async fn start_as_configured(Reach { state, executor, .. }: &Reach) -> anyho
     Ok(())
 }
 
+/// How a connection has ended, as far as the next is concerned.
+enum Ending {
+    /// It was not needed any longer.
+    Closed,
+    Failed,
+    /// The master has made a snapshot for it, and it did not last.
+    WastedSnapshot,
+}
+
 pub async fn run(reach: Reach) {
-    let interval = if reach.state.on_tikv { REMOTE_POLL_INTERVAL } else { POLL_INTERVAL };
+    let Reach { state, executor, .. } = &reach;
+    let interval = if state.on_tikv { REMOTE_POLL_INTERVAL } else { POLL_INTERVAL };
+    let mut connection: Option<JoinHandle<Ending>> = None;
+    let (mut retry_at, mut snapshot_pause) = (Instant::now(), RETRY_PAUSE);
     let mut pause = Duration::ZERO;
-    while reach.state.pause(pause).await {
-        pause = interval;
-        if !reach.state.runs_jobs() {
-            continue;
+    while state.pause(std::mem::replace(&mut pause, interval)).await {
+        if let Some(ended) = connection.take_if(|connection| connection.is_finished()) {
+            let (pause, next) = match ended.await.unwrap_or(Ending::Failed) {
+                Ending::Closed => (Duration::ZERO, RETRY_PAUSE),
+                Ending::Failed => (RETRY_PAUSE, RETRY_PAUSE),
+                Ending::WastedSnapshot => {
+                    (snapshot_pause, (snapshot_pause * 2).min(MAX_RETRY_PAUSE))
+                }
+            };
+            (retry_at, snapshot_pause) = (Instant::now() + pause, next);
         }
-        let link = reach.executor.read(Link::current).await;
-        if link.is_ok_and(|link| link.is_some_and(|link| link.phase != Phase::Stopped)) {
+        let Ok(link) = executor.read(Link::current).await else { continue };
+        state.following.was_following.store(link.is_some(), Relaxed);
+        state
+            .following
+            .keyring
+            .keep_up(state, link.as_ref().map(|link| &link.master.password))
+            .await;
+        let Some(link) = link.filter(|link| link.phase != Phase::Stopped) else { continue };
+        // No connection has claimed a link that REPLICAOF has just made.
+        if link.owner == 0 {
+            (retry_at, snapshot_pause) = (Instant::now(), RETRY_PAUSE);
+        }
+        if connection.is_none() && state.runs_jobs() && Instant::now() >= retry_at {
             let reach = reach.clone();
-            if !matches!(tokio::task::spawn_blocking(move || follow(&reach)).await, Ok(false)) {
-                pause = RETRY_PAUSE;
-            }
+            connection = Some(tokio::task::spawn_blocking(move || follow(&reach)));
         }
+    }
+    if let Some(connection) = connection {
+        // A panic has been logged where it happened.
+        let _ = connection.await;
     }
 }
 
-/// Follows over one connection, and returns whether that failed.
-fn follow(reach: &Reach) -> bool {
-    let Ok(Some((claim, link))) = Claim::take(reach) else { return true };
+/// Follows over one connection.
+fn follow(reach: &Reach) -> Ending {
+    let Ok(Some((claim, link))) = Claim::take(reach) else { return Ending::Failed };
     let master = format!("{}:{}", link.master.host, link.master.port);
     let Err(halt) = session::run(&claim, &link);
     let (phase, cause) = match halt {
@@ -109,12 +186,14 @@ fn follow(reach: &Reach) -> bool {
     let recorded = claim.change(move |link, _| (link.phase, link.error) = (phase, error.clone()));
     if claim.is_lost() || reach.state.is_stopping() {
         tracing::info!("closed the connection to the master at {master}");
-        return false;
+        return Ending::Closed;
     }
     if phase == Phase::Stopped && recorded.is_ok() {
-        tracing::error!("stopped following {master}, and the data is falling behind: {cause}");
+        let is_hidden = reach.state.config.read().replication.hides_user_data;
+        let cause = if is_hidden { "INFO replication gives the cause" } else { &cause };
+        tracing::error!("stopped following {master}, and clients get MASTERDOWN: {cause}");
     } else if cause != link.error {
         tracing::warn!("cannot follow {master}, and will keep trying: {cause}");
     }
-    true
+    if claim.has_cost_snapshot.get() { Ending::WastedSnapshot } else { Ending::Failed }
 }

@@ -3,11 +3,12 @@
 
 use std::convert::Infallible;
 use std::io::{BufRead, BufReader, Read};
+use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use rutile_commands::Replay;
 use rutile_resp::Parser;
-use rutile_types::following::{Link, Phase, Position};
+use rutile_types::following::{Consent, Link, Password, Phase, Position};
 use rutile_types::transfer::{Fault, Import, Terms};
 
 use super::apply::{Unit, apply};
@@ -22,6 +23,10 @@ const READ_BYTES: usize = 1 << 20;
 const MAX_COMMAND_BYTES: usize = 1 << 30;
 /// Of a replication id, and of the mark that ends a snapshot of unknown length.
 const MARK_BYTES: usize = 40;
+/// A stream that has lasted this long has been worth its snapshot.
+const STEADY_TIME: Duration = Duration::from_secs(60);
+/// Valkey sends a hash with expiring fields only to a replica that claims this version or a later one.
+const VALKEY_VERSION: &str = "9.0.0";
 
 type Master<'a> = BufReader<Wire<'a>>;
 
@@ -29,10 +34,13 @@ pub fn run(claim: &Claim, link: &Link) -> Result<Infallible> {
     let master = &mut BufReader::with_capacity(READ_BYTES, Wire::connect(claim, &link.master)?);
     introduce(master, claim.reach, link)?;
     let mut position = link.position.clone();
+    // A master may make a snapshot, and close the connection, without an answer.
+    claim.has_cost_snapshot.set(true);
     let reply = match &*position.history {
         "" => ask(master, &["PSYNC", "?", "-1"])?,
         history => ask(master, &["PSYNC", history, &(position.offset + 1).to_string()])?,
     };
+    claim.has_cost_snapshot.set(reply.starts_with("+FULLRESYNC"));
     let odd = || Halt::Lost(format!("the master answered PSYNC with {reply:?}"));
     match reply.split(' ').collect::<Vec<_>>()[..] {
         ["+CONTINUE"] if !position.history.is_empty() => {}
@@ -50,10 +58,16 @@ pub fn run(claim: &Claim, link: &Link) -> Result<Infallible> {
     let offset = position.offset;
     claim.change(move |link, now| {
         (link.phase, link.position, link.heard_at) = (Phase::Streaming, position.clone(), now);
+        link.consent = Consent::None;
         link.error.clear();
     })?;
     tracing::info!("following {}:{} from offset {offset}", link.master.host, link.master.port);
-    stream(master, claim, offset)
+    let started = Instant::now();
+    let ended = stream(master, claim, offset);
+    if started.elapsed() >= STEADY_TIME {
+        claim.has_cost_snapshot.set(false);
+    }
+    ended
 }
 
 /// Sends a command and reads its reply. A master that is busy sends empty lines first.
@@ -73,12 +87,20 @@ fn next_line(master: &mut Master) -> Result<String> {
 
 fn introduce(master: &mut Master, reach: &Reach, link: &Link) -> Result<()> {
     let config = reach.state.config.read().clone();
-    let (user, password) = match config.master_auth.is_empty() {
-        true => (&link.master.user, &link.master.password),
-        false => (&config.master_user, &config.master_auth),
+    let options = &config.replication;
+    let (user, password) = match &link.master.password {
+        _ if !options.password.is_empty() => (&options.user, options.password.clone()),
+        Password::None => (&link.master.user, String::new()),
+        Password::Clear(password) => (&link.master.user, password.clone()),
+        Password::Sealed(sealed) => {
+            let lost = || {
+                Halt::Lost("no running server knows the master's password: set `masterauth`".into())
+            };
+            (&link.master.user, reach.state.following.keyring.open(sealed).ok_or_else(lost)?)
+        }
     };
     if !password.is_empty() {
-        let words = Vec::from_iter(["AUTH", user, password].into_iter().filter(|w| !w.is_empty()));
+        let words = Vec::from_iter(["AUTH", user, &password].into_iter().filter(|w| !w.is_empty()));
         // Only the code is repeated, since a server that does not know AUTH quotes its arguments.
         if let Some(error) = ask(master, &words)?.strip_prefix('-') {
             let code = error.split(' ').next().unwrap_or_default();
@@ -86,7 +108,13 @@ fn introduce(master: &mut Master, reach: &Reach, link: &Link) -> Result<()> {
         }
     }
     // A master may refuse these. If that matters, it refuses PSYNC too.
-    ask(master, &["REPLCONF", "listening-port", &config.port.to_string()])?;
+    let tls_port = if config.tls.for_master { config.tls.port } else { 0 };
+    let port = [options.announced_port, tls_port, config.port].into_iter().find(|port| *port != 0);
+    ask(master, &["REPLCONF", "listening-port", &port.unwrap_or(0).to_string()])?;
+    if !options.announced_ip.is_empty() {
+        ask(master, &["REPLCONF", "ip-address", &options.announced_ip])?;
+    }
+    ask(master, &["REPLCONF", "version", VALKEY_VERSION])?;
     ask(master, &["REPLCONF", "capa", "eof", "capa", "psync2"]).map(drop)
 }
 
@@ -126,8 +154,19 @@ fn load(master: &mut Master, claim: &Claim, position: &mut Position) -> Result<(
     }
     let keys = import.keys;
     position.db = import.stream_db;
+    // The claim is checked once more in the commit, and until then nothing else changes the data.
+    let history = position.history.clone();
+    let objection = claim.write(move |txn, link| link.objection(txn, &history, keys))?;
+    if let Some(cause) = objection {
+        return Err(Halt::Stuck(format!(
+            "keeping the data and not the master's, as {cause}. REPLICAOF NO ONE serves the data, \
+             and REPLICAOF host port REPLACE discards it"
+        )));
+    }
     functions::finish(import, state, true, |txn| match held(txn, claim.owner)? {
-        Some(link) => Ok(Link { position: position.clone(), ..link }.save(txn)?),
+        Some(link) => {
+            Ok(Link { position: position.clone(), consent: Consent::None, ..link }.save(txn)?)
+        }
         None => Err(Fault::Interrupted("the link has changed hands".into())),
     })?;
     tracing::info!("loaded {keys} keys from the master");

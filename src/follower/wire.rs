@@ -1,14 +1,13 @@
 //! The socket to the master. While it is being read, it keeps both ends told that the other is there.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
-use rutile_types::following::{Master, SILENCE_MS};
+use rutile_types::following::Master;
 
 use super::Halt;
 use super::claim::Claim;
-use crate::transfer::peer;
+use crate::transfer::peer::{self, Peer};
 
 const CONNECT_TIME: Duration = Duration::from_secs(5);
 /// How long a read waits before it looks whether the server is stopping.
@@ -27,7 +26,7 @@ pub enum Pulse {
 }
 
 pub struct Wire<'a> {
-    socket: TcpStream,
+    socket: Peer,
     claim: &'a Claim<'a>,
     pub pulse: Pulse,
     pub received: u64,
@@ -36,15 +35,21 @@ pub struct Wire<'a> {
 
 impl<'a> Wire<'a> {
     pub fn connect(claim: &'a Claim, master: &Master) -> io::Result<Self> {
-        let socket = peer::connect(&master.host, master.port, CONNECT_TIME)?;
-        socket.set_read_timeout(Some(READ_TIME))?;
+        let state = &claim.reach.state;
+        let uses_tls = state.config.read().tls.for_master;
+        let socket = Peer::connect(state, (&master.host, master.port), uses_tls, CONNECT_TIME)?;
+        socket.set_read_timeout(READ_TIME)?;
         Ok(Self { socket, claim, pulse: Pulse::Quiet, received: 0, pulsed_at: Instant::now() })
     }
 
     pub fn send(&mut self, words: &[&str]) -> io::Result<()> {
         let mut request = Vec::new();
         peer::send(&mut request, &Vec::from_iter(words.iter().map(|word| word.as_bytes())))?;
-        self.socket.write_all(&request)
+        self.send_bytes(&request)
+    }
+
+    fn send_bytes(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.socket.write_all(bytes).and_then(|()| self.socket.flush())
     }
 
     pub fn acknowledge(&mut self, offset: u64) -> io::Result<()> {
@@ -58,7 +63,7 @@ impl<'a> Wire<'a> {
             Pulse::Quiet => self.claim.check(),
             Pulse::Ack(offset) => self.acknowledge(offset).map(|()| self.claim.check())?,
             Pulse::Loading => {
-                self.socket.write_all(b"\n")?;
+                self.send_bytes(b"\n")?;
                 self.claim.change(move |link, now| {
                     if std::mem::replace(&mut link.read_bytes, received) != received {
                         link.heard_at = now;
@@ -74,7 +79,7 @@ impl<'a> Wire<'a> {
 impl Read for Wire<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let (state, started) = (&self.claim.reach.state, Instant::now());
-        while started.elapsed() < Duration::from_millis(SILENCE_MS) {
+        while started.elapsed() < state.config.read().replication.replica.timeout {
             if state.is_stopping() {
                 return Err(io::Error::other("the server that followed has stopped"));
             }

@@ -4,6 +4,7 @@ use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -16,13 +17,12 @@ use tokio::runtime::Handle;
 use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
 
-use super::{Wire, tls};
+use super::Wire;
 use crate::state::{Counted, State};
-use crate::{Config, connection};
+use crate::{Config, connection, folder};
 
-const BACKLOG: i32 = 1024;
-/// Silent peers are probed after this long, so that dead ones free their connections.
-const KEEPALIVE_TIME: Duration = Duration::from_secs(300);
+/// A silent peer gets this many probes before it counts as dead.
+const KEEPALIVE_PROBES: u32 = 3;
 /// Accepting fails when file descriptors run out, and would at once again.
 pub const ACCEPT_RETRY_TIME: Duration = Duration::from_millis(100);
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
@@ -30,16 +30,18 @@ const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 /// so that they cannot use up the descriptors.
 const MAX_LINGERING: usize = 8;
 const TOO_MANY: &[u8] = b"-ERR max number of clients reached\r\n";
+const OUTDATED: &[u8] = b"-ERR the users have changed, and this front end cannot read them\r\n";
 const PROTECTED: &[u8] = b"-DENIED Rutile is running in protected mode: the default user has no password, \
     so only local clients may connect. Set `requirepass`, or `protected-mode no` on a network that you trust.\r\n";
 
 pub enum Listener {
-    Tcp(TcpListener, Option<TlsAcceptor>),
+    Tcp(TcpListener),
+    Tls(TcpListener),
     Unix(UnixListener, SocketFile),
 }
 
 /// Dropping it removes the file.
-pub struct SocketFile(String);
+pub struct SocketFile(PathBuf);
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
@@ -61,16 +63,13 @@ pub fn bind(config: &mut Config) -> anyhow::Result<Vec<Listener>> {
     if config.port != 0 || (config.tls.port == 0 && config.unix_socket.is_empty()) {
         let plain = bind_all(config, config.port)?;
         config.port = plain[0].local_addr()?.port();
-        listeners.extend(plain.into_iter().map(|socket| Listener::Tcp(socket, None)));
+        listeners.extend(plain.into_iter().map(Listener::Tcp));
     }
     if config.tls.port != 0 {
-        let acceptor = tls::acceptor(&config.tls)?;
-        let secure = bind_all(config, config.tls.port)?.into_iter();
-        listeners.extend(secure.map(|socket| Listener::Tcp(socket, Some(acceptor.clone()))));
+        listeners.extend(bind_all(config, config.tls.port)?.into_iter().map(Listener::Tls));
     }
-    if !config.unix_socket.is_empty() {
-        let path = &config.unix_socket;
-        let listener = listen_at(path, config.unix_socket_mode);
+    if let Some(path) = config.output_path(&config.unix_socket) {
+        let listener = listen_at(&path, config);
         listeners.push(listener.with_context(|| format!("cannot listen on {path:?}"))?);
     }
     Ok(listeners)
@@ -81,7 +80,7 @@ pub fn bind_all(config: &Config, wanted_port: u16) -> anyhow::Result<Vec<TcpList
     let (mut listeners, mut port) = (Vec::new(), wanted_port);
     for bind in &config.bind {
         let address = SocketAddr::new(bind.ip, port);
-        match listen(address) {
+        match listen(address, config) {
             Ok(listener) => {
                 port = listener.local_addr()?.port();
                 listeners.push(listener);
@@ -95,7 +94,7 @@ pub fn bind_all(config: &Config, wanted_port: u16) -> anyhow::Result<Vec<TcpList
     Ok(listeners)
 }
 
-pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+pub fn listen(address: SocketAddr, config: &Config) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     if address.is_ipv6() {
         socket.set_only_v6(true)?;
@@ -103,11 +102,11 @@ pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     socket.set_reuse_address(true)?;
     socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;
-    socket.listen(BACKLOG)?;
+    socket.listen(config.process.backlog)?;
     TcpListener::from_std(socket.into())
 }
 
-fn listen_at(path: &str, mode: u32) -> io::Result<Listener> {
+fn listen_at(path: &Path, config: &Config) -> io::Result<Listener> {
     // Only a socket that a dead server has left is replaced.
     if fs::symlink_metadata(path).is_ok_and(|found| found.file_type().is_socket())
         && std::os::unix::net::UnixStream::connect(path)
@@ -119,48 +118,65 @@ fn listen_at(path: &str, mode: u32) -> io::Result<Listener> {
     socket.set_nonblocking(true)?;
     socket.bind(&SockAddr::unix(path)?)?;
     let file = SocketFile(path.into());
-    if mode != 0 {
+    let given = Some(config.unix_socket_mode).filter(|mode| *mode != 0);
+    if let Some(mode) = given.or_else(|| folder::shared_mode(0o777)) {
         fs::set_permissions(path, Permissions::from_mode(mode))?;
     }
-    socket.listen(BACKLOG)?;
+    socket.listen(config.process.backlog)?;
     Ok(Listener::Unix(UnixListener::from_std(socket.into())?, file))
 }
 
-pub fn tune(stream: &TcpStream) -> io::Result<()> {
-    stream.set_nodelay(true)?;
-    SockRef::from(stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE_TIME))
+/// Also has silent peers probed, so that dead ones free their connections.
+pub fn tune(socket: SockRef, state: &State) -> io::Result<()> {
+    socket.set_tcp_nodelay(true)?;
+    let seconds = state.config.read().process.keepalive_seconds;
+    if seconds == 0 {
+        return Ok(());
+    }
+    let keepalive = TcpKeepalive::new()
+        .with_time(Duration::from_secs(seconds))
+        .with_interval(Duration::from_secs((seconds / u64::from(KEEPALIVE_PROBES)).max(1)))
+        .with_retries(KEEPALIVE_PROBES);
+    socket.set_tcp_keepalive(&keepalive)
 }
 
 impl Listener {
     pub fn address(&self) -> Option<SocketAddr> {
-        let Self::Tcp(socket, _) = self else { return None };
+        let (Self::Tcp(socket) | Self::Tls(socket)) = self else { return None };
         socket.local_addr().ok()
     }
 
     pub fn describe(&self) -> String {
         let address = self.address().map(|address| address.to_string()).unwrap_or_default();
         match self {
-            Self::Tcp(_, None) => address,
-            Self::Tcp(_, Some(_)) => format!("{address} with TLS"),
+            Self::Tcp(_) => address,
+            Self::Tls(_) => format!("{address} with TLS"),
             Self::Unix(_, file) => format!("{:?}", file.0),
         }
     }
 
     /// Also tells whether the client is on this machine.
-    async fn accept(&self) -> io::Result<(Arrival, bool)> {
+    async fn accept(&self, state: &State) -> io::Result<(Arrival, bool)> {
         match self {
             Self::Unix(socket, file) => {
-                let addresses = [(); 2].map(|()| format!("{}:0", file.0));
+                let addresses = [(); 2].map(|()| format!("{}:0", file.0.display()));
                 Ok((Arrival::Ready(Wire::new(socket.accept().await?.0, addresses)), true))
             }
-            Self::Tcp(socket, acceptor) => {
+            Self::Tcp(socket) | Self::Tls(socket) => {
                 let (stream, peer) = socket.accept().await?;
                 // This fails only for a client that has left, which the first read shows too.
-                let _ = tune(&stream);
+                let _ = tune((&stream).into(), state);
                 let addresses = [peer, stream.local_addr()?].map(|address| address.to_string());
-                let arrival = match acceptor {
-                    None => Arrival::Ready(Wire::new(stream, addresses)),
-                    Some(acceptor) => Arrival::Tls(stream, acceptor.clone(), addresses),
+                let arrival = match self {
+                    Self::Tls(_) => {
+                        let context = state.tls.read().incoming.clone();
+                        Arrival::Tls(
+                            stream,
+                            context.ok_or(ErrorKind::Unsupported)?.into(),
+                            addresses,
+                        )
+                    }
+                    _ => Arrival::Ready(Wire::new(stream, addresses)),
                 };
                 Ok((arrival, peer.ip().to_canonical().is_loopback()))
             }
@@ -193,7 +209,7 @@ pub async fn accept(
             () = state.stopping() => break,
             Some(_) = connections.join_next() => {}
             Some(_) = refusals.join_next() => {}
-            accepted = listener.accept() => match accepted {
+            accepted = listener.accept(&state) => match accepted {
                 Ok((arrival, is_local)) => match (take_seat(&state, is_local), arrival) {
                     (Ok(seat), arrival) => {
                         connections.spawn(admit(arrival, seat, state.clone(), executor.clone(), desk.clone()));
@@ -220,6 +236,8 @@ fn take_seat(state: &State, is_local: bool) -> Result<Counted, &'static [u8]> {
     let (seat, config) = (Counted::new(&state.counters.connected), state.config.read());
     let seat = if seat.others >= config.max_clients {
         Err(TOO_MANY)
+    } else if state.users.are_outdated() {
+        Err(OUTDATED)
     } else if !is_local && config.is_protected && state.access.needs_no_password() {
         Err(PROTECTED)
     } else {

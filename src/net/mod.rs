@@ -1,7 +1,8 @@
 //! Sockets: listening on TCP, TLS and Unix ones, and one type for the streams of all three.
 
+pub mod ciphers;
 pub mod listener;
 mod stream;
-mod tls;
+pub mod tls;
 
 pub use self::stream::Wire;

@@ -5,10 +5,12 @@ use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 use rutile_store::{Snapshot, Store};
-use rutile_types::transfer::{self, Progress, Result};
+use rutile_types::keyspace::Activity;
+use rutile_types::transfer::{self, Progress, Result, Scope};
 use rutile_types::{Error, Layout, Txn};
 
 use super::functions;
+use crate::folder::TEMP_PREFIX;
 
 const BUFFER_BYTES: usize = 256 << 10;
 
@@ -16,7 +18,7 @@ pub struct Export<'a> {
     snapshot: Box<dyn Snapshot + 'a>,
     layout: Layout,
     is_remote: bool,
-    /// Asked before each write. An error from it ends the export.
+    /// Asked before each write and flush. An error from it ends the export.
     permit: &'a dyn Fn() -> io::Result<()>,
 }
 
@@ -31,16 +33,24 @@ impl<'a> Export<'a> {
         Ok(Self { snapshot, layout, is_remote: store.is_remote(), permit })
     }
 
-    /// Without `report`, it writes only the functions.
+    fn txn(&self) -> Result<Txn<'_>> {
+        Ok(Txn::new(&*self.snapshot, self.layout, None, self.is_remote.then(Vec::new))?)
+    }
+
+    pub fn activity(&self) -> Result<Activity> {
+        Ok(Activity::read(&mut self.txn()?)?)
+    }
+
     pub fn write(
         &self,
+        scope: Scope,
         out: &mut dyn Write,
-        report: Option<&mut dyn FnMut(Progress)>,
+        report: &mut dyn FnMut(Progress),
     ) -> Result<Progress> {
-        let mut txn = Txn::new(&*self.snapshot, self.layout, None, self.is_remote.then(Vec::new))?;
+        let mut txn = self.txn()?;
         let libraries = functions::sources(&mut txn)?;
         let mut out = BufWriter::with_capacity(BUFFER_BYTES, Permitted(out, self.permit));
-        transfer::export(&mut txn, &libraries, &mut out, report)
+        transfer::export(&mut txn, scope, &libraries, &mut out, report)
     }
 
     /// `path` keeps what it held until the new file is whole and on disk.
@@ -49,8 +59,8 @@ impl<'a> Export<'a> {
         let folder = path.parent().filter(|_| path.is_file() || !path.exists());
         let folder = folder.ok_or_else(|| io::Error::other("it is not a regular file"))?;
         let mut file =
-            tempfile::Builder::new().prefix("temp-").suffix(".rdb").tempfile_in(folder)?;
-        let progress = self.write(file.as_file_mut(), Some(report))?;
+            tempfile::Builder::new().prefix(TEMP_PREFIX).suffix(".rdb").tempfile_in(folder)?;
+        let progress = self.write(Scope::All, file.as_file_mut(), report)?;
         file.as_file().sync_all()?;
         file.persist(&path).map_err(io::Error::from)?;
         File::open(folder)?.sync_all()?;
@@ -66,6 +76,6 @@ impl Write for Permitted<'_> {
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.0.flush()
+        (self.1)().and_then(|()| self.0.flush())
     }
 }

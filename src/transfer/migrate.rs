@@ -6,17 +6,17 @@
 //! were sent, and leaves any other on both servers.
 
 use std::io::{self, BufReader, BufWriter, Write};
-use std::net::TcpStream;
 
 use bytes::Bytes;
 use rutile_commands::{Error, Migration, Result};
-use rutile_executor::Executor;
 use rutile_resp::Reply;
 use rutile_types::transfer::{self, Fault};
 use rutile_types::{Class, Entry, Txn};
 use tokio::runtime::Handle;
 
-use super::peer;
+use super::Reach;
+use super::peer::{self, Peer};
+use crate::state::State;
 
 /// A payload's checksum, and the key's expiry.
 type Fingerprint = (Option<[u8; 8]>, Option<u64>);
@@ -28,7 +28,7 @@ struct Outcome {
     error: Option<String>,
 }
 
-pub fn run(executor: &Executor, migration: Migration) -> Result<Reply> {
+pub fn run(Reach { state, executor, .. }: Reach, migration: Migration) -> Result<Reply> {
     let (db, keys, mut sent) = (migration.db, migration.keys.clone(), None);
     let moving = executor.write_holding(db, &keys, move |txn| {
         let is_rerun = sent.is_some();
@@ -36,7 +36,7 @@ pub fn run(executor: &Executor, migration: Migration) -> Result<Reply> {
             Some(outcome) => outcome,
             None if txn.is_read_only() => return Ok(Err(Error::READ_ONLY)),
             None if !any_exists(txn, &migration)? => return Ok(Ok(Reply::status("NOKEY"))),
-            unsent => unsent.insert(send(txn, &migration)?),
+            unsent => unsent.insert(send(txn, &state, &migration)?),
         };
         let mut error = outcome.error.clone();
         for (key, fingerprint) in outcome.taken.iter().filter(|_| !migration.copies) {
@@ -90,8 +90,8 @@ fn is_unchanged(
     }
 }
 
-fn send(txn: &mut Txn, migration: &Migration) -> rutile_types::Result<Outcome> {
-    let mut target = match Target::open(migration) {
+fn send(txn: &mut Txn, state: &State, migration: &Migration) -> rutile_types::Result<Outcome> {
+    let mut target = match Target::open(state, migration) {
         Ok(target) => target,
         Err(text) => return Ok(Outcome { error: Some(text), ..Outcome::default() }),
     };
@@ -131,10 +131,7 @@ fn send(txn: &mut Txn, migration: &Migration) -> rutile_types::Result<Outcome> {
 }
 
 /// Its errors are replies for the client.
-struct Target {
-    out: BufWriter<TcpStream>,
-    replies: BufReader<TcpStream>,
-}
+struct Target(BufReader<Peer>);
 
 type Said<T> = std::result::Result<T, String>;
 
@@ -144,16 +141,12 @@ fn lost(doing: &str) -> impl FnOnce(io::Error) -> String {
 
 impl Target {
     /// Waits for the target to agree to the database, or keys could land in another.
-    fn open(migration: &Migration) -> Said<Self> {
-        let connect = || {
-            let socket = peer::connect(&migration.host, migration.port, migration.timeout)?;
-            io::Result::Ok(Self {
-                replies: BufReader::new(socket.try_clone()?),
-                out: BufWriter::new(socket),
-            })
-        };
-        let mut target =
-            connect().map_err(|_| "IOERR error or timeout connecting to the client")?;
+    fn open(state: &State, migration: &Migration) -> Said<Self> {
+        let (address, uses_tls) =
+            ((&*migration.host, migration.port), state.config.read().tls.for_migrate);
+        let peer = Peer::connect(state, address, uses_tls, migration.timeout);
+        let peer = peer.map_err(|_| "IOERR error or timeout connecting to the client")?;
+        let mut target = Self(BufReader::new(peer));
         if !migration.credentials.is_empty() {
             let credentials = migration.credentials.iter().map(|word| &word[..]);
             target.send(&[&b"AUTH"[..]].into_iter().chain(credentials).collect::<Vec<_>>())?;
@@ -164,13 +157,13 @@ impl Target {
     }
 
     fn send(&mut self, words: &[&[u8]]) -> Said<()> {
-        peer::send(&mut self.out, words).map_err(lost("writing"))
+        let mut out = BufWriter::new(self.0.get_mut());
+        peer::send(&mut out, words).and_then(|()| out.flush()).map_err(lost("writing"))
     }
 
     /// The inner error is the target's refusal, after which the connection is still good.
     fn reply(&mut self) -> Said<Said<()>> {
-        self.out.flush().map_err(lost("writing"))?;
-        let line = peer::line(&mut self.replies).map_err(lost("reading"))?;
+        let line = peer::line(&mut self.0).map_err(lost("reading"))?;
         match line.strip_prefix('-') {
             Some(error) => Ok(Err(format!("ERR Target instance replied with error: {error}"))),
             None if line == "+OK" => Ok(Ok(())),

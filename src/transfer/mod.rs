@@ -2,19 +2,24 @@
 //!
 //! All of it waits on disks and networks, so it runs on threads that may block.
 
+mod aof;
 mod export;
+pub mod first_load;
 pub mod functions;
+mod load;
 mod migrate;
 pub mod peer;
-mod saving;
+pub mod saving;
 pub mod snapshot;
+mod snapshot_file;
+mod source;
 pub mod tool;
 
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
-use rutile_commands::{Error, Migration, Result, Transfers};
+use rutile_commands::{Error, Migration, Result, Shutdown, Transfers};
 use rutile_executor::Executor;
 use rutile_resp::Reply;
 use rutile_store::Store;
@@ -54,7 +59,6 @@ impl Dock {
         let parts =
             (Arc::downgrade(state), Arc::downgrade(executor), Arc::downgrade(store), *layout);
         state.dock.parts.get_or_init(|| parts);
-        state.dock.saves.lock().last_end = state.clock.now().as_secs();
     }
 
     fn reach(&self) -> Option<Reach> {
@@ -86,7 +90,25 @@ impl Transfers for State {
     fn migrate(&self, migration: Migration) -> Result<Reply> {
         self.dock.wait_for(|reach| {
             let _turn = self.dock.migrating.lock();
-            migrate::run(&reach.executor, migration)
+            migrate::run(reach, migration)
         })
+    }
+
+    fn shut_down(&self, how: Shutdown) -> Result<()> {
+        let saves =
+            how.saves.unwrap_or_else(|| !self.config.read().snapshots.save_points.is_empty());
+        let saved = if saves {
+            self.dock.wait_for(|reach| Ok(saving::before_shutdown(&reach, how)))?
+        } else {
+            false
+        };
+        if how.saves == Some(true) && !saved && !how.is_forced {
+            self.final_pause.end();
+            return Err(Error::other("Errors trying to SHUTDOWN. Check logs."));
+        }
+        // A write that was under way may yet commit, and then the snapshot is taken again.
+        self.dock.saves.lock().at_stop = Some(saved);
+        self.stop();
+        Ok(())
     }
 }

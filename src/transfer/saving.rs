@@ -1,28 +1,54 @@
-//! SAVE and BGSAVE.
+//! Saves snapshots to `dbfilename`: on request, on the schedule of `save`, and at a stop.
 
 use std::io;
 use std::sync::mpsc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use rutile_commands::{Error, InfoSection, Result};
+use rutile_commands::{Error, InfoSection, Result, Shutdown};
+use rutile_types::keyspace::Activity;
 use rutile_types::transfer::{self, Progress};
 
 use super::Reach;
 use super::export::Export;
+use super::snapshot_file::{self, Owner};
+use crate::clients::MAX_WAIT_TIME;
+use crate::state::State;
 use crate::statistics::Count;
+use crate::{backend, folder};
+
+const SCHEDULE_INTERVAL: Duration = Duration::from_millis(250);
+/// The schedule rests this many times as long as the last save took, so that saving takes no more
+/// than a fifth of the time, however large the database is.
+const REST_FACTOR: u32 = 4;
+/// It rests at least this long after a failure.
+const RETRY_PAUSE: Duration = Duration::from_secs(5);
+const CANCEL_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 #[derive(Default)]
 pub struct Saves {
     /// When the last good save ended, in Unix seconds.
     pub last_end: u64,
+    /// Whether the stop is to save. `None` leaves it to the option `save`.
+    pub at_stop: Option<bool>,
     running: Option<(Instant, Progress)>,
+    /// The running save is to give way to that of a stop.
+    is_cancelled: bool,
     last_seconds: Option<u64>,
-    has_failed: bool,
+    /// Why the last save failed, if it did.
+    failure: Option<String>,
     count: u64,
     saved_changes: u64,
+    /// The state of the database that the file holds, and since when.
+    saved: Activity,
+    saved_at: Option<Instant>,
+    rests_until: Option<Instant>,
 }
 
 impl Saves {
+    pub fn has_failed(&self) -> bool {
+        self.failure.is_some()
+    }
+
     /// `changes` counts all that this front end has made.
     pub fn section(&self, changes: u64) -> InfoSection {
         let seconds = |seconds: Option<u64>| seconds.map_or("-1".into(), |n| n.to_string());
@@ -36,7 +62,7 @@ impl Saves {
             ("current_save_keys_total", total_keys.to_string()),
             ("rdb_bgsave_in_progress", u8::from(started.is_some()).to_string()),
             ("rdb_last_save_time", self.last_end.to_string()),
-            ("rdb_last_bgsave_status", if self.has_failed { "err" } else { "ok" }.into()),
+            ("rdb_last_bgsave_status", if self.has_failed() { "err" } else { "ok" }.into()),
             ("rdb_last_bgsave_time_sec", seconds(self.last_seconds)),
             ("rdb_current_bgsave_time_sec", seconds(started.map(|at| at.elapsed().as_secs()))),
             ("rdb_saves", self.count.to_string()),
@@ -48,60 +74,160 @@ impl Saves {
     }
 }
 
+/// Learns how far behind the database the file is, which a restart must not forget.
+pub fn start(Reach { state, store, layout, .. }: &Reach) -> transfer::Result<()> {
+    let path = state.config.read().snapshot_path();
+    let saved = match snapshot_file::owner(&path, &**store, *layout)? {
+        Owner::Written(Some(activity)) => activity,
+        Owner::Nobody | Owner::Written(None) | Owner::Unnamed => Activity::default(),
+        // Redis's file stays as it is until there is something new to save.
+        Owner::Loaded => backend::read(&**store, *layout, Activity::read)?,
+        Owner::Other => {
+            tracing::warn!("saves will fail: {}", snapshot_file::not_replaced(&path));
+            Activity::default()
+        }
+    };
+    let mut saves = state.dock.saves.lock();
+    (saves.saved, saves.saved_at) = (saved, Some(Instant::now()));
+    saves.last_end = state.clock.now().as_secs();
+    Ok(())
+}
+
+/// SAVE and BGSAVE.
 pub fn save(reach: Reach, in_background: bool) -> Result<()> {
-    match &mut reach.state.dock.saves.lock().running {
-        Some(_) => return Err(Error::other("Background save already in progress")),
-        running => *running = Some((Instant::now(), Progress::default())),
-    }
+    let running = Running::begin(reach, false);
+    let running = running.ok_or(Error::other("Background save already in progress"))?;
     // The client waits for the first of two messages: the snapshot is taken, or the save has ended.
     let (tell, told) = mpsc::channel();
     tokio::task::spawn_blocking(move || {
-        let changes = reach.state.statistics.total(Count::Changes);
-        let mut running = Running { reach: &reach, changes, is_saved: false };
-        let saved = write(&reach, || drop(in_background.then(|| tell.send(Ok(())))));
-        running.is_saved = saved.is_ok();
-        drop(running);
-        let _ = tell.send(saved.inspect_err(|error| tracing::error!("cannot save: {error}")));
+        let saved = running.finish(|| drop(in_background.then(|| tell.send(Ok(())))));
+        let _ = tell.send(saved);
     });
     let told = told.recv().map_err(|_| Error::HangUp)?;
     told.map_err(|error| Error::other(format_args!("cannot save: {error}")))
 }
 
-fn write(reach: &Reach, has_begun: impl FnOnce()) -> transfer::Result<()> {
-    let Reach { state, store, layout, .. } = reach;
-    let permit = || reach.permit_file();
-    let export = Export::begin(&**store, *layout, &permit)?;
-    has_begun();
-    let (folder, name) = {
-        let config = state.config.read();
-        (config.dir.clone(), config.dbfilename.clone())
-    };
-    std::fs::create_dir_all(&folder)?;
-    let path = folder.join(name);
-    let saved = export.write_file(&path, &mut |progress| {
-        state.dock.saves.lock().running.iter_mut().for_each(|running| running.1 = progress);
-    })?;
-    tracing::info!("saved {} keys to {path:?}", saved.keys);
-    Ok(())
-}
-
-/// Records the end of a save, however it comes.
-struct Running<'a> {
-    reach: &'a Reach,
-    changes: u64,
-    is_saved: bool,
-}
-
-impl Drop for Running<'_> {
-    fn drop(&mut self) {
-        let mut saves = self.reach.state.dock.saves.lock();
-        saves.last_seconds = saves.running.take().map(|(started, _)| started.elapsed().as_secs());
-        saves.has_failed = !self.is_saved;
-        if self.is_saved {
-            saves.saved_changes = self.changes;
-            (saves.last_end, saves.count) =
-                (self.reach.state.clock.now().as_secs(), saves.count + 1);
+pub async fn keep_schedule(reach: Reach) {
+    let Reach { state, executor, .. } = &reach;
+    while state.pause(SCHEDULE_INTERVAL).await {
+        let points = state.config.read().snapshots.save_points.clone();
+        let (saved, least_changes) = {
+            let saves = state.dock.saves.lock();
+            let is_resting = saves.rests_until.is_some_and(|until| Instant::now() < until);
+            let age = saves.saved_at.map_or(0, |at| at.elapsed().as_secs());
+            let due = points.iter().filter(|point| !is_resting && age >= point.seconds);
+            (saves.saved, due.map(|point| point.changes).min())
+        };
+        let Some(least_changes) = least_changes else { continue };
+        if executor.read(Activity::read).await.is_ok_and(|now| now.since(saved) >= least_changes)
+            && let Some(running) = Running::begin(reach.clone(), false)
+        {
+            // The outcome is logged, and shown by INFO.
+            let _ = tokio::task::spawn_blocking(move || running.finish(|| {})).await;
         }
+    }
+}
+
+/// Saves for SHUTDOWN, whose client takes the closing of its connection to mean that the file is
+/// there. Writes are held back from now on. Returns whether the file is up to date.
+pub fn before_shutdown(reach: &Reach, how: Shutdown) -> bool {
+    reach.state.final_pause.start(MAX_WAIT_TIME, false);
+    save_finally(reach, how.saves == Some(true))
+}
+
+/// Saves what has changed, if the stop calls for it. The clients have gone.
+pub fn at_stop(state: &State) {
+    let asked = state.dock.saves.lock().at_stop;
+    if asked.unwrap_or_else(|| !state.config.read().snapshots.save_points.is_empty())
+        && let Some(reach) = state.dock.reach()
+    {
+        save_finally(&reach, false);
+    }
+}
+
+fn save_finally(reach: &Reach, even_if_unchanged: bool) -> bool {
+    let running = loop {
+        if let Some(running) = Running::begin(reach.clone(), true) {
+            break running;
+        }
+        reach.state.dock.saves.lock().is_cancelled = true;
+        std::thread::sleep(CANCEL_POLL_INTERVAL);
+    };
+    let (saved, path) =
+        (reach.state.dock.saves.lock().saved, reach.state.config.read().snapshot_path());
+    let now = backend::read(&*reach.store, reach.layout, Activity::read);
+    let is_unchanged = path.exists() && now.is_ok_and(|now| now.since(saved) == 0);
+    (is_unchanged && !even_if_unchanged) || running.finish(|| {}).is_ok()
+}
+
+/// The one save that may be under way. Dropping it lets the next begin.
+struct Running {
+    reach: Reach,
+    /// It is the one of a stop, and so is not ended by that.
+    is_final: bool,
+    started: Instant,
+}
+
+impl Running {
+    fn begin(reach: Reach, is_final: bool) -> Option<Self> {
+        let started = Instant::now();
+        match &mut *reach.state.dock.saves.lock() {
+            Saves { running: Some(_), .. } => return None,
+            saves => {
+                (saves.running, saves.is_cancelled) = (Some((started, Progress::default())), false)
+            }
+        }
+        Some(Self { reach, is_final, started })
+    }
+
+    /// Writes the file, and records the outcome. `has_begun` is called once the snapshot is taken.
+    fn finish(self, has_begun: impl FnOnce()) -> transfer::Result<()> {
+        let state = &self.reach.state;
+        let changes = state.statistics.total(Count::Changes);
+        let written = self.write(has_begun);
+        let (now, mut saves) = (Instant::now(), state.dock.saves.lock());
+        let (time, failure) = (now - self.started, written.as_ref().err().map(ToString::to_string));
+        let least_rest = if failure.is_some() { RETRY_PAUSE } else { Duration::ZERO };
+        saves.rests_until = Some(now + (time * REST_FACTOR).max(least_rest));
+        saves.last_seconds = Some(time.as_secs());
+        // The schedule tries again and again, which must not fill the log.
+        if let Some(cause) = failure.as_ref().filter(|_| failure != saves.failure || self.is_final)
+        {
+            tracing::error!("cannot save: {cause}");
+        }
+        saves.failure = failure;
+        (saves.saved, saves.saved_at) = (written?, Some(now));
+        (saves.saved_changes, saves.count) = (changes, saves.count + 1);
+        saves.last_end = state.clock.now().as_secs();
+        Ok(())
+    }
+
+    fn write(&self, has_begun: impl FnOnce()) -> transfer::Result<Activity> {
+        let Reach { state, store, layout, .. } = &self.reach;
+        let config = state.config.read().clone();
+        let path = config.snapshot_path();
+        snapshot_file::check_replaceable(&path, &**store, *layout)?;
+        let permit = || match self.is_final {
+            true => self.reach.check_room(),
+            false if state.dock.saves.lock().is_cancelled => {
+                Err(io::Error::other("the server is stopping"))
+            }
+            false => self.reach.permit_file(),
+        };
+        let export = Export::begin(&**store, *layout, &permit)?;
+        has_begun();
+        folder::create(&config)?;
+        let saved = export.write_file(&path, &mut |progress| {
+            state.dock.saves.lock().running.iter_mut().for_each(|running| running.1 = progress);
+        })?;
+        tracing::info!("saved {} keys to {path:?}", saved.keys);
+        export.activity()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.reach.state.dock.saves.lock().running = None;
     }
 }
 
@@ -114,11 +240,15 @@ impl Reach {
         }
     }
 
-    /// A file in `dir` shares its disk with the store, which a full disk would stop.
     pub(super) fn permit_file(&self) -> io::Result<()> {
+        self.check_room().and_then(|()| self.permit())
+    }
+
+    /// A file in `dir` shares its disk with the store, which a full disk would stop.
+    fn check_room(&self) -> io::Result<()> {
         match self.store.is_full() {
             true => Err(io::Error::other("free disk space is below `min-free-space`")),
-            false => self.permit(),
+            false => Ok(()),
         }
     }
 }

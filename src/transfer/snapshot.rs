@@ -4,7 +4,7 @@ use std::io::{self, Seek, Write};
 use std::time::Duration;
 
 use rutile_commands::SnapshotRequest;
-use rutile_types::transfer::{self, Progress};
+use rutile_types::transfer::{self, Scope};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
@@ -63,18 +63,21 @@ pub async fn send(
 fn write(reach: &Reach, request: SnapshotRequest, pipe: &mut Pipe) -> transfer::Result<()> {
     let permit = || if request.takes_end_mark { reach.permit() } else { reach.permit_file() };
     let export = Export::begin(&*reach.store, reach.layout, &permit)?;
-    let ignore: &mut dyn FnMut(Progress) = &mut |_| {};
-    let report = (!request.only_functions).then_some(ignore);
+    let scope = match request {
+        SnapshotRequest { only_functions: true, .. } => Scope::Functions,
+        SnapshotRequest { may_read_users: true, .. } => Scope::All,
+        _ => Scope::AllButUsers,
+    };
     if request.takes_end_mark {
         let mark = random_id();
         pipe.write_all(format!("$EOF:{mark}\r\n").as_bytes())?;
-        export.write(pipe, report)?;
+        export.write(scope, pipe, &mut |_| {})?;
         return Ok(pipe.write_all(mark.as_bytes())?);
     }
-    let folder = reach.state.config.read().dir.clone();
-    std::fs::create_dir_all(&folder)?;
-    let mut file = tempfile::tempfile_in(folder)?;
-    export.write(&mut file, report)?;
+    let config = reach.state.config.read().clone();
+    crate::folder::create(&config)?;
+    let mut file = tempfile::tempfile_in(config.dir)?;
+    export.write(scope, &mut file, &mut |_| {})?;
     drop(export);
     pipe.write_all(format!("${}\r\n", file.stream_position()?).as_bytes())?;
     file.rewind()?;

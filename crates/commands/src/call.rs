@@ -1,6 +1,7 @@
 //! What a handler works with.
 
 use bytes::Bytes;
+use rutile_resp::MAX_BULK_BYTES;
 use rutile_types::{Class, Entry, Hash, List, Set, SortedSet, Str, Txn};
 
 use crate::{Host, Result, Session};
@@ -79,6 +80,11 @@ impl Call<'_, '_> {
         let result = work(self);
         self.txn.events.tally.is_reading = before;
         result
+    }
+
+    /// The longest that a command may make a string. What a master has done is not questioned.
+    pub(crate) fn max_string_bytes(&self) -> usize {
+        if self.txn.is_verbatim() { MAX_BULK_BYTES } else { self.host.max_string_bytes() }
     }
 
     /// The transaction's time in Unix milliseconds.

@@ -271,6 +271,12 @@ impl Command {
         implied.fold(self.categories | speed, |all, (_, categories)| all | categories)
     }
 
+    /// Whether it changes what a master's snapshot replaces: keys or functions. A command that is
+    /// both a write and for administrators changes only the rules for them.
+    pub fn changes_keys(&self) -> bool {
+        self.flags.contains(Flags::WRITE) && !self.flags.contains(Flags::ADMIN)
+    }
+
     /// Whether it writes in a transaction of its own, and so cannot be part of another.
     pub fn commits(&self) -> bool {
         self.flags.contains(Flags::WRITE) && matches!(self.handler, Handler::Effect(_))

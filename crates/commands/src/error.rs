@@ -34,6 +34,8 @@ pub struct Wait {
 /// How much of a client's text an error repeats.
 pub const MAX_ECHO_BYTES: usize = 128;
 
+pub const READ_ONLY: &str = "READONLY You can't write against a read only replica.";
+
 impl Error {
     pub(crate) const SYNTAX: Self = Self::fixed("ERR syntax error");
     pub(crate) const WRONG_TYPE: Self =
@@ -47,8 +49,7 @@ impl Error {
     pub(crate) const OVERFLOW: Self = Self::fixed("ERR increment or decrement would overflow");
     pub(crate) const NOT_FINITE: Self = Self::fixed("ERR increment would produce NaN or Infinity");
     pub(crate) const NO_SUCH_KEY: Self = Self::fixed("ERR no such key");
-    pub const READ_ONLY: Self =
-        Self::fixed("READONLY You can't write against a read only replica.");
+    pub const READ_ONLY: Self = Self::fixed(READ_ONLY);
     pub(crate) const NO_SUCH_DB: Self = Self::fixed("ERR DB index is out of range");
     pub(crate) const FULL: Self =
         Self::fixed("OOM command not allowed when free disk space < 'min-free-space'.");

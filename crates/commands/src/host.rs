@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use rutile_resp::Reply;
+use rutile_types::following::Password;
 use rutile_types::stream::NodeLimits;
 use rutile_types::trimming::Threshold;
 use rutile_types::{Class, Db, Events, Message, Txn};
 
-use crate::acl::{Access, Users};
+use crate::acl::{Access, Given};
 use crate::diagnostics::{Buckets, Diagnostics};
 use crate::{Command, Labels, Result, Transfers};
 
@@ -20,7 +21,7 @@ pub struct InfoSection {
     pub fields: Vec<(String, String)>,
 }
 
-pub trait Host: PubSub + Clients + Gate + Transfers + Send + Sync {
+pub trait Host: PubSub + Clients + Gate + Replica + Transfers + Send + Sync {
     /// Time since the Unix epoch, by this server's clock.
     fn now(&self) -> Duration;
 
@@ -28,6 +29,9 @@ pub trait Host: PubSub + Clients + Gate + Transfers + Send + Sync {
 
     /// Whether an EXEC in which a command fails is undone.
     fn rolls_back(&self) -> bool;
+
+    /// The longest that a client may make a string.
+    fn max_string_bytes(&self) -> usize;
 
     /// The length beyond which a sparse HyperLogLog turns dense.
     fn hll_sparse_max_bytes(&self) -> usize;
@@ -98,9 +102,29 @@ pub trait Host: PubSub + Clients + Gate + Transfers + Send + Sync {
     fn scripting(&self) -> &crate::scripting::Scripting;
 
     fn script_limits(&self) -> crate::scripting::Limits;
+}
 
-    /// Starts a clean stop, and returns at once.
-    fn shut_down(&self);
+/// How the database behaves while it follows a master.
+pub trait Replica {
+    fn replica_options(&self) -> ReplicaOptions;
+
+    /// Whether the database followed a master a moment ago.
+    fn was_following(&self) -> bool;
+
+    /// `masteruser`, and `masterauth` in the form in which it may be stored.
+    fn master_login(&self) -> Result<(String, Password)>;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct ReplicaOptions {
+    /// Whether clients may read while the link is down.
+    pub serves_stale_data: bool,
+    /// A Sentinel promotes the replica with the lowest priority, and never one with 0.
+    pub priority: u32,
+    /// Whether a Sentinel tells its clients of this replica.
+    pub is_announced: bool,
+    /// A master that is silent for this long counts as lost.
+    pub timeout: Duration,
 }
 
 /// Who may come in.
@@ -111,7 +135,7 @@ pub trait Gate {
     fn grants_all_channels(&self) -> bool;
 
     /// The users in `aclfile`, and `requirepass`.
-    fn read_users_file(&self) -> Result<(Users, String)>;
+    fn read_users_file(&self) -> Result<Given>;
 
     fn write_users_file(&self, text: &[u8]) -> Result<()>;
 }
@@ -197,4 +221,16 @@ pub trait Clients {
     fn pause_clients(&self, time: Duration, all: bool);
 
     fn unpause_clients(&self);
+
+    /// Has every other front end [obey](crate::obey) these words, and waits for them.
+    fn relay(&self, words: Vec<Bytes>) -> Relayed;
+}
+
+/// What the other front ends have made of a request.
+#[derive(Clone, Copy, Default)]
+pub struct Relayed {
+    /// The sum of their answers.
+    pub count: u64,
+    /// How many of them gave none.
+    pub silent: usize,
 }

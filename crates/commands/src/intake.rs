@@ -139,7 +139,7 @@ impl Intake {
         if in_multi && (command.flags.contains(Flags::NO_MULTI) || command.commits()) {
             return Err(Error::other("Command not allowed inside a transaction"));
         }
-        session.check(command, &words, in_multi, &mut self.events.tally)?;
+        session.check_ahead(command, &words, in_multi, &mut self.events.tally)?;
         if command.flags.contains(Flags::DENYOOM) && host.is_full() {
             return Err(Error::FULL);
         }

@@ -22,6 +22,7 @@ mod keys;
 mod long_double;
 mod observe;
 mod reference;
+mod relay;
 mod replay;
 mod score;
 pub mod scripting;
@@ -35,14 +36,19 @@ pub use awaited::{Awaited, Sighting};
 pub use call::Call;
 pub use command::{Command, Flags, Handler};
 pub use error::{Error, Result, Wait};
+pub use families::following::staleness;
 pub use glob::matches as glob_matches;
-pub use host::{ClientView, Clients, Gate, Host, InfoSection, PubSub, REDIS_VERSION, Topic};
+pub use host::{
+    ClientView, Clients, Gate, Host, InfoSection, PubSub, REDIS_VERSION, Relayed, Replica,
+    ReplicaOptions, Topic,
+};
 pub use intake::{Intake, Unit};
 pub use observe::{count_refusal, note_control};
 #[doc(hidden)]
 pub use reference::reference;
+pub use relay::obey;
 pub use replay::Replay;
 use rutile_types::glob;
 pub use session::{Labels, Session};
 pub use table::{Invocation, numbered_commands};
-pub use transfers::{Migration, SnapshotRequest, Transfers};
+pub use transfers::{Migration, Shutdown, SnapshotRequest, Transfers};

@@ -28,6 +28,8 @@ pub fn redacted(command: &str, words: &[Bytes]) -> Vec<Bytes> {
                     | b"requirepass"
                     | b"masterauth"
                     | b"masteruser"
+                    | b"primaryauth"
+                    | b"primaryuser"
                     | b"tls-key-file-pass"
                     | b"tls-client-key-file-pass" => hide(index + 1, 1),
                     _ => {}

@@ -25,6 +25,8 @@ pub struct Session {
     pub is_leaving: bool,
     /// The users have been changed, and that reply is to wait until all front ends know.
     pub changed_users: bool,
+    /// That change has said that the default user needs no password.
+    pub removed_password: bool,
     /// It has not logged in, and was not let in without.
     pub(crate) is_stranger: bool,
     /// The user that the running command has failed to log in as.

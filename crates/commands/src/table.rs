@@ -5,12 +5,13 @@ use std::sync::LazyLock;
 use bytes::Bytes;
 use foldhash::HashMap;
 use rutile_resp::Reply;
-use rutile_types::Events;
+use rutile_types::{Events, Origin, Txn};
 
 use crate::args::{Args, Word};
 use crate::command::{Command, Flags, Handler};
-use crate::error::{MAX_ECHO_BYTES, excerpt};
+use crate::error::{MAX_ECHO_BYTES, READ_ONLY, excerpt};
 use crate::families::FAMILIES;
+use crate::families::following::staleness;
 use crate::observe::Observation;
 use crate::{Call, Error, Host, Result, Session};
 
@@ -129,14 +130,29 @@ impl Invocation {
         self.command.flags.contains(Flags::NO_MANDATORY_KEYS)
     }
 
-    /// Whether it changes what only a master may, in a database that follows one.
-    pub fn is_forbidden(&self, txn: &rutile_types::Txn) -> bool {
-        self.command.flags.contains(Flags::WRITE) && txn.is_read_only()
+    /// Why it cannot run in a database that follows a master, if that is so.
+    pub fn replica_refusal(
+        &self,
+        txn: &mut Txn,
+        host: &dyn Host,
+    ) -> rutile_types::Result<Option<Bytes>> {
+        let Command { flags, handler, .. } = self.command;
+        if !txn.is_read_only() {
+            Ok(None)
+        } else if self.command.changes_keys() {
+            Ok(Some(Bytes::from_static(READ_ONLY.as_bytes())))
+        } else if flags.intersects(Flags::STALE | Flags::ADMIN)
+            || !matches!(handler, Handler::Read(_) | Handler::Write(_))
+        {
+            Ok(None)
+        } else {
+            Ok(staleness(txn, host)?.map(Bytes::from))
+        }
     }
 
     pub fn run(&self, call: &mut Call) -> Result<Reply> {
-        if self.is_forbidden(call.txn) {
-            return Err(Error::READ_ONLY);
+        if let Some(text) = self.replica_refusal(call.txn, call.host)? {
+            return Err(Error::Reply(text));
         }
         if self.command.commits() {
             return Err(Error::other("This Redis command is not allowed from script"));
@@ -146,6 +162,9 @@ impl Invocation {
         };
         let observation = Observation::start(self, call.session, &mut call.txn.events.tally)?;
         let result = run(call, &mut self.args());
+        if result.is_ok() && self.command.changes_keys() && !call.txn.is_verbatim() {
+            call.txn.set_origin(Origin::Own)?;
+        }
         call.txn.raise_trims();
         observation.end(self, call.session, call.host, &mut call.txn.events.tally, &result);
         call.txn.events.check_size()?;

@@ -17,6 +17,18 @@ pub trait Transfers {
     fn last_save(&self) -> u64;
 
     fn migrate(&self, migration: Migration) -> Result<Reply>;
+
+    /// Saves if that is called for, and starts a clean stop. After an error the server goes on.
+    fn shut_down(&self, how: Shutdown) -> Result<()>;
+}
+
+/// SHUTDOWN's options.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Shutdown {
+    /// `None` leaves it to the option `save`.
+    pub saves: Option<bool>,
+    /// It stops even if the save fails.
+    pub is_forced: bool,
 }
 
 pub struct Migration {
@@ -39,6 +51,8 @@ pub struct SnapshotRequest {
     /// It can take a file that ends with a mark, in place of one that starts with its length.
     pub takes_end_mark: bool,
     pub only_functions: bool,
+    /// Its user may read the other users, and with them the hashes of their passwords.
+    pub may_read_users: bool,
     pub(crate) is_replica: bool,
     pub(crate) wants_no_stream: bool,
     /// The connection is to send it, and close.

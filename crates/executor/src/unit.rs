@@ -143,11 +143,12 @@ impl Runner<'_> {
     fn exec(&mut self, txn: &mut Txn, invocations: &[Invocation]) -> rutile_types::Result<()> {
         let held = self.session.watches_hold(txn)?;
         self.session.unwatch();
-        if invocations.iter().any(|invocation| invocation.is_forbidden(txn)) {
-            let text = "EXECABORT Transaction discarded because of: \
-                        READONLY You can't write against a read only replica.";
-            self.send(&Reply::Error(text.into()));
-            return Ok(());
+        for invocation in invocations {
+            if let Some(cause) = invocation.replica_refusal(txn, self.host)? {
+                let text = [b"EXECABORT Transaction discarded because of: ", &cause[..]].concat();
+                self.send(&Reply::Error(text.into()));
+                return Ok(());
+            }
         }
         if !held {
             self.send(&Reply::NullArray);

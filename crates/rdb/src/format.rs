@@ -5,8 +5,20 @@ use crc::{CRC_64_REDIS, Crc, Table};
 pub static CRC: Crc<u64, Table<16>> = Crc::<u64, Table<16>>::new(&CRC_64_REDIS);
 pub type Digest = crc::Digest<'static, u64, Table<16>>;
 
-/// Redis 7.4's, which is what is written.
-pub const VERSION: u16 = 12;
+/// The versions that are written. A server refuses data in a later version than its own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Version {
+    /// Holds strings, lists, sets, sorted sets, plain hashes, and streams that have only been added to.
+    #[default]
+    Redis5 = 9,
+    /// Adds functions, and the counters of streams and their groups.
+    Redis7 = 10,
+    /// Adds the time at which a consumer was last active. It is the last that Valkey reads.
+    Redis72 = 11,
+    /// Adds the expiry of a hash's fields.
+    Redis74 = 12,
+}
+
 pub const FIRST_VERSION_WITH_CHECKSUM: u32 = 5;
 /// The longest string that Redis or Rutile holds.
 pub const MAX_STRING_BYTES: u64 = 512 << 20;

@@ -22,6 +22,7 @@ mod writer;
 
 pub use error::{Cause, Error, excerpt};
 pub use file::{FileReader, Item, Key};
+pub use format::Version;
 pub use part::{Consumer, Group, Kind, Part, Pending, StreamId, StreamInfo};
 pub use stream::NodeCounter;
 pub use writer::{Head, Writer};

@@ -120,7 +120,9 @@ fn a_written_stream_is_read_back() {
     let consumer = Consumer { name: "c".into(), seen_at: 8, active_at: None };
 
     let mut writer = Writer::file(Vec::new()).unwrap();
-    writer.begin(b"s", Head::Stream { nodes: counter.nodes }).unwrap();
+    writer
+        .begin(b"s", Head::Stream { nodes: counter.nodes, version: crate::Version::Redis72 })
+        .unwrap();
     entries.iter().for_each(|(id, words)| writer.entry(*id, words.clone()).unwrap());
     writer.info(&info, 1).and(writer.group(&group, 1)).and(writer.pending(&pending)).unwrap();
     writer.count(1).and(writer.consumer(&consumer, 1)).and(writer.claimed(first_id)).unwrap();

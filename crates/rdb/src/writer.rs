@@ -1,13 +1,13 @@
-//! Writes files and payloads that Redis 7.4 loads.
+//! Writes files and payloads that Redis loads, each in the oldest version that holds its data.
 //!
 //! Collections take the plain encodings, a count and then each member, which need no buffer. Redis
 //! packs the small ones as it loads them. Nothing is compressed.
 
-use std::io::{Result, Write};
+use std::io::{Error, Result, Write};
 
 use bytes::Bytes;
 
-use crate::format::{CRC, Digest, VERSION, opcode, prefix, tag};
+use crate::format::{CRC, Digest, Version, opcode, prefix, tag};
 use crate::{Consumer, Group, NodeCounter, Pending, StreamId, StreamInfo, stream};
 
 /// What must be known of a value before its parts are written.
@@ -32,9 +32,10 @@ pub enum Head<'a> {
         len: u64,
         first_expiry: Option<u64>,
     },
-    /// As a [`NodeCounter`] has counted them.
+    /// The nodes are as a [`NodeCounter`] has counted them. What `version` lacks is left out.
     Stream {
         nodes: u64,
+        version: Version,
     },
 }
 
@@ -43,6 +44,9 @@ pub struct Writer<W> {
     out: W,
     digest: Digest,
     is_file: bool,
+    /// A file states it first. A payload states it last, and so can take what its value needs.
+    version: Version,
+    stream_version: Version,
     first_expiry: Option<u64>,
     counter: NodeCounter,
     node: Vec<(StreamId, Vec<Bytes>)>,
@@ -50,20 +54,41 @@ pub struct Writer<W> {
 
 impl<W: Write> Writer<W> {
     pub fn payload(out: W) -> Self {
-        let (digest, counter) = (CRC.digest(), NodeCounter::default());
-        Self { out, digest, is_file: false, first_expiry: None, counter, node: Vec::new() }
+        Self {
+            out,
+            digest: CRC.digest(),
+            is_file: false,
+            version: Version::default(),
+            stream_version: Version::default(),
+            first_expiry: None,
+            counter: NodeCounter::default(),
+            node: Vec::new(),
+        }
     }
 
+    /// A file that can hold anything.
     pub fn file(out: W) -> Result<Self> {
-        let mut writer = Self { is_file: true, ..Self::payload(out) };
-        writer.chunk(format!("REDIS{VERSION:04}").as_bytes())?;
+        Self::file_in(Version::Redis74, out)
+    }
+
+    pub fn file_in(version: Version, out: W) -> Result<Self> {
+        let mut writer = Self { is_file: true, version, ..Self::payload(out) };
+        writer.chunk(format!("REDIS{:04}", version as u16).as_bytes())?;
         Ok(writer)
+    }
+
+    fn require(&mut self, version: Version) -> Result<()> {
+        if self.is_file && version > self.version {
+            return Err(Error::other("a value needs a later version than the file states"));
+        }
+        self.version = self.version.max(version);
+        Ok(())
     }
 
     pub fn finish(mut self) -> Result<W> {
         match self.is_file {
             true => self.chunk(&[opcode::END])?,
-            false => self.chunk(&VERSION.to_le_bytes())?,
+            false => self.chunk(&(self.version as u16).to_le_bytes())?,
         }
         self.out.write_all(&self.digest.finalize().to_le_bytes())?;
         Ok(self.out)
@@ -76,6 +101,7 @@ impl<W: Write> Writer<W> {
     }
 
     pub fn library(&mut self, source: &[u8]) -> Result<()> {
+        self.require(Version::Redis7)?;
         self.chunk(&[opcode::FUNCTION])?;
         self.member(source)
     }
@@ -105,7 +131,9 @@ impl<W: Write> Writer<W> {
             Head::SortedSet { len } => (tag::ZSET, len),
             Head::Hash { len, first_expiry: None } => (tag::HASH, len),
             Head::Hash { len, .. } => (tag::EXPIRING_HASH, len),
-            Head::Stream { nodes } => (tag::STREAM_3, nodes),
+            Head::Stream { nodes, version: Version::Redis5 } => (tag::STREAM_1, nodes),
+            Head::Stream { nodes, version: Version::Redis7 } => (tag::STREAM_2, nodes),
+            Head::Stream { nodes, .. } => (tag::STREAM_3, nodes),
         };
         self.chunk(&[tag])?;
         if self.is_file {
@@ -115,7 +143,14 @@ impl<W: Write> Writer<W> {
             Head::WholeString(string) => return self.member(string),
             Head::Hash { first_expiry, .. } => {
                 self.first_expiry = first_expiry;
-                first_expiry.map(|time| self.chunk(&time.to_le_bytes())).transpose()?;
+                if let Some(time) = first_expiry {
+                    self.require(Version::Redis74)?;
+                    self.chunk(&time.to_le_bytes())?;
+                }
+            }
+            Head::Stream { version, .. } => {
+                self.stream_version = version;
+                self.require(version)?;
             }
             _ => {}
         }
@@ -175,10 +210,12 @@ impl<W: Write> Writer<W> {
         self.close_node()?;
         self.counter = NodeCounter::default();
         self.count(info.len)?;
-        [info.last_id, info.first_id, info.max_deleted_id]
-            .into_iter()
-            .try_for_each(|id| self.id(id))?;
-        self.count(info.entries_added)?;
+        self.id(info.last_id)?;
+        if self.stream_version >= Version::Redis7 {
+            self.id(info.first_id)?;
+            self.id(info.max_deleted_id)?;
+            self.count(info.entries_added)?;
+        }
         self.count(groups)
     }
 
@@ -187,7 +224,9 @@ impl<W: Write> Writer<W> {
     pub fn group(&mut self, group: &Group, pending: u64) -> Result<()> {
         self.member(&group.name)?;
         self.id(group.last_id)?;
-        self.count(group.entries_read.unwrap_or(u64::MAX))?;
+        if self.stream_version >= Version::Redis7 {
+            self.count(group.entries_read.unwrap_or(u64::MAX))?;
+        }
         self.count(pending)
     }
 
@@ -201,7 +240,9 @@ impl<W: Write> Writer<W> {
     pub fn consumer(&mut self, consumer: &Consumer, claimed: u64) -> Result<()> {
         self.member(&consumer.name)?;
         self.chunk(&consumer.seen_at.to_le_bytes())?;
-        self.chunk(&consumer.active_at.unwrap_or(u64::MAX).to_le_bytes())?;
+        if self.stream_version >= Version::Redis72 {
+            self.chunk(&consumer.active_at.unwrap_or(u64::MAX).to_le_bytes())?;
+        }
         self.count(claimed)
     }
 

@@ -45,6 +45,8 @@ pub struct Parser {
     bulk_len: Option<usize>,
     /// How much of an unfinished line is known to hold no terminator.
     searched: usize,
+    /// A lower limit on an argument than [`MAX_BULK_BYTES`].
+    pub max_bulk_bytes: Option<usize>,
 }
 
 impl Parser {
@@ -106,7 +108,7 @@ impl Parser {
                     return Err(ProtocolError::NotBulk(input[0]));
                 }
                 let len = parse_int(&input[1..end]).and_then(|len| usize::try_from(len).ok());
-                let len = len.filter(|len| *len <= MAX_BULK_BYTES);
+                let len = len.filter(|len| *len <= self.max_bulk_bytes.unwrap_or(MAX_BULK_BYTES));
                 input.advance(end + 2);
                 *self.bulk_len.insert(len.ok_or(ProtocolError::BulkLength)?)
             }

@@ -92,7 +92,11 @@ impl Rules {
     fn load(txn: &mut Txn) -> Result<Self> {
         let fields = Shelf::CAPS.open(txn)?.all(txn, true)?;
         let mut rules = fields.iter().map(Rule::decode).collect::<Result<Vec<_>>>()?;
-        rules.sort_by_key(|rule| (rule.db, Reverse(rule.pattern.len()), rule.pattern.clone()));
+        // An exact name comes before any pattern, and a longer pattern before a shorter one.
+        rules.sort_by_cached_key(|Rule { db, pattern, .. }| {
+            let has_wildcards = !glob::split_literal(pattern).1.is_empty();
+            (*db, has_wildcards, Reverse(pattern.len()), pattern.clone())
+        });
         Ok(Self(rules))
     }
 }

@@ -24,6 +24,21 @@ pub struct Binding {
     pub epoch: u64,
 }
 
+/// Where the keys and functions come from, which decides what may replace them unasked.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Origin {
+    /// Clients or an import have written them, so they may exist nowhere else.
+    Own = 0,
+    /// They are a master's, and no client has written since.
+    Copy = 1,
+    /// There have never been any.
+    #[default]
+    New = 2,
+}
+
+const ORIGIN_BITS: u8 = 3;
+const STOPPED_BIT: u8 = 4;
+
 /// Database `n` starts on keyspace `2n + 1`. Flushes hand out the even numbers from 2.
 #[derive(Clone, Default)]
 pub struct Catalog {
@@ -32,6 +47,9 @@ pub struct Catalog {
     pub revision: u64,
     /// The database follows a master, so clients cannot write.
     pub is_following: bool,
+    /// The following has stopped at an error, so clients cannot read either.
+    pub is_stopped: bool,
+    pub origin: Origin,
     pub slots: SmallVec<[u32; 8]>,
     /// The databases that have left their first keyspace, in order.
     bindings: Vec<(Db, Binding)>,
@@ -70,6 +88,11 @@ impl Catalog {
         self.bindings.iter().map(|(db, binding)| (*db, binding.keyspace))
     }
 
+    /// How often databases have been flushed or swapped.
+    pub fn rebindings(&self) -> u64 {
+        self.bindings.iter().fold(0, |sum, (_, binding)| sum.wrapping_add(binding.epoch))
+    }
+
     pub fn new_keyspace(&mut self) -> Keyspace {
         self.flushes += 1;
         self.flushes * 2
@@ -86,6 +109,10 @@ impl Catalog {
         for (db, binding) in &self.bindings {
             [(*db).into(), binding.keyspace, binding.epoch].into_iter().for_each(|n| out.number(n));
         }
+        let flags = self.origin as u8 | if self.is_stopped { STOPPED_BIT } else { 0 };
+        if flags != 0 {
+            out.byte(flags);
+        }
         out.into()
     }
 
@@ -99,7 +126,14 @@ impl Catalog {
             Ok((db, Binding { keyspace: reader.number()?, epoch: reader.count()? }))
         });
         let bindings = bindings.collect::<Result<_>>()?;
-        Ok(Self { flushes, revision, is_following, slots, bindings })
+        let flags = if reader.is_empty() { 0 } else { reader.byte()? };
+        let origin = match flags & ORIGIN_BITS {
+            1 => Origin::Copy,
+            2 => Origin::New,
+            _ => Origin::Own,
+        };
+        let is_stopped = flags & STOPPED_BIT != 0;
+        Ok(Self { flushes, revision, is_following, is_stopped, origin, slots, bindings })
     }
 }
 

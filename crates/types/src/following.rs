@@ -5,10 +5,7 @@
 //! also in the catalog, where every transaction sees it and no writer can miss its change.
 
 use crate::codec::{Put, Reader};
-use crate::{Db, Error, Result, Txn, layout};
-
-/// Redis's default for `repl-timeout`. A master sends a ping every 10 seconds.
-pub const SILENCE_MS: u64 = 60_000;
+use crate::{Db, Error, Origin, Result, Shelf, Txn, keyspace, layout};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Phase {
@@ -17,7 +14,7 @@ pub enum Phase {
     /// Loading the master's snapshot.
     Syncing = 1,
     Streaming = 2,
-    /// Something could not be applied. The data stays read-only until someone decides.
+    /// Something could not be applied. The data is not served until someone decides.
     Stopped = 3,
     /// Cut over. The record stays, so that an old config file cannot start the following again.
     Ended = 4,
@@ -28,7 +25,44 @@ pub struct Master {
     pub host: String,
     pub port: u16,
     pub user: String,
-    pub password: String,
+    pub password: Password,
+}
+
+#[derive(Clone, Default, PartialEq, Eq)]
+pub enum Password {
+    #[default]
+    None,
+    /// Encrypted under a key that is kept outside the store.
+    Sealed(Vec<u8>),
+    /// As Rutile 0.1 stored it. The next start seals it.
+    Clear(String),
+}
+
+/// What the operator has agreed to since the last snapshot, and so what the next one may discard.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Consent {
+    #[default]
+    None = 0,
+    /// REPLICAOF has named another master.
+    NewMaster = 1,
+    /// REPLICAOF has come with REPLACE.
+    Replace = 2,
+}
+
+/// What [`Link::start`] has done.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Start {
+    Started,
+    /// That master was being followed.
+    Already,
+    /// Nothing, since a full sync would discard what was written here.
+    Refused,
+}
+
+/// Whether there are keys or functions that did not come from a master.
+fn holds_own_data(txn: &mut Txn) -> Result<bool> {
+    Ok(txn.origin() == Origin::Own
+        && (keyspace::total_keys(txn)? > 0 || !Shelf::LIBRARIES.open(txn)?.is_empty()))
 }
 
 /// A place in a master's stream of commands, between two units.
@@ -45,6 +79,7 @@ pub struct Position {
 pub struct Link {
     pub master: Master,
     pub phase: Phase,
+    pub consent: Consent,
     /// Chosen by the connection that may apply commands. Any other finds it changed, and gives up.
     pub owner: u64,
     pub position: Position,
@@ -62,16 +97,58 @@ impl Link {
         if txn.catalog().is_following { Self::last(txn) } else { Ok(None) }
     }
 
-    /// Starts to follow `master`, and returns false if that was so already.
-    pub fn start(txn: &mut Txn, master: Master) -> Result<bool> {
-        let old = Self::current(txn)?.filter(|old| old.phase != Phase::Stopped);
+    /// Whether the following has stopped at an error. That costs no read.
+    pub fn is_stopped(txn: &Txn) -> bool {
+        txn.catalog().is_stopped
+    }
+
+    /// Starts to follow `master`. Unless it `replaces` them, writes of our own stand in the way.
+    pub fn start(txn: &mut Txn, master: Master, replaces: bool) -> Result<Start> {
+        let old = Self::last(txn)?;
         let is_same = old.as_ref().is_some_and(|old| old.leads_to(&master));
-        // A replica that has taken the old master's place can go on from the same position.
-        let link = match old {
-            Some(old) if is_same => Self { master, ..old },
-            old => Self { master, position: old.unwrap_or_default().position, ..Self::default() },
+        let consent = match &old {
+            _ if replaces => Consent::Replace,
+            Some(old) if is_same => old.consent,
+            _ => Consent::NewMaster,
         };
-        link.save(txn).map(|()| !is_same)
+        if consent != Consent::Replace && holds_own_data(txn)? {
+            return Ok(Start::Refused);
+        }
+        match old.filter(|old| !matches!(old.phase, Phase::Stopped | Phase::Ended)) {
+            Some(old) if is_same => {
+                // A stream that is running needs no snapshot, and consent must not wait for one.
+                let consent = if old.phase == Phase::Streaming { old.consent } else { consent };
+                Self { master, consent, ..old }.save(txn).map(|()| Start::Already)
+            }
+            old => {
+                // A replica that has taken the old master's place can go on from the same position.
+                let position = old.unwrap_or_default().position;
+                Self { master, consent, position, ..Self::default() }.save(txn)?;
+                Ok(Start::Started)
+            }
+        }
+    }
+
+    /// Why a snapshot of `history` that has this many keys must not replace the data, if so.
+    ///
+    /// A master that restarts without its data has a new history, and only the few keys that
+    /// clients have written since. The copy here is then the only one.
+    pub fn objection(&self, txn: &mut Txn, history: &str, keys: u64) -> Result<Option<String>> {
+        if self.consent == Consent::Replace || self.position.history == history {
+            return Ok(None);
+        }
+        let held = keyspace::total_keys(txn)?;
+        let has_lost_data = match self.consent {
+            Consent::NewMaster => keys == 0 && held > 0,
+            _ => keys.saturating_mul(2) < held,
+        };
+        Ok(if holds_own_data(txn)? {
+            Some("its snapshot would discard what was written here".into())
+        } else {
+            has_lost_data.then(|| {
+                format!("it has a new history and {keys} keys, where this copy has {held}")
+            })
+        })
     }
 
     /// Cuts over, and forgets the password.
@@ -88,8 +165,8 @@ impl Link {
     }
 
     /// A front end that has died leaves its phase behind, but not a recent time.
-    pub fn is_up(&self, now_ms: u64) -> bool {
-        self.phase == Phase::Streaming && now_ms <= self.heard_at + SILENCE_MS
+    pub fn is_up(&self, now_ms: u64, timeout_ms: u64) -> bool {
+        self.phase == Phase::Streaming && now_ms <= self.heard_at.saturating_add(timeout_ms)
     }
 
     /// The latest link, even if it has ended.
@@ -101,13 +178,16 @@ impl Link {
         let phases =
             [Phase::Connecting, Phase::Syncing, Phase::Streaming, Phase::Stopped, Phase::Ended];
         let phase = phases.get(usize::from(reader.byte()?));
-        Ok(Some(Self {
+        let mut link = Self {
             phase: *phase.ok_or(Error::Corrupt("the link to the master has an unknown phase"))?,
             master: Master {
                 host: text(reader)?,
                 port: u16::from_be_bytes(reader.array()?),
                 user: text(reader)?,
-                password: text(reader)?,
+                password: match text(reader)? {
+                    clear if clear.is_empty() => Password::None,
+                    clear => Password::Clear(clear),
+                },
             },
             owner: reader.number()?,
             position: Position {
@@ -119,25 +199,49 @@ impl Link {
             read_bytes: reader.number()?,
             total_bytes: reader.number()?,
             error: text(reader)?,
-        }))
+            consent: Consent::None,
+        };
+        // A record of Rutile 0.1 ends here.
+        if !reader.is_empty() {
+            link.consent = match reader.byte()? {
+                1 => Consent::NewMaster,
+                2 => Consent::Replace,
+                _ => Consent::None,
+            };
+            if let sealed @ [_, ..] = reader.sized()? {
+                link.master.password = Password::Sealed(sealed.into());
+            }
+        }
+        Ok(Some(link))
     }
 
     pub fn save(&self, txn: &mut Txn) -> Result<()> {
         let Self { master, position, .. } = self;
+        let (clear, sealed): (&[u8], &[u8]) = match &master.password {
+            Password::None => (&[], &[]),
+            Password::Sealed(sealed) => (&[], sealed),
+            Password::Clear(clear) => (clear.as_bytes(), &[]),
+        };
         let mut out = vec![self.phase as u8];
         out.sized(master.host.as_bytes());
         out.raw(&master.port.to_be_bytes());
         out.sized(master.user.as_bytes());
-        out.sized(master.password.as_bytes());
+        out.sized(clear);
         out.number(self.owner);
         out.sized(position.history.as_bytes());
         [position.offset, position.db.into(), self.heard_at, self.read_bytes, self.total_bytes]
             .into_iter()
             .for_each(|number| out.number(number));
         out.sized(self.error.as_bytes());
-        let is_following = self.phase != Phase::Ended;
-        if txn.catalog().is_following != is_following {
-            txn.edit_catalog()?.is_following = is_following;
+        out.byte(self.consent as u8);
+        out.sized(sealed);
+        let flags = (self.phase != Phase::Ended, self.phase == Phase::Stopped);
+        if (txn.catalog().is_following, txn.catalog().is_stopped) != flags {
+            let catalog = txn.edit_catalog()?;
+            (catalog.is_following, catalog.is_stopped) = flags;
+        }
+        if !position.history.is_empty() {
+            txn.set_origin(Origin::Copy)?;
         }
         txn.records.put(layout::LINK.into(), out)
     }
@@ -157,7 +261,8 @@ mod tests {
             Ok(Link::last(txn)?.unwrap())
         });
         let Link { master: Master { host, port, user, password }, position, .. } = &link;
-        assert_eq!((&**host, *port, &**user, &**password), ("host", 6379, "ann", "pw"));
+        assert_eq!((&**host, *port, &**user), ("host", 6379, "ann"));
+        assert!(*password == Password::Clear("pw".into()));
         assert_eq!((&*position.history, position.offset, position.db), ("id", 300, 3));
         assert_eq!((link.phase, link.owner, link.heard_at), (Phase::Streaming, 7, 9));
         assert_eq!((link.read_bytes, link.total_bytes, &*link.error), (5, 6, "oops"));

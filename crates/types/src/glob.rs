@@ -46,6 +46,30 @@ pub fn matches(pattern: &[u8], text: &[u8]) -> bool {
     pattern.iter().all(|byte| *byte == b'*')
 }
 
+/// The bytes that every match starts with, and the rest of the pattern. If the rest is empty, they
+/// are the only match.
+pub fn split_literal(mut pattern: &[u8]) -> (Vec<u8>, &[u8]) {
+    let mut literal = Vec::new();
+    loop {
+        match pattern {
+            [] | [b'*' | b'?' | b'[', ..] => return (literal, pattern),
+            [b'\\', byte, rest @ ..] | [byte, rest @ ..] => {
+                literal.push(*byte);
+                pattern = rest;
+            }
+        }
+    }
+}
+
+/// Whether `outer` is sure to match all that `inner` does. It errs towards false.
+pub fn covers(outer: &[u8], inner: &[u8]) -> bool {
+    let ((outer_start, outer_rest), (inner_start, inner_rest)) =
+        (split_literal(outer), split_literal(inner));
+    outer == inner
+        || (inner_rest.is_empty() && matches(outer, &inner_start))
+        || (outer_rest == b"*" && inner_start.starts_with(&outer_start))
+}
+
 /// Whether the pattern's first element matches `byte`, and what follows that element.
 fn match_one(pattern: &[u8], byte: u8) -> Option<(bool, &[u8])> {
     Some(match pattern {

@@ -21,6 +21,33 @@ pub fn counts(txn: &mut Txn) -> Result<Vec<(Db, Counts)>> {
     Ok(counts)
 }
 
+/// The keys of all databases, with those that have expired and are still stored.
+pub fn total_keys(txn: &mut Txn) -> Result<u64> {
+    Ok(counts(txn)?.iter().map(|(_, counts)| counts.keys.max(0) as u64).sum())
+}
+
+/// A reading that moves with every change to the database, through any front end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Activity {
+    /// It only grows. Deleting a key does not count here.
+    pub changes: u64,
+    pub keys: u64,
+}
+
+impl Activity {
+    pub fn read(txn: &mut Txn) -> Result<Self> {
+        let changes = txn.issued_ids()?.wrapping_add(txn.catalog().rebindings());
+        Ok(Self { changes, keys: total_keys(txn)? })
+    }
+
+    /// About how many changes there have been since `earlier`. It is 0 only if there were none.
+    pub fn since(self, earlier: Self) -> u64 {
+        self.changes
+            .abs_diff(earlier.changes)
+            .saturating_add(earlier.keys.saturating_sub(self.keys))
+    }
+}
+
 /// Empties one database, or all of them, by pointing it at a new keyspace.
 pub fn flush(txn: &mut Txn, only: Option<Db>) -> Result<()> {
     for (db, n) in counts(txn)?.into_iter().filter(|(db, _)| only.is_none_or(|only| only == *db)) {

@@ -82,6 +82,11 @@ impl Layout {
         Self { hasher: SipHasher13::new_with_key(seed) }
     }
 
+    /// Tells one database from another, and gives nothing of the seed away.
+    pub fn database_id(&self) -> u64 {
+        self.hasher.hash(b"the database")
+    }
+
     /// A name's position. Its lowest bit says whether the name is stored as a digest.
     pub fn key_id(&self, name: &[u8]) -> KeyId {
         self.hasher.hash(name) as u32 & !1 | u32::from(is_long(name))

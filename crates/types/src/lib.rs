@@ -47,7 +47,7 @@ pub mod trimming;
 mod txn;
 mod watch;
 
-pub use catalog::{Counts, Db, MAX_DATABASES};
+pub use catalog::{Counts, Db, MAX_DATABASES, Origin};
 pub use entry::Entry;
 pub use error::{Error, Result};
 pub use events::{Class, Events, Message};

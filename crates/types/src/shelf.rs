@@ -19,12 +19,20 @@ pub struct Shelf(&'static str);
 
 impl Shelf {
     pub const OPTIONS: Self = Self("options");
+    /// The names of the options whose stored value came with an import, and not from CONFIG SET.
+    pub const IMPORTED_OPTIONS: Self = Self("imported options");
     pub const CAPS: Self = Self("caps");
     pub const TRIMMING: Self = Self("trimming");
     /// Each user's rules, by name.
     pub const USERS: Self = Self("users");
-    /// The same for what the options gave at the latest start, so that a change to them is noticed.
+    /// The same for what the options last gave, so that a change to them is noticed.
     pub const GIVEN_USERS: Self = Self("given users");
+    /// A random number for each user, which tells it from an earlier one of the same name.
+    pub const USER_IDS: Self = Self("user ids");
+    /// For each user, the hashes of the latest passwords that commands have removed.
+    pub const RETIRED_PASSWORDS: Self = Self("retired passwords");
+    /// What identifies the RDB file that was last loaded, which a save may therefore replace.
+    pub const LOADED_FILE: Self = Self("loaded file");
     /// Each library's declarations and code, by its name.
     pub const LIBRARIES: Self = Self("libraries");
     /// Each function's library, by the function's name in lower case.
@@ -34,15 +42,18 @@ impl Shelf {
     pub const EVICTABLE_SCRIPTS: Self = Self("evictable scripts");
 
     /// Those that files leave out. Functions travel in Redis's own way, and the others hold nothing
-    /// that a copy should inherit. With the given users, a copy that started without the original's
-    /// options would drop its passwords.
-    const STAYING: [Self; 6] = [
+    /// that a copy should inherit.
+    const STAYING: [Self; 10] = [
         Self::LIBRARIES,
         Self::FUNCTIONS,
         Self::SCRIPTS,
         Self::EVICTABLE_SCRIPTS,
         Self::TRIMMING,
         Self::GIVEN_USERS,
+        Self::USER_IDS,
+        Self::RETIRED_PASSWORDS,
+        Self::IMPORTED_OPTIONS,
+        Self::LOADED_FILE,
     ];
 
     /// Whether the shelf of this name goes into RDB files.

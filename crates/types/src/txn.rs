@@ -7,7 +7,7 @@ use rand::{Rng, SeedableRng};
 use rutile_store::{Batch, Key, Snapshot};
 
 use crate::caps::Enforcement;
-use crate::catalog::{Catalog, Census, Counts, Db, Slot};
+use crate::catalog::{Catalog, Census, Counts, Db, Origin, Slot};
 use crate::layout::{self, Id, KeyId, Keyspace, Layout};
 use crate::records::Records;
 use crate::{Entry, Events, Result};
@@ -117,6 +117,18 @@ impl<'a> Txn<'a> {
     /// since the master may have prolonged it in a command that has yet to arrive.
     pub fn is_read_only(&self) -> bool {
         self.catalog().is_following && !self.is_verbatim
+    }
+
+    pub fn origin(&self) -> Origin {
+        self.catalog().origin
+    }
+
+    /// Like a flush, a change of origin conflicts with every writer under way.
+    pub fn set_origin(&mut self, origin: Origin) -> Result<()> {
+        if self.origin() != origin {
+            self.edit_catalog()?.origin = origin;
+        }
+        Ok(())
     }
 
     /// A uniformly random number below `bound`, which must not be zero.
@@ -305,6 +317,14 @@ impl<'a> Txn<'a> {
         }
         census.drop_flushed(self.catalog());
         Ok(census)
+    }
+
+    /// The ids that had been issued when the transaction began. Every change to a key takes one.
+    pub(crate) fn issued_ids(&mut self) -> Result<u64> {
+        self.records.prefetch(self.stored_catalog.slots.iter().copied().map(layout::slot))?;
+        self.stored_catalog.slots.iter().try_fold(0, |sum: u64, slot| {
+            Ok(sum.wrapping_add(read_slot(&mut self.records, *slot)?.counter))
+        })
     }
 
     /// Leaves all records that start with `prefix` to the sweeper.

@@ -3,6 +3,8 @@
 //! Users are stored with the data. A front end checks against its own copy, [`Access`], so that a
 //! check needs no transaction, and a change reaches clients that are logged in already.
 
+mod absent;
+mod given;
 mod log;
 mod selector;
 pub mod stored;
@@ -14,8 +16,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bytes::Bytes;
 use parking_lot::RwLock;
-use rutile_types::{Note, Noted, Tally};
+use rutile_types::{Db, Note, Noted, Tally};
 
+pub use self::given::{Given, Remark};
 pub use self::log::Log;
 pub(crate) use self::selector::{Selector, category_named};
 pub use self::user::{User, without_password};
@@ -57,6 +60,7 @@ pub(crate) enum RuleError {
 /// What a user is not allowed.
 pub(crate) enum Refusal {
     Command(&'static str),
+    Database(Bytes),
     Key(Bytes),
     Channel(Bytes),
     /// With the command as it was spelled.
@@ -67,6 +71,7 @@ impl Refusal {
     fn reason_and_object(&self) -> (&'static str, &[u8]) {
         match self {
             Self::Command(name) => ("command", name.as_bytes()),
+            Self::Database(number) => ("database", number),
             Self::Key(name) => ("key", name),
             Self::Channel(name) => ("channel", name),
             Self::Login(command) => ("auth", command),
@@ -134,8 +139,17 @@ impl Account {
         self.user.read().as_ref().is_some_and(test)
     }
 
+    pub fn is_unrestricted(&self) -> bool {
+        self.is_unrestricted.load(Relaxed)
+    }
+
     pub fn is_deleted(&self) -> bool {
         !self.is(|_| true)
+    }
+
+    pub fn allows_monitor(&self) -> bool {
+        let Some(node) = crate::table::find(b"monitor") else { return false };
+        self.is(|user| user.check(&node.command, &[], None).is_ok())
     }
 
     pub fn allows_channel(&self, name: &[u8], is_pattern: bool) -> bool {
@@ -151,10 +165,22 @@ pub struct Access {
 }
 
 impl Access {
-    pub fn update(&self, users: Users) {
+    /// With `keeps_password`, a default user that needs none keeps the passwords that it had here.
+    pub fn update(&self, mut users: Users, keeps_password: bool) {
         let mut accounts = self.accounts.write();
+        if let Some(user) = users.get_mut(&DEFAULT_USER)
+            && user.needs_no_password
+            && keeps_password
+        {
+            let before = accounts.get(&DEFAULT_USER).and_then(|own| own.user.read().clone());
+            user.copy_passwords(&before.unwrap_or_else(|| User::new(false)));
+        }
+        // A user that was deleted and created again is another user.
+        let stays = |name: &Bytes, account: &Account| {
+            users.get(name).is_some_and(|new| account.is(|old| old.id == new.id))
+        };
         accounts
-            .extract_if(.., |name, _| !users.contains_key(name))
+            .extract_if(.., |name, account| !stays(name, account))
             .for_each(|(_, gone)| gone.set(None));
         for (name, user) in users {
             let new =
@@ -173,6 +199,11 @@ impl Access {
 
     pub fn needs_no_password(&self) -> bool {
         self.default_user_is(|user| user.needs_no_password)
+    }
+
+    /// Whether this is one of the default user's passwords.
+    pub fn is_default_password(&self, password: &[u8]) -> bool {
+        self.default_user_is(|user| user.has_password(password))
     }
 
     /// Whether a client can do anything without AUTH.
@@ -207,14 +238,23 @@ impl Session {
     }
 
     fn restricted_account(&self) -> Option<&Account> {
-        self.labels.account.as_deref().filter(|account| !account.is_unrestricted.load(Relaxed))
+        self.labels.account.as_deref().filter(|account| !account.is_unrestricted())
     }
 
     pub(crate) fn refusal(&self, command: &'static Command, words: &[Bytes]) -> Option<Refusal> {
+        self.refusal_in(Some(self.db), command, words)
+    }
+
+    fn refusal_in(
+        &self,
+        db: Option<Db>,
+        command: &'static Command,
+        words: &[Bytes],
+    ) -> Option<Refusal> {
         let user = self.restricted_account()?.user.read();
         match &*user {
             _ if command.flags.contains(Flags::NO_AUTH) => None,
-            Some(user) => user.check(command, words).err(),
+            Some(user) => user.check(command, words, db).err(),
             None => Some(Refusal::Command(command.name)),
         }
     }
@@ -227,7 +267,22 @@ impl Session {
         in_multi: bool,
         tally: &mut Tally,
     ) -> Result<()> {
-        let Some(refusal) = self.refusal(command, words) else { return Ok(()) };
+        self.refuse(self.refusal(command, words), in_multi, tally)
+    }
+
+    /// The same for a request that is taken in, when a SELECT before it may have yet to run.
+    pub(crate) fn check_ahead(
+        &self,
+        command: &'static Command,
+        words: &[Bytes],
+        in_multi: bool,
+        tally: &mut Tally,
+    ) -> Result<()> {
+        self.refuse(self.refusal_in(None, command, words), in_multi, tally)
+    }
+
+    fn refuse(&self, refusal: Option<Refusal>, in_multi: bool, tally: &mut Tally) -> Result<()> {
+        let Some(refusal) = refusal else { return Ok(()) };
         let user = self.labels.user_name();
         refusal.note(self, &user, in_multi, tally);
         let code: &[u8] = if self.in_script { b"ERR ACL failure in script: " } else { b"NOPERM " };
@@ -236,7 +291,9 @@ impl Session {
 
     /// Whether a command whose keys cannot be known in advance may read them.
     pub(crate) fn reads_all_keys(&self, command: &'static Command, words: &[Bytes]) -> bool {
-        let suffices = |own: &Selector| own.reads_all_keys() && own.check(command, words).is_ok();
+        let suffices = |own: &Selector| {
+            own.reads_all_keys() && own.check(command, words, Some(self.db)).is_ok()
+        };
         self.restricted_account()
             .is_none_or(|account| account.is(|user| user.selectors.iter().any(suffices)))
     }

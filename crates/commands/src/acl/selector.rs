@@ -1,23 +1,15 @@
 //! One set of permissions: commands, keys and channels. A user has one or more.
 
 use bytes::Bytes;
+use rutile_resp::parse_int;
+use rutile_types::Db;
 
-use super::{Refusal, RuleError};
+use super::{Refusal, RuleError, absent};
 use crate::command::{Categories, KeyUse};
 use crate::{Command, glob, numbered_commands, table};
 
-/// Commands of Redis's that Rutile lacks. Rules may name them, so that a team's users carry over.
-const ABSENT: &[&str] = &[
-    "asking",
-    "cluster",
-    "debug",
-    "failover",
-    "module",
-    "pfdebug",
-    "pfselftest",
-    "restore-asking",
-    "sentinel",
-];
+static EVERY_KEY: Bytes = Bytes::from_static(b"*");
+const ALL_DATABASES: Refusal = Refusal::Database(Bytes::from_static(b"*"));
 
 #[derive(Clone)]
 struct KeyPattern {
@@ -40,6 +32,8 @@ pub(crate) struct Selector {
     /// `None` allows all.
     keys: Option<Vec<KeyPattern>>,
     channels: Option<Vec<Bytes>>,
+    /// As Valkey has them. `None` allows all.
+    databases: Option<Vec<Db>>,
 }
 
 impl Selector {
@@ -51,6 +45,7 @@ impl Selector {
             first_arguments: Vec::new(),
             keys: Some(Vec::new()),
             channels: (!all_channels).then(Vec::new),
+            databases: None,
         }
     }
 
@@ -60,6 +55,12 @@ impl Selector {
             (b"resetkeys", _) => self.keys = Some(Vec::new()),
             (b"allchannels" | b"&*", _) => self.channels = None,
             (b"resetchannels", _) => self.channels = Some(Vec::new()),
+            (b"alldbs", _) => self.databases = None,
+            (b"resetdbs", _) => self.databases = Some(Vec::new()),
+            ([b'd', b'b', b'=', list @ ..], _) => {
+                let numbers = list.split(|byte| *byte == b',').map(database_named);
+                self.databases = Some(numbers.collect::<Option<_>>().ok_or(RuleError::Syntax)?);
+            }
             (b"allcommands" | b"+@all", _) => self.start_from(true),
             (b"nocommands" | b"-@all", _) => self.start_from(false),
             ([sign @ (b'+' | b'-'), name @ ..], _) => self.set_commands(*sign == b'+', name)?,
@@ -108,7 +109,8 @@ impl Selector {
         let covers = |outer: &[u8], inner: &[u8]| {
             inner.strip_prefix(outer).is_some_and(|rest| matches!(rest, [] | [b'|', ..]))
         };
-        let category = name.strip_prefix(b"@").map(category_named);
+        let is_absent = absent::is_known(name);
+        let category = name.strip_prefix(b"@").filter(|_| !is_absent).map(category_named);
         let category = category.map(|found| found.ok_or(RuleError::Unknown)).transpose()?;
         let is_named = |command: &&&Command| match category {
             Some(category) => command.all_categories().contains(category),
@@ -116,10 +118,7 @@ impl Selector {
         };
         let named: Vec<u16> =
             numbered_commands().iter().filter(is_named).filter_map(|c| c.id).collect();
-        if named.is_empty()
-            && category.is_none()
-            && !ABSENT.iter().any(|absent| covers(absent.as_bytes(), name))
-        {
+        if named.is_empty() && category.is_none() && !is_absent {
             self.allow_first_argument(allow, name)?;
         }
         named.iter().for_each(|id| self.allowed[usize::from(*id)] = allow);
@@ -146,14 +145,27 @@ impl Selector {
     }
 
     pub fn is_unrestricted(&self) -> bool {
-        self.from_all && self.rules.is_empty() && self.keys.is_none() && self.channels.is_none()
+        self.from_all
+            && self.rules.is_empty()
+            && self.keys.is_none()
+            && self.channels.is_none()
+            && self.databases.is_none()
     }
 
-    /// The first thing in a request that is not allowed.
-    pub fn check(&self, command: &'static Command, words: &[Bytes]) -> Result<(), Refusal> {
+    /// The first thing in a request that is not allowed. `db` is the selected database, if known.
+    pub fn check(
+        &self,
+        command: &'static Command,
+        words: &[Bytes],
+        db: Option<Db>,
+    ) -> Result<(), Refusal> {
         if !self.allows_command(command, words) {
             return Err(Refusal::Command(command.name));
         }
+        if let Some(db) = db {
+            self.check_databases(command, words, db)?;
+        }
+        self.check_trimming(command, words)?;
         for keys in command.keys.iter().filter(|_| command.has_keys()) {
             let usage = keys.usage_in(words);
             if let Some(key) = keys.find(words).find(|key| !self.allows_key(key, usage)) {
@@ -169,6 +181,57 @@ impl Selector {
         let mut channels = words.iter().skip(1).take(count);
         let refused = channels.find(|channel| !self.allows_channel(channel, is_pattern));
         refused.map_or(Ok(()), |channel| Err(Refusal::Channel(channel.clone())))
+    }
+
+    fn check_databases(&self, command: &Command, words: &[Bytes], db: Db) -> Result<(), Refusal> {
+        let Some(allowed) = &self.databases else { return Ok(()) };
+        let data = Categories::KEYSPACE | Categories::READ | Categories::WRITE;
+        let uses_selected = command.has_keys() || command.all_categories().intersects(data);
+        let (selected, named): (_, Vec<&Bytes>) = match command.name {
+            "flushall" | "sync" | "psync" | "replicaof" | "slaveof" => return Err(ALL_DATABASES),
+            "select" | "swapdb" => (None, words.iter().skip(1).collect()),
+            "move" => (Some(db), words.iter().skip(2).collect()),
+            "copy" => {
+                let options = words.windows(2).skip(3);
+                let targets = options.filter(|pair| pair[0].eq_ignore_ascii_case(b"db"));
+                (Some(db), targets.map(|pair| &pair[1]).collect())
+            }
+            _ => (uses_selected.then_some(db), Vec::new()),
+        };
+        // A word that is no number gets its error from the command.
+        let mut used = selected.into_iter().chain(named.iter().filter_map(|n| database_named(n)));
+        let refused = used.find(|db| !allowed.contains(db));
+        refused.map_or(Ok(()), |db| Err(Refusal::Database(db.to_string().into())))
+    }
+
+    /// What arms trimming names no key, and yet removes members from all that match a pattern.
+    fn check_trimming(&self, command: &'static Command, words: &[Bytes]) -> Result<(), Refusal> {
+        let names_trimming = |step| {
+            let mut names = words.iter().skip(2).step_by(step);
+            names.any(|name| name.to_ascii_lowercase().starts_with(b"zset-auto-del-"))
+        };
+        let pattern = match (command.name, words.get(2)) {
+            ("zcap|set" | "zcap|del", Some(pattern)) => pattern,
+            ("zsetautodel", _) => &EVERY_KEY,
+            ("config|set", _) if names_trimming(2) => &EVERY_KEY,
+            ("config|unset", _) if names_trimming(1) => &EVERY_KEY,
+            _ => return Ok(()),
+        };
+        if !command.name.starts_with("zcap") {
+            // The options do what ZSETAUTODEL does, on a schedule and in all databases.
+            let pass = table::find(b"zsetautodel").map(|node| &node.command);
+            if let Some(pass) = pass.filter(|pass| !self.allows_command(pass, &[])) {
+                return Err(Refusal::Command(pass.name));
+            }
+            if self.databases.is_some() {
+                return Err(ALL_DATABASES);
+            }
+        }
+        let covers = |keys: &KeyPattern| keys.writes && glob::covers(&keys.pattern, pattern);
+        match self.keys.as_ref().is_none_or(|keys| keys.iter().any(covers)) {
+            true => Ok(()),
+            false => Err(Refusal::Key(pattern.clone())),
+        }
     }
 
     fn allows_command(&self, command: &Command, words: &[Bytes]) -> bool {
@@ -221,15 +284,32 @@ impl Selector {
         self.channels.as_ref().map_or(vec![b"&*".into()], |all| all.iter().map(rule).collect())
     }
 
+    /// `None` if all databases are allowed.
+    pub fn database_rule(&self) -> Option<String> {
+        let numbers: Vec<_> = self.databases.as_ref()?.iter().map(Db::to_string).collect();
+        Some(if numbers.is_empty() {
+            "resetdbs".into()
+        } else {
+            format!("db={}", numbers.join(","))
+        })
+    }
+
     /// The rules that make it.
     pub fn describe(&self) -> Vec<u8> {
         let reset = Vec::from_iter(self.channels.as_ref().map(|_| b"resetchannels".to_vec()));
-        [self.key_rules(), reset, self.channel_rules(), self.command_rules()].concat().join(&b' ')
+        let databases = Vec::from_iter(self.database_rule().map(String::into_bytes));
+        [self.key_rules(), reset, self.channel_rules(), databases, self.command_rules()]
+            .concat()
+            .join(&b' ')
     }
 }
 
 pub(crate) fn category_named(name: &[u8]) -> Option<Categories> {
     Categories::from_name(&str::from_utf8(name).ok()?.to_ascii_uppercase())
+}
+
+fn database_named(text: &[u8]) -> Option<Db> {
+    parse_int(text)?.try_into().ok()
 }
 
 /// Rules are stored with spaces between them.

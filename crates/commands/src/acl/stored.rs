@@ -1,6 +1,4 @@
-//! Users on their shelf, and how those of a front end's own files get there.
-
-use std::collections::BTreeMap;
+//! Users on their shelf, with their ids and the passwords that commands have retired.
 
 use bytes::Bytes;
 use rutile_types::{Shelf, Txn};
@@ -8,11 +6,11 @@ use rutile_types::{Shelf, Txn};
 use super::{DEFAULT_USER, User, Users, is_one_word};
 use crate::{Error, Result};
 
-/// Stands for `requirepass` among the given users. No user has a space in its name.
-const PASSWORD: Bytes = Bytes::from_static(b" requirepass");
 /// Every front end holds all of them in memory.
 const MAX_USERS: u64 = 10_000;
 const MAX_NAME_BYTES: usize = 1024;
+/// The latest are remembered for each user.
+const MAX_RETIRED_PASSWORDS: usize = 32;
 const DEFAULT_RULES: &[u8] = b"on nopass ~* &* +@all";
 
 /// Rules that this release cannot read leave a user that can do nothing.
@@ -24,6 +22,9 @@ pub fn all(txn: &mut Txn) -> rutile_types::Result<Users> {
     let stored = Shelf::USERS.open(txn)?.all(txn, true)?;
     let mut users: Users = stored.into_iter().map(|(name, rules)| (name, decode(&rules))).collect();
     users.entry(DEFAULT_USER).or_insert_with(|| decode(DEFAULT_RULES));
+    for (name, id) in Shelf::USER_IDS.open(txn)?.all(txn, true)? {
+        users.entry(name).and_modify(|user| user.id = id);
+    }
     Ok(users)
 }
 
@@ -48,34 +49,65 @@ pub(crate) fn check_room(txn: &mut Txn) -> Result<()> {
         .ok_or_else(|| Error::other(format_args!("there are {MAX_USERS} users already")))
 }
 
-pub(crate) fn put(txn: &mut Txn, name: &Bytes, user: &User) -> rutile_types::Result<()> {
-    let mut shelf = Shelf::USERS.revise(txn)?;
-    shelf.set(txn, name.clone(), user.describe(), None)?;
+pub(crate) fn default_user(txn: &mut Txn) -> rutile_types::Result<User> {
+    Ok(get(txn, &DEFAULT_USER)?.unwrap_or_else(|| User::new(false)))
+}
+
+/// Sets a field of a shelf that front ends do not cache, or with `None` removes it.
+pub(super) fn note(
+    txn: &mut Txn,
+    shelf: Shelf,
+    name: &Bytes,
+    value: Option<Bytes>,
+) -> rutile_types::Result<()> {
+    let mut shelf = shelf.open(txn)?;
+    match value {
+        Some(value) => shelf.set(txn, name.clone(), value, None)?,
+        None => shelf.remove(txn, name)?,
+    };
     shelf.save(txn)
 }
 
-/// Returns whether the user was stored. The default user goes back to having no password.
-pub(crate) fn remove(txn: &mut Txn, name: &[u8]) -> rutile_types::Result<bool> {
+pub(super) fn put(txn: &mut Txn, name: &Bytes, user: &User) -> rutile_types::Result<()> {
+    let mut shelf = Shelf::USERS.revise(txn)?;
+    let is_new = shelf.set(txn, name.clone(), user.describe(), None)?;
+    shelf.save(txn)?;
+    // The default user exists whether or not it is stored.
+    if is_new && *name != DEFAULT_USER {
+        let id = txn.random_below(u64::MAX).to_be_bytes();
+        note(txn, Shelf::USER_IDS, name, Some(Bytes::copy_from_slice(&id)))?;
+    }
+    Ok(())
+}
+
+/// Stores what a command has made of a user, and remembers the passwords that this removes.
+pub(crate) fn change(txn: &mut Txn, name: &Bytes, user: &User) -> rutile_types::Result<()> {
+    let mut hashes = retired_passwords(txn, name)?;
+    hashes.extend(get(txn, name)?.into_iter().flat_map(|old| old.password_hashes));
+    hashes.retain(|hash| !user.password_hashes.contains(hash));
+    let latest = hashes[hashes.len().saturating_sub(MAX_RETIRED_PASSWORDS)..].join(" ");
+    note(txn, Shelf::RETIRED_PASSWORDS, name, (!latest.is_empty()).then(|| latest.into()))?;
+    put(txn, name, user)
+}
+
+pub(super) fn retired_passwords(txn: &mut Txn, name: &[u8]) -> rutile_types::Result<Vec<String>> {
+    let hashes = Shelf::RETIRED_PASSWORDS.open(txn)?.get(txn, name)?.unwrap_or_default();
+    Ok(String::from_utf8_lossy(&hashes).split_whitespace().map(String::from).collect())
+}
+
+/// Returns whether the user was stored.
+pub(crate) fn remove(txn: &mut Txn, name: &Bytes) -> rutile_types::Result<bool> {
+    note(txn, Shelf::USER_IDS, name, None)?;
+    note(txn, Shelf::RETIRED_PASSWORDS, name, None)?;
     let mut shelf = Shelf::USERS.revise(txn)?;
     let existed = shelf.remove(txn, name)?;
     shelf.save(txn).map(|()| existed)
 }
 
-/// Leaves the users as a first start with these options would.
-pub(crate) fn replace_all(
-    txn: &mut Txn,
-    users: &Users,
-    password: &[u8],
-) -> rutile_types::Result<()> {
-    Shelf::USERS.clear(txn)?;
-    Shelf::GIVEN_USERS.clear(txn)?;
-    adopt(txn, users, password).map(drop)
-}
-
 pub(crate) fn set_default_password(txn: &mut Txn, password: &[u8]) -> rutile_types::Result<()> {
-    let mut user = get(txn, &DEFAULT_USER)?.unwrap_or_else(|| User::new(false));
+    let mut user = default_user(txn)?;
     user.set_password(password);
-    put(txn, &DEFAULT_USER, &user)
+    change(txn, &DEFAULT_USER, &user)
 }
 
 /// Adds the user that `line` defines: its name, and then its rules. The error is for people.
@@ -94,35 +126,4 @@ pub fn define(
         Err(Error::Reply(text)) => Err(String::from_utf8_lossy(&text["ERR ".len()..]).into()),
         Err(_) => Err("the rules cannot be read".into()),
     }
-}
-
-/// Stores what has changed in the options since a front end last started, and returns the names
-/// of the users that this changes.
-pub fn adopt(txn: &mut Txn, users: &Users, password: &[u8]) -> rutile_types::Result<Vec<Bytes>> {
-    let mut given: BTreeMap<Bytes, Bytes> =
-        users.iter().map(|(name, user)| (name.clone(), user.describe())).collect();
-    if !password.is_empty() && !users.contains_key(&DEFAULT_USER) {
-        let mut holder = User::new(false);
-        holder.set_password(password);
-        given.insert(PASSWORD, holder.describe());
-    }
-    let mut shelf = Shelf::GIVEN_USERS.open(txn)?;
-    let before: BTreeMap<Bytes, Bytes> = shelf.all(txn, true)?.into_iter().collect();
-    // Removals come first, as `requirepass` and a default user can take each other's place.
-    let removed = before.keys().filter(|name| !given.contains_key(*name));
-    let altered = given.keys().filter(|name| given.get(*name) != before.get(*name));
-    let mut changed = Vec::new();
-    for name in removed.chain(altered) {
-        match users.get(name) {
-            _ if *name == PASSWORD => set_default_password(txn, password)?,
-            Some(user) => put(txn, name, user)?,
-            None => drop(remove(txn, name)?),
-        }
-        match given.get(name) {
-            Some(rules) => shelf.set(txn, name.clone(), rules.clone(), None)?,
-            None => shelf.remove(txn, name)?,
-        };
-        changed.push(if *name == PASSWORD { DEFAULT_USER } else { name.clone() });
-    }
-    shelf.save(txn).map(|()| changed)
 }

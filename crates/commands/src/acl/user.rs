@@ -1,6 +1,7 @@
 //! A user: its passwords and selectors, as Redis's rules set and describe them.
 
 use bytes::Bytes;
+use rutile_types::Db;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
@@ -23,6 +24,8 @@ pub struct User {
     pub(crate) selectors: Vec<Selector>,
     /// Whether a new selector starts with all channels.
     pub(crate) all_channels: bool,
+    /// Tells it from an earlier user of the same name. It is not one of the rules.
+    pub(crate) id: Bytes,
 }
 
 fn hash(password: &[u8]) -> String {
@@ -54,6 +57,7 @@ impl User {
             password_hashes: Vec::new(),
             selectors: vec![Selector::new(all_channels)],
             all_channels,
+            id: Bytes::new(),
         }
     }
 
@@ -142,10 +146,20 @@ impl User {
         self.password_hashes = Vec::from_iter((!password.is_empty()).then(|| hash(password)));
     }
 
+    /// Takes the other user's passwords, or its lack of any.
+    pub(crate) fn copy_passwords(&mut self, other: &Self) {
+        self.needs_no_password = other.needs_no_password;
+        self.password_hashes.clone_from(&other.password_hashes);
+    }
+
     pub fn accepts(&self, password: &[u8]) -> bool {
+        self.is_enabled && (self.needs_no_password || self.has_password(password))
+    }
+
+    pub(crate) fn has_password(&self, password: &[u8]) -> bool {
         let given = hash(password);
         let is_given = |own: &String| bool::from(own.as_bytes().ct_eq(given.as_bytes()));
-        self.is_enabled && (self.needs_no_password || self.password_hashes.iter().any(is_given))
+        self.password_hashes.iter().any(is_given)
     }
 
     /// A request needs one selector that allows all of it. Otherwise the refusal is that of the
@@ -154,15 +168,17 @@ impl User {
         &self,
         command: &'static Command,
         words: &[Bytes],
+        db: Option<Db>,
     ) -> std::result::Result<(), Refusal> {
         let progress = |refusal: &Refusal| match refusal {
-            Refusal::Key(name) => (1, words.iter().position(|word| word == name)),
-            Refusal::Channel(name) => (2, words.iter().position(|word| word == name)),
+            Refusal::Database(_) => (1, None),
+            Refusal::Key(name) => (2, words.iter().position(|word| word == name)),
+            Refusal::Channel(name) => (3, words.iter().position(|word| word == name)),
             _ => (0, None),
         };
         let mut furthest = Refusal::Command(command.name);
         for selector in &self.selectors {
-            let Err(refusal) = selector.check(command, words) else { return Ok(()) };
+            let Err(refusal) = selector.check(command, words, db) else { return Ok(()) };
             furthest = std::cmp::max_by_key(refusal, furthest, progress);
         }
         Err(furthest)

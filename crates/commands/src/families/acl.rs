@@ -31,7 +31,7 @@ const COMMANDS: &[Command] = &[
     reads("acl|getuser", 3, getuser).about("username", "Describes a user."),
     Command::local("acl|help", 2, help).flags(ANYTIME).about("", "Lists the subcommands."),
     reads("acl|list", 2, |call, _| Ok(Reply::array(lines(call)?))).about("", "Gives each user's rules."),
-    changes("acl|load", 2, load).about("", "Replaces all users with those in `aclfile`."),
+    changes("acl|load", 2, load).about("", "Replaces all users with those in `aclfile`.").differs("A file that does not define the default user leaves it as it is."),
     Command::new("acl|log", -2, Handler::Effect(log)).flags(ADMIN).about("[count | RESET]", "Lists or forgets this front end's latest refusals."),
     changes("acl|save", 2, save).tips(EVERYWHERE).about("", "Writes all users to `aclfile`."),
     changes("acl|setuser", -3, setuser)
@@ -103,7 +103,12 @@ fn setuser(call: &mut Call, args: &mut Args) -> Result<Reply> {
         Some(user) => User { all_channels, ..user },
         None => stored::check_room(call.txn).map(|()| User::new(all_channels))?,
     };
-    stored::put(call.txn, name, &user.with(args.rest().iter().map(|rule| &rule[..]))?)?;
+    let rules = args.rest();
+    let user = user.with(rules.iter().map(|rule| &rule[..]))?;
+    stored::change(call.txn, name, &user)?;
+    call.session.removed_password |= *name == DEFAULT_USER
+        && user.needs_no_password
+        && rules.iter().any(|rule| rule.eq_ignore_ascii_case(b"nopass"));
     call.session.changed_users = true;
     Ok(Reply::OK)
 }
@@ -120,13 +125,15 @@ fn deluser(call: &mut Call, args: &mut Args) -> Result<Reply> {
     Ok(deleted.into())
 }
 
-fn permissions(selector: &Selector) -> [(&'static str, Reply); 3] {
+fn permissions(selector: &Selector) -> Vec<(&'static str, Reply)> {
     let joined = |rules: Vec<Vec<u8>>| Reply::Bulk(rules.join(&b' ').into());
-    [
+    let mut permissions = vec![
         ("commands", joined(selector.command_rules())),
         ("keys", joined(selector.key_rules())),
         ("channels", joined(selector.channel_rules())),
-    ]
+    ];
+    permissions.extend(selector.database_rule().map(|rule| ("databases", rule.into())));
+    permissions
 }
 
 fn getuser(call: &mut Call, args: &mut Args) -> Result<Reply> {
@@ -151,8 +158,10 @@ fn dryrun(call: &mut Call, args: &mut Args) -> Result<Reply> {
     if !command.accepts(words.len()) {
         return Err(Error::arity(command.name));
     }
-    let refusal =
-        user.check(command, words).err().filter(|_| !command.flags.contains(Flags::NO_AUTH));
+    let refusal = user
+        .check(command, words, Some(call.session.db))
+        .err()
+        .filter(|_| !command.flags.contains(Flags::NO_AUTH));
     Ok(refusal.map_or(Reply::OK, |refusal| Reply::Bulk(refusal.text(name, true).into())))
 }
 
@@ -163,17 +172,15 @@ fn lines(call: &mut Call) -> Result<Vec<Bytes>> {
 }
 
 fn load(call: &mut Call, _: &mut Args) -> Result<Reply> {
-    let (users, password) = call.host.read_users_file()?;
-    stored::replace_all(call.txn, &users, password.as_bytes())?;
+    let given = call.host.read_users_file()?;
+    given.adopt(call.txn)?;
+    call.session.removed_password |= given.opens_default_user();
     call.session.changed_users = true;
     Ok(Reply::OK)
 }
 
 fn save(call: &mut Call, _: &mut Args) -> Result<Reply> {
     let text: Vec<u8> = lines(call)?.iter().flat_map(|line| [line, &b"\n"[..]].concat()).collect();
-    // The next start is to compare the file with what it holds now.
-    let users = stored::all(call.txn)?;
     call.host.write_users_file(&text)?;
-    stored::replace_all(call.txn, &users, b"")?;
     Ok(Reply::OK)
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use rutile_resp::parse_int;
 use rutile_types::Str;
 
-use super::bitmap::{BAD_OFFSET, MAX_BITS, bit_offset, bytes_of};
+use super::bitmap::{BAD_OFFSET, bit_offset, bytes_of};
 use super::prelude::*;
 use crate::command::KeyUse;
 
@@ -182,7 +182,7 @@ pub fn bitfield_ro(call: &mut Call, args: &mut Args) -> Result<Reply> {
 
 fn run(call: &mut Call, key: &Bytes, steps: &[Step]) -> Result<Reply> {
     let end = written_end(steps);
-    if end > Some(MAX_BITS) {
+    if end > Some(call.max_string_bytes() as u64 * 8) {
         return Err(BAD_OFFSET);
     }
     let mut string = call.string(key)?;

@@ -52,7 +52,7 @@ const COMMANDS: &[Command] = &[
         .about("key offset value", "Changes one bit, padding the string with zeros if need be."),
 ];
 
-pub const MAX_BITS: u64 = MAX_BULK_BYTES as u64 * 8;
+const MAX_BITS: u64 = MAX_BULK_BYTES as u64 * 8;
 pub const BAD_OFFSET: Error = Error::fixed("ERR bit offset is not an integer or out of range");
 
 /// The most that BITCOUNT and BITPOS read at a time.
@@ -76,18 +76,20 @@ pub fn bytes_of(bits: &Range<u64>) -> Range<usize> {
 }
 
 /// The byte that a bit is in, and its mask there.
-fn locate(args: &mut Args) -> Result<(usize, u8)> {
-    bit_offset(args.bytes()?, 1).map(|offset| ((offset / 8) as usize, 0x80 >> (offset % 8)))
+fn locate(call: &Call, args: &mut Args) -> Result<(usize, u8)> {
+    let offset = bit_offset(args.bytes()?, 1)?;
+    let byte = (offset / 8) as usize;
+    (byte < call.max_string_bytes()).then_some((byte, 0x80 >> (offset % 8))).ok_or(BAD_OFFSET)
 }
 
 fn getbit(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    let (key, (index, mask)) = (args.bytes()?, locate(args)?);
+    let (key, (index, mask)) = (args.bytes()?, locate(call, args)?);
     let byte = call.string(key)?.read(call.txn, index..index + 1)?;
     Ok(byte.first().is_some_and(|byte| byte & mask != 0).into())
 }
 
 fn setbit(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    let (key, (index, mask)) = (args.bytes()?, locate(args)?);
+    let (key, (index, mask)) = (args.bytes()?, locate(call, args)?);
     let bit = match &args.bytes()?[..] {
         b"0" => 0,
         b"1" => mask,

@@ -11,13 +11,15 @@ pub const FAMILY: Family =
     Family { group: "sorted-set", categories: Categories::empty(), commands: COMMANDS };
 
 const ADMIN: Flags = Flags::ADMIN.union(Flags::NOSCRIPT);
+/// They make members go, so a user needs the right to write every key that they could touch.
+const TRIMS: Flags = ADMIN.union(Flags::WRITE);
 const OWN: &str = "Redis does not have it. See [capped-sorted-sets.md](capped-sorted-sets.md).";
 
 const COMMANDS: &[Command] = &[
     Command::new("zcap", -2, Handler::Container)
         .about("", "Manages the rules that cap sorted sets on write."),
     Command::new("zcap|del", 3, Handler::Write(zcap_del))
-        .flags(ADMIN)
+        .flags(TRIMS)
         .about("pattern", "Removes a rule of the selected database.")
         .differs(OWN),
     Command::read("zcap|get", 3, zcap_get)
@@ -31,11 +33,11 @@ const COMMANDS: &[Command] = &[
         .about("", "Lists the rules of the selected database, in order of precedence.")
         .differs(OWN),
     Command::new("zcap|set", -4, Handler::Write(zcap_set))
-        .flags(ADMIN)
+        .flags(TRIMS)
         .about("pattern max [HEAD | TAIL]", "Caps the sorted sets whose names match a pattern.")
         .differs(OWN),
     Command::new("zsetautodel", 3, Handler::Write(start_pass))
-        .flags(ADMIN)
+        .flags(TRIMS)
         .about("cursor speed-factor", "Starts a pass that trims the sorted sets of all databases.")
         .differs(OWN),
     Command::new("zsetautodeloff", 1, Handler::Write(stop_pass))

@@ -5,21 +5,18 @@ use std::time::Duration;
 
 use super::prelude::*;
 use super::standalone::milliseconds;
-use crate::ClientView;
 use crate::args::int;
 use crate::command::SessionFn;
 use crate::session::Muting;
+use crate::{ClientView, relay};
 
 pub const FAMILY: Family =
     Family { group: "connection", categories: Categories::CONNECTION, commands: COMMANDS };
 
 const CLIENT: Flags = ANYTIME.union(Flags::NOSCRIPT);
-const ONE_FRONT_END: &str = "It reaches only the clients of the same front end.";
 
 const fn admin(name: &'static str, arity: i32, run: SessionFn) -> Command {
-    Command::new(name, arity, Handler::Effect(run))
-        .flags(CLIENT.union(Flags::ADMIN))
-        .differs(ONE_FRONT_END)
+    Command::new(name, arity, Handler::Effect(run)).flags(CLIENT.union(Flags::ADMIN))
 }
 
 const COMMANDS: &[Command] = &[
@@ -35,17 +32,17 @@ const COMMANDS: &[Command] = &[
     admin("client|kill", -3, kill).about(
         "<address | ID client-id | ADDR address | LADDR address | TYPE type | USER username | MAXAGE seconds> [SKIPME <YES | NO>]",
         "Closes the connections that pass all of the filters.",
-    ),
+    ).differs("It reaches all front ends, unless it names an id or an address from this one's CLIENT LIST."),
     admin("client|list", -2, list).tips(&[tip::VARIES])
         .about("[TYPE type | ID client-id [client-id ...]]", "Describes connections, one on each line.")
         .differs("It lists only the clients of the same front end. Fields about Redis's own buffers are 0."),
     Command::local("client|no-evict", 3, no_evict).flags(CLIENT.union(Flags::ADMIN))
-        .about("<ON | OFF>", "Sets a flag that has no effect, as no client is evicted."),
+        .about("<ON | OFF>", "Exempts the connection from `maxmemory-clients`."),
     Command::local("client|no-touch", 3, no_touch).flags(CLIENT)
         .about("<ON | OFF>", "Sets a flag that has no effect, as access times are not kept."),
-    admin("client|pause", -3, pause)
+    admin("client|pause", -3, everywhere)
         .about("timeout [WRITE | ALL]", "Holds back all commands, or those that write, for some milliseconds.")
-        .differs("It reaches only the clients of the same front end, and keys go on expiring. Reads wait with a write in their pipeline."),
+        .differs("It reaches all front ends. Keys go on expiring. Reads wait with a write in their pipeline."),
     Command::local("client|reply", 3, reply).flags(CLIENT)
         .about("<ON | OFF | SKIP>", "Turns replies on or off, or leaves out the next one."),
     Command::local("client|tracking", -3, tracking).flags(CLIENT)
@@ -53,7 +50,7 @@ const COMMANDS: &[Command] = &[
         .differs("ON is not supported."),
     Command::local("client|trackinginfo", 2, trackinginfo).flags(CLIENT)
         .about("", "Tells that tracking is off."),
-    admin("client|unpause", 2, unpause).about("", "Ends a pause."),
+    admin("client|unpause", 2, everywhere).about("", "Ends a pause, on all front ends."),
 ];
 
 const NO_TRACKING: Error = Error::fixed("ERR client-side caching is not supported");
@@ -136,6 +133,9 @@ struct Filter<'a> {
 
 impl<'a> Filter<'a> {
     fn parse(args: &mut Args<'a>, host: &dyn Host) -> Result<Self> {
+        if args.len() == 1 {
+            return Ok(Self { address: args.optional(), includes_caller: true, ..Self::default() });
+        }
         let mut filter = Self::default();
         while let Some(word) = args.word() {
             match &*word {
@@ -175,10 +175,21 @@ impl<'a> Filter<'a> {
 
 fn kill(session: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply> {
     let is_old_form = args.len() == 1;
-    let filter = match is_old_form {
-        true => Filter { address: args.optional(), includes_caller: true, ..Filter::default() },
-        false => Filter::parse(args, host)?,
+    let filter = Filter::parse(&mut args.clone(), host)?;
+    // The same id, and behind a load balancer the same address, is another client elsewhere.
+    let count = match filter.id.is_some() || filter.address.is_some() {
+        true => kill_here(session, host, args)?,
+        false => relay::everywhere(session, host, args)?.whole()?,
     };
+    match (is_old_form, count) {
+        (true, 0) => Err(Error::other("No such client")),
+        (true, _) => Ok(Reply::OK),
+        (false, count) => Ok(count.into()),
+    }
+}
+
+pub fn kill_here(session: &mut Session, host: &dyn Host, args: &mut Args) -> Result<u64> {
+    let filter = Filter::parse(args, host)?;
     let mut clients = host.clients(filter.id);
     clients.retain(|client| filter.passes(client, session.id));
     for client in &clients {
@@ -188,14 +199,14 @@ fn kill(session: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply
             host.kill(client.id);
         }
     }
-    match (is_old_form, clients.len()) {
-        (true, 0) => Err(Error::other("No such client")),
-        (true, _) => Ok(Reply::OK),
-        (false, count) => Ok(count.into()),
-    }
+    Ok(clients.len() as u64)
 }
 
-fn pause(_: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply> {
+fn everywhere(session: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply> {
+    relay::everywhere(session, host, args)?.whole().map(|_| Reply::OK)
+}
+
+pub fn pause_here(host: &dyn Host, args: &mut Args) -> Result<()> {
     let time = args.bytes()?;
     if args.len() > 1 {
         return Err(Error::subcommand_arity(args.command));
@@ -206,12 +217,7 @@ fn pause(_: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply> {
         Some(_) => return Err(Error::other("CLIENT PAUSE mode must be WRITE or ALL")),
     };
     host.pause_clients(milliseconds(host, time)?, all);
-    Ok(Reply::OK)
-}
-
-fn unpause(_: &mut Session, host: &dyn Host, _: &mut Args) -> Result<Reply> {
-    host.unpause_clients();
-    Ok(Reply::OK)
+    Ok(())
 }
 
 fn reply(session: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> {

@@ -49,6 +49,7 @@ const COMMANDS: &[Command] = &[
         "Chooses the protocol, and describes the server.",
     ),
     Command::local("ping", -1, ping)
+        .varies(|_, host| host.was_following().then_some(&PING_ON_DATA))
         .flags(FAST)
         .tips(&[tip::ALL_SHARDS, tip::ALL_SUCCEEDED])
         .about("[message]", "Answers PONG, or with the message."),
@@ -63,6 +64,11 @@ const COMMANDS: &[Command] = &[
         .flags(ANYTIME.union(FAST))
         .about("index", "Switches the connection to another database."),
 ];
+
+/// Like any read, it gets MASTERDOWN from a stale follower, which health checks look for.
+static PING_ON_DATA: Command =
+    Command::new("ping", -1, Handler::Read(|call, args| ping(call.session, call.host, args)))
+        .flags(FAST);
 
 fn ping(session: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> {
     match args.rest() {

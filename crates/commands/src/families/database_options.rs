@@ -57,6 +57,7 @@ fn set(call: &mut Call, args: &mut Args) -> Result<Reply> {
     if let Some([_, password]) = changes.iter().find(is_password) {
         acl::stored::set_default_password(call.txn, password)?;
         call.session.changed_users = true;
+        call.session.removed_password |= password.is_empty();
     }
     Ok(Reply::OK)
 }

@@ -22,7 +22,7 @@ const MIGRATED: &[Keys] =
 const COMMANDS: &[Command] = &[
     Command::read("dump", 2, dump).keys(&[Keys::At(1, READ)]).categories(Categories::KEYSPACE).tips(&[tip::VARIES])
         .about("key", "Serializes a value.")
-        .differs("The bytes differ, as nothing is packed or compressed, but Redis 7.4 restores them. They are at most 1 GiB."),
+        .differs("The bytes differ, as nothing is packed or compressed, and they state the oldest version of the format that holds the value. They are at most 1 GiB."),
     Command::new("migrate", -6, Handler::Effect(migrate)).keys(MIGRATED).flags(Flags::WRITE).tips(&[tip::VARIES])
         .about("host port key destination-db timeout [COPY] [REPLACE] [AUTH password | AUTH2 username password] [KEYS key [key ...]]", "Moves keys to another server.")
         .differs("It is refused in MULTI and in scripts. Only writers of its keys wait for it, and its connection is not kept for the next."),

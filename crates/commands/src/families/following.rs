@@ -1,7 +1,8 @@
 //! Following a Redis. These commands only read and change the stored link, so they act on every
 //! front end at once; the one that runs the background jobs does the following.
 
-use rutile_types::following::{Link, Master, Phase};
+use rutile_types::following::{Link, Master, Phase, Start};
+use rutile_types::{Origin, Txn};
 
 use super::prelude::*;
 use super::snapshot::ADMIN;
@@ -12,14 +13,14 @@ pub const FAMILY: Family =
     Family { group: "server", categories: Categories::empty(), commands: COMMANDS };
 
 const fn replicaof_named(name: &'static str, summary: &'static str) -> Command {
-    Command::new(name, 3, Handler::Write(replicaof))
+    Command::new(name, -3, Handler::Write(replicaof))
         .flags(ADMIN.union(Flags::STALE))
-        .about("host port", summary)
+        .about("host port [REPLACE]", summary)
 }
 
 const COMMANDS: &[Command] = &[
     replicaof_named("replicaof", "Follows a Redis, or with `NO ONE` cuts over.").differs(
-        "It holds for all front ends, and after a restart. See [migration.md](migration.md).",
+        "It holds for all front ends, and after a restart. Without REPLACE, a database with writes of its own refuses it, and so does the MULTI that it is in. See [migration.md](migration.md).",
     ),
     Command::new("role", 1, Handler::Read(role))
         .flags(ANYTIME.union(Flags::NOSCRIPT).union(FAST))
@@ -32,8 +33,34 @@ const COMMANDS: &[Command] = &[
 /// The longest name in DNS.
 const MAX_HOST_BYTES: usize = 253;
 
+/// It undoes the whole of a transaction, since a Sentinel's goes on to close all clients.
+const WOULD_DISCARD: rutile_types::Error = rutile_types::Error::Stopped(
+    "this database has writes of its own, which following a master would discard. \
+     REPLICAOF host port REPLACE does so",
+);
+
+/// The error for commands that read, if the data is too far behind the master's to be served.
+pub fn staleness(txn: &mut Txn, host: &dyn Host) -> rutile_types::Result<Option<&'static str>> {
+    if Link::is_stopped(txn) {
+        return Ok(Some(
+            "MASTERDOWN Link with MASTER is down, and the following has stopped. \
+             INFO replication gives the cause.",
+        ));
+    }
+    let is_down = !host.replica_options().serves_stale_data
+        && Link::current(txn)?.is_some_and(|link| !is_up(&link, txn, host));
+    Ok(is_down.then_some(
+        "MASTERDOWN Link with MASTER is down and replica-serve-stale-data is set to 'no'.",
+    ))
+}
+
+fn is_up(link: &Link, txn: &Txn, host: &dyn Host) -> bool {
+    link.is_up(txn.now_ms(), host.replica_options().timeout.as_millis() as u64)
+}
+
 fn replicaof(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    let (host, port) = (args.bytes()?, args.bytes()?);
+    let (host, port, replaces) = (args.bytes()?, args.bytes()?, args.accept("replace"));
+    args.end().map_err(|_| Error::arity(args.command))?;
     if host.eq_ignore_ascii_case(b"no") && port.eq_ignore_ascii_case(b"one") {
         Link::end(call.txn)?;
         return Ok(Reply::OK);
@@ -43,17 +70,13 @@ fn replicaof(call: &mut Call, args: &mut Args) -> Result<Reply> {
     if !(1..=MAX_HOST_BYTES).contains(&host.len()) || !host.iter().all(u8::is_ascii_graphic) {
         return Err(Error::other("Invalid master host"));
     }
-    let options = call.host.options();
-    let option = |wanted| {
-        let found = options.iter().find(|(name, _)| *name == wanted);
-        found.map(|(_, value)| value.clone()).unwrap_or_default()
-    };
-    let host = String::from_utf8_lossy(host).into_owned();
-    let master = Master { host, port, user: option("masteruser"), password: option("masterauth") };
-    Ok(match Link::start(call.txn, master)? {
-        true => Reply::OK,
-        false => Reply::status("OK Already connected to specified master"),
-    })
+    let (user, password) = call.host.master_login()?;
+    let master = Master { host: String::from_utf8_lossy(host).into_owned(), port, user, password };
+    match Link::start(call.txn, master, replaces)? {
+        Start::Started => Ok(Reply::OK),
+        Start::Already => Ok(Reply::status("OK Already connected to specified master")),
+        Start::Refused => Err(Error::Txn(WOULD_DISCARD)),
+    }
 }
 
 fn role(call: &mut Call, _: &mut Args) -> Result<Reply> {
@@ -65,7 +88,7 @@ fn role(call: &mut Call, _: &mut Args) -> Result<Reply> {
         ]));
     };
     let (state, offset) = match link.phase {
-        _ if link.is_up(call.txn.now_ms()) => ("connected", link.position.offset as i64),
+        _ if is_up(&link, call.txn, call.host) => ("connected", link.position.offset as i64),
         Phase::Syncing => ("sync", -1),
         Phase::Stopped => ("none", -1),
         _ => ("connect", -1),
@@ -78,7 +101,7 @@ fn role(call: &mut Call, _: &mut Args) -> Result<Reply> {
 pub fn info(call: &mut Call) -> Result<Option<InfoSection>> {
     let Some(link) = Link::current(call.txn)? else { return Ok(None) };
     let (now, offset) = (call.txn.now_ms(), link.position.offset);
-    let (is_up, is_syncing) = (link.is_up(now), link.phase == Phase::Syncing);
+    let (is_up, is_syncing) = (is_up(&link, call.txn, call.host), link.phase == Phase::Syncing);
     let silence = (now.saturating_sub(link.heard_at) / 1000) as i64;
     let mut fields = Vec::new();
     let mut add = |name: &str, value: &dyn ToString| fields.push((name.into(), value.to_string()));
@@ -106,8 +129,12 @@ pub fn info(call: &mut Call) -> Result<Option<InfoSection>> {
     if !link.error.is_empty() {
         add("master_link_error", &link.error);
     }
-    add("slave_priority", &0);
+    // A Sentinel must not promote a follower that lacks the master's data.
+    let has_data = link.phase != Phase::Stopped && call.txn.origin() == Origin::Copy;
+    let options = call.host.replica_options();
+    add("slave_priority", &if has_data { options.priority } else { 0 });
     add("slave_read_only", &1);
+    add("replica_announced", &u8::from(options.is_announced));
     add("connected_slaves", &0);
     add("master_replid", &format!("{:0>40}", link.position.history));
     add("master_repl_offset", &offset);

@@ -36,7 +36,7 @@ const COMMANDS: &[Command] = &[
         .tips(EVERYWHERE)
         .about("[ASYNC | SYNC]", "Removes all libraries."),
     Command::local("function|help", 2, help).flags(ANYTIME).about("", "Lists the subcommands."),
-    Command::new("function|kill", 2, Handler::Effect(|_, host, _| kill(host, true)))
+    Command::new("function|kill", 2, Handler::Effect(kill))
         .flags(WHILE_BUSY)
         .tips(&[tip::ALL_SHARDS, tip::ONE_SUCCEEDED])
         .about("", "Ends slow functions.")

@@ -1,6 +1,5 @@
 //! LCS, the longest common subsequence of two strings.
 
-use rutile_resp::MAX_BULK_BYTES;
 use rutile_types::Str;
 
 use super::prelude::*;
@@ -30,7 +29,7 @@ pub fn lcs(call: &mut Call, args: &mut Args) -> Result<Reply> {
         return Err(Error::other("If you want both the length and indexes, please just use IDX."));
     }
     let cells = (first.len() + 1).saturating_mul(second.len() + 1);
-    if cells > MAX_BULK_BYTES / size_of::<u32>() {
+    if cells > call.max_string_bytes() / size_of::<u32>() {
         return Err(Error::other(
             "Insufficient memory, transient memory for LCS exceeds proto-max-bulk-len",
         ));

@@ -5,13 +5,13 @@ mod bitfield;
 mod bitmap;
 mod blocking;
 mod capped;
-mod client;
+pub(crate) mod client;
 mod connection;
 mod database;
 mod database_options;
 mod dump;
 mod expiry;
-mod following;
+pub(crate) mod following;
 mod function;
 mod function_dump;
 mod geo;
@@ -28,7 +28,7 @@ mod memory;
 mod pubsub;
 mod sampling;
 mod scanning;
-mod script;
+pub(crate) mod script;
 mod server;
 mod set;
 mod snapshot;
@@ -97,7 +97,7 @@ pub const FAMILIES: &[Family] = &[
 ];
 
 /// What every family's file needs.
-mod prelude {
+pub(crate) mod prelude {
     pub use bytes::Bytes;
     pub use rutile_resp::Reply;
     pub use rutile_types::Class;

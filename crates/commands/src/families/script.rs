@@ -4,6 +4,7 @@ use rutile_script::{Digest, Script};
 
 use super::help;
 use super::prelude::*;
+use crate::relay;
 use crate::scripting::bridge::{self, Terms};
 use crate::scripting::scripts;
 
@@ -14,7 +15,7 @@ pub(super) const RUNS: Flags =
     Flags::NOSCRIPT.union(Flags::STALE).union(Flags::SKIP_MONITOR).union(Flags::NO_MANDATORY_KEYS);
 pub(super) const ANY_KEYS: &[Keys] = &[Keys::Counted(2, READ_UPDATE)];
 pub(super) const READ_KEYS: &[Keys] = &[Keys::Counted(2, READ)];
-pub(super) const KILLS: &str = "It ends all that have run for 50 ms on this front end, also those that have written, and undoes them.";
+pub(super) const KILLS: &str = "It ends all that have run for 50 ms on any front end, also those that have written, and undoes them.";
 
 const BY_TEXT: &str = "script numkeys [key [key ...]] [arg [arg ...]]";
 const BY_DIGEST: &str = "sha1 numkeys [key [key ...]] [arg [arg ...]]";
@@ -40,7 +41,7 @@ const COMMANDS: &[Command] = &[
         .tips(&[tip::ALL_NODES, tip::ALL_SUCCEEDED])
         .about("[ASYNC | SYNC]", "Removes all stored scripts."),
     Command::local("script|help", 2, help).flags(ANYTIME).about("", "Lists the subcommands."),
-    Command::new("script|kill", 2, Handler::Effect(|_, host, _| kill(host, false)))
+    Command::new("script|kill", 2, Handler::Effect(kill))
         .flags(Flags::NOSCRIPT.union(Flags::ALLOW_BUSY))
         .tips(&[tip::ALL_SHARDS, tip::ONE_SUCCEEDED])
         .about("", "Ends slow scripts.")
@@ -98,11 +99,15 @@ fn flush(call: &mut Call, args: &mut Args) -> Result<Reply> {
     Ok(Reply::OK)
 }
 
-pub(super) fn kill(host: &dyn Host, functions: bool) -> Result<Reply> {
-    if host.scripting().running.kill(functions) {
-        return Ok(Reply::OK);
+pub fn kill_here(host: &dyn Host, functions: bool) -> bool {
+    host.scripting().running.kill(functions)
+}
+
+pub(super) fn kill(session: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply> {
+    match relay::everywhere(session, host, args)?.whole()? {
+        0 => Err(Error::fixed("NOTBUSY No scripts in execution right now.")),
+        _ => Ok(Reply::OK),
     }
-    Err(Error::fixed("NOTBUSY No scripts in execution right now."))
 }
 
 fn debug(_: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> {

@@ -4,7 +4,7 @@ use rutile_types::keyspace;
 
 use super::prelude::*;
 use super::{database_options, help};
-use crate::{InfoSection, glob};
+use crate::{InfoSection, Shutdown, glob};
 
 pub const FAMILY: Family =
     Family { group: "server", categories: Categories::empty(), commands: COMMANDS };
@@ -17,7 +17,7 @@ const COMMANDS: &[Command] = &[
         .varies(database_options::get_variant)
         .flags(ADMIN)
         .about("parameter [parameter ...]", "Reads the options that match any of the patterns.")
-        .differs("The options are those of [configuration.md](configuration.md)."),
+        .differs("The options are those of [configuration.md](configuration.md). `requirepass` is `(redacted)` when this front end knows only the hash of the password in force."),
     Command::local("config|help", 2, help).flags(ANYTIME).about("", "Lists the subcommands."),
     Command::new("config|resetstat", 2, Handler::Effect(config_resetstat))
         .flags(ADMIN)
@@ -27,7 +27,7 @@ const COMMANDS: &[Command] = &[
         .flags(ADMIN)
         .tips(&[tip::ALL_NODES, tip::ALL_SUCCEEDED])
         .about("", "Writes this front end's options to its config file.")
-        .differs("It leaves out users and stored values, which are kept with the data. `requirepass` and `masterauth` are written in plain text."),
+        .differs("It leaves out users and stored values, which are kept with the data."),
     Command::new("config|set", -4, Handler::Effect(config_set))
         .varies(database_options::set_variant)
         .flags(ADMIN)
@@ -45,7 +45,7 @@ const COMMANDS: &[Command] = &[
             "[NOSAVE | SAVE] [NOW] [FORCE] [ABORT]",
             "Finishes the commands under way, and stops the server.",
         )
-        .differs("The options change nothing, as the data is on disk already."),
+        .differs("Only SAVE fails when the snapshot cannot be written, as the data is on disk already."),
     Command::local("time", 1, time)
         .flags(ANYTIME.union(FAST))
         .tips(&[tip::VARIES])
@@ -143,6 +143,7 @@ fn shutdown(_: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply> 
     if abort > 0 {
         return Err(Error::other("No shutdown in progress."));
     }
-    host.shut_down();
+    let saves = (save + nosave > 0).then_some(save > 0);
+    host.shut_down(Shutdown { saves, is_forced: force > 0 })?;
     Err(Error::HangUp)
 }

@@ -8,7 +8,7 @@ pub const FAMILY: Family =
     Family { group: "server", categories: Categories::empty(), commands: COMMANDS };
 
 pub const ADMIN: Flags = Flags::ADMIN.union(Flags::NOSCRIPT).union(Flags::NO_ASYNC_LOADING);
-const NO_STREAM: &str = "The connection closes after the file, and a replica is refused: there is no stream of commands to follow.";
+const NO_STREAM: &str = "The connection closes after the file, and a replica is refused: there is no stream of commands to follow. The file holds the users only for a caller who may run ACL LIST.";
 
 const COMMANDS: &[Command] = &[
     Command::new("bgsave", -1, Handler::Effect(bgsave)).flags(ADMIN)
@@ -25,7 +25,7 @@ const COMMANDS: &[Command] = &[
     Command::new("save", 1, Handler::Effect(|_, host, _| host.save(false).map(|()| Reply::OK)))
         .flags(ADMIN.union(Flags::NO_MULTI))
         .about("", "Writes a snapshot to `dbfilename`.")
-        .differs("Other clients go on meanwhile. The file is not loaded at the next start; see [migration.md](migration.md)."),
+        .differs("Other clients go on meanwhile. A start loads the file only into a new store, and a file that is not this database's is not replaced; see [backups.md](backups.md)."),
     Command::local("sync", 1, |session, _, _| sync(session, false)).flags(ADMIN.union(Flags::NO_MULTI)).alone()
         .about("", "Sends a snapshot as an RDB file, as `redis-cli --rdb` asks.")
         .differs(NO_STREAM),
@@ -44,7 +44,10 @@ fn psync(session: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> 
 
 /// A replica that got only a snapshot would serve it as if it were current.
 fn sync(session: &mut Session, is_psync: bool) -> Result<Reply> {
+    let listing = ["acl".into(), "list".into()];
+    let may_read_users = session.refusal(crate::table::resolve(&listing)?, &listing).is_none();
     let request = &mut session.snapshot;
+    request.may_read_users = may_read_users;
     if request.is_replica && !request.wants_no_stream {
         return Err(Error::other(
             "Rutile cannot have replicas. `redis-cli --rdb` takes a snapshot",

@@ -1,6 +1,5 @@
 //! Strings.
 
-use rutile_resp::MAX_BULK_BYTES;
 use rutile_types::{Encoding, Entry, Str};
 
 use super::lcs::lcs;
@@ -243,7 +242,7 @@ fn getrange(call: &mut Call, args: &mut Args) -> Result<Reply> {
 }
 
 fn write(call: &mut Call, string: &mut Str, offset: usize, value: &[u8]) -> Result<Reply> {
-    if offset.saturating_add(value.len()) > MAX_BULK_BYTES {
+    if offset.saturating_add(value.len()) > call.max_string_bytes() {
         return Err(Error::other("string exceeds maximum allowed size (proto-max-bulk-len)"));
     }
     string.write(call.txn, offset, value)?;

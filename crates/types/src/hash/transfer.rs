@@ -4,16 +4,29 @@ use rutile_rdb::{Head, Part};
 
 use super::{Fields, Hash};
 use crate::transfer::{self, Out, REPEATED, ROWS_PER_PAGE};
-use crate::{Result, Txn};
+use crate::{Result, Txn, layout};
 
 impl Hash {
+    /// If any field expires, a time before which none does.
+    pub(crate) fn first_expiry(&self, txn: &mut Txn) -> Result<Option<u64>> {
+        let bound = self.entry.value().and_then(|value| value.fields_expire_at);
+        // A large hash keeps its bound when its last field with an expiry is made to persist.
+        if let (Some(_), Fields::Large(large)) = (bound, &self.fields) {
+            let index = layout::field_expiries(large.table.id);
+            if txn.records.scan(&index, &layout::end_of(&index), 1)?.is_empty() {
+                return Ok(None);
+            }
+        }
+        Ok(bound)
+    }
+
     pub(crate) fn write_out(
         &self,
         txn: &mut Txn,
         name: &[u8],
         out: &mut Out,
     ) -> transfer::Result<()> {
-        let first_expiry = self.entry.value().and_then(|value| value.fields_expire_at);
+        let first_expiry = self.first_expiry(txn)?;
         out.begin(name, Head::Hash { len: self.len(), first_expiry })?;
         let mut written = 0;
         let mut write = |fields: &[super::Field]| {

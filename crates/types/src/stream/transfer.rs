@@ -1,6 +1,6 @@
 //! A stream in Redis's serialization.
 
-use rutile_rdb::{self as rdb, Head, NodeCounter, Part};
+use rutile_rdb::{self as rdb, Head, NodeCounter, Part, Version};
 
 use super::{ConsumerId, Counters, Group, NodeLimits, Pending, Stream, StreamEntry, StreamId};
 use crate::transfer::{self, Out};
@@ -8,6 +8,7 @@ use crate::tree::Direction;
 use crate::{Entry, Error, Result, Txn};
 
 const PENDING_PER_PAGE: u64 = 1024;
+const CONSUMERS_PER_PAGE: u64 = 1024;
 
 /// The group and the consumer that the next parts belong to.
 #[derive(Clone, Default)]
@@ -25,6 +26,26 @@ fn inward(rdb::StreamId { ms, seq }: rdb::StreamId) -> StreamId {
 }
 
 impl Stream {
+    /// The oldest version that holds it. What a version lacks, a reader works out from the rest.
+    pub(crate) fn oldest_version(&mut self, txn: &mut Txn) -> Result<Version> {
+        let groups = self.group_count(txn)?;
+        for index in 0..groups {
+            for group in self.groups(txn, index..index + 1)? {
+                let count = self.consumer_count(txn, &group)?;
+                for first in (0..count).step_by(CONSUMERS_PER_PAGE as usize) {
+                    let page = first..count.min(first + CONSUMERS_PER_PAGE);
+                    let consumers = self.consumers(txn, &group, page)?;
+                    if consumers.iter().any(|own| own.active_at != Some(own.seen_at)) {
+                        return Ok(Version::Redis72);
+                    }
+                }
+            }
+        }
+        let is_only_added_to = self.counters.entries_added == self.len()
+            && self.counters.max_deleted_id == StreamId::ZERO;
+        Ok(if groups == 0 && is_only_added_to { Version::Redis5 } else { Version::Redis7 })
+    }
+
     pub(crate) fn write_out(
         mut self,
         txn: &mut Txn,
@@ -36,7 +57,8 @@ impl Stream {
             counter.add(&entry.fields);
             Ok(())
         })?;
-        out.begin(name, Head::Stream { nodes: counter.nodes })?;
+        let version = self.oldest_version(txn)?;
+        out.begin(name, Head::Stream { nodes: counter.nodes, version })?;
         self.each_entry(txn, |entry| out.entry(outward(entry.id), entry.fields))?;
         let info = rdb::StreamInfo {
             len: self.len(),

@@ -13,7 +13,7 @@ use rutile_store::{CommitError, Key, Store};
 use super::fill::{Filler, Target};
 use super::sieve::{Sieve, Sifted};
 use super::{Fault, Result, shelves, staging};
-use crate::{Db, Error, Layout, Txn, caps, keyspace, layout};
+use crate::{Db, Error, Layout, Origin, Shelf, Txn, caps, keyspace, layout};
 
 /// The memory that the parts of one transaction take. Its records take a few times as much.
 const BATCH_BYTES: usize = 8 << 20;
@@ -29,7 +29,7 @@ pub struct Terms {
     pub databases: u32,
     /// Otherwise a database that has keys is refused.
     pub replaces: bool,
-    /// The file comes from the master, which will say when keys expire.
+    /// Commands follow the file, from a master or an append-only file, and will say when keys expire.
     pub is_from_master: bool,
 }
 
@@ -94,6 +94,11 @@ impl<'s> Import<'s> {
         import.flush().map(|()| import)
     }
 
+    /// Drops the value that the file has for an option, and returns whether it had one.
+    pub fn leave_out_option(&mut self, name: &str) -> bool {
+        self.shelves.leave_out(Shelf::OPTIONS, name.as_bytes())
+    }
+
     /// Switches to what has been loaded. `also` runs in the same transaction, perhaps more than
     /// once, and is given the source of each library of functions.
     pub fn finish(mut self, mut also: impl FnMut(&mut Txn, &[Bytes]) -> Result<()>) -> Result<()> {
@@ -103,6 +108,7 @@ impl<'s> Import<'s> {
             check_holder(txn, token)?;
             terms.admit(txn)?;
             staging::switch(txn)?;
+            txn.set_origin(if terms.is_from_master { Origin::Copy } else { Origin::Own })?;
             shelves.store(txn, terms.replaces)?;
             // Rules that cannot be read would fail every write to a sorted set.
             caps::rules(txn)?;
@@ -210,7 +216,8 @@ impl<'s> Import<'s> {
 }
 
 impl Terms {
-    fn admit(self, txn: &mut Txn) -> Result<()> {
+    /// Fails if the database is not one to load into.
+    pub fn admit(self, txn: &mut Txn) -> Result<()> {
         let cause = if txn.is_read_only() && !self.is_from_master {
             "the database follows a master; end that with REPLICAOF NO ONE"
         } else if !self.replaces && !keyspace::counts(txn)?.is_empty() {

@@ -5,6 +5,7 @@
 
 mod export;
 mod fill;
+mod header;
 mod import;
 mod shelves;
 mod sieve;
@@ -16,8 +17,9 @@ use bytes::Bytes;
 use rutile_rdb::payload::Payload;
 use rutile_rdb::{Part, Writer};
 
-pub use self::export::{Progress, export};
+pub use self::export::{Progress, Scope, export};
 use self::fill::{Filler, Target};
+pub use self::header::Header;
 pub use self::import::{Import, Terms};
 use crate::stream::Stream;
 use crate::{Db, Entry, Error, Hash, Kind, List, Set, SortedSet, Str, Txn};

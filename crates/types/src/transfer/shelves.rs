@@ -14,9 +14,9 @@ use crate::{Entry, FORMAT_VERSION, Hash, Shelf, Txn, keyspace};
 pub const AUX_NAME: &[u8] = b"rutile-shelf";
 const DEFAULT_USER: Bytes = Bytes::from_static(b"default");
 
-pub fn write(txn: &mut Txn, out: &mut Out) -> Result<()> {
+pub fn write(txn: &mut Txn, with_users: bool, out: &mut Out) -> Result<()> {
     for (shelf, _) in keyspace::scan(txn, SHELVES, 0, usize::MAX)?.0 {
-        if !Shelf::travels(&shelf) {
+        if !Shelf::travels(&shelf) || (shelf == Shelf::USERS.name() && !with_users) {
             continue;
         }
         for (field, value) in Hash::open(txn, SHELVES, &shelf)?.all(txn, true)? {
@@ -51,6 +51,12 @@ impl Arrived {
         true
     }
 
+    /// Returns whether the file had that field.
+    pub fn leave_out(&mut self, shelf: Shelf, field: &[u8]) -> bool {
+        let fields = self.0.get_mut(shelf.name());
+        fields.is_some_and(|fields| fields.extract_if(.., |(own, _)| own == field).count() > 0)
+    }
+
     /// With `replace` each shelf that has come takes the place of the database's. Otherwise its
     /// fields are added, and one that would change is refused.
     pub fn store(&self, txn: &mut Txn, replace: bool) -> Result<()> {
@@ -61,6 +67,11 @@ impl Arrived {
             if replace && name == Shelf::USERS.name() {
                 kept = Hash::open(txn, SHELVES, name)?.get(txn, &DEFAULT_USER)?;
                 Shelf::GIVEN_USERS.clear(txn)?;
+                Shelf::RETIRED_PASSWORDS.clear(txn)?;
+            }
+            let holds_options = name == Shelf::OPTIONS.name();
+            if replace && holds_options {
+                Shelf::IMPORTED_OPTIONS.clear(txn)?;
             }
             if replace {
                 Entry::open(txn, SHELVES, name)?.delete(txn)?;
@@ -79,7 +90,11 @@ impl Arrived {
                         name.escape_ascii()
                     )));
                 }
-                shelf.set(txn, field.clone(), value.clone(), None)?;
+                if shelf.set(txn, field.clone(), value.clone(), None)? && holds_options {
+                    let mut imported = Shelf::IMPORTED_OPTIONS.open(txn)?;
+                    imported.set(txn, field.clone(), Bytes::new(), None)?;
+                    imported.save(txn)?;
+                }
             }
             shelf.save(txn)?;
         }

@@ -1,8 +1,10 @@
-//! The commands in a master's stream.
+//! The commands in a master's stream, or in an append-only file.
 //!
 //! A master sends only commands that have succeeded, with chance and relative times taken out. So
 //! one that fails here means that the two no longer hold the same data, and nothing after it may be
 //! applied.
+
+mod newer;
 
 use bytes::Bytes;
 use rutile_resp::Reply;
@@ -45,6 +47,11 @@ impl Replay {
         }
     }
 
+    /// Whether a MULTI has yet to get its EXEC.
+    pub fn is_in_multi(&self) -> bool {
+        self.queue.is_some()
+    }
+
     /// Runs one command, whatever has expired by this server's clock.
     pub fn run(
         call: &mut Call,
@@ -74,7 +81,7 @@ fn admit(words: Vec<Bytes>) -> Result<Invocation, Divergence> {
             && !command.commits()
             && !command.name.ends_with("subscribe")
     };
-    match table::resolve(&words).ok().filter(is_for_data) {
+    match table::resolve(&words).ok().or_else(|| newer::find(&words)).filter(is_for_data) {
         Some(command) => Ok(Invocation { command, words }),
         None => {
             let name = words.first().map(|name| shown(name).to_uppercase()).unwrap_or_default();

@@ -1,0 +1,208 @@
+//! Loads Redis's append-only files.
+//!
+//! Their commands can select, flush and swap databases and run scripts, so they cannot be kept to an
+//! import's stage. They run on a scratch store in `dir` instead, which is then imported as a snapshot.
+
+use std::cell::Cell;
+use std::io::{self, BufRead, BufReader, ErrorKind, Read};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use bytes::Bytes;
+use rutile_commands::{Call, Replay, Session};
+use rutile_resp::{MAX_BULK_BYTES, parse_int};
+use rutile_store::Store;
+use rutile_store::embedded::{Embedded, Fsync, Options};
+use rutile_types::transfer::{Header, Import, Scope, Terms};
+use rutile_types::{Layout, Txn};
+
+use super::export::Export;
+use super::functions;
+use super::load::{Load, permit};
+use super::source::PART_ALONE;
+use crate::backend::{self, Backend};
+use crate::folder;
+use crate::state::State;
+
+/// No further command joins a transaction after this much work, which also bounds what it writes.
+const MAX_BATCH_WORK: u64 = 250_000;
+/// Of a line that gives a length or a time.
+const MAX_LINE_BYTES: u64 = 4 << 10;
+/// The most that one command may take, as for any client.
+const MAX_COMMAND_BYTES: usize = 1 << 30;
+
+struct Scratch {
+    host: State,
+    store: Arc<Embedded>,
+    layout: Layout,
+}
+
+pub fn stage<'a>(load: &Load<'a>, files: &[PathBuf], has_manifest: bool) -> Result<Import<'a>> {
+    // A database that will refuse the data should do so before all the work.
+    backend::read(load.store, load.layout, |txn| Ok(load.terms().admit(txn)))??;
+    let config = load.state.config.read().clone();
+    folder::create(&config)?;
+    let place = tempfile::Builder::new().prefix(folder::TEMP_PREFIX).tempdir_in(&config.dir);
+    let place =
+        place.with_context(|| format!("cannot make a scratch store in {:?}", config.dir))?;
+    let options = Options { dir: place.path().into(), fsync: Fsync::No, ..config.embedded() };
+    let store = Arc::new(Embedded::open(&options, load.state.clock.clone())?);
+    // A file that a failed copy has cut short looks like one that a crash has.
+    let may_be_cut = config.snapshots.loads_truncated_aof
+        && (!load.is_import || config.is_given("aof-load-truncated"));
+    let host = State::new(config, load.state.clock.clone(), &Backend::Embedded(store.clone()));
+    let scratch = Scratch { host, layout: Layout::open(&*store)?, store };
+    for (index, path) in files.iter().enumerate() {
+        let part = Part {
+            is_first: index == 0,
+            is_alone: !has_manifest,
+            may_be_cut: may_be_cut && index + 1 == files.len(),
+        };
+        scratch.read(load, path, part).with_context(|| format!("in {path:?}"))?;
+    }
+    scratch.copy_out(load)
+}
+
+/// A file's place among the append-only files.
+#[derive(Clone, Copy)]
+struct Part {
+    is_first: bool,
+    is_alone: bool,
+    may_be_cut: bool,
+}
+
+impl Scratch {
+    fn read(&self, load: &Load, path: &Path, part: Part) -> Result<()> {
+        let taken = Cell::new(0);
+        let mut input = load.reader(Load::open(path)?, &taken);
+        if let Ok(header) = Header::read(input.fill_buf()?) {
+            ensure!(part.is_first, "only the first file may start as an RDB file");
+            let terms = Terms { replaces: true, is_from_master: true, ..load.terms() };
+            let import = Import::load(&*self.store, self.layout, terms, &mut input)?;
+            let is_base_alone = part.is_alone && header.is_aof_base && input.fill_buf()?.is_empty();
+            ensure!(!is_base_alone, PART_ALONE);
+            functions::finish(import, &self.host, true, |_| Ok(()))?;
+        }
+        let (mut replay, mut session) = (Replay::default(), Session::default());
+        // Where the last whole command or transaction ends.
+        let mut end = taken.get() - input.buffer().len() as u64;
+        let mut is_cut = None;
+        while is_cut.is_none() {
+            ensure!(!self.store.is_full(), "free disk space is below `min-free-space`");
+            let transaction = self.store.begin(&[])?;
+            let mut txn = Txn::new(&*transaction, self.layout, Some(0), None)?;
+            while txn.work() < MAX_BATCH_WORK && is_cut.is_none() {
+                match next_command(&mut input) {
+                    Ok(Some(words)) => {
+                        let call =
+                            &mut Call { txn: &mut txn, session: &mut session, host: &self.host };
+                        apply(call, &mut replay, words)
+                            .with_context(|| format!("after offset {end}"))?;
+                        if !replay.is_in_multi() {
+                            end = taken.get() - input.buffer().len() as u64;
+                        }
+                    }
+                    Ok(None) => is_cut = Some(replay.is_in_multi()),
+                    Err(error) if error.kind() == ErrorKind::UnexpectedEof => is_cut = Some(true),
+                    Err(error) => bail!("after offset {end}: {error}"),
+                }
+            }
+            if let Some(batch) = txn.finish()? {
+                transaction.commit(batch)?;
+            }
+        }
+        if is_cut == Some(true) {
+            ensure!(
+                part.may_be_cut,
+                "after offset {end}: the data ends early. If Redis crashed there and this is the last \
+                 file, `--aof-load-truncated yes` loads all before that"
+            );
+            tracing::warn!(
+                "{path:?} ends early: leaving out the unfinished write after offset {end}"
+            );
+        }
+        Ok(())
+    }
+
+    fn copy_out<'a>(&self, load: &Load<'a>) -> Result<Import<'a>> {
+        let (reader, mut writer) = io::pipe()?;
+        let (store, layout, stop) = (&*self.store, self.layout, load.stop);
+        std::thread::scope(|scope| {
+            let writing = scope.spawn(move || {
+                let permit = || permit(stop);
+                Export::begin(store, layout, &permit)?.write(Scope::All, &mut writer, &mut |_| {})
+            });
+            let staged = load.stage(BufReader::new(reader));
+            let written =
+                writing.join().map_err(|_| anyhow!("reading the scratch store failed"))?;
+            // Either side's failure makes the other fail too.
+            match (staged, written) {
+                (Ok(mut import), Ok(written)) => {
+                    import.expired_keys += written.total_keys - written.keys;
+                    Ok(import)
+                }
+                (Err(rutile_types::transfer::Fault::Input(_)) | Ok(_), Err(cause))
+                | (Err(cause), _) => Err(cause.into()),
+            }
+        })
+    }
+}
+
+fn apply(call: &mut Call, replay: &mut Replay, words: Vec<Bytes>) -> Result<()> {
+    for command in replay.take(words).map_err(anyhow::Error::msg)?.unwrap_or_default() {
+        Replay::run(call, &command)?.map_err(anyhow::Error::msg)?;
+        call.txn.charge(1)?;
+        call.txn.mark();
+    }
+    Ok(())
+}
+
+/// `None` at the end of the file. Lines that start with `#` hold times, and are skipped.
+fn next_command(input: &mut impl BufRead) -> io::Result<Option<Vec<Bytes>>> {
+    while input.fill_buf()?.starts_with(b"#") {
+        line(input)?;
+    }
+    if input.fill_buf()?.is_empty() {
+        return Ok(None);
+    }
+    let (count, mut words, mut bytes) = (length(input, b'*')?, Vec::new(), 0);
+    for _ in 0..count {
+        let len = length(input, b'$')?;
+        bytes += len + size_of::<Bytes>();
+        if len > MAX_BULK_BYTES || bytes > MAX_COMMAND_BYTES {
+            return Err(io::Error::other("a command is too long"));
+        }
+        let mut word = Vec::new();
+        if input.take(len as u64 + 2).read_to_end(&mut word)? < len + 2 {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+        if word.split_off(len) != b"\r\n" {
+            return Err(damaged());
+        }
+        words.push(word.into());
+    }
+    if words.is_empty() { Err(damaged()) } else { Ok(Some(words)) }
+}
+
+/// Reads a line that is `sign` and a number.
+fn length(input: &mut impl BufRead, sign: u8) -> io::Result<usize> {
+    if input.fill_buf()?.first().is_some_and(|first| *first != sign) {
+        return Err(damaged());
+    }
+    let line = line(input)?;
+    parse_int(line[1..].trim_ascii_end()).and_then(|n| n.try_into().ok()).ok_or_else(damaged)
+}
+
+fn line(input: &mut impl BufRead) -> io::Result<Vec<u8>> {
+    let mut line = Vec::new();
+    match input.take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? as u64 {
+        _ if line.ends_with(b"\n") => Ok(line),
+        MAX_LINE_BYTES => Err(damaged()),
+        _ => Err(ErrorKind::UnexpectedEof.into()),
+    }
+}
+
+fn damaged() -> io::Error {
+    io::Error::other("the data is damaged: it is not a command")
+}

@@ -1,0 +1,125 @@
+//! Loads Redis's files into a store, whole or not at all.
+
+use std::cell::Cell;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result, ensure};
+use rutile_store::Store;
+use rutile_types::transfer::{self, Header, Import, Terms};
+use rutile_types::{Layout, Txn};
+
+use super::source::{PART_ALONE, Source};
+use super::{aof, functions, snapshot_file};
+use crate::state::State;
+
+const READ_BYTES: usize = 1 << 20;
+
+pub struct Load<'a> {
+    pub state: &'a State,
+    pub store: &'a dyn Store,
+    pub layout: Layout,
+    /// Otherwise a database that has keys is refused.
+    pub replaces: bool,
+    /// The user has named the files, and so a part of the append-only files is refused even where
+    /// Redis would load it.
+    pub is_import: bool,
+    /// Setting it makes the load give up.
+    pub stop: &'a AtomicBool,
+    /// It is told how many further bytes of the files have been read.
+    pub report: &'a dyn Fn(u64),
+}
+
+pub struct Loaded {
+    pub keys: u64,
+    pub expired_keys: u64,
+}
+
+impl<'a> Load<'a> {
+    /// Returns once the data is durable. `also` runs in the transaction that switches to it.
+    pub fn run(
+        &self,
+        source: &Source,
+        mut also: impl FnMut(&mut Txn) -> transfer::Result<()>,
+    ) -> Result<Loaded> {
+        let (mut import, fingerprint) = match source {
+            Source::Rdb(path) => {
+                let file = Self::open(path)?;
+                let is_file = file.metadata()?.is_file();
+                let fingerprint = is_file.then(|| snapshot_file::fingerprint(&file)).transpose()?;
+                (self.stage_file(file)?, fingerprint)
+            }
+            Source::Aof { files, has_manifest } => (aof::stage(self, files, *has_manifest)?, None),
+        };
+        for name in self.state.config.read().disarming_options() {
+            if import.leave_out_option(name) {
+                tracing::warn!("leaving out the file's `{name}`, which the options turn off");
+            }
+        }
+        let loaded = Loaded { keys: import.keys, expired_keys: import.expired_keys };
+        functions::finish(import, self.state, self.replaces, |txn| {
+            fingerprint.clone().map(|own| snapshot_file::note_as_loaded(txn, own)).transpose()?;
+            also(txn)
+        })?;
+        Ok(loaded)
+    }
+
+    fn stage_file(&self, file: File) -> Result<Import<'a>> {
+        let offset = Cell::new(0);
+        let mut input = self.reader(file, &offset);
+        let is_base = Header::read(input.fill_buf()?).is_ok_and(|header| header.is_aof_base);
+        ensure!(!(is_base && self.is_import), PART_ALONE);
+        let import = self.stage(&mut input)?;
+        let end = offset.get() - input.buffer().len() as u64;
+        ensure!(
+            input.fill_buf()?.is_empty(),
+            "at offset {end}: more follows the end of the RDB data"
+        );
+        Ok(import)
+    }
+
+    pub(super) fn terms(&self) -> Terms {
+        let databases = self.state.config.read().databases;
+        Terms { databases, replaces: self.replaces, is_from_master: false }
+    }
+
+    /// Loads RDB data where no client sees it yet.
+    pub(super) fn stage(&self, input: impl BufRead) -> transfer::Result<Import<'a>> {
+        Import::load(self.store, self.layout, self.terms(), input)
+    }
+
+    /// `offset` counts the bytes that have been taken from the file.
+    pub(super) fn reader<'r>(
+        &'r self,
+        file: File,
+        offset: &'r Cell<u64>,
+    ) -> BufReader<impl Read + use<'r, 'a>> {
+        BufReader::with_capacity(READ_BYTES, Watched { file, offset, load: self })
+    }
+
+    pub(super) fn open(path: &Path) -> Result<File> {
+        File::open(path).with_context(|| format!("cannot read {path:?}"))
+    }
+}
+
+pub fn permit(stop: &AtomicBool) -> io::Result<()> {
+    if stop.load(Ordering::Relaxed) { Err(io::Error::other("stopped by a signal")) } else { Ok(()) }
+}
+
+struct Watched<'r, 'a> {
+    file: File,
+    offset: &'r Cell<u64>,
+    load: &'r Load<'a>,
+}
+
+impl Read for Watched<'_, '_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        permit(self.load.stop)?;
+        let count = self.file.read(buffer)?;
+        self.offset.set(self.offset.get() + count as u64);
+        (self.load.report)(count as u64);
+        Ok(count)
+    }
+}
