@@ -3,7 +3,7 @@
 fn main() {
     println!("cargo::rerun-if-changed=c");
     cc::Build::new()
-        .files(["c/strings.c"])
+        .files(["c/strings.c", "c/helpers.c"])
         // Every string passes through this code, in the tests too.
         .opt_level(2)
         // The structures of `lua51.h` are views of memory that Lua writes under other types.

@@ -3,12 +3,12 @@
 use std::rc::Rc;
 
 use bytes::Bytes;
-use mlua::{LightUserData, Lua, MultiValue, Result, Table, Value};
+use mlua::{Lua, MultiValue, Result, Table, Value};
 use rutile_resp::{Protocol, Reply};
 
-use crate::convert::{self, Word, Words, tagged, with_code};
+use crate::convert::{self, tagged, with_code};
 use crate::native::{self, Call, Raised, State, nothing, one, truncate};
-use crate::{Digest, Server};
+use crate::{Digest, Server, variadic};
 
 /// The version that clients and scripts are told, and go by when they choose features.
 pub const REDIS_VERSION: &str = "7.4.0";
@@ -16,8 +16,13 @@ pub const REDIS_VERSION: &str = "7.4.0";
 /// How much of a message `redis.log` writes.
 const MAX_LOG_BYTES: usize = 1024;
 
-const PCALL: usize = 1;
-const ACL_CHECK: usize = 2;
+/// The most words of a command that are passed one by one, and not in a table.
+const FEW_WORDS: usize = 256;
+
+/// Which of the functions that share [`command`] the script has called.
+const CALL: i64 = 0;
+const PCALL: i64 = 1;
+const ACL_CHECK: i64 = 2;
 
 /// The parts from which the sandbox builds the table.
 pub fn parts(lua: &Lua, state: &Rc<State>) -> Result<Table> {
@@ -32,34 +37,43 @@ pub fn parts(lua: &Lua, state: &Rc<State>) -> Result<Table> {
             ("set_repl", set_repl),
         ],
     )?;
-    native::add_packed(lua, state, &parts, &[("log", log)])?;
+    native::add_variadic(lua, state, &parts, &[("log", log)])?;
     let numbers = REDIS_VERSION.split('.').filter_map(|number| number.parse::<u32>().ok());
     parts.raw_set("REDIS_VERSION", REDIS_VERSION)?;
     parts.raw_set("REDIS_VERSION_NUM", numbers.fold(0, |all, number| all << 8 | number))?;
-    for (name, purpose) in [("PCALL", PCALL), ("ACL_CHECK", ACL_CHECK)] {
-        parts.raw_set(name, LightUserData(std::ptr::without_provenance_mut(purpose)))?;
+    // The functions stay the same from script to script. Each script puts its `command` here.
+    let holder = lua.create_table_with_capacity(1, 0)?;
+    for (name, purpose) in [("call", CALL), ("pcall", PCALL), ("acl_check_cmd", ACL_CHECK)] {
+        parts.raw_set(name, variadic::wrap(lua, &holder, FEW_WORDS, Some(purpose))?)?;
     }
+    parts.raw_set("command_holder", holder)?;
     Ok(parts)
 }
 
 /// `redis.call`, `redis.pcall` and `redis.acl_check_cmd`.
-pub fn command(lua: &Lua, state: &State, server: &mut dyn Server, words: Words) -> Result<Value> {
+pub fn command(
+    lua: &Lua,
+    state: &State,
+    server: &mut dyn Server,
+    (purpose, arguments): (i64, MultiValue),
+) -> Result<Value> {
     state.meter.release();
-    let (mut purpose, mut texts, mut valid) = (None, Vec::new(), true);
-    for word in convert::flatten(words) {
-        match word {
-            Word::Text(text) => texts.push(text),
-            Word::Purpose(given) => purpose = Some(given),
-            Word::Invalid => valid = false,
+    let mut texts = Vec::with_capacity(arguments.len());
+    let mut valid = true;
+    variadic::for_each(arguments, |argument| {
+        match convert::word(&state.meter, &argument)? {
+            Some(text) => texts.push(text),
+            None => valid = false,
         }
-    }
+        Ok(())
+    })?;
     let refusal = |text: &'static str| Reply::Error(Bytes::from(text));
     let protocol = state.protocol.get();
     let reply = if !valid {
         refusal("ERR Lua redis lib command arguments must be strings or integers")
     } else if texts.is_empty() {
         refusal("ERR Please specify at least one argument for this redis lib call")
-    } else if purpose == Some(ACL_CHECK) {
+    } else if purpose == ACL_CHECK {
         match state.meter.delegate(server, |server| Ok(server.permits(texts)))? {
             Some(permitted) => return Ok(Value::Boolean(permitted)),
             None => refusal("ERR Invalid command passed to redis.acl_check_cmd()"),
@@ -68,7 +82,7 @@ pub fn command(lua: &Lua, state: &State, server: &mut dyn Server, words: Words) 
         state.meter.delegate(server, |server| server.call(texts, protocol))?
     };
     match reply {
-        Reply::Error(text) if purpose != Some(PCALL) => {
+        Reply::Error(text) if purpose != PCALL => {
             Err(mlua::Error::external(Raised::Reply(with_code(&text))))
         }
         reply => convert::to_lua(lua, reply, protocol),

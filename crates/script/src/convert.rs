@@ -1,64 +1,30 @@
 //! Replies as Lua values, and Lua values as replies and as the words of a command.
 
-use std::rc::Rc;
-
 use bytes::Bytes;
-use mlua::{FromLua, IntoLua, Lua, Result, Table, Value, Variadic};
+use mlua::{IntoLua, Lua, Result, Table, Value};
 use rutile_resp::{Protocol, Reply, write_double};
 
 use crate::meter::Meter;
-use crate::native::{Given, as_number, truncate};
+use crate::native::{as_number, truncate};
 use crate::source::until_zero;
 
 /// A table nested deeper, as one that holds itself is, becomes an error within the reply.
 const MAX_REPLY_DEPTH: usize = 1000;
 
-/// An argument of `redis.call`.
-pub enum Word {
-    Text(Bytes),
-    Invalid,
-    /// Put first by the sandbox, to ask for `redis.pcall` or `redis.acl_check_cmd` instead.
-    Purpose(usize),
-}
-
-impl FromLua for Word {
-    fn from_lua(value: Value, lua: &Lua) -> Result<Self> {
-        Ok(match (&value, as_number(&value)) {
-            (Value::String(text), _) => {
-                let text = text.as_bytes();
-                if let Some(meter) = lua.app_data_ref::<Rc<Meter>>() {
-                    meter.hold(text.len())?;
-                }
-                Self::Text(Bytes::copy_from_slice(&text))
-            }
-            (Value::LightUserData(mark), _) if !mark.0.is_null() => Self::Purpose(mark.0.addr()),
-            (_, Some(number)) => {
-                let mut text = Vec::new();
-                // Adding zero drops the sign of a negative zero.
-                write_double(number + 0.0, &mut text);
-                Self::Text(text.into())
-            }
-            _ => Self::Invalid,
-        })
+/// An argument of `redis.call` as a word of the command, unless it is of the wrong type.
+pub fn word(meter: &Meter, value: &Value) -> Result<Option<Bytes>> {
+    meter.hold(size_of::<Bytes>())?;
+    if let Value::String(text) = value {
+        let text = text.as_bytes();
+        meter.hold(text.len())?;
+        return Ok(Some(Bytes::copy_from_slice(&text)));
     }
-}
-
-type W = Given<Word>;
-type Fifteen<Rest> = (W, W, W, W, W, W, W, W, W, W, W, W, W, W, W, Rest);
-
-/// mlua converts the members of a tuple one by one, but refers to all of a `Variadic` at once, and
-/// has room for a few less than the 8,000 strings that `unpack` can pass. Packing them in Lua would
-/// lose the line number of `return redis.call(...)`.
-pub type Words = Fifteen<Fifteen<Variadic<Word>>>;
-
-pub fn flatten(words: Words) -> impl Iterator<Item = Word> {
-    fn split<Rest>(all: Fifteen<Rest>) -> (impl Iterator<Item = Word>, Rest) {
-        let (a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, rest) = all;
-        ([a, b, c, d, e, f, g, h, i, j, k, l, m, n, o].into_iter().map_while(|word| word.0), rest)
-    }
-    let (first, rest) = split(words);
-    let (second, rest) = split(rest);
-    first.chain(second).chain(rest)
+    Ok(as_number(value).map(|number| {
+        let mut text = Vec::new();
+        // Adding zero drops the sign of a negative zero.
+        write_double(number + 0.0, &mut text);
+        text.into()
+    }))
 }
 
 /// A table of one field.

@@ -13,7 +13,7 @@ use mlua::{
 };
 use rutile_resp::Reply;
 
-use crate::convert::{Replier, Words, error_line, tagged};
+use crate::convert::{Replier, error_line, tagged};
 use crate::native::{self, Call, Position, Raised, SANDBOX, State, nothing, one};
 use crate::registration::{self, Declarations};
 use crate::source::{Code, MAX_SOURCE_BYTES, until_zero};
@@ -124,21 +124,22 @@ struct Interpreter {
 
 impl Interpreter {
     fn new() -> mlua::Result<Box<Self>> {
-        let lua = Lua::new_with(StdLib::TABLE | StdLib::STRING | StdLib::MATH, LuaOptions::new())?;
+        // Opening `os` gives the functions of `c/helpers.c`.
+        let standard = StdLib::TABLE | StdLib::STRING | StdLib::MATH | StdLib::OS;
+        let lua = Lua::new_with(standard, LuaOptions::new())?;
         let state = Rc::<State>::default();
-        lua.set_app_data(Rc::clone(&state.meter));
         let core = native::table(
             &lua,
             &state,
             &[
                 ("compile", load_string),
+                ("declare", registration::declare),
                 ("halted", |call| one(Value::Boolean(call.meter().is_halted()))),
                 ("locate", locate),
                 ("recover", |call| one(recover(call.lua, call.state, call.value(1)?)?)),
                 ("tick", |call| call.meter().tick().and(nothing())),
             ],
         )?;
-        native::add_packed(&lua, &state, &core, &[("declare", registration::declare)])?;
         let parts = (core, api::parts(&lua, &state)?, libraries::all(&lua, &state)?);
         let sandbox = lua.load(include_str!("sandbox.lua")).set_name(SANDBOX);
         let (run, declare): (Function, Function) = sandbox.call(parts)?;
@@ -197,8 +198,8 @@ impl Interpreter {
             Ok(table)
         };
         let (succeeded, value): (bool, Value) = lua.scope(|scope| {
-            let command = scope.create_function_mut(|lua, words: Words| {
-                api::command(lua, state, &mut *server, words)
+            let command = scope.create_function_mut(|lua, arguments| {
+                api::command(lua, state, &mut *server, arguments)
             })?;
             let run: Function = lua.registry_value(&self.run)?;
             run.call((chunk, index, command, strings(keys)?, strings(arguments)?))

@@ -14,6 +14,7 @@ mod meter;
 mod native;
 mod registration;
 mod source;
+mod variadic;
 
 use bytes::Bytes;
 use rutile_resp::{Protocol, Reply};

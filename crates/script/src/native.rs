@@ -13,12 +13,13 @@ use rutile_resp::Protocol;
 use crate::libraries::json::Settings;
 use crate::meter::Meter;
 use crate::registration::Declarations;
+use crate::variadic;
 
 /// The name of the sandbox's own code, which is left out of the positions in errors.
 pub const SANDBOX: &str = "=sandbox";
 
-/// mlua can refer to fewer than 8,000 strings and tables at a time.
-pub const MAX_RESULTS: usize = 7900;
+/// The most arguments that a function gets one by one.
+const FEW_ARGUMENTS: usize = 5;
 
 /// What a script can change outside Lua. Each script starts with the default.
 #[derive(Default)]
@@ -120,7 +121,7 @@ impl<T: FromLua> FromLua for Given<T> {
 
 enum Arguments {
     /// Any beyond these are ignored.
-    Few([Option<Value>; 5]),
+    Few([Option<Value>; FEW_ARGUMENTS]),
     /// Their number and a table, since mlua cannot refer to as many as Lua can pass.
     Packed(usize, Table),
 }
@@ -132,34 +133,46 @@ pub struct Call<'a> {
     pub lua: &'a Lua,
     pub state: &'a State,
     arguments: Arguments,
+    /// Whether the script called it through [`variadic::wrap`], which takes a level of the stack.
+    is_wrapped: bool,
 }
 
 type Any = Given<Value>;
 
-/// A function of at most five arguments.
-pub fn function(lua: &Lua, state: &Rc<State>, run: Native) -> Result<Function> {
+fn function(lua: &Lua, state: &Rc<State>, run: Native, is_wrapped: bool) -> Result<Function> {
     let state = Rc::clone(state);
     lua.create_function(move |lua, (a, b, c, d, e): (Any, Any, Any, Any, Any)| {
-        run(&Call { lua, state: &state, arguments: Arguments::Few([a.0, b.0, c.0, d.0, e.0]) })
+        let arguments = match [a.0, b.0, c.0, d.0, e.0] {
+            [Some(mark), Some(Value::Integer(count)), Some(Value::Table(table)), ..]
+                if mark == variadic::PACKED =>
+            {
+                Arguments::Packed(count as usize, table)
+            }
+            few => Arguments::Few(few),
+        };
+        run(&Call { lua, state: &state, arguments, is_wrapped })
     })
 }
 
+/// A table of functions that have few arguments and few results.
 pub fn table(lua: &Lua, state: &Rc<State>, functions: &[(&str, Native)]) -> Result<Table> {
     let table = lua.create_table()?;
     for (name, run) in functions {
-        table.raw_set(*name, function(lua, state, *run)?)?;
+        table.raw_set(*name, function(lua, state, *run, false)?)?;
     }
     Ok(table)
 }
 
-/// Adds functions of any number of arguments, which the sandbox has to pack.
-pub fn add_packed(lua: &Lua, state: &Rc<State>, to: &Table, all: &[(&str, Native)]) -> Result<()> {
+/// Adds functions that take any number of arguments, or answer with [`variadic::Results`].
+pub fn add_variadic(
+    lua: &Lua,
+    state: &Rc<State>,
+    to: &Table,
+    all: &[(&str, Native)],
+) -> Result<()> {
     for &(name, run) in all {
-        let state = Rc::clone(state);
-        let function = lua.create_function(move |lua, (count, packed): (usize, Table)| {
-            run(&Call { lua, state: &state, arguments: Arguments::Packed(count, packed) })
-        })?;
-        to.raw_set(name, function)?;
+        let holder = lua.create_sequence_from([function(lua, state, run, true)?])?;
+        to.raw_set(name, variadic::wrap(lua, &holder, FEW_ARGUMENTS, None)?)?;
     }
     Ok(())
 }
@@ -212,7 +225,9 @@ impl Call<'_> {
     /// Nil if it is absent.
     pub fn value(&self, index: usize) -> Result<Value> {
         match &self.arguments {
-            Arguments::Few(values) => Ok(values[index - 1].clone().unwrap_or(Value::Nil)),
+            Arguments::Few(values) => {
+                Ok(values.get(index - 1).cloned().flatten().unwrap_or(Value::Nil))
+            }
             Arguments::Packed(_, table) => table.raw_get(index),
         }
     }
@@ -246,7 +261,8 @@ impl Call<'_> {
             let check = |frame: &mlua::Debug| frame.source().source.as_deref() == Some(SANDBOX);
             self.lua.inspect_stack(*level, check) == Some(true)
         };
-        (1..).take_while(is_ours).count()
+        let wrappers = usize::from(self.is_wrapped);
+        wrappers + (1 + wrappers..).take_while(is_ours).count()
     }
 
     /// An error as Lua's own libraries raise it, with the caller's position.

@@ -183,6 +183,8 @@ function base.unpack(t, first, last)
       error("too many results to unpack")
     end
   end
+  -- Each argument takes the place of a result.
+  if last == nil then return unpack(t, first) end
   return unpack(t, first, last)
 end
 
@@ -290,40 +292,29 @@ string.gfind = string.gmatch
 
 -- The libraries ---------------------------------------------------------------------------------
 
-local function pack_arguments(library, names)
-  for name, native in next, pick(library, names) do
-    library[name] = function(...) return native(select("#", ...), { ... }) end
-  end
-  return library
-end
-
-base.bit = protect(pack_arguments(libraries.bit, "band bor bxor"))
+base.bit = protect(libraries.bit)
 base.cjson = protect(libraries.cjson)
-base.cmsgpack = protect(pack_arguments(libraries.cmsgpack, "pack"))
+base.cmsgpack = protect(libraries.cmsgpack)
 base.coroutine = protect(coroutines)
 base.math = protect(merge(math, libraries.math))
 base.os = protect(libraries.os)
 base.string = protect(string)
-base.struct = protect(pack_arguments(libraries.struct, "pack"))
+base.struct = protect(libraries.struct)
 base.table = protect(tables)
 getmetatable("").__metatable = protect({ __index = base.string })
 
 -- The `redis` table -----------------------------------------------------------------------------
 
--- The running script's `redis.call`.
-local command
-local PCALL, ACL_CHECK = api.PCALL, api.ACL_CHECK
-
 local anytime = merge(
-  pick(pack_arguments(api, "log"), "log REDIS_VERSION REDIS_VERSION_NUM"),
+  pick(api, "log REDIS_VERSION REDIS_VERSION_NUM"),
   { LOG_DEBUG = 0, LOG_VERBOSE = 1, LOG_NOTICE = 2, LOG_WARNING = 3 }
 )
 
-local function_api = merge(anytime, pick(api, "error_reply status_reply sha1hex setresp set_repl"), {
-  REPL_NONE = 0, REPL_AOF = 1, REPL_SLAVE = 2, REPL_REPLICA = 2, REPL_ALL = 3,
-  pcall = function(...) return command(PCALL, ...) end,
-  acl_check_cmd = function(...) return command(ACL_CHECK, ...) end,
-})
+local function_api = merge(
+  anytime,
+  pick(api, "call pcall acl_check_cmd error_reply status_reply sha1hex setresp set_repl"),
+  { REPL_NONE = 0, REPL_AOF = 1, REPL_SLAVE = 2, REPL_REPLICA = 2, REPL_ALL = 3 }
+)
 
 local script_api = merge(function_api, {
   breakpoint = function() return false end,
@@ -336,7 +327,7 @@ local to_skip, callback
 
 local library_api = merge(anytime, {
   register_function = function(...)
-    if not to_skip then return core.declare(select("#", ...), { ... }) end
+    if not to_skip then return core.declare(...) end
     if to_skip == 0 then
       local named, positional = ...
       callback = positional
@@ -368,8 +359,8 @@ local function clear(ok, result)
   return ok, result
 end
 
-local function run(chunk, index, call, keys, arguments)
-  command, script_api.call, function_api.call = call, call, call
+local function run(chunk, index, command, keys, arguments)
+  api.command_holder[1] = command
   if not index then
     for_scripts.KEYS, for_scripts.ARGV, to_skip = keys, arguments, nil
     show(for_scripts)

@@ -22,7 +22,7 @@ pub fn library(lua: &Lua, state: &Rc<State>) -> Result<Table> {
             ("tohex", tohex),
         ],
     )?;
-    native::add_packed(
+    native::add_variadic(
         lua,
         state,
         &library,

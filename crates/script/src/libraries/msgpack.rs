@@ -5,22 +5,25 @@ use std::rc::Rc;
 use mlua::{Lua, MultiValue, Result, Table, Value};
 
 use super::{MAX_DEPTH, STEPS_PER_VALUE};
-use crate::native::{self, Call, MAX_RESULTS, State, as_number, one, truncate};
+use crate::native::{self, Call, State, as_number, one, truncate};
+use crate::variadic::Results;
 
 /// A table nested this deep is packed as nil, which also ends a cycle.
 const MAX_PACKED_DEPTH: usize = 16;
 
 pub fn library(lua: &Lua, state: &Rc<State>) -> Result<Table> {
-    let library = native::table(
+    let library = lua.create_table()?;
+    native::add_variadic(
         lua,
         state,
+        &library,
         &[
+            ("pack", pack),
             ("unpack", |call| unpack(call, 0, 0)),
             ("unpack_one", |call| unpack(call, 1, call.integer_or(2, 0)?)),
             ("unpack_limit", |call| unpack(call, call.integer(2)?, call.integer_or(3, 0)?)),
         ],
     )?;
-    native::add_packed(lua, state, &library, &[("pack", pack)])?;
     library.raw_set("_NAME", "cmsgpack")?;
     library.raw_set("_VERSION", "lua-cmsgpack 0.4.0")?;
     Ok(library)
@@ -125,22 +128,27 @@ fn unpack(call: &Call, limit: i64, offset: i64) -> Result<MultiValue> {
         return Err(call.error(format!("Start offset {shown} greater than input length {len}.")));
     };
     let wants_all = limit == 0 && offset == 0;
-    let (mut unpacker, mut values) = (Unpacker { call, rest }, MultiValue::new());
-    while !unpacker.rest.is_empty() && (wants_all || values.len() < limit as usize) {
-        if values.len() == MAX_RESULTS {
+    let mut unpacker = Unpacker { call, rest };
+    let mut values = Results::new(call.lua);
+    if !wants_all {
+        // This keeps the place of the next offset.
+        values.push(Value::Nil)?;
+    }
+    let mut wanted = if wants_all { i64::MAX } else { limit };
+    while !unpacker.rest.is_empty() && wanted > 0 {
+        if values.is_full() {
             return Err(call.error(
                 "stack overflow (too many return values at once; use unpack_one or unpack_limit instead.)",
             ));
         }
-        // Each level holds a table and a key, out of the room that the results leave.
-        let value = unpacker.value(MAX_DEPTH.min((MAX_RESULTS - values.len()) / 2))?;
-        values.push_back(value);
+        values.push(unpacker.value(MAX_DEPTH)?)?;
+        wanted -= 1;
     }
     if !wants_all {
         let left = unpacker.rest.len();
-        values.push_front(Value::Integer(if left == 0 { -1 } else { (len - left) as i64 }));
+        values.replace_first(Value::Integer(if left == 0 { -1 } else { (len - left) as i64 }))?;
     }
-    Ok(values)
+    values.finish()
 }
 
 struct Unpacker<'a> {

@@ -5,16 +5,17 @@ use std::rc::Rc;
 use mlua::{Lua, MultiValue, Result, Table, Value};
 
 use super::STEPS_PER_VALUE;
-use crate::native::{self, Call, MAX_RESULTS, State, number, one, truncate};
+use crate::native::{self, Call, State, number, one, truncate};
 use crate::source::until_zero;
+use crate::variadic::Results;
 
 const MAX_INTEGER_BYTES: usize = 32;
 /// What `!` means without a number.
 const NATIVE_ALIGNMENT: usize = 8;
 
 pub fn library(lua: &Lua, state: &Rc<State>) -> Result<Table> {
-    let library = native::table(lua, state, &[("unpack", unpack), ("size", size)])?;
-    native::add_packed(lua, state, &library, &[("pack", pack)])?;
+    let library = native::table(lua, state, &[("size", size)])?;
+    native::add_variadic(lua, state, &library, &[("pack", pack), ("unpack", unpack)])?;
     Ok(library)
 }
 
@@ -174,45 +175,49 @@ fn unpack(call: &Call) -> Result<MultiValue> {
         let piece = data.get(at..).and_then(|rest| rest.get(..size));
         piece.ok_or_else(|| call.bad_argument(2, "data string too short"))
     };
-    let (mut format, mut values) = (Format::new(call, &text), Vec::new());
+    let (mut format, mut values) = (Format::new(call, &text), Results::new(call.lua));
     while let Some(item @ (kind, mut size)) = format.next_item()? {
         at = at.saturating_add(format.padding(at, item));
         let bytes = piece(at, size)?;
-        if values.len() == MAX_RESULTS {
-            return Err(call.error("stack overflow (too many results)"));
-        }
-        match kind {
-            Kind::Padding => {}
-            Kind::Unsigned => values.push(Value::Number(format.read(bytes) as f64)),
+        let value = match kind {
+            Kind::Padding => {
+                at += size;
+                continue;
+            }
+            Kind::Unsigned => Value::Number(format.read(bytes) as f64),
             Kind::Signed => {
                 let unused = 64 - 8 * size.clamp(1, 8);
-                values
-                    .push(Value::Number(((format.read(bytes) << unused) as i64 >> unused) as f64));
+                Value::Number(((format.read(bytes) << unused) as i64 >> unused) as f64)
             }
             Kind::Float if size == 4 => {
-                values.push(Value::Number(f32::from_bits(format.read(bytes) as u32).into()));
+                Value::Number(f32::from_bits(format.read(bytes) as u32).into())
             }
-            Kind::Float => values.push(Value::Number(f64::from_bits(format.read(bytes)))),
-            Kind::Characters if size > 0 => values.push(call.string(bytes)?),
+            Kind::Float => Value::Number(f64::from_bits(format.read(bytes))),
+            Kind::Characters if size > 0 => call.string(bytes)?,
             Kind::Characters => {
                 let Some(len) = call.lua.coerce_number(values.pop().unwrap_or(Value::Nil))? else {
                     return Err(call.error("format 'c0' needs a previous size"));
                 };
                 size = truncate(len) as usize;
-                values.push(call.string(piece(at, size)?)?);
+                call.string(piece(at, size)?)?
             }
             Kind::ZeroTerminated => {
                 let Some(len) = memchr::memchr(0, &data[at..]) else {
                     return Err(call.error("unfinished string in data"));
                 };
-                values.push(call.string(piece(at, len)?)?);
                 size = len + 1;
+                call.string(piece(at, len)?)?
             }
+        };
+        values.push(value)?;
+        // The position needs a place too.
+        if values.is_full() {
+            return Err(call.error("stack overflow (too many results)"));
         }
         at += size;
     }
-    values.push(Value::Number(at as f64 + 1.0));
-    Ok(values.into())
+    values.push(Value::Number(at as f64 + 1.0))?;
+    values.finish()
 }
 
 fn size(call: &Call) -> Result<MultiValue> {
