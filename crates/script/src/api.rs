@@ -57,6 +57,8 @@ pub fn command(
     server: &mut dyn Server,
     (purpose, arguments): (i64, MultiValue),
 ) -> Result<Value> {
+    state.trial.forbid()?;
+    state.has_run_command.set(true);
     state.meter.release();
     let mut texts = Vec::with_capacity(arguments.len());
     let mut valid = true;
@@ -125,6 +127,7 @@ fn setting(call: &Call, name: &str) -> Result<i64> {
 }
 
 fn setresp(call: &Call) -> Result<MultiValue> {
+    call.state.trial.forbid()?;
     call.state.protocol.set(match setting(call, "setresp")? {
         2 => Protocol::Resp2,
         3 => Protocol::Resp3,
@@ -159,6 +162,7 @@ fn log(call: &Call) -> Result<MultiValue> {
     }
     let line = String::from_utf8_lossy(&line).replace(char::is_control, " ");
     match truncate(level) {
+        0..=3 if call.state.trial.is_running() => {}
         0 => tracing::trace!("script:{line}"),
         1 => tracing::debug!("script:{line}"),
         2 => tracing::info!("script:{line}"),

@@ -18,7 +18,8 @@ use crate::native::{self, Call, Position, Raised, SANDBOX, State, nothing, one};
 use crate::registration::{self, Declarations};
 use crate::source::{Code, MAX_SOURCE_BYTES, until_zero};
 use crate::{
-    Declaration, Digest, Error, Halt, Library, Limits, Result, Script, Server, api, libraries,
+    Declaration, Digest, Error, Halt, Leftover, Library, Limits, Result, Script, Server, api,
+    leftovers, libraries,
 };
 
 /// A few microseconds of Lua.
@@ -55,9 +56,10 @@ impl Run<'_> {
     }
 
     pub fn eval(self, script: &Script, input: Input) -> Result<Reply> {
+        let judges = self.limits.refuses_leftovers;
         self.with(|interpreter, server| {
             let chunk = interpreter.script(script, server)?;
-            interpreter.run(chunk, None, script.digest().as_bytes(), input, server)
+            interpreter.run(chunk, None, script.digest().as_bytes(), input, judges, server)
         })
     }
 
@@ -77,12 +79,13 @@ impl Run<'_> {
         })
     }
 
-    /// Calls the function that the library registers at `index`, counted from 0. The library runs
-    /// again first, so that its local variables carry nothing from one call to the next.
+    /// Calls the function that the library registers at `index`, counted from 0. The library's own
+    /// code runs only in the thread's first call.
     pub fn call(self, library: &Library, index: usize, name: &[u8], input: Input) -> Result<Reply> {
+        let judges = self.limits.refuses_leftovers;
         self.with(|interpreter, server| {
             let chunk = interpreter.library(library, server)?;
-            interpreter.run(chunk, Some(index), name, input, server)
+            interpreter.run(chunk, Some(index), name, input, judges, server)
         })
     }
 
@@ -96,12 +99,16 @@ impl Run<'_> {
         let most = lua.used_memory().saturating_add(self.limits.memory_bytes);
         lua.set_memory_limit(most.min(isize::MAX as usize)).map_err(failed)?;
         state.meter.start(self.limits, self.killed, self.server.allowance());
-        let result =
-            work(&mut interpreter, self.server).map_err(|error| match Raised::of(&error) {
+        let result = work(&mut interpreter, self.server).map_err(|error| {
+            if let Some(leftover) = error.downcast_ref::<Leftover>() {
+                return Error::Left(leftover.clone());
+            }
+            match Raised::of(&error) {
                 Some(Raised::Reply(text)) => Error::Raised(error_line(&text)),
                 Some(Raised::Text(text)) => Error::raised(&[&error_line(&text)]),
                 None => Error::Halted(Halt::Memory),
-            });
+            }
+        });
         let result = interpreter.state.meter.finish(self.server).map_err(Error::Halted).and(result);
         interpreter.state.reset();
         let is_full = matches!(result, Err(Error::Halted(Halt::Memory)));
@@ -117,8 +124,9 @@ struct Interpreter {
     lua: Lua,
     state: Rc<State>,
     compiled: HashMap<Digest, RegistryKey>,
-    /// The sandbox's two ways in.
+    /// The sandbox's ways in.
     run: RegistryKey,
+    settle: RegistryKey,
     declare: RegistryKey,
 }
 
@@ -140,15 +148,19 @@ impl Interpreter {
                 ("tick", |call| call.meter().tick().and(nothing())),
             ],
         )?;
-        let parts = (core, api::parts(&lua, &state)?, libraries::all(&lua, &state)?);
+        let library_class = leftovers::library_class(&lua, &state)?;
+        let parts = (core, api::parts(&lua, &state)?, libraries::all(&lua, &state)?, library_class);
         let sandbox = lua.load(include_str!("sandbox.lua")).set_name(SANDBOX);
-        let (run, declare): (Function, Function) = sandbox.call(parts)?;
-        let (run, declare) = (lua.create_registry_value(run)?, lua.create_registry_value(declare)?);
+        let (run, settle, declare) = sandbox.call(parts)?;
         // Coroutines inherit a global hook.
-        let meter = Rc::clone(&state.meter);
+        let hooked = Rc::clone(&state);
         let triggers = HookTriggers::new().every_nth_instruction(INSTRUCTIONS_PER_TICK);
-        lua.set_global_hook(triggers, move |_, _| meter.tick().map(|()| VmState::Continue))?;
-        Ok(Box::new(Self { lua, state, compiled: HashMap::default(), run, declare }))
+        lua.set_global_hook(triggers, move |_, _| {
+            hooked.meter.tick()?;
+            hooked.trial.tick()?;
+            Ok(VmState::Continue)
+        })?;
+        Ok(Box::new(Self { lua, state, compiled: HashMap::default(), run, settle, declare }))
     }
 
     fn script(&mut self, script: &Script, server: &mut dyn Server) -> mlua::Result<Function> {
@@ -180,13 +192,14 @@ impl Interpreter {
         Ok(chunk)
     }
 
-    /// With an `index`, the chunk is a library.
+    /// With an `index`, the chunk is a library. With `judges`, leftovers that matter are an error.
     fn run(
         &self,
         chunk: Function,
         index: Option<usize>,
         name: &[u8],
         (keys, arguments): Input,
+        judges: bool,
         server: &mut dyn Server,
     ) -> mlua::Result<Reply> {
         let Self { lua, state, .. } = self;
@@ -197,13 +210,34 @@ impl Interpreter {
             }
             Ok(table)
         };
-        let (succeeded, value): (bool, Value) = lua.scope(|scope| {
+        lua.scope(|scope| {
             let command = scope.create_function_mut(|lua, arguments| {
                 api::command(lua, state, &mut *server, arguments)
             })?;
             let run: Function = lua.registry_value(&self.run)?;
-            run.call((chunk, index, command, strings(keys)?, strings(arguments)?))
-        })?;
+            let outcome = run.call((chunk, index, command, strings(keys)?, strings(arguments)?))?;
+            // The reply comes first, since it may be made from a table that settling empties.
+            let reply = self.reply(outcome, name);
+            state.meter.check()?;
+            let setting =
+                state.unused_setting().filter(|_| judges && keys.is_empty() && reply.is_ok());
+            let variable = if index.is_some() { self.settle(judges)? } else { None };
+            match variable.or(setting) {
+                Some(leftover) => Err(mlua::Error::external(leftover)),
+                None => reply,
+            }
+        })
+    }
+
+    /// Undoes what the function that has just run has changed in its library.
+    fn settle(&self, judges: bool) -> mlua::Result<Option<Leftover>> {
+        let settle: Function = self.lua.registry_value(&self.settle)?;
+        let name: Option<mlua::String> = settle.call(judges)?;
+        Ok(name.map(|name| Leftover::Variable(name.to_string_lossy())))
+    }
+
+    fn reply(&self, (succeeded, value): (bool, Value), name: &[u8]) -> mlua::Result<Reply> {
+        let state = &self.state;
         state.meter.check()?;
         if succeeded {
             state.meter.release();

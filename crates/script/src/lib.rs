@@ -1,7 +1,8 @@
 //! Lua 5.1 as Redis's scripts know it: the sandbox, the `redis` table and the bundled libraries.
 //!
-//! Each thread keeps one interpreter, and the code that it has compiled. Nothing else survives a
-//! script, so it does not matter which thread runs one, or how often it starts over.
+//! Each thread keeps one interpreter, the code that it has compiled, and the libraries that it has
+//! loaded. Nothing that a script changes survives it, so it does not matter which thread runs one,
+//! or how often it starts over. `leftovers` deals with scripts that count on the opposite.
 //!
 //! A script can fail in two ways. It can *raise* an error, which `pcall` catches. Or it can be
 //! *halted* from outside, which nothing in Lua catches.
@@ -9,6 +10,7 @@
 mod api;
 mod convert;
 mod interpreter;
+mod leftovers;
 mod libraries;
 mod meter;
 mod native;
@@ -21,6 +23,7 @@ use rutile_resp::{Protocol, Reply};
 
 pub use api::REDIS_VERSION;
 pub use interpreter::Run;
+pub use leftovers::Leftover;
 pub use meter::{Halt, Limits, SLOW_TIME};
 pub use registration::Declaration;
 pub use source::{Digest, Flags, Library, Script};
@@ -36,6 +39,8 @@ pub enum Error {
     /// The text of an error reply, with its code.
     Raised(Bytes),
     Halted(Halt),
+    /// The script has left something for later ones, which cannot be kept. It must be undone.
+    Left(Leftover),
 }
 
 impl Error {

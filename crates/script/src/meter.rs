@@ -32,6 +32,8 @@ pub struct Limits {
     pub memory_bytes: usize,
     /// A script that runs longer is logged.
     pub warn_after: Duration,
+    /// Whether a script fails if it leaves something that a later one could miss.
+    pub refuses_leftovers: bool,
 }
 
 struct Account {

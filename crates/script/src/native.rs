@@ -10,6 +10,7 @@ use std::rc::Rc;
 use mlua::{FromLua, Function, Lua, MultiValue, Result, Table, Value};
 use rutile_resp::Protocol;
 
+use crate::leftovers::{Leftover, Trial};
 use crate::libraries::json::Settings;
 use crate::meter::Meter;
 use crate::registration::Declarations;
@@ -28,6 +29,11 @@ pub struct State {
     pub protocol: Cell<Protocol>,
     pub json: Cell<Settings>,
     pub seed: Cell<Option<u64>>,
+    /// Whether the settings of `cjson`, and the seed, have been set and not used since.
+    pub is_json_unused: Cell<bool>,
+    pub is_seed_unused: Cell<bool>,
+    pub has_run_command: Cell<bool>,
+    pub trial: Trial,
     /// Where the error that ended the script was raised.
     pub failed_at: RefCell<Option<Position>>,
     /// Present while a library is being loaded.
@@ -39,8 +45,23 @@ impl State {
         self.protocol.take();
         self.json.take();
         self.seed.take();
+        self.is_json_unused.take();
+        self.is_seed_unused.take();
+        self.has_run_command.take();
+        self.trial.finish();
         self.failed_at.take();
         self.declarations.take();
+    }
+
+    /// A setting that the script can only have made for later scripts, since it did nothing else.
+    pub fn unused_setting(&self) -> Option<Leftover> {
+        if self.has_run_command.get() {
+            None
+        } else if self.is_json_unused.get() && !self.json.get().acts_as_default() {
+            Some(Leftover::JsonSettings)
+        } else {
+            self.is_seed_unused.get().then_some(Leftover::RandomSeed)
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 -- Scripts reach every shared table only through an empty proxy that refuses writes. Functions that
 -- could write past a proxy, catch a halt, or run long without an instruction are wrapped.
 
-local core, api, libraries = ...
+local core, api, libraries, Library = ...
 
 local error, next, pairs, select, tonumber, type = error, next, pairs, select, tonumber, type
 local pcall, xpcall, rawget, rawset, setmetatable = pcall, xpcall, rawget, rawset, setmetatable
@@ -322,22 +322,19 @@ local script_api = merge(function_api, {
   replicate_commands = function() return true end,
 })
 
--- While a library runs for a call: how many registrations come before the wanted one, and its callback.
-local to_skip, callback
+-- While a library is loaded for its first call on this thread: the callbacks that it has registered.
+local callbacks
 
 local library_api = merge(anytime, {
   register_function = function(...)
-    if not to_skip then return core.declare(...) end
-    if to_skip == 0 then
-      local named, positional = ...
-      callback = positional
-      if not callback then
-        for _, value in next, named do
-          if type(value) == "function" then callback = value end
-        end
+    if not callbacks then return core.declare(...) end
+    local named, callback = ...
+    if not callback then
+      for _, value in next, named do
+        if type(value) == "function" then callback = value end
       end
     end
-    to_skip = to_skip - 1
+    callbacks[#callbacks + 1] = callback
   end,
 })
 
@@ -355,33 +352,63 @@ local function note(caught)
 end
 
 local function clear(ok, result)
-  for_scripts.KEYS, for_scripts.ARGV, to_skip, callback = nil, nil, nil, nil
+  for_scripts.KEYS, for_scripts.ARGV, callbacks = nil, nil, nil
   return ok, result
+end
+
+-- The shared tables and functions. They are no part of a library that refers to them.
+local is_builtin = { [globals] = true }
+for proxy, real in next, contents do
+  is_builtin[proxy] = true
+  for _, value in next, real do is_builtin[value] = true end
+end
+
+-- The libraries that this thread has loaded, by their chunks.
+local loaded = {}
+-- From the start of a call until its changes are undone: the library, and the callback.
+local unsettled, called
+
+local function call_function(chunk, index, keys, arguments)
+  if unsettled then
+    unsettled:recover()
+    unsettled = nil
+  end
+  if not loaded[chunk] then
+    callbacks = {}
+    show(for_libraries)
+    chunk()
+    loaded[chunk] = Library.new(callbacks, is_builtin)
+  end
+  callbacks = nil
+  unsettled, called = loaded[chunk], loaded[chunk].callbacks[index + 1]
+  show(for_functions)
+  return called(keys, arguments)
 end
 
 local function run(chunk, index, command, keys, arguments)
   api.command_holder[1] = command
-  if not index then
-    for_scripts.KEYS, for_scripts.ARGV, to_skip = keys, arguments, nil
-    show(for_scripts)
-    return clear(xpcall(chunk, note))
+  if index then
+    called = nil
+    return clear(xpcall(function() return call_function(chunk, index, keys, arguments) end, note))
   end
-  return clear(xpcall(function()
-    to_skip = index
-    show(for_libraries)
-    chunk()
-    to_skip = nil
-    show(for_functions)
-    return callback(keys, arguments)
-  end, note))
+  for_scripts.KEYS, for_scripts.ARGV, callbacks = keys, arguments, nil
+  show(for_scripts)
+  return clear(xpcall(chunk, note))
+end
+
+local function settle_library(judges)
+  if not called then return nil end
+  local name = unsettled:settle(called, judges)
+  unsettled = nil
+  return name
 end
 
 local function declare(chunk)
-  to_skip = nil
+  callbacks = nil
   show(for_libraries)
   return clear(xpcall(chunk, note))
 end
 
 -- Whatever is compiled from here on gets the proxy as its globals.
 setfenv(0, globals)
-return run, declare
+return run, settle_library, declare

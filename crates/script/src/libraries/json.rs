@@ -19,7 +19,7 @@ pub enum Choice {
     Null,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Settings {
     /// Whether a sparse array becomes an object, and not an error.
     pub sparse_convert: Choice,
@@ -46,6 +46,24 @@ impl Default for Settings {
             encode_invalid_numbers: Choice::Off,
             decode_invalid_numbers: Choice::On,
             keep_buffer: Choice::On,
+        }
+    }
+}
+
+impl Settings {
+    pub fn acts_as_default(self) -> bool {
+        self == Self { keep_buffer: self.keep_buffer, ..Self::default() }
+    }
+
+    /// The settings with which to encode or decode.
+    pub fn in_use(call: &Call) -> Self {
+        call.state.is_json_unused.set(false);
+        call.state.json.get()
+    }
+
+    fn store(self, call: &Call) {
+        if call.state.json.replace(self) != self {
+            call.state.is_json_unused.set(true);
         }
     }
 }
@@ -110,7 +128,7 @@ fn configure(
     at_most(call, 1)?;
     let mut settings = call.state.json.get();
     let value = change(&mut settings)?;
-    call.state.json.set(settings);
+    settings.store(call);
     one(value)
 }
 
@@ -122,7 +140,7 @@ fn encode_sparse_array(call: &Call) -> Result<MultiValue> {
         integer(call, 2, &mut settings.sparse_ratio, ANY_COUNT)?,
         integer(call, 3, &mut settings.sparse_safe, ANY_COUNT)?,
     ];
-    call.state.json.set(settings);
+    settings.store(call);
     Ok(values.into())
 }
 

@@ -13,7 +13,7 @@ pub fn decode(call: &Call) -> Result<MultiValue> {
     if matches!(text[..], [0, _, ..] | [_, 0, ..]) {
         return Err(call.error("JSON parser does not support UTF-16 or UTF-32"));
     }
-    let settings = call.state.json.get();
+    let settings = Settings::in_use(call);
     let mut decoder = Decoder { call, settings, text: until_zero(&text), at: 0, token_at: 0 };
     let first = decoder.token()?;
     let value = decoder.value(first, 0)?;

@@ -7,7 +7,7 @@ use super::{MAX_DEPTH, STEPS_PER_VALUE};
 use crate::native::{Call, as_number, one, type_name};
 
 pub fn encode(call: &Call) -> Result<MultiValue> {
-    let mut encoder = Encoder { call, settings: call.state.json.get(), out: Vec::new() };
+    let mut encoder = Encoder { call, settings: Settings::in_use(call), out: Vec::new() };
     encoder.value(&call.value(1)?, 0)?;
     one(call.string(&encoder.out)?)
 }

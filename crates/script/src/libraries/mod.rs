@@ -36,7 +36,8 @@ pub fn all(lua: &Lua, state: &Rc<State>) -> Result<Table> {
 }
 
 /// Elapsed time, since the process's CPU time would count every other thread too.
-fn clock(_: &Call) -> Result<MultiValue> {
+fn clock(call: &Call) -> Result<MultiValue> {
     static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
+    call.state.trial.forbid()?;
     number(ORIGIN.elapsed().as_secs_f64())
 }

@@ -16,11 +16,15 @@ pub fn library(lua: &Lua, state: &Rc<State>) -> Result<Table> {
 }
 
 fn randomseed(call: &Call) -> Result<MultiValue> {
+    call.state.trial.forbid()?;
     call.state.seed.set(Some(u64::from(call.integer(1)? as u32) << 16 | SEED_SUFFIX));
+    call.state.is_seed_unused.set(true);
     nothing()
 }
 
 fn random(call: &Call) -> Result<MultiValue> {
+    call.state.trial.forbid()?;
+    call.state.is_seed_unused.set(false);
     let seed = call.state.seed.get().unwrap_or_else(rand::random);
     let seed = seed.wrapping_mul(MULTIPLIER).wrapping_add(INCREMENT) & STATE_MASK;
     call.state.seed.set(Some(seed));
