@@ -57,6 +57,7 @@ pub struct Config {
     pub(crate) hll_sparse_max_bytes: u64,
     script_time_ms: u64,
     script_memory_bytes: u64,
+    script_state_check: bool,
     slow_script_ms: u64,
     pub(crate) command_memory_bytes: u64,
     pub(crate) max_clients: u64,
@@ -126,6 +127,7 @@ impl Default for Config {
             hll_sparse_max_bytes: 3000,
             script_time_ms: 60_000,
             script_memory_bytes: 1 << 30,
+            script_state_check: true,
             slow_script_ms: 5_000,
             command_memory_bytes: 4 << 30,
             max_clients: 10_000,
@@ -257,6 +259,7 @@ impl Config {
             time: time(self.script_time_ms),
             memory_bytes: self.script_memory_bytes as usize,
             warn_after: time(self.slow_script_ms),
+            refuses_leftovers: self.script_state_check,
         }
     }
 

@@ -204,6 +204,13 @@ const OPTIONS: &[Setting] = &[
     )
     .live(),
     Setting::new(
+        "script-state-check",
+        "With `yes`, a script or function fails and is undone if it leaves Lua state that a later call could miss. With `no`, that state is dropped in silence.",
+        |config| name_of(config.script_state_check, YES_NO),
+        |config, text| yes_no(text).map(|on| config.script_state_check = on),
+    )
+    .live(),
+    Setting::new(
         "busy-reply-threshold",
         "A script that runs for this many milliseconds is logged. No client is ever told BUSY.",
         |config| config.slow_script_ms.to_string(),

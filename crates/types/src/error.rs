@@ -20,6 +20,9 @@ pub enum Error {
     /// A script has been killed or has met a limit. The text is the client's error.
     #[error("{0}")]
     Stopped(&'static str),
+    /// A script has run to its end, but its result must not stand. The text is the client's error.
+    #[error("{0}")]
+    Refused(String),
     #[error("stored data is damaged: {0}")]
     Corrupt(&'static str),
     #[error(transparent)]

@@ -48,6 +48,11 @@ impl From<rutile_script::Error> for Error {
     fn from(error: rutile_script::Error) -> Self {
         Self::Txn(rutile_types::Error::Stopped(match error {
             rutile_script::Error::Raised(text) => return Self::Reply(text),
+            rutile_script::Error::Left(leftover) => {
+                let text =
+                    format!("{leftover}, or see 'script-state-check'. Its transaction was undone.");
+                return Self::Txn(rutile_types::Error::Refused(text));
+            }
             rutile_script::Error::Halted(Halt::Killed) => {
                 "Script killed by user with SCRIPT KILL. Its transaction was undone."
             }
