@@ -31,8 +31,9 @@ end
 -- A word that the instruction before it uses as a number.
 local DATA = { name = "DATA" }
 
-local function successors(instruction, operation, at, distance)
-  local name = operation.name
+local function successors(instruction, at)
+  local name, operation = instruction.name, instruction.operation
+  local distance = instruction.wide - JUMP_BIAS
   if name == "RETURN" then return {} end
   if name == "JMP" or name == "FORPREP" then return { at + 1 + distance } end
   if name == "LOADBOOL" and instruction.c ~= 0 then return { at + 2 } end
@@ -44,9 +45,12 @@ end
 local function decode(word, at, operation, is_capture)
   local instruction = {
     name = operation.name,
+    operation = operation,
     a = floor(word / 2 ^ 6) % 2 ^ 8,
     b = floor(word / 2 ^ 23),
     c = floor(word / 2 ^ 14) % 2 ^ 9,
+    -- Some operations take B and C together, as one number.
+    wide = floor(word / 2 ^ 14),
     -- After CLOSURE, a MOVE or GETUPVAL only names a variable for the new function to capture.
     is_capture = is_capture,
     -- The set of registers that it names, the lowest of them, and the highest that it reads.
@@ -70,7 +74,7 @@ local function decode(word, at, operation, is_capture)
     touch(instruction.a)
     instruction.written = instruction.a
   end
-  instruction.successors = successors(instruction, operation, at, floor(word / 2 ^ 14) - JUMP_BIAS)
+  instruction.successors = successors(instruction, at)
   return instruction
 end
 
@@ -96,8 +100,7 @@ function Code.of(closure)
     instruction.locals = locals
     self[at] = instruction
     is_data = instruction.name == "SETLIST" and instruction.c == 0
-    captures_left = instruction.name == "CLOSURE" and captures[floor(word / 2 ^ 14) + 1]
-      or captures_left - 1
+    captures_left = instruction.name == "CLOSURE" and captures[instruction.wide + 1] or captures_left - 1
   end
   return self
 end
@@ -163,6 +166,38 @@ function Code:self_contained_statement(at)
     end
   end
   return first, last
+end
+
+-- A text that is the same for two self-contained statements only if they do the same, as copies
+-- in different functions do. `variables` are the function's upvalues.
+function Code:signature(first, last, variables)
+  local base, words = self[first].locals, {}
+  local function constant(index)
+    local value = self.constants[index + 1]
+    if type(value) == "number" then return string.format("=%.17g", value) end
+    return type(value) == "string" and string.format("%q", value) or tostring(value)
+  end
+  local function operand(number, is_register)
+    if not is_register then return number end
+    return number < FIRST_CONSTANT and number - base or constant(number - FIRST_CONSTANT)
+  end
+  for at = first, last do
+    local instruction = self[at]
+    local name, operation = instruction.name, instruction.operation
+    local a = operand(instruction.a, operation.a or operation.w or name == "CLOSE")
+    local b = operand(instruction.b, operation.b or name == "LOADNIL")
+    local c = operand(instruction.c, operation.c)
+    if name == "LOADK" or name == "GETGLOBAL" or name == "SETGLOBAL" then
+      b, c = constant(instruction.wide), 0
+    elseif name == "GETUPVAL" or name == "SETUPVAL" then
+      b = tostring(variables[instruction.b + 1])
+    elseif name == "CLOSURE" or name == "DATA" then
+      -- These are never taken for a copy.
+      b = tostring(instruction)
+    end
+    words[#words + 1] = table.concat({ name, a, b, c }, " ")
+  end
+  return table.concat(words, "\n")
 end
 
 return Code

@@ -2,9 +2,7 @@
 
 local Snapshot, Code, Statement, find_readers, trials = ...
 
-local VALUE, METATABLE = Snapshot.VALUE, Snapshot.METATABLE
--- Stands for all keys of a table, where nil cannot.
-local ALL_KEYS = {}
+local VALUE, METATABLE, ALL_KEYS = Snapshot.VALUE, Snapshot.METATABLE, Snapshot.ALL_KEYS
 
 local Library = {}
 Library.__index = Library
@@ -16,15 +14,15 @@ function Library.new(callbacks, is_builtin)
     -- What has been worked out about the code, which is needed only once a call leaves something.
     codes = {},
     statements = {},
+    statements_by_signature = {},
     readers = { [false] = {}, [true] = {} },
   }, Library)
 end
 
--- Gives `cache[a][b]`, which `compute` is asked for only once. False is a result too.
-local function cached(cache, a, b, compute)
-  cache[a] = cache[a] or {}
-  if cache[a][b] == nil then cache[a][b] = compute() or false end
-  return cache[a][b]
+-- The table under a key, which is made if it is missing.
+local function section(cache, key)
+  cache[key] = cache[key] or {}
+  return cache[key]
 end
 
 function Library:code(closure)
@@ -32,22 +30,29 @@ function Library:code(closure)
   return self.codes[closure]
 end
 
--- The self-contained statement around an instruction, or false.
+-- The self-contained statement around an instruction, or false. Copies of a statement are one, so
+-- that a call does not pay for each function that has a copy.
 function Library:statement(closure, at)
-  return cached(self.statements, closure, at, function()
-    local first, last = self:code(closure):self_contained_statement(at)
-    return first and Statement.new(self.snapshot, closure, first, last)
-  end)
+  local by_position, by_signature = section(self.statements, closure), self.statements_by_signature
+  if by_position[at] ~= nil then return by_position[at] end
+  local code = self:code(closure)
+  local first, last = code:self_contained_statement(at)
+  local signature = first and code:signature(first, last, self.snapshot.variables[closure])
+  if signature and by_signature[signature] == nil then
+    by_signature[signature] = Statement.new(self.snapshot, closure, first, last) or false
+  end
+  by_position[at] = signature and by_signature[signature] or false
+  return by_position[at]
 end
 
 -- Whether every way to read a leftover goes through a statement that wipes it out. `tried` keeps
 -- the outcome of each statement for the other leftovers of the call.
 function Library:is_wiped(leftover, key, seeks_initializers, leftovers, tried)
-  local place = leftover.place
-  local statements = cached(self.readers[seeks_initializers], place, key, function()
-    if key == ALL_KEYS then return find_readers(self, place, nil, seeks_initializers) end
-    return find_readers(self, place, key, seeks_initializers)
-  end)
+  local by_key = section(self.readers[seeks_initializers], leftover.place)
+  if by_key[key] == nil then
+    by_key[key] = find_readers(self, leftover.place, key, seeks_initializers)
+  end
+  local statements = by_key[key]
   if not statements then return false end
   for _, statement in ipairs(statements) do
     if tried[statement] == nil then tried[statement] = statement:survivors(leftovers) end

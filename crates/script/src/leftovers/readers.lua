@@ -7,7 +7,7 @@
 
 local Snapshot = ...
 
-local VALUE, METATABLE = Snapshot.VALUE, Snapshot.METATABLE
+local VALUE, METATABLE, ALL_KEYS = Snapshot.VALUE, Snapshot.METATABLE, Snapshot.ALL_KEYS
 
 -- What a function does with the value: it may read it, overwrites it on every path, or neither.
 local READS, OVERWRITES, NEITHER = "reads", "overwrites", "neither"
@@ -47,7 +47,7 @@ function Search:effect_of_load(code, at, variable)
     if not (step.name == "GETTABLE" and step.a == register and step.b == register and is_constant) then
       break
     end
-    local may_be_leftover = self.key == nil or self.key == METATABLE or rawequal(self.key, key)
+    local may_be_leftover = self.key == ALL_KEYS or self.key == METATABLE or rawequal(self.key, key)
     if rawequal(value, self.place) and may_be_leftover then return READS end
     value, at = self.snapshot.saved[value][key], at + 1
   end
@@ -128,8 +128,8 @@ function Search:effect_of(closure)
 end
 
 -- Gives the self-contained statements through which the library can read a leftover, or false if
--- it can do so in another way. A nil `key` stands for all keys of the table. `seeks_initializers`
--- adds statements that set the value without reading it, as `if not ready then ... end` does.
+-- it can do so in another way. `seeks_initializers` adds statements that set the value without
+-- reading it, as `if not ready then ... end` does.
 return function(library, place, key, seeks_initializers)
   local search = setmetatable({
     library = library,
@@ -146,5 +146,9 @@ return function(library, place, key, seeks_initializers)
   for _, callback in ipairs(library.snapshot.callbacks) do
     if search:may_read_through(callback) then return false end
   end
-  return search.statements
+  local distinct, seen = {}, {}
+  for _, statement in ipairs(search.statements) do
+    if not seen[statement] then seen[statement], distinct[#distinct + 1] = true, statement end
+  end
+  return distinct
 end

@@ -10,11 +10,13 @@ local code_id, image, next_touched = helpers.code_id, helpers.image, helpers.nex
 
 -- The only key of a variable, and the key that stands for a table's metatable.
 local VALUE, METATABLE = {}, {}
+-- In a search, this stands for any key of a table.
+local ALL_KEYS = {}
 -- A function that reaches more objects than this is checked against the whole library, so that
 -- functions which share a large table do not each keep a long list.
 local MAX_OWN_OBJECTS = 64
 
-local Snapshot = { VALUE = VALUE, METATABLE = METATABLE }
+local Snapshot = { VALUE = VALUE, METATABLE = METATABLE, ALL_KEYS = ALL_KEYS }
 Snapshot.__index = Snapshot
 
 -- Equality as a script could observe it: NaN is NaN, and -0 is not 0.

@@ -8,14 +8,16 @@ local helpers, trials = ...
 -- Changes by place and key.
 local function index(changes)
   local places = {}
-  for _, change in ipairs(changes or {}) do
+  for _, change in ipairs(changes) do
     places[change.place] = places[change.place] or {}
     places[change.place][change.key] = change
   end
   return places
 end
 
-local function find(places, change) return places[change.place] and places[change.place][change.key] end
+local function find(places, change)
+  return places[change.place] and places[change.place][change.key]
+end
 
 local Statement = {}
 Statement.__index = Statement
@@ -40,10 +42,10 @@ function Statement.new(snapshot, closure, first, last)
   return self.as_loaded and self
 end
 
--- Whether it changes a key, or with nil any key, of the library as it was loaded.
+-- Whether it changes a key of the library as it was loaded.
 function Statement:changes(place, key)
   local keys = self.as_loaded.places[place]
-  return keys ~= nil and (key == nil or keys[key] ~= nil)
+  return keys ~= nil and (key == self.snapshot.ALL_KEYS or keys[key] ~= nil)
 end
 
 -- Gives the set of those leftovers that the statement leaves as they are. It gives false if they
@@ -56,7 +58,9 @@ function Statement:survivors(leftovers)
     local other = find(found.places, change)
     if not (other and snapshot:is_alike(change.value, other.value, matched)) then return false end
   end
-  local before, survivors = index(leftovers), {}
+  local survivors = {}
+  if #found.changes == #expected.changes then return survivors end
+  local before = index(leftovers)
   for _, change in ipairs(found.changes) do
     if not find(expected.places, change) then
       local leftover = find(before, change)
