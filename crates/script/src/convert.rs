@@ -20,6 +20,9 @@ pub fn word(meter: &Meter, value: &Value) -> Result<Option<Bytes>> {
         return Ok(Some(Bytes::copy_from_slice(&text)));
     }
     Ok(as_number(value).map(|number| {
+        if number.is_nan() && number.is_sign_negative() {
+            return Bytes::from_static(b"-nan");
+        }
         let mut text = Vec::new();
         // Adding zero drops the sign of a negative zero.
         write_double(number + 0.0, &mut text);

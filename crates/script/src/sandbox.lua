@@ -67,8 +67,15 @@ local function show(real)
   globals_meta.__index, contents[globals] = real, real
 end
 
-local base = pick(_G, "_VERSION assert error gcinfo getmetatable ipairs rawequal select")
+local base = pick(_G, "_VERSION assert error gcinfo ipairs rawequal select")
 base = merge(base, pick(_G, "tonumber tostring type"), { _G = globals })
+
+-- A proxy hides its metatable behind `false`, where Redis's tables have none.
+function base.getmetatable(...)
+  local metatable = getmetatable(...)
+  if metatable == false and contents[(...)] then return nil end
+  return metatable
+end
 
 local function next_through(t, key) return next(contents[t] or t, key) end
 base.next = next_through
@@ -161,13 +168,13 @@ local COLLECTS = { collect = true, count = true, step = true }
 -- These would outlive the script, so they only answer.
 local TUNES = { stop = 0, restart = 0, setpause = 200, setstepmul = 200 }
 
-function base.collectgarbage(option)
+function base.collectgarbage(option, size)
   if TUNES[option] then return TUNES[option] end
   if option ~= nil and not COLLECTS[option] then
     error("bad argument #1 to 'collectgarbage' (invalid option '" .. tostring(option) .. "')")
   end
   tick()
-  return collectgarbage(option)
+  return collectgarbage(option, size)
 end
 
 -- Tables ----------------------------------------------------------------------------------------
@@ -188,7 +195,9 @@ function base.unpack(t, first, last)
   return unpack(t, first, last)
 end
 
-local tables = pick(table, "concat foreach getn maxn setn")
+local tables = pick(table, "concat getn maxn setn")
+
+function tables.foreach(t, visit) return table.foreach(contents[t] or t, visit) end
 
 local function check_shift(t, position)
   position = tonumber(position)

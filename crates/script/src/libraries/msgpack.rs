@@ -179,7 +179,8 @@ impl<'a> Unpacker<'a> {
             0xc2 | 0xc3 => return Ok(Value::Boolean(tag == 0xc3)),
             0xca => f32::from_bits(self.unsigned(4)? as u32).into(),
             0xcb => f64::from_bits(self.unsigned(8)?),
-            0xcc..=0xcf => self.unsigned(1 << (tag - 0xcc))? as f64,
+            // As in Redis, a number from 2^63 on comes out negative.
+            0xcc..=0xcf => self.unsigned(1 << (tag - 0xcc))? as i64 as f64,
             0xd0..=0xd3 => {
                 let width = 1 << (tag - 0xd0);
                 let unused = 64 - 8 * width;
