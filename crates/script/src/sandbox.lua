@@ -331,7 +331,7 @@ local script_api = merge(function_api, {
   replicate_commands = function() return true end,
 })
 
--- While a library is loaded for its first call on this thread: the callbacks that it has registered.
+-- While a library loads for its first call on this thread, the callbacks that it has registered.
 local callbacks
 
 local library_api = merge(anytime, {

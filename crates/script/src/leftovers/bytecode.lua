@@ -100,7 +100,8 @@ function Code.of(closure)
     instruction.locals = locals
     self[at] = instruction
     is_data = instruction.name == "SETLIST" and instruction.c == 0
-    captures_left = instruction.name == "CLOSURE" and captures[instruction.wide + 1] or captures_left - 1
+    captures_left = captures_left - 1
+    if instruction.name == "CLOSURE" then captures_left = captures[instruction.wide + 1] end
   end
   return self
 end

@@ -2,8 +2,8 @@
 //!
 //! Rutile cannot keep them. A call may run on any thread of any front end, and more than once
 //! before it commits. So each thread loads a library once, and undoes after each call whatever that
-//! has changed in the library's variables and tables. If a later call could have noticed the change,
-//! as with a counter, the call fails. If not, as with a scratch table, it succeeds.
+//! has changed in the library's variables and tables. If a later call could notice the change, as
+//! with a counter, the call fails. If not, as with a scratch table, it succeeds.
 //!
 //! | file | job |
 //! |---|---|

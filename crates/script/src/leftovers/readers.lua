@@ -44,9 +44,8 @@ function Search:effect_of_load(code, at, variable)
   while type(value) == "table" and self.reaching[value] do
     local step = code[at + 1]
     local is_constant, key = code:constant(step.c)
-    if not (step.name == "GETTABLE" and step.a == register and step.b == register and is_constant) then
-      break
-    end
+    local is_step = step.name == "GETTABLE" and step.a == register and step.b == register
+    if not (is_step and is_constant) then break end
     local may_be_leftover = self.key == ALL_KEYS or self.key == METATABLE or rawequal(self.key, key)
     if rawequal(value, self.place) and may_be_leftover then return READS end
     value, at = self.snapshot.saved[value][key], at + 1

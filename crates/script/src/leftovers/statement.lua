@@ -53,7 +53,8 @@ end
 function Statement:survivors(leftovers)
   local snapshot, expected, found = self.snapshot, self.as_loaded, self:run(leftovers)
   local matched = {}
-  if not (found and snapshot:is_alike(expected.results, found.results, matched)) then return false end
+  if not found then return false end
+  if not snapshot:is_alike(expected.results, found.results, matched) then return false end
   for _, change in ipairs(expected.changes) do
     local other = find(found.places, change)
     if not (other and snapshot:is_alike(change.value, other.value, matched)) then return false end
