@@ -21,7 +21,7 @@ const COMMANDS: &[Command] = &[
         .keys(ANY_KEYS)
         .flags(RUNS)
         .about(CALL, "Runs a function as one transaction.")
-        .differs("As EVAL. A library's local variables start afresh in each call."),
+        .differs("As EVAL. A call that changes its library's variables fails if a later call could read the change."),
     Command::read("fcall_ro", -3, |call, args| fcall(call, args, true))
         .keys(READ_KEYS)
         .flags(RUNS)
