@@ -67,6 +67,24 @@ pub fn decode_bound(encoded: &[u8]) -> Option<Bytes> {
     if encoded.is_empty() { Some(Bytes::new()) } else { decode(encoded) }
 }
 
+/// The smallest key whose encoding is not below `bound`, which may be any bytes.
+///
+/// Clients of the raw API store keys without encoding them, so a region can begin or end at bytes
+/// that are no encoded key. For transactions it begins or ends at this key.
+pub fn first_from(bound: &[u8]) -> Bytes {
+    let (groups, _) = bound.as_chunks::<{ GROUP_BYTES + 1 }>();
+    let full = groups.iter().take_while(|[.., marker]| *marker == FULL_GROUP_MARKER);
+    let mut key: Vec<u8> = full.flat_map(|[group @ .., _]| *group).collect();
+    let rest = &bound[key.len() / GROUP_BYTES * (GROUP_BYTES + 1)..];
+    let last = &rest[..rest.len().min(GROUP_BYTES)];
+    key.extend(&last[..last.iter().rposition(|&byte| byte != 0).map_or(0, |index| index + 1)]);
+    // Each zero raises the last marker by one, and a full group's marker is above any other.
+    while encode(&key) < bound {
+        key.push(0);
+    }
+    key.into()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -102,6 +120,23 @@ mod tests {
         ];
         for encoded in malformed {
             assert_eq!(decode(encoded), None, "{encoded:?}");
+        }
+    }
+
+    #[test]
+    fn any_bound_divides_keys_as_it_divides_their_encodings() {
+        let mut keys = vec![Vec::new()];
+        for head in (0..20).flat_map(|len| [0, 1, 0xff].map(|byte| vec![byte; len])) {
+            for tail in [&[0][..], &[0, 0], &[1], &[0xf8], &[0xfe], &[0xff]] {
+                keys.push([&head, tail].concat());
+            }
+        }
+        for bound in keys.iter().flat_map(|key| [key.clone().into(), encode(key)]) {
+            let first = first_from(&bound);
+            assert!(encode(&first) >= bound, "{bound:?}");
+            for key in &keys {
+                assert_eq!(first <= key, encode(key) >= bound, "{key:?} against {bound:?}");
+            }
         }
     }
 

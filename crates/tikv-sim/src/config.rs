@@ -8,11 +8,22 @@ use crate::cluster::Clock;
 /// The most stores in a cluster. Each takes a port and a replica of every region.
 pub const MAX_STORES: u64 = 99;
 
+/// The releases of PD whose calls for garbage collection differ.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PdVersion {
+    /// Has service safe points only.
+    V8,
+    /// Has a transaction safe point and barriers, onto which it maps the older calls.
+    V9,
+}
+
 /// How to start a [`Simulator`](crate::Simulator).
 #[derive(Clone)]
 pub struct Config {
     /// PD's port on loopback, or zero for a free one. Stores always take free ports.
     pub port: u16,
+    /// Which calls for garbage collection PD has.
+    pub pd_version: PdVersion,
     /// The number of stores, whose ids count from one.
     pub stores: u64,
     /// Added to every call, PD's included.
@@ -33,6 +44,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             port: 0,
+            pd_version: PdVersion::V8,
             stores: 3,
             latency: Duration::ZERO,
             seed: 0,

@@ -151,9 +151,20 @@ impl Controls {
         self.world.cluster.lock().safe_points.current()
     }
 
+    /// The timestamp up to which a collector has been allowed to go, whether or not it has.
+    pub fn granted_safe_point(&self) -> u64 {
+        self.world.cluster.lock().safe_points.granted()
+    }
+
     /// How many keys, versions and locks are stored.
     pub fn contents(&self) -> Contents {
         self.world.cluster.lock().engine.contents()
+    }
+
+    /// The kinds of request that would have crashed a real store since this was last called. If a
+    /// test leaves any, dropping the simulator panics.
+    pub fn take_crashes(&self) -> Vec<&'static str> {
+        std::mem::take(&mut self.world.cluster.lock().crashes).into_iter().collect()
     }
 
     /// Totals since the start or [`Self::reset_counts`].

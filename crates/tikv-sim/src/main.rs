@@ -4,7 +4,7 @@ use std::process::ExitCode;
 use std::str::FromStr;
 use std::time::Duration;
 
-use tikv_sim::{Config, Faults, Simulator};
+use tikv_sim::{Config, Faults, PdVersion, Simulator};
 
 const USAGE: &str = "\
 Usage: tikv-sim [--name value]...
@@ -13,6 +13,7 @@ A test double for PD and TiKV. It listens on loopback and keeps its data in memo
 It answers each line of its standard input with the number of calls that it has had.
 
   --port N               PD's port, or 0 for a free one; stores take free ones [2379]
+  --pd-version N         8 or 9, which differ in their calls for garbage collection [8]
   --stores N             number of stores [3]
   --latency-ms MS        added to every call [0]
   --region-split-kib N   size above which a region splits [262144]
@@ -73,6 +74,13 @@ fn set(config: &mut Config, name: &str, value: &str) -> Result<(), &'static str>
     let faults = &mut config.faults;
     match name {
         "--port" => config.port = number(value)?,
+        "--pd-version" => {
+            config.pd_version = match value {
+                "8" => PdVersion::V8,
+                "9" => PdVersion::V9,
+                _ => return Err("needs 8 or 9"),
+            };
+        }
         "--stores" => config.stores = number(value)?,
         "--latency-ms" => config.latency = millis(value)?,
         "--region-split-kib" => {

@@ -76,5 +76,8 @@ impl Drop for Simulator {
         }
         // A hook that holds the controls would keep all the data alive.
         self.clear_hook();
+        // A client may swallow the error that such a request gets, so its test could pass.
+        let crashes = self.take_crashes();
+        assert!(crashes.is_empty() || thread::panicking(), "TiKV would crash on {crashes:?}");
     }
 }

@@ -9,12 +9,16 @@ mod regions;
 mod safe_points;
 mod waiters;
 
+use std::collections::BTreeSet;
+
+use bytes::Bytes;
 use rutile_tikv_proto::errorpb;
 use rutile_tikv_proto::kvrpcpb::{Context, KeyError};
 
 use self::oracle::Oracle;
 pub use self::oracle::{Clock, MAX_BATCH_TIMESTAMPS};
 use self::regions::Regions;
+pub use self::safe_points::COLLECTOR;
 use self::safe_points::SafePoints;
 use self::waiters::{Wait, Waiters};
 use crate::config::Config;
@@ -36,6 +40,13 @@ pub struct Served<R> {
     pub wrote: bool,
 }
 
+/// The service that holds garbage collection back the most.
+pub struct Lowest {
+    pub service: Bytes,
+    pub safe_point: u64,
+    pub ttl: i64,
+}
+
 #[derive(Clone)]
 struct Store {
     alive: bool,
@@ -48,6 +59,8 @@ pub struct Cluster {
     pub oracle: Oracle,
     pub safe_points: SafePoints,
     pub pd_reachable: bool,
+    /// The kinds of request that would have crashed a real store.
+    pub crashes: BTreeSet<&'static str>,
     stores: Vec<Store>,
     waiters: Waiters,
     split_bytes: usize,
@@ -59,7 +72,8 @@ impl Cluster {
             engine: Engine::default(),
             regions: Regions::new(config.stores),
             oracle: Oracle::new(config.clock.clone()),
-            safe_points: SafePoints::new(),
+            safe_points: SafePoints::new(config.pd_version),
+            crashes: BTreeSet::new(),
             pd_reachable: true,
             stores: vec![Store { alive: true, max_ts: 0 }; config.stores as usize],
             waiters: Waiters::default(),
@@ -80,7 +94,8 @@ impl Cluster {
         let max_ts = self.store(store).max_ts;
         let region = self.regions.route(store, context).map_err(Refusal::Region)?;
         let region_id = region.id;
-        let mut txn = Txn::new(&self.engine, &region.span, max_ts, region.max_ts_synced);
+        let mut txn =
+            Txn::new(&self.engine, &region.span, &region.bounds, max_ts, region.max_ts_synced);
         let result = command(&mut txn);
         let Txn { max_ts, edits, entry_bytes, .. } = txn;
         self.store(store).max_ts = max_ts;
@@ -102,6 +117,12 @@ impl Cluster {
     fn refuse(&mut self, region_id: u64, failure: Failure) -> Refusal {
         match failure {
             Failure::Key(error) => Refusal::Key(error),
+            Failure::Fatal(what) => {
+                let abort = format!("a real store would crash on {what}");
+                eprintln!("tikv-sim: {abort}");
+                self.crashes.insert(what);
+                Refusal::Key(Box::new(KeyError { abort, ..Default::default() }))
+            }
             Failure::Blocked(blocked) => {
                 self.waiters.enqueue(blocked).map_or_else(Refusal::Key, Refusal::Wait)
             }
@@ -131,6 +152,7 @@ impl Cluster {
         for edit in edits {
             match &edit {
                 Edit::Unlock { key, commit_ts } => self.waiters.release(key, *commit_ts),
+                Edit::Unshare(key, _) => self.waiters.release(key, 0),
                 Edit::Record(..) => added_records = true,
                 Edit::Lock(..) | Edit::Forget(..) => {}
             }
@@ -144,6 +166,20 @@ impl Cluster {
                 self.regions.split(&key);
             }
         }
+    }
+
+    /// Sets or withdraws a service's safe point, and returns the lowest of all with its service.
+    pub fn hold(&mut self, service: &[u8], safe_point: u64, ttl: i64) -> Result<Lowest, String> {
+        let now_secs = (self.oracle.now_ms() / 1000) as i64;
+        let (service, hold) = self.safe_points.hold(service, safe_point, ttl, now_secs)?;
+        Ok(Lowest { service, safe_point: hold.safe_point, ttl: hold.expires_at - now_secs })
+    }
+
+    /// Moves the safe point, drops what lies behind it, and returns where it is.
+    pub fn collect(&mut self, safe_point: u64) -> Result<u64, String> {
+        let safe_point = self.safe_points.advance(safe_point)?;
+        self.engine.collect(safe_point);
+        Ok(safe_point)
     }
 
     /// The stores that could lead, which is none without a majority.

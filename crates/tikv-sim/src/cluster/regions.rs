@@ -8,7 +8,7 @@ use std::ops::Bound;
 
 use bytes::Bytes;
 use rutile_tikv_proto::errorpb::{self, Error};
-use rutile_tikv_proto::key::encode_bound;
+use rutile_tikv_proto::key::{encode, encode_bound, first_from};
 use rutile_tikv_proto::kvrpcpb::Context;
 use rutile_tikv_proto::metapb::{self, Peer, RegionEpoch};
 
@@ -21,7 +21,10 @@ const IDS_PER_REGION: u64 = MAX_STORES + 1;
 #[derive(Clone)]
 pub struct Region {
     pub id: u64,
+    /// The keys of transactions that it holds.
     pub span: Span,
+    /// Its bounds among the keys as they are stored, which is how PD knows them.
+    pub bounds: Span,
     version: u64,
     /// During an election this is the last leader, which PD goes on reporting.
     pub leader: u64,
@@ -57,6 +60,7 @@ impl Regions {
         regions.insert(Region {
             id: regions.last_id,
             span: Span::default(),
+            bounds: Span::default(),
             version: 1,
             leader: 1,
             electing: false,
@@ -67,7 +71,7 @@ impl Regions {
     }
 
     fn insert(&mut self, region: Region) {
-        self.by_start.insert(encode_bound(&region.span.start), region.id);
+        self.by_start.insert(region.bounds.start.clone(), region.id);
         self.by_id.insert(region.id, region);
     }
 
@@ -89,7 +93,7 @@ impl Regions {
     }
 
     pub fn containing(&self, key: &[u8]) -> &Region {
-        self.containing_encoded(&encode_bound(key))
+        self.containing_encoded(&encode(key))
     }
 
     pub fn containing_encoded(&self, key: &[u8]) -> &Region {
@@ -97,7 +101,7 @@ impl Regions {
     }
 
     fn before(&self, region: &Region) -> Option<&Region> {
-        self.last_starting(Bound::Excluded(&encode_bound(&region.span.start)))
+        self.last_starting(Bound::Excluded(&region.bounds.start))
     }
 
     fn last_starting(&self, until: Bound<&[u8]>) -> Option<&Region> {
@@ -107,15 +111,20 @@ impl Regions {
 
     /// Makes `key` the start of a region. As in TiKV, the right half keeps the id.
     pub fn split(&mut self, key: &[u8]) {
-        let mut right = self.containing(key).clone();
-        if right.span.start == key {
+        self.split_stored(encode_bound(key));
+    }
+
+    /// The same at a key as it is stored, which a client of the raw API does not encode.
+    pub fn split_stored(&mut self, bound: Bytes) {
+        let (mut right, key) = (self.containing_encoded(&bound).clone(), first_from(&bound));
+        if right.bounds.start == bound || key.is_empty() {
             return;
         }
         right.version += 1;
         self.last_id += IDS_PER_REGION;
         let mut left = Region { id: self.last_id, ..right.clone() };
-        left.span.end = Bytes::copy_from_slice(key);
-        right.span.start = left.span.end.clone();
+        (left.span.end, right.span.start) = (key.clone(), key);
+        (left.bounds.end, right.bounds.start) = (bound.clone(), bound);
         self.insert(left);
         self.insert(right);
     }
@@ -125,7 +134,8 @@ impl Regions {
         let right = self.containing(key).clone();
         let Some(mut left) = self.before(&right).cloned() else { return };
         self.by_id.remove(&right.id);
-        self.by_start.remove(&encode_bound(&right.span.start));
+        self.by_start.remove(&right.bounds.start);
+        left.bounds.end = right.bounds.end;
         left.span.end = right.span.end;
         left.version = left.version.max(right.version) + 1;
         left.max_ts_synced = false;
@@ -136,8 +146,8 @@ impl Regions {
     pub fn describe(&self, region: &Region) -> metapb::Region {
         metapb::Region {
             id: region.id,
-            start_key: encode_bound(&region.span.start),
-            end_key: encode_bound(&region.span.end),
+            start_key: region.bounds.start.clone(),
+            end_key: region.bounds.end.clone(),
             region_epoch: Some(RegionEpoch { conf_ver: 1, version: region.version }),
             peers: (1..=self.stores).map(|store| region.peer(store)).collect(),
         }

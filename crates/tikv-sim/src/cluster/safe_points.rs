@@ -3,12 +3,16 @@
 //! Services hold collection back with safe points that expire. The collector announces its target
 //! as the service `gc_worker` and learns the lowest of them all. PD 8.5 trusts it from there; later
 //! versions refuse a safe point beyond that answer, and so does this one.
+//!
+//! PD 9 keeps that answer as the transaction safe point, and calls the services' holds barriers.
 
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
 
-const COLLECTOR: Bytes = Bytes::from_static(b"gc_worker");
+use crate::config::PdVersion;
+
+pub const COLLECTOR: Bytes = Bytes::from_static(b"gc_worker");
 
 #[derive(Clone, Copy)]
 pub struct Hold {
@@ -18,6 +22,7 @@ pub struct Hold {
 }
 
 pub struct SafePoints {
+    pub version: PdVersion,
     /// Always includes the collector's, which never expires.
     holds: BTreeMap<Bytes, Hold>,
     /// The highest safe point that the collector has been allowed.
@@ -26,13 +31,17 @@ pub struct SafePoints {
 }
 
 impl SafePoints {
-    pub fn new() -> Self {
+    pub fn new(version: PdVersion) -> Self {
         let holds = [(COLLECTOR, Hold { safe_point: 0, expires_at: i64::MAX })].into();
-        Self { holds, granted: 0, current: 0 }
+        Self { version, holds, granted: 0, current: 0 }
     }
 
     pub fn current(&self) -> u64 {
         self.current
+    }
+
+    pub fn granted(&self) -> u64 {
+        self.granted
     }
 
     /// Moves the safe point, never backwards, and returns where it is.
@@ -62,6 +71,9 @@ impl SafePoints {
         if is_collector && expires_at != i64::MAX {
             return Err("the safe point of gc_worker must never expire".into());
         }
+        if is_collector && self.version == PdVersion::V9 && safe_point < self.granted {
+            return Err("trying to update txn safe point to a smaller value".into());
+        }
         self.holds.retain(|_, hold| hold.expires_at >= now_secs);
         if ttl_secs <= 0 {
             self.holds.remove(service);
@@ -71,6 +83,10 @@ impl SafePoints {
         let lowest = self.lowest();
         if is_collector {
             self.granted = self.granted.max(lowest.1.safe_point);
+            if self.version == PdVersion::V9 {
+                // The collector's own point no longer runs ahead of the services'.
+                self.holds.insert(COLLECTOR, Hold { safe_point: self.granted, expires_at });
+            }
         }
         Ok(lowest)
     }

@@ -3,7 +3,7 @@
 //! No operation walks more than the range it is given, and collection visits only keys that have
 //! something to drop.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
 use bytes::Bytes;
@@ -53,6 +53,10 @@ pub struct Contents {
 #[derive(Default)]
 pub struct Engine {
     locks: BTreeMap<Bytes, Lock>,
+    /// The holders of each shared lock. Such a key is not in `locks`.
+    shared: BTreeMap<Bytes, Vec<Lock>>,
+    /// What clients of the raw API have stored.
+    raw_keys: BTreeSet<Bytes>,
     histories: BTreeMap<Bytes, History>,
     versions: usize,
     /// Keys that will have garbage once the safe point reaches the timestamp.
@@ -61,11 +65,35 @@ pub struct Engine {
 
 impl Engine {
     pub fn contents(&self) -> Contents {
-        Contents { keys: self.histories.len(), versions: self.versions, locks: self.locks.len() }
+        let locks = self.locks.len() + self.shared.values().map(Vec::len).sum::<usize>();
+        Contents { keys: self.histories.len(), versions: self.versions, locks }
     }
 
     pub(super) fn lock(&self, key: &[u8]) -> Option<&Lock> {
         self.locks.get(key)
+    }
+
+    pub(super) fn holders(&self, key: &[u8]) -> &[Lock] {
+        self.shared.get(key).map_or(&[], Vec::as_slice)
+    }
+
+    pub(super) fn shared_locks(&self, span: &Span) -> impl Iterator<Item = (&Bytes, &Vec<Lock>)> {
+        self.shared.range::<[u8], _>(span.bounds())
+    }
+
+    /// Every transaction's lock in `span`, shared or not, in no particular order.
+    pub(super) fn all_locks(&self, span: &Span) -> impl Iterator<Item = (&Bytes, &Lock)> {
+        let shared = self.shared_locks(span);
+        let shared = shared.flat_map(|(key, holders)| holders.iter().map(move |lock| (key, lock)));
+        self.locks(span).chain(shared)
+    }
+
+    pub(super) fn raw_keys(&self, span: &Span) -> impl Iterator<Item = &Bytes> {
+        self.raw_keys.range::<[u8], _>(span.bounds())
+    }
+
+    pub fn put_raw(&mut self, key: Bytes) {
+        self.raw_keys.insert(key);
     }
 
     pub(super) fn history(&self, key: &[u8]) -> &History {
@@ -85,6 +113,18 @@ impl Engine {
 
     pub fn apply(&mut self, edit: Edit) {
         match edit {
+            Edit::Lock(key, lock) if lock.is_shared => {
+                let holders = self.shared.entry(key).or_default();
+                holders.retain(|holder| holder.start_ts != lock.start_ts);
+                holders.push(lock);
+            }
+            Edit::Unshare(key, start_ts) => {
+                let holders = self.shared.entry(key.clone()).or_default();
+                holders.retain(|holder| holder.start_ts != start_ts);
+                if holders.is_empty() {
+                    self.shared.remove(&key);
+                }
+            }
             Edit::Lock(key, lock) => {
                 self.locks.insert(key, lock);
             }

@@ -16,6 +16,8 @@ pub type Result<T> = std::result::Result<T, Failure>;
 /// A failed command applies none of its edits.
 pub enum Failure {
     Key(Box<KeyError>),
+    /// A real store would have stopped at an assertion.
+    Fatal(&'static str),
     MaxTsNotSynced,
     Blocked(Box<Blocked>),
 }
@@ -44,9 +46,9 @@ pub fn abort(name: &str, start_ts: u64, key: &Bytes) -> KeyError {
     KeyError { abort: describe(name, start_ts, key), ..Default::default() }
 }
 
-/// For requests that would crash a real store. Failing them keeps the other tests' simulator alive.
-pub fn fatal(what: &str) -> Failure {
-    KeyError { abort: format!("a real store would crash on {what}"), ..Default::default() }.into()
+/// For requests that would crash a real store.
+pub fn fatal(what: &'static str) -> Failure {
+    Failure::Fatal(what)
 }
 
 pub fn lock_not_found(start_ts: u64, key: &Bytes) -> KeyError {

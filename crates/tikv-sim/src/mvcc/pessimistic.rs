@@ -40,11 +40,17 @@ pub fn pessimistic_lock(
     };
     let mut response = PessimisticLockResponse::default();
     for mutation in &request.mutations {
+        if mutation.op() == Op::SharedPessimisticLock {
+            return Err(abort("SharedLocksArePlantedByTests", start_ts, &mutation.key).into());
+        }
         if mutation.op() != Op::PessimisticLock {
             return Err(fatal("a pessimistic lock with this op"));
         }
         let key = &mutation.key;
         let (held, history) = (txn.lock(key)?, txn.history(key));
+        if let Some(shared) = txn.shared_lock(key) {
+            return Err(wait(request, shared));
+        }
         match held {
             Some(lock) if lock.start_ts != start_ts => return Err(wait(request, lock.info(key))),
             Some(lock) if !lock.is_pessimistic() => {
@@ -107,15 +113,16 @@ pub fn pessimistic_rollback(
     };
     if request.keys.is_empty() {
         let (engine, span) = (txn.engine, txn.span);
-        for (key, _) in engine.locks(span).filter(|(_, lock)| releases(lock)) {
-            txn.unlock(key, 0);
+        for (key, lock) in engine.all_locks(span).filter(|(_, lock)| releases(lock)) {
+            txn.release(key, lock, 0);
         }
         // TiKV does this in many small Raft entries, so the limit on one does not apply.
         txn.entry_bytes = 0;
     }
     for key in &request.keys {
-        if txn.lock(key)?.is_some_and(releases) {
-            txn.unlock(key, 0);
+        if let Some(lock) = txn.own_lock(key, request.start_version)?.filter(|lock| releases(lock))
+        {
+            txn.release(key, lock, 0);
         }
     }
     Ok(PessimisticRollbackResponse::default())

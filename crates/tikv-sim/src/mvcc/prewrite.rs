@@ -133,7 +133,10 @@ impl<'a> Prewrite<'a> {
                 self.commit_ts = self.commit_ts.max(lowest);
                 return Ok(());
             }
-            Op::Rollback | Op::PessimisticLock => return Err(fatal("a prewrite with this op")),
+            Op::SharedLock => return Err(abort("PessimisticLockNotFound", start_ts, key).into()),
+            Op::Rollback | Op::PessimisticLock | Op::SharedPessimisticLock => {
+                return Err(fatal("a prewrite with this op"));
+            }
         };
         let lock = self.new_lock(key, intent, held, txn.max_ts);
         self.locks.push(Staged { key, lock, replaces_pessimistic: held.is_some() });
@@ -144,7 +147,9 @@ impl<'a> Prewrite<'a> {
     fn held_lock<'e>(&self, txn: &Txn<'e>, key: &Bytes, check: Check) -> Result<Option<&'e Lock>> {
         let start_ts = self.request.start_version;
         let optimistic = self.request.for_update_ts == 0;
-        let Some(lock) = txn.lock(key)? else { return Ok(None) };
+        let Some(lock) = txn.lock(key)? else {
+            return txn.shared_lock(key).map_or(Ok(None), |shared| Err(locked(shared).into()));
+        };
         let error = if lock.start_ts == start_ts {
             if !(optimistic && lock.is_pessimistic()) {
                 return Ok(Some(lock));

@@ -6,13 +6,14 @@
 use std::cmp::Ordering;
 
 use bytes::Bytes;
+use rutile_tikv_proto::key::{encode, first_from};
 use rutile_tikv_proto::kvrpcpb::{
     BatchGetRequest, BatchGetResponse, Context, GetRequest, GetResponse, KeyError, KvPair,
-    ScanLockRequest, ScanLockResponse, ScanRequest, ScanResponse,
+    RawScanRequest, RawScanResponse, ScanLockRequest, ScanLockResponse, ScanRequest, ScanResponse,
 };
 
 use super::failure::{Failure, Result, abort, fatal, locked};
-use super::record::{History, Intent, Lock};
+use super::record::{History, Intent, Lock, shared_info};
 use super::txn::Txn;
 
 /// TiKV allocates about a hundred bytes for each row of a scan's limit before it reads any.
@@ -151,6 +152,41 @@ pub fn scan_lock(txn: &mut Txn, request: &ScanLockRequest) -> Result<ScanLockRes
     let limit = if request.limit == 0 { usize::MAX } else { request.limit as usize };
     let span = txn.span.narrow(&request.start_key, &request.end_key);
     let old = txn.engine.locks(&span).filter(|(_, lock)| lock.start_ts <= request.max_version);
-    let locks = old.take(limit).map(|(key, lock)| lock.info(key)).collect();
+    let mut locks: Vec<_> = old.take(limit).map(|(key, lock)| lock.info(key)).collect();
+    for (key, holders) in txn.engine.shared_locks(&span) {
+        let old = holders.iter().filter(|holder| holder.start_ts <= request.max_version);
+        locks.extend(Some(shared_info(key, old)).filter(|it| !it.shared_lock_infos.is_empty()));
+    }
+    locks.sort_by(|a, b| a.key.cmp(&b.key));
+    // One of TiKV's two lock scans counts each holder towards the limit, and cuts a key's holders
+    // short. That is the harder one for a client.
+    let mut room = limit;
+    locks.retain_mut(|lock| {
+        let fits = room > 0;
+        lock.shared_lock_infos.truncate(room);
+        room = room.saturating_sub(lock.shared_lock_infos.len().max(1));
+        fits
+    });
     Ok(ScanLockResponse { locks, ..Default::default() })
+}
+
+/// Lists keys as they are stored, without values. Of a key's records only the newest is listed.
+pub fn raw_scan(txn: &mut Txn, request: &RawScanRequest) -> Result<RawScanResponse> {
+    if !txn.bounds.contains(&request.start_key) {
+        // It does with `panic-when-unexpected-key-or-data`, and otherwise raises an alert.
+        return Err(fatal("a raw scan that starts outside the region"));
+    }
+    let stored = txn.bounds.narrow(&request.start_key, &request.end_key);
+    let span = txn.span.narrow(&first_from(&stored.start), &Bytes::new());
+    let keys: Box<dyn Iterator<Item = Bytes>> = match request.cf.as_str() {
+        "" | "default" => Box::new(txn.engine.raw_keys(&stored).cloned()),
+        "write" => Box::new(txn.engine.histories(&span).map(|(key, history)| {
+            let commit_ts = history.newest_until(u64::MAX).map_or(0, |record| record.commit_ts);
+            [&encode(key)[..], &(!commit_ts).to_be_bytes()].concat().into()
+        })),
+        _ => return Err(abort("InvalidCf", 0, &request.start_key).into()),
+    };
+    let keys = keys.take_while(|key| stored.contains(key)).take(request.limit as usize);
+    let kvs = keys.map(|key| KvPair { key, ..Default::default() }).collect();
+    Ok(RawScanResponse { kvs, ..Default::default() })
 }

@@ -28,6 +28,10 @@ pub struct Lock {
     pub secondaries: Vec<Bytes>,
     /// Other transactions' rollback records that this lock's commit could land on.
     pub rollbacks: Vec<u64>,
+    /// Other transactions may hold such a lock on the same key.
+    pub is_shared: bool,
+    /// Stands in for a type of lock that a later TiKV may add.
+    pub reported_type: Option<i32>,
 }
 
 impl Lock {
@@ -64,12 +68,23 @@ impl Lock {
             key: key.clone(),
             lock_ttl: self.ttl_ms,
             txn_size: self.txn_size,
-            lock_type: op.into(),
+            lock_type: self.reported_type.unwrap_or(op.into()),
             lock_for_update_ts: self.for_update_ts,
             use_async_commit: self.async_commit,
             min_commit_ts: self.min_commit_ts,
             secondaries: self.secondaries.clone(),
+            shared_lock_infos: Vec::new(),
         }
+    }
+}
+
+/// How TiKV reports the holders of a shared lock: inside a wrapper that belongs to no transaction.
+pub fn shared_info<'a>(key: &Bytes, holders: impl IntoIterator<Item = &'a Lock>) -> LockInfo {
+    LockInfo {
+        key: key.clone(),
+        lock_type: Op::SharedLock.into(),
+        shared_lock_infos: holders.into_iter().map(|holder| holder.info(key)).collect(),
+        ..Default::default()
     }
 }
 

@@ -50,7 +50,7 @@ fn resolve_region(txn: &mut Txn, request: &ResolveLockRequest) -> Result<()> {
         start_ts => [(start_ts, request.commit_version)].into(),
     };
     let (engine, span) = (txn.engine, txn.span);
-    for (key, lock) in engine.locks(span) {
+    for (key, lock) in engine.all_locks(span) {
         if let Some(&commit_ts) = outcomes.get(&lock.start_ts) {
             resolve_key(txn, key, lock.start_ts, commit_ts)?;
         }
@@ -89,9 +89,9 @@ fn commit_key(txn: &mut Txn, key: &Bytes, start_ts: u64, commit_ts: u64) -> Resu
     match lock.committed(commit_ts) {
         Some(record) => {
             txn.put_record(key, record);
-            txn.unlock(key, commit_ts);
+            txn.release(key, lock, commit_ts);
         }
-        None => txn.unlock(key, 0),
+        None => txn.release(key, lock, 0),
     }
     Ok(())
 }

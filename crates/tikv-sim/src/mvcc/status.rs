@@ -22,6 +22,11 @@ pub fn check_txn_status(
         txn.observe(ts);
     }
     let key = &request.primary_key;
+    // A primary is never shared, so TiKV refuses to look further, even for a commit record.
+    if let lock_info @ Some(_) = txn.shared_lock(key) {
+        let primary_mismatch = Some(PrimaryMismatch { lock_info });
+        return Err(KeyError { primary_mismatch, ..Default::default() }.into());
+    }
     let Some(lock) = txn.own_lock(key, request.lock_ts)? else {
         return status_without_lock(txn, request);
     };
@@ -108,7 +113,7 @@ pub fn check_secondary_locks(
     let mut locks = Vec::new();
     for key in &request.keys {
         match txn.own_lock(key, start_ts)? {
-            Some(lock) if lock.is_pessimistic() => txn.unlock(key, 0),
+            Some(lock) if lock.is_pessimistic() => txn.release(key, lock, 0),
             Some(lock) => {
                 locks.push(lock.info(key));
                 continue;

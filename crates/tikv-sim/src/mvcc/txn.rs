@@ -5,11 +5,11 @@
 
 use bytes::Bytes;
 use rutile_tikv_proto::key::{MAX_ENCODED_BYTES, encoded_len};
-use rutile_tikv_proto::kvrpcpb::{KeyError, Mutation};
+use rutile_tikv_proto::kvrpcpb::{KeyError, LockInfo, Mutation};
 
 use super::engine::{Engine, Span};
 use super::failure::{Result, abort};
-use super::record::{History, Intent, Kind, Lock, Record};
+use super::record::{History, Intent, Kind, Lock, Record, shared_info};
 
 /// TiKV keeps values up to this size inside locks and records, and longer ones on their own.
 const SHORT_VALUE_BYTES: usize = 255;
@@ -24,6 +24,8 @@ pub enum Edit {
         key: Bytes,
         commit_ts: u64,
     },
+    /// Takes the transaction with this start timestamp off a shared lock.
+    Unshare(Bytes, u64),
     Record(Bytes, Record),
     Forget(Bytes, u64),
 }
@@ -31,6 +33,8 @@ pub enum Edit {
 pub struct Txn<'a> {
     pub(super) engine: &'a Engine,
     pub(super) span: &'a Span,
+    /// The region's bounds among the keys as they are stored.
+    pub(super) bounds: &'a Span,
     /// The highest timestamp at which this store has served a read.
     pub max_ts: u64,
     pub(super) max_ts_synced: bool,
@@ -60,8 +64,14 @@ fn inline_bytes(value: &Bytes) -> usize {
 }
 
 impl<'a> Txn<'a> {
-    pub fn new(engine: &'a Engine, span: &'a Span, max_ts: u64, max_ts_synced: bool) -> Self {
-        Self { engine, span, max_ts, max_ts_synced, edits: Vec::new(), entry_bytes: 0 }
+    pub fn new(
+        engine: &'a Engine,
+        span: &'a Span,
+        bounds: &'a Span,
+        max_ts: u64,
+        max_ts_synced: bool,
+    ) -> Self {
+        Self { engine, span, bounds, max_ts, max_ts_synced, edits: Vec::new(), entry_bytes: 0 }
     }
 
     /// Keeps commit timestamps that this store chooses above a read at `ts`.
@@ -81,7 +91,14 @@ impl<'a> Txn<'a> {
     }
 
     pub(super) fn own_lock(&self, key: &Bytes, start_ts: u64) -> Result<Option<&'a Lock>> {
-        Ok(self.lock(key)?.filter(|lock| lock.start_ts == start_ts))
+        let mut locks = self.lock(key)?.into_iter().chain(self.engine.holders(key));
+        Ok(locks.find(|lock| lock.start_ts == start_ts))
+    }
+
+    /// The shared lock on `key`, as it is reported to those whom it stops.
+    pub(super) fn shared_lock(&self, key: &Bytes) -> Option<LockInfo> {
+        let holders = self.engine.holders(key);
+        (!holders.is_empty()).then(|| shared_info(key, holders))
     }
 
     pub(super) fn history(&self, key: &[u8]) -> &'a History {
@@ -98,6 +115,15 @@ impl<'a> Txn<'a> {
     pub(super) fn unlock(&mut self, key: &Bytes, commit_ts: u64) {
         self.weigh(key, 0);
         self.edits.push(Edit::Unlock { key: key.clone(), commit_ts });
+    }
+
+    /// Removes `lock`, which may be one of several that share the key.
+    pub(super) fn release(&mut self, key: &Bytes, lock: &Lock, commit_ts: u64) {
+        if !lock.is_shared {
+            return self.unlock(key, commit_ts);
+        }
+        self.weigh(key, 0);
+        self.edits.push(Edit::Unshare(key.clone(), lock.start_ts));
     }
 
     pub(super) fn put_record(&mut self, key: &[u8], record: Record) {
@@ -160,6 +186,6 @@ impl<'a> Txn<'a> {
             self.put_rollback(key, lock.start_ts, lock.primary == key);
             self.collapse_rollback(key, lock.start_ts);
         }
-        self.unlock(key, 0);
+        self.release(key, lock, 0);
     }
 }

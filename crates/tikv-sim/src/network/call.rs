@@ -19,6 +19,11 @@ pub enum Method {
     GetGcSafePoint,
     UpdateGcSafePoint,
     UpdateServiceGcSafePoint,
+    GetGcState,
+    AdvanceTxnSafePoint,
+    AdvanceGcSafePoint,
+    SetGcBarrier,
+    DeleteGcBarrier,
     Get,
     BatchGet,
     Scan,
@@ -32,6 +37,7 @@ pub enum Method {
     CheckSecondaryLocks,
     ScanLock,
     ResolveLock,
+    RawScan,
 }
 
 /// A request that has reached the simulator.

@@ -3,6 +3,7 @@
 //! Connections are served with hyper directly, so that a node's death can close them. A dead node
 //! keeps its port, or another test might take it before the node is revived.
 
+mod gc;
 mod pd;
 mod store;
 

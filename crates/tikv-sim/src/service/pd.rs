@@ -9,8 +9,9 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::client_name;
+use super::{client_name, gc};
 use crate::cluster::{MAX_BATCH_TIMESTAMPS, Served};
+use crate::config::PdVersion;
 use crate::controls::Controls;
 use crate::network::{Call, Method, Rpc, Transit, deliver, loss};
 use crate::world::World;
@@ -61,12 +62,19 @@ fn check_cluster(header: Option<RequestHeader>) -> Result<(), Status> {
     }
 }
 
-fn header(refusal: Option<String>) -> Option<ResponseHeader> {
+pub fn header(refusal: Option<String>) -> Option<ResponseHeader> {
     let error = refusal.map(|message| Error { r#type: ErrorType::Unknown.into(), message });
     Some(ResponseHeader { cluster_id: CLUSTER_ID, error })
 }
 
 impl PdService {
+    fn check_version_9(&self, header: Option<RequestHeader>) -> Result<(), Status> {
+        match self.controls.world.cluster.lock().safe_points.version {
+            PdVersion::V8 => Err(Status::unimplemented("unknown method for service pdpb.PD")),
+            PdVersion::V9 => check_cluster(header),
+        }
+    }
+
     async fn answer<Q: Clone + Send + 'static, R: Send + 'static>(
         &self,
         method: Method,
@@ -118,7 +126,7 @@ impl Pd for PdService {
         request: Request<GetGcSafePointRequest>,
     ) -> Reply<GetGcSafePointResponse> {
         check_cluster(request.get_ref().header)?;
-        self.answer(Method::GetGcSafePoint, request, safe_point).await
+        self.answer(Method::GetGcSafePoint, request, gc::safe_point).await
     }
 
     async fn update_gc_safe_point(
@@ -126,7 +134,7 @@ impl Pd for PdService {
         request: Request<UpdateGcSafePointRequest>,
     ) -> Reply<UpdateGcSafePointResponse> {
         check_cluster(request.get_ref().header)?;
-        self.answer(Method::UpdateGcSafePoint, request, advance_safe_point).await
+        self.answer(Method::UpdateGcSafePoint, request, gc::update_safe_point).await
     }
 
     async fn update_service_gc_safe_point(
@@ -134,7 +142,44 @@ impl Pd for PdService {
         request: Request<UpdateServiceGcSafePointRequest>,
     ) -> Reply<UpdateServiceGcSafePointResponse> {
         check_cluster(request.get_ref().header)?;
-        self.answer(Method::UpdateServiceGcSafePoint, request, hold_safe_point).await
+        self.answer(Method::UpdateServiceGcSafePoint, request, gc::hold_safe_point).await
+    }
+
+    async fn get_gc_state(&self, request: Request<GetGcStateRequest>) -> Reply<GetGcStateResponse> {
+        self.check_version_9(request.get_ref().header)?;
+        self.answer(Method::GetGcState, request, gc::state).await
+    }
+
+    async fn advance_txn_safe_point(
+        &self,
+        request: Request<AdvanceTxnSafePointRequest>,
+    ) -> Reply<AdvanceTxnSafePointResponse> {
+        self.check_version_9(request.get_ref().header)?;
+        self.answer(Method::AdvanceTxnSafePoint, request, gc::advance_txn_safe_point).await
+    }
+
+    async fn advance_gc_safe_point(
+        &self,
+        request: Request<AdvanceGcSafePointRequest>,
+    ) -> Reply<AdvanceGcSafePointResponse> {
+        self.check_version_9(request.get_ref().header)?;
+        self.answer(Method::AdvanceGcSafePoint, request, gc::advance_safe_point).await
+    }
+
+    async fn set_gc_barrier(
+        &self,
+        request: Request<SetGcBarrierRequest>,
+    ) -> Reply<SetGcBarrierResponse> {
+        self.check_version_9(request.get_ref().header)?;
+        self.answer(Method::SetGcBarrier, request, gc::set_barrier).await
+    }
+
+    async fn delete_gc_barrier(
+        &self,
+        request: Request<DeleteGcBarrierRequest>,
+    ) -> Reply<DeleteGcBarrierResponse> {
+        self.check_version_9(request.get_ref().header)?;
+        self.answer(Method::DeleteGcBarrier, request, gc::delete_barrier).await
     }
 }
 
@@ -215,42 +260,4 @@ fn store(world: &World, request: GetStoreRequest) -> GetStoreResponse {
 
 fn all_stores(world: &World, _: GetAllStoresRequest) -> GetAllStoresResponse {
     GetAllStoresResponse { header: header(None), stores: stores(world).collect() }
-}
-
-fn safe_point(world: &World, _: GetGcSafePointRequest) -> GetGcSafePointResponse {
-    let safe_point = world.cluster.lock().safe_points.current();
-    GetGcSafePointResponse { header: header(None), safe_point }
-}
-
-fn advance_safe_point(
-    world: &World,
-    request: UpdateGcSafePointRequest,
-) -> UpdateGcSafePointResponse {
-    let mut cluster = world.cluster.lock();
-    match cluster.safe_points.advance(request.safe_point) {
-        Ok(new_safe_point) => {
-            cluster.engine.collect(new_safe_point);
-            UpdateGcSafePointResponse { header: header(None), new_safe_point }
-        }
-        Err(why) => UpdateGcSafePointResponse { header: header(Some(why)), new_safe_point: 0 },
-    }
-}
-
-fn hold_safe_point(
-    world: &World,
-    request: UpdateServiceGcSafePointRequest,
-) -> UpdateServiceGcSafePointResponse {
-    let mut cluster = world.cluster.lock();
-    let now_secs = (cluster.oracle.now_ms() / 1000) as i64;
-    match cluster.safe_points.hold(&request.service_id, request.safe_point, request.ttl, now_secs) {
-        Ok((service_id, lowest)) => UpdateServiceGcSafePointResponse {
-            header: header(None),
-            service_id,
-            ttl: lowest.expires_at - now_secs,
-            min_safe_point: lowest.safe_point,
-        },
-        Err(why) => {
-            UpdateServiceGcSafePointResponse { header: header(Some(why)), ..Default::default() }
-        }
-    }
 }

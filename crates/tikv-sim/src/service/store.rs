@@ -106,7 +106,7 @@ impl ErrorField for Vec<KvPair> {
 /// timestamp, and the reply with its fields for an error.
 macro_rules! commands {
     ($($call:ident: $method:ident, $rule:ident,
-        $request:ident($keys:ident, $ts:ident) -> $reply:ident($($errors:ident),+);)+) => {
+        $request:ident($keys:ident $(, $ts:ident)?) -> $reply:ident($($errors:ident),+);)+) => {
         $(impl Command for $request {
             type Reply = $reply;
 
@@ -135,7 +135,7 @@ macro_rules! commands {
                     client: client_name(&request),
                     store: Some(self.id),
                     keys: request.get_ref().$keys.keys(),
-                    start_ts: request.get_ref().$ts,
+                    start_ts: None$(.or(Some(request.get_ref().$ts)))?.unwrap_or_default(),
                 };
                 let rpc = Addressed { store: self.id, command: request.into_inner() };
                 deliver(&self.controls, call, rpc).await
@@ -171,4 +171,6 @@ commands! {
         ScanLockRequest(start_key, max_version) -> ScanLockResponse(error);
     kv_resolve_lock: ResolveLock, resolve_lock,
         ResolveLockRequest(keys, start_version) -> ResolveLockResponse(error);
+    raw_scan: RawScan, raw_scan,
+        RawScanRequest(start_key) -> RawScanResponse(kvs);
 }

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use rutile_tikv_proto::kvrpcpb::{Op, ResolveLockRequest, ScanLockRequest};
 use rutile_tikv_proto::pdpb::{UpdateGcSafePointRequest, UpdateServiceGcSafePointRequest};
-use tikv_sim::Contents;
+use tikv_sim::{Contents, LockKind, PlantedLock};
 
 use crate::raw::{Raw, simulated};
 
@@ -60,4 +61,21 @@ async fn the_safe_point_passes_neither_the_collector_nor_a_live_service() {
     assert_eq!(db.hold("gc_worker", 100, i64::MAX).await, Some(70));
     assert_eq!(db.hold("feed", 0, 0).await, Some(100));
     assert_eq!(sim.gc_safe_point(), 50);
+}
+
+#[tokio::test]
+#[should_panic(expected = "TiKV would crash")]
+async fn a_shared_lock_is_a_wrapper_and_resolving_that_fails_the_test() {
+    let (sim, db) = simulated().await;
+    for (kind, start_ts) in [(LockKind::Shared, 5), (LockKind::SharedPessimistic, 6)] {
+        sim.plant_lock(PlantedLock { kind, key: b"k", primary: b"p", start_ts });
+    }
+    let locks = db.send(ScanLockRequest { max_version: 10, ..Default::default() }).await.locks;
+    let [wrapper] = &locks[..] else { panic!("{locks:?}") };
+    assert_eq!((wrapper.lock_type(), wrapper.lock_version), (Op::SharedLock, 0));
+    let holders = wrapper.shared_lock_infos.iter().map(|it| (it.lock_type(), it.lock_version));
+    assert_eq!(Vec::from_iter(holders), [(Op::Lock, 5), (Op::PessimisticLock, 6)]);
+
+    let keys = vec![wrapper.key.clone()];
+    assert!(db.send(ResolveLockRequest { keys, ..Default::default() }).await.error.is_some());
 }

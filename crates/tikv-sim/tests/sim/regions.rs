@@ -47,9 +47,10 @@ async fn a_region_serves_nothing_beyond_its_bounds() {
 
 #[tokio::test]
 async fn a_scan_that_would_crash_a_store_is_refused() {
-    let (_sim, db) = simulated().await;
+    let (sim, db) = simulated().await;
     let reply = db.send(ScanRequest { limit: u32::MAX, ..db.scan("a", "z", 1) }).await;
     assert!(reply.error.unwrap().abort.contains("would crash"));
+    assert_eq!(sim.take_crashes().len(), 1);
 }
 
 #[tokio::test]
