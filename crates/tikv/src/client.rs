@@ -5,9 +5,11 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use crate::error::{CommitError, Result};
+use crate::error::{CommitError, Error, Result};
 use crate::txn::{self, Cluster};
-use crate::{Config, Mutation, PessimisticTxn, Snapshot, Stats, Timestamp};
+use crate::{
+    Config, Mutation, PessimisticTxn, Round, SafePoints, Snapshot, Stats, Timestamp, Walk,
+};
 
 /// A connection to a cluster. Clones share it, and are cheap.
 #[derive(Clone)]
@@ -63,13 +65,45 @@ impl Client {
     /// Lets the whole cluster drop versions that no read at or after `target` needs, or as many as
     /// backups and other services allow. Returns the safe point that results.
     ///
-    /// Transactions that began before the safe point are ended by force, whoever runs them.
+    /// Transactions that began before the safe point are ended by force, whoever runs them. This
+    /// is a whole [round](Self::begin_round) in one call, and keeps no progress if it fails.
     pub async fn collect_garbage(&self, target: Timestamp, deadline: Instant) -> Result<Timestamp> {
-        self.cluster.collect_garbage(target, deadline).await
+        let mut round = self.begin_round(target, deadline).await?;
+        let patience = deadline.saturating_duration_since(Instant::now()) / 2;
+        let walk = Walk { until: deadline - patience, patience, own_prefix: Bytes::new() };
+        let unfinished = || Error::Unavailable("old locks are still being resolved".into());
+        round.advance(&walk).await?.ok_or_else(unfinished)
     }
 
-    /// Keeps the safe point from passing `timestamp` for `life`, or with zero lets it go. Returns
-    /// false if collection may already have passed it.
+    /// Asks PD to let collection go up to `target`. From then on it is too late for anyone to
+    /// [hold](Self::hold) what PD has granted, but nothing is dropped until the round is finished.
+    pub async fn begin_round(&self, target: Timestamp, deadline: Instant) -> Result<Round> {
+        Round::begin(self.cluster.clone(), target, deadline).await
+    }
+
+    /// Up to eight leading bytes of some key in the cluster that does not start with `prefix`,
+    /// which may be eight bytes long at most. Raw keys count, and so do keys that are only locked
+    /// and deleted keys whose versions remain.
+    pub async fn foreign_key(&self, prefix: &[u8], deadline: Instant) -> Result<Option<Bytes>> {
+        self.cluster.foreign_key(prefix, deadline).await
+    }
+
+    /// Keeps any collector from passing `timestamp` for `life`, in the name of `service`, or with
+    /// zero withdraws that name's hold. Returns false if it is too late to hold the timestamp.
+    pub async fn hold(
+        &self,
+        service: &str,
+        timestamp: Timestamp,
+        life: Duration,
+        deadline: Instant,
+    ) -> Result<bool> {
+        match life.as_secs().try_into().unwrap_or(i64::MAX) {
+            0 => self.cluster.pd.release(service, deadline).await.map(|()| true),
+            seconds => self.cluster.pd.hold(service, timestamp, seconds, deadline).await,
+        }
+    }
+
+    /// [Holds](Self::hold) a snapshot's timestamp, under a name of its own.
     pub async fn pin(
         &self,
         timestamp: Timestamp,
@@ -77,15 +111,17 @@ impl Client {
         deadline: Instant,
     ) -> Result<bool> {
         // No other snapshot has the same timestamp.
-        let service = format!("rutile-snapshot-{timestamp}").into();
-        let seconds = life.as_secs().try_into().unwrap_or(i64::MAX);
-        Ok(self.cluster.pd.hold_safe_point(service, timestamp, seconds, deadline).await?
-            <= timestamp)
+        self.hold(&format!("rutile-snapshot-{timestamp}"), timestamp, life, deadline).await
     }
 
     /// The oldest timestamp that is still safe to read at.
     pub async fn safe_point(&self, deadline: Instant) -> Result<Timestamp> {
-        self.cluster.pd.safe_point(deadline).await
+        Ok(self.safe_points(deadline).await?.published)
+    }
+
+    /// How far collection has come, whoever does it.
+    pub async fn safe_points(&self, deadline: Instant) -> Result<SafePoints> {
+        self.cluster.pd.safe_points(deadline).await
     }
 
     /// Waits until no commit or cleanup is running. Exiting without this loses nothing, but leaves

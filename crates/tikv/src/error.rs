@@ -47,6 +47,17 @@ pub enum CommitError {
     Unknown(#[source] Error),
 }
 
+impl Error {
+    /// Says where it happened, for work that goes over all regions.
+    pub(crate) fn in_region(self, id: u64) -> Self {
+        match self {
+            Self::Unavailable(cause) => Self::Unavailable(format!("in region {id}: {cause}")),
+            Self::Rejected(cause) => Self::Rejected(format!("in region {id}: {cause}")),
+            other => other,
+        }
+    }
+}
+
 impl From<KeyError> for Error {
     fn from(error: KeyError) -> Self {
         Self::Rejected(if error.abort.is_empty() { format!("{error:?}") } else { error.abort })

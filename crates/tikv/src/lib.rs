@@ -11,7 +11,7 @@
 //! |---|---|
 //! | `txn` | reads, commits, locks and garbage collection |
 //! | `route` | gets a request to the leader of the right region |
-//! | `pd` | the placement driver: its leader, the cluster's map, timestamps |
+//! | `pd` | the placement driver: its leader, the cluster's map, timestamps, safe points |
 //! | `transport` | gRPC channels and TLS |
 
 mod backoff;
@@ -28,10 +28,11 @@ mod txn;
 pub use client::Client;
 pub use config::{Config, Tls};
 pub use error::{CommitError, Error};
+pub use pd::SafePoints;
 pub use rutile_tikv_proto::key::MAX_RAW_BYTES as MAX_KEY_BYTES;
 pub use rutile_tikv_proto::timestamp;
 pub use stats::Stats;
-pub use txn::{Mutation, PessimisticTxn, Snapshot};
+pub use txn::{Mutation, PessimisticTxn, Round, Snapshot, Walk};
 
 /// A point in the cluster's order of events. The [`timestamp`] module relates it to the clock.
 pub type Timestamp = u64;

@@ -5,7 +5,9 @@
 //! by the first answer: a different cluster that appears at the same address is refused.
 
 mod oracle;
+mod safe_points;
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
@@ -18,19 +20,16 @@ use rutile_tikv_proto::pdpb::{self, ErrorType, RequestHeader, ResponseHeader};
 use tokio::time::timeout_at;
 use tonic::transport::Channel;
 
-use crate::Timestamp;
 use crate::backoff::{Backoff, within};
 use crate::error::{Error, Failure, Reach, Result};
 use crate::stats::Counters;
 use crate::transport::{self, Transport, host_port};
 
 pub(crate) use oracle::Oracle;
+pub use safe_points::SafePoints;
 
 /// Members remembered besides the configured ones. Clusters have three to seven.
 const MAX_LEARNED_MEMBERS: usize = 16;
-
-/// The service whose safe point stands for the collector itself. PD requires it never to expire.
-const GC_SERVICE: Bytes = Bytes::from_static(b"gc_worker");
 
 pub(crate) struct Pd {
     transport: Transport,
@@ -47,6 +46,8 @@ struct Leader {
     label: String,
     stub: PdClient<Channel>,
     header: Option<RequestHeader>,
+    /// Set once it has shown that it lacks the calls for collection that came after PD 8.5.
+    lacks_gc_state: AtomicBool,
 }
 
 /// Makes one attempt at a unary call on the leader.
@@ -66,6 +67,7 @@ macro_rules! ask {
         }
     };
 }
+use ask;
 
 impl Pd {
     pub async fn connect(
@@ -107,50 +109,6 @@ impl Pd {
         let reply = ask!(self, deadline, get_store, GetStoreRequest { store_id }).await?;
         let unknown = || Failure::retry(Reach::Unsent, format!("PD knows no store {store_id}"));
         reply.store.map(|store| store.address).ok_or_else(unknown)
-    }
-
-    pub async fn safe_point(&self, deadline: Instant) -> Result<Timestamp> {
-        let attempt = || ask!(self, deadline, get_gc_safe_point, GetGcSafePointRequest {});
-        Ok(self.persist(deadline, attempt).await?.safe_point)
-    }
-
-    /// Announces the collector's aim, and returns the oldest timestamp that any service needs.
-    pub async fn propose_safe_point(
-        &self,
-        safe_point: Timestamp,
-        deadline: Instant,
-    ) -> Result<Timestamp> {
-        self.hold_safe_point(GC_SERVICE, safe_point, i64::MAX, deadline).await
-    }
-
-    /// Says what a service needs for `ttl` seconds, and returns the oldest that any needs.
-    pub async fn hold_safe_point(
-        &self,
-        service: Bytes,
-        safe_point: Timestamp,
-        ttl: i64,
-        deadline: Instant,
-    ) -> Result<Timestamp> {
-        let service = &service;
-        let attempt = || {
-            ask!(
-                self,
-                deadline,
-                update_service_gc_safe_point,
-                UpdateServiceGcSafePointRequest { service_id: service.clone(), ttl, safe_point }
-            )
-        };
-        Ok(self.persist(deadline, attempt).await?.min_safe_point)
-    }
-
-    pub async fn publish_safe_point(
-        &self,
-        safe_point: Timestamp,
-        deadline: Instant,
-    ) -> Result<Timestamp> {
-        let attempt =
-            || ask!(self, deadline, update_gc_safe_point, UpdateGcSafePointRequest { safe_point });
-        Ok(self.persist(deadline, attempt).await?.new_safe_point)
     }
 
     async fn persist<T, F>(&self, deadline: Instant, attempt: impl Fn() -> F) -> Result<T>
@@ -211,7 +169,7 @@ impl Pd {
         *self.learned.lock() =
             urls.take(MAX_LEARNED_MEMBERS).map(|url| host_port(url).into()).collect();
         let header = Some(RequestHeader { cluster_id });
-        Ok(Leader { label: format!("PD at {address}"), stub, header })
+        Ok(Leader { label: format!("PD at {address}"), stub, header, lacks_gc_state: false.into() })
     }
 
     fn members(&self) -> Vec<String> {

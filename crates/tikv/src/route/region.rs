@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use parking_lot::RwLock;
-use rutile_tikv_proto::key::decode_bound;
+use rutile_tikv_proto::key::{decode_bound, first_from};
 use rutile_tikv_proto::metapb::{self, Peer, RegionEpoch};
 
 /// Covers 16 TiB at TiKV's default region size.
@@ -23,6 +23,8 @@ pub(crate) struct Region {
     /// `None` in the last region.
     pub end: Option<Bytes>,
     pub leader: Peer,
+    /// A bound that is no encoded key. Only keys that were stored through the raw API cause one.
+    pub raw_bound: Option<Bytes>,
 }
 
 impl Region {
@@ -32,10 +34,13 @@ impl Region {
             let count = region.peers.len().max(1);
             region.peers.get(rand::random_range(0..count)).copied()
         };
-        let start = decode_bound(&region.start_key)?;
-        let end = Some(decode_bound(&region.end_key)?).filter(|end| !end.is_empty());
+        let start = first_from(&region.start_key);
+        let end = (!region.end_key.is_empty()).then(|| first_from(&region.end_key));
+        let bounds = [&region.start_key, &region.end_key];
+        let raw_bound = bounds.into_iter().find(|bound| decode_bound(bound).is_none()).cloned();
         let leader = leader.filter(|peer| peer.store_id != 0).or_else(any_replica)?;
-        let region = Self { id: region.id, epoch: region.region_epoch?, start, end, leader };
+        let region =
+            Self { id: region.id, epoch: region.region_epoch?, start, end, leader, raw_bound };
         region.contains(&region.start).then_some(region)
     }
 

@@ -56,4 +56,5 @@ rpcs! {
     kv_check_secondary_locks: CheckSecondaryLocksRequest -> CheckSecondaryLocksResponse,
     kv_scan_lock: ScanLockRequest -> ScanLockResponse,
     kv_resolve_lock: ResolveLockRequest -> ResolveLockResponse,
+    raw_scan: RawScanRequest -> RawScanResponse,
 }

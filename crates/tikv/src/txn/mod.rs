@@ -21,6 +21,7 @@ mod resolve;
 mod scan;
 mod snapshot;
 mod status;
+mod survey;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -34,6 +35,7 @@ use crate::transport::Transport;
 use crate::{Config, Timestamp};
 
 pub(crate) use commit::commit_optimistic;
+pub use gc::{Round, Walk};
 pub use mutation::Mutation;
 pub use pessimistic::PessimisticTxn;
 pub use snapshot::Snapshot;

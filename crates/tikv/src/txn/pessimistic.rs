@@ -160,12 +160,13 @@ impl Locks {
                 return Ok(for_update_ts.max(newer));
             };
             if let Some(lock) = error.locked.take() {
-                let holder = lock.lock_version;
+                // A shared lock has no single holder.
+                let holder = lock.shared_lock_infos.is_empty().then_some(lock.lock_version);
                 let clear = |blocker| cluster.clear(blocker, Asker::Writer, deadline);
                 if let Some(blocker) = for_each_blocker(vec![lock], clear).await?.first() {
                     // Time outside the queue is a chance for others, so the pause does not grow.
                     Backoff::for_locks(&cluster.counters, deadline).pause(&blocker.cause()).await?;
-                } else if !later.is_empty() {
+                } else if let Some(holder) = holder.filter(|_| !later.is_empty()) {
                     self.clear_after(holder, later, deadline).await?;
                 }
             } else if let Some(conflict) = error.conflict {

@@ -10,7 +10,7 @@ use std::time::Instant;
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use rutile_tikv_proto::kvrpcpb::{
-    KeyError, LockInfo, PessimisticRollbackRequest, ResolveLockRequest,
+    KeyError, LockInfo, Op, PessimisticRollbackRequest, ResolveLockRequest,
 };
 
 use super::status::{Asker, Status, is_pessimistic};
@@ -40,16 +40,40 @@ pub(super) fn locks_in(errors: impl IntoIterator<Item = KeyError>) -> Result<Vec
     errors.into_iter().map(|mut error| error.locked.take().ok_or_else(|| error.into())).collect()
 }
 
+/// One lock for each transaction and key: a shared lock gives way to those of its holders.
+///
+/// It fails on a lock that this client does not understand, since settling one by guesswork could
+/// tear a transaction. A store even crashes when it is asked to resolve transaction zero.
+fn expand(locks: Vec<LockInfo>) -> Result<Vec<LockInfo>> {
+    let holders = |lock: LockInfo| match lock.shared_lock_infos.is_empty() {
+        true => vec![lock],
+        false => lock.shared_lock_infos,
+    };
+    let check = |lock: LockInfo| {
+        let has_known_type = is_pessimistic(&lock)
+            || matches!(Op::try_from(lock.lock_type), Ok(Op::Put | Op::Del | Op::Lock));
+        if has_known_type && lock.lock_version != 0 {
+            return Ok(lock);
+        }
+        Err(Error::Rejected(format!(
+            "a key has a lock that this client does not understand, of type {} and transaction {}",
+            lock.lock_type, lock.lock_version
+        )))
+    };
+    locks.into_iter().flat_map(holders).map(check).collect()
+}
+
 /// Runs `handle` on the locks of each transaction, and returns what it could not get out of the way.
 pub(super) async fn for_each_blocker<F>(
-    mut locks: Vec<LockInfo>,
+    locks: Vec<LockInfo>,
     handle: impl Fn(Blocker) -> F,
 ) -> Result<Vec<Blocker>>
 where
     F: Future<Output = Result<Option<Blocker>>>,
 {
-    locks.sort_by(|a, b| a.key.cmp(&b.key));
-    locks.dedup_by(|a, b| a.key == b.key);
+    let mut locks = expand(locks)?;
+    locks.sort_by(|a, b| (&a.key, a.lock_version).cmp(&(&b.key, b.lock_version)));
+    locks.dedup_by(|a, b| (&a.key, a.lock_version) == (&b.key, b.lock_version));
     let mut blockers = BTreeMap::new();
     for lock in locks {
         let kind = (lock.lock_version, is_pessimistic(&lock), lock.primary_lock.clone());

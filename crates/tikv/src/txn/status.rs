@@ -67,7 +67,7 @@ impl OutcomeCache {
 }
 
 pub(super) fn is_pessimistic(lock: &LockInfo) -> bool {
-    lock.lock_type == Op::PessimisticLock as i32
+    matches!(Op::try_from(lock.lock_type), Ok(Op::PessimisticLock | Op::SharedPessimisticLock))
 }
 
 fn is_expired(lock: &LockInfo, now: Timestamp) -> bool {
@@ -138,10 +138,14 @@ impl Cluster {
             self.counters.status_checks.add(1);
             let reply = self.router.call(&request.primary_key, &request, deadline).await?;
             if let Some(error) = reply.error {
-                return if error.txn_not_found.is_some() {
-                    Ok(Status::Alive { min_commit_ts: 0 })
-                } else if error.primary_mismatch.is_some() && request.resolving_pessimistic_lock {
+                let mismatch = error.primary_mismatch.as_ref();
+                // A store does not look for the outcome while others share a lock on the primary.
+                let is_hidden = (mismatch.and_then(|mismatch| mismatch.lock_info.as_ref()))
+                    .is_some_and(|lock| !lock.shared_lock_infos.is_empty());
+                return if mismatch.is_some() && request.resolving_pessimistic_lock {
                     Ok(Status::Abandoned)
+                } else if error.txn_not_found.is_some() || is_hidden {
+                    Ok(Status::Alive { min_commit_ts: 0 })
                 } else {
                     Err(error.into())
                 };

@@ -20,4 +20,6 @@ mod pessimistic;
 mod proxy;
 mod raw;
 mod reads;
+mod rounds;
+mod shared_locks;
 mod tls;
