@@ -148,7 +148,8 @@ impl Trimmer {
     }
 
     async fn finish(&self, task: Task) -> Result<()> {
-        let may_reclaim = !self.state.on_tikv || self.state.config.read().tikv_gc.is_on;
+        let gc_options = self.state.config.read().tikv_gc;
+        let may_reclaim = !self.state.on_tikv || self.state.gc.would_collect(gc_options);
         let finishing = self
             .write(task, Vec::new(), move |_, situation| Ok(situation.finish(task, may_reclaim)));
         let (finished, pass) = (finishing.await?, task.pass);

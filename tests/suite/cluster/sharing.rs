@@ -126,7 +126,10 @@ fn old_versions_are_collected() -> Result<()> {
         clock.advance(Duration::from_secs(60 * minutes));
     };
     pass(9);
-    std::thread::sleep(Duration::from_millis(1500));
+    wait_for("it to look at the cluster", || {
+        let info = client.run("INFO storage")?;
+        Ok(str::from_utf8(info.bytes()?)?.contains("tikv_gc_status:off").then_some(()))
+    })?;
     ensure!(simulator.gc_safe_point() == 0, "it collects although it is turned off");
 
     client.run("CONFIG SET tikv-gc yes")?;

@@ -4,6 +4,8 @@
 //! records is a pessimistic transaction. This module adds the namespace's prefix and deadlines, and
 //! lets the executor's threads block on the asynchronous client.
 
+pub mod gc;
+
 use std::cell::Cell;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -21,21 +23,16 @@ const CONNECT_TIME: Duration = Duration::from_secs(10);
 /// How long closing waits for the clean-up of finished commits.
 const DRAIN_TIME: Duration = Duration::from_secs(5);
 
-/// Old versions are kept this long. It is also the least that TiDB allows.
-const VERSION_LIFE: Duration = Duration::from_secs(600);
 /// TiKV answers a read below the safe point wrongly and without an error, so a snapshot is given up
 /// long before it could get there.
 const MAX_SNAPSHOT_AGE: Duration = Duration::from_secs(300);
-/// The safe point moves in steps of at least this, as each step looks at every lock in the cluster.
-pub const GC_INTERVAL: Duration = Duration::from_secs(300);
 /// A lasting snapshot keeps the safe point back this long at a time, and renews that as it reads.
 const PIN_LIFE: Duration = Duration::from_secs(1800);
 const PIN_RENEWAL: Duration = Duration::from_secs(60);
-const GC_TIME: Duration = Duration::from_secs(240);
 
 pub struct Options {
     pub client: ClientConfig,
-    /// Must not contain `/`.
+    /// Must not be empty or contain `/`.
     pub namespace: String,
     /// How long one operation waits for the cluster.
     pub timeout: Duration,
@@ -44,6 +41,7 @@ pub struct Options {
 /// Its methods block, so they are not for async tasks.
 pub struct Tikv {
     client: Client,
+    namespace: String,
     prefix: Vec<u8>,
     timeout: Duration,
     /// Only a manual one is used. Otherwise the time is PD's, on which all front ends agree.
@@ -68,28 +66,19 @@ impl Tikv {
         let deadline = Instant::now() + options.timeout.min(CONNECT_TIME);
         let client = runtime.block_on(Client::connect(&options.client, deadline))?;
         let prefix = format!("{PREFIX}{}/", options.namespace).into_bytes();
-        Ok(Self { client, prefix, timeout: options.timeout, clock, runtime })
+        Ok(Self {
+            client,
+            namespace: options.namespace,
+            prefix,
+            timeout: options.timeout,
+            clock,
+            runtime,
+        })
     }
 
-    /// Lets the whole cluster drop versions that are past their life, as far as the safe points of
-    /// backups and other services allow. Returns whether a round was due, which it is if the safe
-    /// point would move by `least_step`.
-    pub fn collect_garbage(
-        &self,
-        least_step: Duration,
-    ) -> impl Future<Output = Result<bool>> + use<> {
-        let client = self.client.clone();
-        async move {
-            let deadline = Instant::now() + GC_TIME;
-            let now = timestamp::physical_ms(client.timestamp(deadline).await?);
-            let target = now.saturating_sub(VERSION_LIFE.as_millis() as u64);
-            let current = timestamp::physical_ms(client.safe_point(deadline).await?);
-            let is_due = target >= current + least_step.as_millis() as u64;
-            if is_due {
-                client.collect_garbage(timestamp::compose(target, 0), deadline).await?;
-            }
-            Ok(is_due)
-        }
+    /// This front end's part in dropping old versions. Its methods are for async tasks.
+    pub fn collector(&self) -> gc::Collector {
+        gc::Collector::new(self.client.clone(), self.namespace.clone(), self.timeout)
     }
 
     fn key(&self, key: &[u8]) -> Bytes {
