@@ -9,7 +9,6 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use rutile_rdb::{FileReader, Item, Part};
 use rutile_store::embedded::{Embedded, Fsync, Options};
-use rutile_store::tikv::GC_INTERVAL;
 use rutile_store::{Batch, Key, Store};
 
 use super::contents::{self, LAYOUT, compare, populate, run_all};
@@ -137,12 +136,13 @@ pub fn pinning() -> Result<()> {
     let snapshot = store.lasting_snapshot()?;
     write("new")?;
     simulator.advance_clock(Duration::from_secs(1200));
-    ensure!(runtime.block_on(store.collect_garbage(GC_INTERVAL))?, "no round was due");
+    let collect = || runtime.block_on(store.collector().step(Default::default(), true, false));
+    collect()?;
     ensure!(snapshot.get(b"k")?.is_some_and(|value| value == "old"), "the version is gone");
     let held_at = simulator.gc_safe_point();
     drop(snapshot);
-    runtime.block_on(store.collect_garbage(GC_INTERVAL))?;
-    ensure!(simulator.gc_safe_point() > held_at, "the safe point is still held");
+    collect()?;
+    ensure!(held_at > 0 && simulator.gc_safe_point() > held_at, "the safe point is still held");
     Ok(())
 }
 
