@@ -249,7 +249,10 @@ impl Entry {
     /// Gives a missing key a stamp for at least `life_ms`, and at most twice that.
     pub(crate) fn hold_place(&mut self, txn: &mut Txn, life_ms: u64) -> Result<()> {
         let until = txn.now_ms() + life_ms;
-        if self.exists() || self.meta.as_ref().is_some_and(|meta| meta.hint_at >= Some(until)) {
+        // A later hint is from before the clock was set back.
+        let is_fitting = |at| (until..=until + life_ms).contains(&at);
+        if self.exists() || self.meta.as_ref().and_then(|meta| meta.hint_at).is_some_and(is_fitting)
+        {
             return Ok(());
         }
         let stamp = self.stamp().map_or_else(|| txn.new_id(), Ok)?;

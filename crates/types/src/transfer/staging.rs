@@ -68,6 +68,14 @@ pub fn switch(txn: &mut Txn) -> Result<()> {
     txn.records.delete(layout::STAGE.into(), 0)
 }
 
+/// The token of an import whose lease says nothing about its life, because the clock has been set
+/// back since or `has_leapt` ahead. It costs no read while nothing is staged.
+pub fn mistimed(txn: &mut Txn, has_leapt: bool) -> Result<Option<u64>> {
+    let holder = if staged(txn.catalog()).is_empty() { None } else { holder(txn)? };
+    let is_mistimed = |until| has_leapt || until > txn.now_ms() + LEASE_MS;
+    Ok(holder.filter(|(_, until)| is_mistimed(*until)).map(|(token, _)| token))
+}
+
 /// It costs no read while nothing is staged.
 pub fn is_abandoned(txn: &mut Txn) -> Result<bool> {
     Ok(!staged(txn.catalog()).is_empty()
