@@ -65,12 +65,18 @@ impl Situation {
         if !self.has_purpose {
             return self.status.stop_manual();
         }
+        // An end in the future is from before the clock was set back, and would put the next pass
+        // off by as much.
+        let is_redated = self.status.scheduled_end_ms > Some(self.now_ms);
+        if is_redated {
+            self.status.scheduled_end_ms = Some(self.now_ms);
+        }
         let begins = self.status.scheduled.is_none()
             && self.schedule.is_due(self.now_ms, self.status.scheduled_end_ms);
         if begins {
             self.status.scheduled = Some(Pass::starting(self.now_ms, 0));
         }
-        begins
+        begins || is_redated
     }
 
     pub fn record(&mut self, task: Task) {

@@ -92,7 +92,8 @@ impl Batch {
 }
 
 pub trait Snapshot {
-    /// The snapshot's time in Unix milliseconds. It is never before that of a commit that it holds.
+    /// The snapshot's time in Unix milliseconds. It follows a clock that can be set, so it may be
+    /// before that of a commit that the snapshot holds.
     fn now_ms(&self) -> u64;
 
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>>;

@@ -13,7 +13,7 @@ use crate::{Entry, Result, Txn};
 
 /// A watch on a missing key holds at least this long. Once its placeholder is swept it reports a
 /// change, which costs the client a retry.
-const PLACEHOLDER_LIFE_MS: u64 = 10 * 60 * 1000;
+pub(crate) const PLACEHOLDER_LIFE_MS: u64 = 10 * 60 * 1000;
 
 #[derive(Clone)]
 pub struct Watch {

@@ -32,7 +32,7 @@ impl Lasting {
         let read = move |range: Range| -> Values {
             Box::new(Tree::create_internal_range::<&[u8], _>(version.clone(), &range, seqno, None))
         };
-        Self { read: Box::new(read), now_ms: shared.now_ms() }
+        Self { read: Box::new(read), now_ms: shared.clock.now_ms() }
     }
 
     fn records(&self, range: Range) -> impl Iterator<Item = Result<Record>> {

@@ -22,7 +22,7 @@ mod view;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{Builder, JoinHandle};
 use std::time::Duration;
 
@@ -91,8 +91,6 @@ struct Shared {
     cache: Cache,
     clock: Clock,
     hands_off: bool,
-    /// The latest time handed out, so that a system clock set back cannot revive expired keys.
-    latest_ms: AtomicU64,
     ledger: Mutex<Ledger>,
     /// Wakes the committer.
     accepted: Condvar,
@@ -103,13 +101,6 @@ struct Shared {
     full: AtomicBool,
     /// A full compaction has been asked for.
     reclaim_wanted: AtomicBool,
-}
-
-impl Shared {
-    fn now_ms(&self) -> u64 {
-        let now = self.clock.now_ms();
-        self.latest_ms.fetch_max(now, Ordering::SeqCst).max(now)
-    }
 }
 
 impl Embedded {
@@ -126,7 +117,6 @@ impl Embedded {
             cache,
             clock,
             hands_off: options.hands_off,
-            latest_ms: AtomicU64::new(0),
             accepted: Condvar::new(),
             progress: Condvar::new(),
             closing: Condvar::new(),

@@ -23,7 +23,7 @@ pub struct View<'a> {
 impl<'a> View<'a> {
     pub fn published(shared: &'a Shared, may_block: bool) -> Self {
         let base = Arc::clone(&shared.ledger.lock().published);
-        Self { shared, base, pending: Vec::new(), now_ms: shared.now_ms(), may_block }
+        Self { shared, base, pending: Vec::new(), now_ms: shared.clock.now_ms(), may_block }
     }
 
     fn sequence(&self) -> Sequence {
@@ -82,7 +82,7 @@ impl<'a> Writer<'a> {
             !hold.is_empty() && (ledger.accepting || ledger.is_any_held(hold))
         });
         let (base, pending) = (Arc::clone(&ledger.published), ledger.pending.clone());
-        let view = View { shared, base, pending, now_ms: shared.now_ms(), may_block: true };
+        let view = View { shared, base, pending, now_ms: shared.clock.now_ms(), may_block: true };
         Self { view, id: ledger.open(hold), began: Instant::now() }
     }
 }

@@ -3,6 +3,10 @@
 //! Both are listed in queues ordered by time. A [`Sweeper`] finds work in a read-only transaction,
 //! and the [`Chores`] that it returns are done in a writing one, which checks each of them again.
 //! All progress is stored, so a sweep resumes after a restart and two sweepers do no harm.
+//!
+//! The clock can jump. When it has gone back, entries may lie behind the sweeper's cursors, so it
+//! reads the queues from their start. Garbage, placeholders and an import's lease may then be dated
+//! in the future, and it does not wait for that time to come round again.
 
 use foldhash::HashMap;
 use rutile_store::Key;
@@ -11,6 +15,7 @@ use crate::blob::Blob;
 use crate::layout::{self, KeyId, Layout};
 use crate::meta::Meta;
 use crate::transfer::staging::{self, FIRST_STAGED};
+use crate::watch::PLACEHOLDER_LIFE_MS;
 use crate::{Entry, Error, Result, Txn, entry};
 
 /// Hints taken from each queue in one step.
@@ -31,12 +36,18 @@ const BEHIND_MS: u64 = 10_000;
 /// an entry can be committed with a time that is already behind that point, so now and then the
 /// look starts earlier. Each pair is how often, and how far back, in milliseconds.
 const REWINDS: [(u64, u64); 3] = [(0, 1_000), (10_000, 20_000), (600_000, u64::MAX)];
+/// Looks are under a second apart, so a longer gap than this is taken for a jump of the clock.
+const LEAP_MS: u64 = 60_000;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Sweeper {
     /// Where to look next in each queue that is in use, by its prefix.
     cursors: HashMap<Key, Key>,
+    /// The same for the searches for entries that are dated in the future. They begin with each
+    /// full rewind, and end when they find nothing.
+    future_cursors: HashMap<Key, Key>,
     rewound_at: [u64; REWINDS.len()],
+    looked_at: Option<u64>,
 }
 
 /// One bounded step of sweeping.
@@ -46,6 +57,8 @@ pub struct Chores {
     hints: Vec<(Key, Key)>,
     garbage: Vec<Key>,
     has_abandoned_import: bool,
+    /// The token of an import that gets a new lease, as the clock has jumped under its old one.
+    mistimed_import: Option<u64>,
     /// Clients may be making work faster than it is done.
     pub is_behind: bool,
     /// How long the oldest entry has been due.
@@ -62,10 +75,12 @@ impl Sweeper {
         };
         let hinted = census.iter().filter(|(keyspace, n)| n.hinted > 0 && is_swept(*keyspace));
         let hinted: Vec<_> = hinted.map(|(keyspace, _)| keyspace).collect();
-        let mut next = Self { cursors: self.cursors.clone(), rewound_at: self.rewound_at };
         let (now, mut rewind_ms) = (txn.now_ms(), 0);
+        let mut next = Self { looked_at: Some(now), ..self.clone() };
+        let has_gone_back = self.looked_at.is_some_and(|then| now < then);
+        let has_leapt = self.looked_at.is_some_and(|then| now > then + LEAP_MS);
         for ((every_ms, back_ms), last) in REWINDS.into_iter().zip(&mut next.rewound_at) {
-            if now.abs_diff(*last) >= every_ms {
+            if has_gone_back || now.abs_diff(*last) >= every_ms {
                 (*last, rewind_ms) = (now, back_ms);
             }
         }
@@ -97,6 +112,7 @@ impl Sweeper {
         let mut chores = Chores {
             garbage: due(txn, layout::GARBAGE, now + 1, GARBAGE_PER_STEP)?,
             has_abandoned_import: staging::is_abandoned(txn)?,
+            mistimed_import: staging::mistimed(txn, has_leapt)?,
             ..Chores::default()
         };
         for keyspace in hinted.into_iter().chain([layout::PLACEHOLDER_HINTS]) {
@@ -108,13 +124,43 @@ impl Sweeper {
                 }
             }
         }
+        next.look_ahead(txn, rewind_ms == u64::MAX, &mut chores)?;
         Ok((Chores { is_behind, backlog_ms, ..chores }, next))
+    }
+
+    /// Adds the garbage and the placeholders that were dated by a clock which was ahead of this.
+    fn look_ahead(&mut self, txn: &mut Txn, begins: bool, chores: &mut Chores) -> Result<()> {
+        if !begins && self.future_cursors.is_empty() {
+            return Ok(());
+        }
+        let mut after = |txn: &mut Txn, queue: &[u8], time: u64, limit: usize| {
+            let first = layout::timed(queue, time + 1, b"");
+            let start = match self.future_cursors.remove(queue) {
+                _ if begins => first,
+                Some(cursor) => cursor.max(first),
+                None => return Ok(Vec::new()),
+            };
+            let entries = txn.records.scan(&start, &layout::end_of(queue), limit)?;
+            self.future_cursors.extend(entries.first().map(|(key, _)| (queue.into(), key.clone())));
+            Result::Ok(entries.into_iter().map(|(key, _)| key).collect())
+        };
+        let now = txn.now_ms();
+        chores.garbage.extend(after(txn, layout::GARBAGE, now, GARBAGE_PER_STEP)?);
+        for shard in 0..layout::EXPIRY_SHARDS {
+            let queue = layout::hint_shard(layout::PLACEHOLDER_HINTS, shard);
+            for hint in after(txn, &queue, latest_placeholder_hint(now), HINTS_PER_QUEUE)? {
+                let meta = layout::split_timed(&queue, &hint)?.1.into();
+                chores.hints.push((hint, meta));
+            }
+        }
+        Ok(())
     }
 }
 
 impl Chores {
     pub fn is_empty(&self) -> bool {
-        self.hints.is_empty() && self.garbage.is_empty() && !self.has_abandoned_import
+        let has_import = self.has_abandoned_import || self.mistimed_import.is_some();
+        self.hints.is_empty() && self.garbage.is_empty() && !has_import
     }
 
     /// The keys that the chores may change.
@@ -128,6 +174,11 @@ impl Chores {
 
     /// Does as much as fits in a step. The next look finds the rest again.
     pub fn run(&self, txn: &mut Txn) -> Result<()> {
+        if let Some(token) = self.mistimed_import
+            && staging::is_held_by(txn, token)?
+        {
+            staging::lease(txn, token)?;
+        }
         if self.has_abandoned_import && staging::is_abandoned(txn)? {
             staging::clear(txn)?;
         }
@@ -190,8 +241,17 @@ fn follow_hint(txn: &mut Txn, hint: &Key, meta: &Key) -> Result<()> {
     };
     if stored.hint_at.is_some_and(|at| at < txn.now_ms()) {
         Entry::at(txn, meta.clone())?.renew_hint(txn)?;
+    } else if stored.value.is_none() && stored.hint_at > Some(latest_placeholder_hint(txn.now_ms()))
+    {
+        // It keeps its stamp, as a client may still be watching.
+        Entry::at(txn, meta.clone())?.hold_place(txn, PLACEHOLDER_LIFE_MS)?;
     }
     Ok(())
+}
+
+/// No placeholder that was made until `now_ms` lives beyond this.
+fn latest_placeholder_hint(now_ms: u64) -> u64 {
+    now_ms + 2 * PLACEHOLDER_LIFE_MS
 }
 
 /// The range of records that a garbage entry still stands for, unless the entry is gone.
@@ -222,3 +282,6 @@ fn collect_page(txn: &mut Txn, garbage: &Key, page_len: usize) -> Result<usize> 
     }
     Ok(count)
 }
+
+#[cfg(test)]
+mod tests;
