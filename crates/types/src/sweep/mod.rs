@@ -6,7 +6,10 @@
 //!
 //! The clock can jump. When it has gone back, entries may lie behind the sweeper's cursors, so it
 //! reads the queues from their start. Garbage, placeholders and an import's lease may then be dated
-//! in the future, and it does not wait for that time to come round again.
+//! in the future, and it does not wait for that time to come round again. When the clock has
+//! leapt ahead, keys expire by it, but placeholders and the lease are given their time anew.
+
+use std::ops::Range;
 
 use foldhash::HashMap;
 use rutile_store::Key;
@@ -48,6 +51,8 @@ pub struct Sweeper {
     future_cursors: HashMap<Key, Key>,
     rewound_at: [u64; REWINDS.len()],
     looked_at: Option<u64>,
+    /// The times that the clock skipped in its last leap.
+    skipped: Range<u64>,
 }
 
 /// One bounded step of sweeping.
@@ -59,6 +64,8 @@ pub struct Chores {
     has_abandoned_import: bool,
     /// The token of an import that gets a new lease, as the clock has jumped under its old one.
     mistimed_import: Option<u64>,
+    /// A placeholder that came due at one of these times has not had its life.
+    skipped: Range<u64>,
     /// Clients may be making work faster than it is done.
     pub is_behind: bool,
     /// How long the oldest entry has been due.
@@ -79,6 +86,10 @@ impl Sweeper {
         let mut next = Self { looked_at: Some(now), ..self.clone() };
         let has_gone_back = self.looked_at.is_some_and(|then| now < then);
         let has_leapt = self.looked_at.is_some_and(|then| now > then + LEAP_MS);
+        if has_leapt || has_gone_back {
+            // After a step back the range is empty.
+            next.skipped = self.looked_at.unwrap_or(now)..now;
+        }
         for ((every_ms, back_ms), last) in REWINDS.into_iter().zip(&mut next.rewound_at) {
             if has_gone_back || now.abs_diff(*last) >= every_ms {
                 (*last, rewind_ms) = (now, back_ms);
@@ -113,6 +124,7 @@ impl Sweeper {
             garbage: due(txn, layout::GARBAGE, now + 1, GARBAGE_PER_STEP)?,
             has_abandoned_import: staging::is_abandoned(txn)?,
             mistimed_import: staging::mistimed(txn, has_leapt)?,
+            skipped: next.skipped.clone(),
             ..Chores::default()
         };
         for keyspace in hinted.into_iter().chain([layout::PLACEHOLDER_HINTS]) {
@@ -189,7 +201,7 @@ impl Chores {
             if txn.work() > limit {
                 break;
             }
-            drop_if_damaged(txn, hint, |txn| follow_hint(txn, hint, meta))?;
+            drop_if_damaged(txn, hint, |txn| follow_hint(txn, hint, meta, &self.skipped))?;
         }
         let (limit, mut records) = (txn.work() + WORK_PER_STEP, 0);
         for entries in self.garbage.chunks(GARBAGE_PER_FETCH) {
@@ -231,7 +243,7 @@ fn drop_if_damaged<T: Default>(
     }
 }
 
-fn follow_hint(txn: &mut Txn, hint: &Key, meta: &Key) -> Result<()> {
+fn follow_hint(txn: &mut Txn, hint: &Key, meta: &Key, skipped: &Range<u64>) -> Result<()> {
     let stored = txn.records.get(meta)?.as_ref().map(Meta::decode).transpose()?;
     let is_flushed = txn.catalog().db_of(layout::split_meta(meta)?.0).is_none();
     // A flushed key is garbage, and counts no more.
@@ -239,12 +251,12 @@ fn follow_hint(txn: &mut Txn, hint: &Key, meta: &Key) -> Result<()> {
         txn.records.guard(meta);
         return txn.records.delete(hint.clone(), 0);
     };
-    if stored.hint_at.is_some_and(|at| at < txn.now_ms()) {
-        Entry::at(txn, meta.clone())?.renew_hint(txn)?;
-    } else if stored.value.is_none() && stored.hint_at > Some(latest_placeholder_hint(txn.now_ms()))
-    {
+    let is_mistimed = |at| at > latest_placeholder_hint(txn.now_ms()) || skipped.contains(&at);
+    if stored.value.is_none() && stored.hint_at.is_some_and(is_mistimed) {
         // It keeps its stamp, as a client may still be watching.
         Entry::at(txn, meta.clone())?.hold_place(txn, PLACEHOLDER_LIFE_MS)?;
+    } else if stored.hint_at.is_some_and(|at| at < txn.now_ms()) {
+        Entry::at(txn, meta.clone())?.renew_hint(txn)?;
     }
     Ok(())
 }

@@ -59,10 +59,27 @@ fn garbage_and_placeholders_from_the_future_do_not_wait_for_it() {
         }
         sweep(&bench, &mut sweeper);
         assert_eq!((&*bench.record_tags(), bench.run(|txn| watch.holds(txn))), ("EM", true));
-        bench.clock.advance(21 * MINUTE);
-        sweep(&bench, &mut sweeper);
+        for _ in 0..=20 {
+            bench.clock.advance(MINUTE);
+            sweep(&bench, &mut sweeper);
+        }
         assert_eq!(bench.record_tags(), "");
     }
+}
+
+#[test]
+fn a_watch_survives_a_leap_and_its_placeholder_still_goes() {
+    let (bench, mut sweeper) = (Bench::new(), Sweeper::default());
+    let watch = bench.run(|txn| Watch::start(txn, 0, &"missing".into()));
+    sweep(&bench, &mut sweeper);
+    bench.clock.advance(YEAR);
+    for _ in 0..=20 {
+        sweep(&bench, &mut sweeper);
+        assert!(bench.run(|txn| watch.holds(txn)));
+        bench.clock.advance(MINUTE);
+    }
+    sweep(&bench, &mut sweeper);
+    assert_eq!(bench.record_tags(), "");
 }
 
 #[test]
