@@ -48,3 +48,37 @@ pub async fn connect(stream: TcpStream, secret: &Secret) -> Result<client::TlsSt
         .with_client_auth_cert(chain, key)?;
     Ok(TlsConnector::from(Arc::new(config)).connect(NAME.try_into()?, stream).await?)
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    /// Whether the dialler, and the listener, have accepted the other.
+    async fn meet(
+        dialler: impl AsyncFnOnce(TcpStream) -> Result<client::TlsStream<TcpStream>>,
+    ) -> (bool, bool) {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let stream = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let accepting = acceptor(&[1; 32]).unwrap().accept(listener.accept().await.unwrap().0);
+        let (dialled, accepted) = tokio::join!(dialler(stream), accepting);
+        (dialled.is_ok(), accepted.is_ok())
+    }
+
+    #[tokio::test]
+    async fn both_ends_must_know_the_secret() {
+        assert_eq!(meet(async |stream| connect(stream, &[1; 32]).await).await, (true, true));
+        assert_eq!(meet(async |stream| connect(stream, &[2; 32]).await).await, (false, false));
+        // Anyone can get the listener's certificate, by connecting.
+        let knows_only_the_certificate = async |stream| {
+            let (chain, key) = identity(&[2; 32])?;
+            let config = ClientConfig::builder_with_provider(Arc::new(default_provider()))
+                .with_protocol_versions(&[&version::TLS13])?
+                .with_root_certificates(roots(&identity(&[1; 32])?.0)?)
+                .with_client_auth_cert(chain, key)?;
+            Ok(TlsConnector::from(Arc::new(config)).connect(NAME.try_into()?, stream).await?)
+        };
+        assert!(!meet(knows_only_the_certificate).await.1);
+    }
+}

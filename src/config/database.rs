@@ -136,7 +136,7 @@ impl StoredOptions {
         let (name, stored, given) = (option.name, (option.get)(current), (option.get)(&self.given));
         if stored != given {
             tracing::warn!(
-                "`{name}` is {stored:?}, as stored by CONFIG SET or an import, and not this server's {given:?}; \
+                "`{name}` is {stored:?}, as stored by CONFIG SET, and not this server's {given:?}; \
                  CONFIG UNSET {name} goes back to that"
             );
         }

@@ -104,8 +104,12 @@ pub const REFUSED: &[(&str, &str, &str)] = &[
     ("network-interface", "", "use `bind`"),
 ];
 
-/// Patterns for what only a file may hold: the options of Redis Cluster, and Pika's own.
-const PASSED_OVER: &str = "cluster-* admin-* arena-block-size binlog-file-size blob-* block-cache \
+/// Patterns for what only a file may hold: the options of Redis Cluster, those that Redis has retired
+/// or keeps for its own tests, and Pika's own.
+const PASSED_OVER: &str = "cluster-* aof-disable-auto-gc gopher-enabled key-load-delay \
+    list-max-listpack-entries list-max-listpack-value loading-process-events-interval-bytes \
+    lua-replicate-commands rdb-key-save-delay use-exit-on-panic watchdog-period \
+    admin-* arena-block-size binlog-file-size blob-* block-cache \
     block-size cache-index-and-filter-blocks cache-lfu-decay-time cache-maxmemory* cache-model cache-num \
     cache-type compact-cron compact-interval compression* consensus-level db-instance-num \
     db-statistics-level db-sync-* default-slot-num delayed-write-rate disable-auto-compactions dump-* \

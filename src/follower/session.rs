@@ -36,16 +36,17 @@ pub fn run(claim: &Claim, link: &Link) -> Result<Infallible> {
     let mut position = link.position.clone();
     // A master may make a snapshot, and close the connection, without an answer.
     claim.has_cost_snapshot.set(true);
-    let reply = match &*position.history {
-        "" => ask(master, &["PSYNC", "?", "-1"])?,
-        history => ask(master, &["PSYNC", history, &(position.offset + 1).to_string()])?,
+    let resumes = !position.history.is_empty() && !link.needs_snapshot;
+    let reply = match resumes {
+        true => ask(master, &["PSYNC", &position.history, &(position.offset + 1).to_string()])?,
+        false => ask(master, &["PSYNC", "?", "-1"])?,
     };
     claim.has_cost_snapshot.set(reply.starts_with("+FULLRESYNC"));
     let odd = || Halt::Lost(format!("the master answered PSYNC with {reply:?}"));
     match reply.split(' ').collect::<Vec<_>>()[..] {
-        ["+CONTINUE"] if !position.history.is_empty() => {}
+        ["+CONTINUE"] if resumes => {}
         // After a failover, the same history goes on under a new id.
-        ["+CONTINUE", history] if !position.history.is_empty() && history.len() == MARK_BYTES => {
+        ["+CONTINUE", history] if resumes && history.len() == MARK_BYTES => {
             position.history = history.into();
         }
         ["+FULLRESYNC", history, offset] if history.len() == MARK_BYTES => {
@@ -164,9 +165,13 @@ fn load(master: &mut Master, claim: &Claim, position: &mut Position) -> Result<(
         )));
     }
     functions::finish(import, state, true, |txn| match held(txn, claim.owner)? {
-        Some(link) => {
-            Ok(Link { position: position.clone(), consent: Consent::None, ..link }.save(txn)?)
+        Some(link) => Ok(Link {
+            position: position.clone(),
+            consent: Consent::None,
+            needs_snapshot: false,
+            ..link
         }
+        .save(txn)?),
         None => Err(Fault::Interrupted("the link has changed hands".into())),
     })?;
     tracing::info!("loaded {keys} keys from the master");

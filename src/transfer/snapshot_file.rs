@@ -1,6 +1,6 @@
 //! Whose the file at `dbfilename` is. A save replaces only what this database has written or loaded.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, BufReader, ErrorKind};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -19,7 +19,7 @@ const SAMPLE_BYTES: u64 = 64 << 10;
 const FIELD: Bytes = Bytes::from_static(b"rdb");
 
 pub enum Owner {
-    /// There is no file, or an empty one.
+    /// There is no regular file, or an empty one.
     Nobody,
     /// This database has written it, at this point if it says so.
     Written(Option<Activity>),
@@ -48,17 +48,13 @@ pub fn note_as_loaded(txn: &mut Txn, fingerprint: Bytes) -> rutile_types::Result
 }
 
 pub fn owner(path: &Path, store: &dyn Store, layout: Layout) -> Result<Owner> {
-    let file = match File::open(path) {
+    match fs::metadata(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Owner::Nobody),
-        // What cannot be read cannot be known to be ours.
-        Err(_) => return Ok(Owner::Other),
-        Ok(file) => file,
-    };
-    match file.metadata()? {
-        found if !found.is_file() => return Ok(Owner::Other),
-        found if found.len() == 0 => return Ok(Owner::Nobody),
+        Ok(found) if !found.is_file() || found.len() == 0 => return Ok(Owner::Nobody),
         _ => {}
     }
+    // What cannot be read cannot be known to be ours.
+    let Ok(file) = File::open(path) else { return Ok(Owner::Other) };
     let header = Header::read(BufReader::new(&file)).unwrap_or_default();
     let loaded =
         backend::read(store, layout, |txn| Shelf::LOADED_FILE.open(txn)?.get(txn, &FIELD))?;

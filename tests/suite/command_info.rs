@@ -57,6 +57,11 @@ fn compare(protocol: u8) -> Result<()> {
     for name in names.iter().filter(|name| !is_own(name)) {
         let name = str::from_utf8(name.bytes()?)?;
         let (ours, mut theirs) = (describe(&mut rutile, name)?, describe(&mut redis, name)?);
+        // These also take REPLACE.
+        if matches!(name, "replicaof" | "slaveof") {
+            ensure!(theirs[1] == Reply::Integer(3));
+            theirs[1] = Reply::Integer(-3);
+        }
         if let [.., specifications, subcommands] = &mut theirs[..] {
             drop_notes(specifications);
             if let Reply::Array(subcommands) = subcommands {

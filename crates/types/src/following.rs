@@ -83,6 +83,8 @@ pub struct Link {
     /// Chosen by the connection that may apply commands. Any other finds it changed, and gives up.
     pub owner: u64,
     pub position: Position,
+    /// The stream has failed at the position, so it is not to be resumed there.
+    pub needs_snapshot: bool,
     pub heard_at: u64,
     /// Of the snapshot. The total is zero if the master has not said.
     pub read_bytes: u64,
@@ -114,19 +116,20 @@ impl Link {
         if consent != Consent::Replace && holds_own_data(txn)? {
             return Ok(Start::Refused);
         }
-        match old.filter(|old| !matches!(old.phase, Phase::Stopped | Phase::Ended)) {
-            Some(old) if is_same => {
+        let link = match old.filter(|old| old.phase != Phase::Ended) {
+            None => Self { master, consent, ..Self::default() },
+            Some(old) if is_same && old.phase != Phase::Stopped => {
                 // A stream that is running needs no snapshot, and consent must not wait for one.
                 let consent = if old.phase == Phase::Streaming { old.consent } else { consent };
-                Self { master, consent, ..old }.save(txn).map(|()| Start::Already)
+                return Self { master, consent, ..old }.save(txn).map(|()| Start::Already);
             }
-            old => {
-                // A replica that has taken the old master's place can go on from the same position.
-                let position = old.unwrap_or_default().position;
-                Self { master, consent, position, ..Self::default() }.save(txn)?;
-                Ok(Start::Started)
+            // A replica that has taken the old master's place can go on from the same position.
+            Some(old) => {
+                let needs_snapshot = old.needs_snapshot || old.phase == Phase::Stopped;
+                Self { master, consent, position: old.position, needs_snapshot, ..Self::default() }
             }
-        }
+        };
+        link.save(txn).map(|()| Start::Started)
     }
 
     /// Why a snapshot of `history` that has this many keys must not replace the data, if so.
@@ -200,6 +203,7 @@ impl Link {
             total_bytes: reader.number()?,
             error: text(reader)?,
             consent: Consent::None,
+            needs_snapshot: false,
         };
         // A record of Rutile 0.1 ends here.
         if !reader.is_empty() {
@@ -208,6 +212,7 @@ impl Link {
                 2 => Consent::Replace,
                 _ => Consent::None,
             };
+            link.needs_snapshot = reader.byte()? != 0;
             if let sealed @ [_, ..] = reader.sized()? {
                 link.master.password = Password::Sealed(sealed.into());
             }
@@ -234,6 +239,7 @@ impl Link {
             .for_each(|number| out.number(number));
         out.sized(self.error.as_bytes());
         out.byte(self.consent as u8);
+        out.byte(self.needs_snapshot.into());
         out.sized(sealed);
         let flags = (self.phase != Phase::Ended, self.phase == Phase::Stopped);
         if (txn.catalog().is_following, txn.catalog().is_stopped) != flags {

@@ -52,10 +52,11 @@ fn a_stranger_is_turned_away() -> Result<()> {
     let mut server = Rutile::start(folder.path(), &cluster.options())?;
     let mut stream = TcpStream::connect(server.child.wait_for_log("reach this one at ")?)?;
     stream.set_read_timeout(Some(PATIENCE))?;
-    let mut challenge = [0; 32];
-    stream.read_exact(&mut challenge)?;
-    stream.write_all(&challenge)?;
-    ensure!(stream.read(&mut [0])? == 0, "the connection stayed open");
+    stream.write_all(b"\x02\0\0\0\0")?;
+    // All that comes back before the close is TLS's alert.
+    let mut answer = Vec::new();
+    stream.read_to_end(&mut answer)?;
+    ensure!(matches!(answer[..], [] | [21, _, _, 0, 2, _, _]), "it has answered {answer:?}");
     ensure!(server.connect()?.info("incoming_links")? == 0);
     Ok(())
 }

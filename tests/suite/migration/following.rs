@@ -113,10 +113,12 @@ fn a_command_that_fails_stops_the_following(backend: Backend) -> Result<()> {
         let error = info(&mut client, "master_link_error")?;
         ensure!(error.contains(cause), "{error}");
         ensure!(info(&mut client, "master_link_status")? == "down");
-        expect(&mut client, "MGET before inside after", "1) \"1\"\n2) (nil)\n3) (nil)")?;
+        expect(&mut client, "GET before", "(error) MASTERDOWN")?;
         expect(&mut client, "SET mine 1", "(error) READONLY")?;
+        ensure!(info(&mut client, "db0")?.starts_with("keys=1,"));
     }
-    Ok(())
+    client.run("REPLICAOF NO ONE")?;
+    expect(&mut client, "MGET before inside after", "1) \"1\"\n2) (nil)\n3) (nil)")
 }
 
 fn a_broken_snapshot_changes_nothing(backend: Backend) -> Result<()> {
@@ -124,7 +126,7 @@ fn a_broken_snapshot_changes_nothing(backend: Backend) -> Result<()> {
     let running = place.serve(&[])?;
     let (mut client, mut file) = (running.last()?, file_of(&[("theirs", None)])?);
     client.run("SET mine 1")?;
-    client.run(&format!("SLAVEOF 127.0.0.1 {}", master.port()?))?;
+    client.run(&format!("SLAVEOF 127.0.0.1 {} REPLACE", master.port()?))?;
 
     let (mut link, _) = master.accept()?;
     link.send_snapshot(&file, 3)?;
@@ -137,6 +139,7 @@ fn a_broken_snapshot_changes_nothing(backend: Backend) -> Result<()> {
     link.send_snapshot(&file, 0)?;
     await_info(&mut client, "master_link_stopped", "1")?;
     ensure!(info(&mut client, "master_link_error")?.contains("at offset 25: the checksum"));
+    client.run("REPLICAOF NO ONE")?;
     expect(&mut client, "KEYS *", "1) \"mine\"")?;
     expect(&mut client, "DBSIZE", "(integer) 1")
 }

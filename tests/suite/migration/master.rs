@@ -33,12 +33,18 @@ impl Master {
         })?;
         socket.set_nonblocking(false)?;
         socket.set_read_timeout(Some(PATIENCE))?;
-        let mut link = Link { socket: BufReader::new(socket), offset: 1000 };
+        let mut link = Link {
+            socket: BufReader::new(socket),
+            offset: 1000,
+            history: HISTORY,
+            introduction: Vec::new(),
+        };
         loop {
             let request = link.request()?;
             if request.starts_with("PSYNC") {
                 return Ok((link, request));
             }
+            link.introduction.push(request);
             link.send_raw(b"+OK\r\n")?;
         }
     }
@@ -47,6 +53,9 @@ impl Master {
 pub struct Link {
     socket: BufReader<TcpStream>,
     pub offset: usize,
+    pub history: &'static str,
+    /// What the follower has said before PSYNC.
+    pub introduction: Vec<String>,
 }
 
 impl Link {
@@ -56,7 +65,8 @@ impl Link {
 
     /// Announces `file` and sends all of it but `missing` bytes.
     pub fn send_snapshot(&mut self, file: &[u8], missing: usize) -> Result<()> {
-        let head = format!("\n+FULLRESYNC {HISTORY} {}\r\n\n\n${}\r\n", self.offset, file.len());
+        let head =
+            format!("\n+FULLRESYNC {} {}\r\n\n\n${}\r\n", self.history, self.offset, file.len());
         self.send_raw(&[head.as_bytes(), &file[..file.len() - missing]].concat())
     }
 

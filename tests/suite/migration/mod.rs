@@ -4,7 +4,7 @@ pub mod contents;
 mod exports;
 mod following;
 mod imports;
-mod master;
+pub mod master;
 mod moving;
 mod real;
 
@@ -97,14 +97,14 @@ impl Running {
 }
 
 /// Checks how a reply starts, as a transcript would show it.
-fn expect(client: &mut Client, line: &str, start: &str) -> Result<()> {
+pub fn expect(client: &mut Client, line: &str, start: &str) -> Result<()> {
     let reply = text::lines(&client.call(words(line))?).join("\n");
     ensure!(reply.starts_with(start), "{line} gave {reply}, not {start}");
     Ok(())
 }
 
 /// A field of INFO, which is empty if there is none.
-fn info(client: &mut Client, field: &str) -> Result<String> {
+pub fn info(client: &mut Client, field: &str) -> Result<String> {
     let reply = client.run("INFO")?;
     let mut lines = str::from_utf8(reply.bytes()?)?.lines();
     Ok(lines
@@ -113,7 +113,7 @@ fn info(client: &mut Client, field: &str) -> Result<String> {
         .into())
 }
 
-fn await_info(client: &mut Client, field: &str, value: &str) -> Result<()> {
+pub fn await_info(client: &mut Client, field: &str, value: &str) -> Result<()> {
     let what = format!("{field}:{value}");
     let waited = wait_for(&what, || Ok((info(client, field)? == value).then_some(())));
     waited.with_context(|| info(client, "master_link_error").unwrap_or_default())

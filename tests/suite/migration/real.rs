@@ -152,7 +152,7 @@ fn follow_through_trouble(place: &Place, source: &Redis, load: &Load) -> Result<
         Ok(())
     };
     let (running, mut master) = (place.serve(&[])?, login(source)?);
-    let follow = format!("REPLICAOF 127.0.0.1 {}", source.addresses()[0].port());
+    let follow = format!("REPLICAOF 127.0.0.1 {} REPLACE", source.addresses()[0].port());
     let setup = ["SET replaced 1", "CONFIG SET masterauth sesame", &follow];
     load.allowed.store(2 * BATCHES_PER_STAGE, Ordering::SeqCst);
     run_all(&mut running.last()?, &setup.map(words))?;

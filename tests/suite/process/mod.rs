@@ -5,7 +5,7 @@ mod connections;
 pub mod ledger;
 mod lifecycle;
 mod limits;
-mod operations;
+pub mod operations;
 
 use std::net::SocketAddr;
 use std::os::unix::process::ExitStatusExt;
@@ -26,9 +26,14 @@ pub fn trials() -> Vec<Trial> {
         .collect()
 }
 
+/// The `rutile` of this build, or the one that `RUTILE_BIN` names.
+pub fn program() -> Command {
+    Command::new(std::env::var_os("RUTILE_BIN").unwrap_or(env!("CARGO_BIN_EXE_rutile").into()))
+}
+
 /// Runs `rutile check`, which must find nothing wrong.
 pub fn check(folder: &Path, options: &[&str]) -> Result<()> {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_rutile"));
+    let mut command = program();
     let output = command.args(["check", "--dir"]).arg(folder).args(options).output()?;
     let has_passed = output.status.success() && output.stdout.starts_with(b"no problems in ");
     ensure!(has_passed, "`rutile check` says: {}", String::from_utf8_lossy(&output.stderr));
@@ -36,7 +41,7 @@ pub fn check(folder: &Path, options: &[&str]) -> Result<()> {
 }
 
 pub fn spawn(folder: &Path, options: &[&str]) -> Result<Child> {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_rutile"));
+    let mut command = program();
     Child::spawn(command.args(["--port", "0", "--dir"]).arg(folder).args(options))
 }
 

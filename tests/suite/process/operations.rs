@@ -46,18 +46,18 @@ fn with_file(folder: &Path) -> Result<Child> {
     ]))
 }
 
-fn free_port() -> Result<u16> {
+pub fn free_port() -> Result<u16> {
     Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
 }
 
-fn exchange(mut stream: impl Read + Write, request: &str) -> Result<String> {
+pub fn exchange(mut stream: impl Read + Write, request: &str) -> Result<String> {
     stream.write_all(request.as_bytes())?;
     let mut reply = String::new();
     stream.read_to_string(&mut reply)?;
     Ok(reply)
 }
 
-fn connect(port: u16) -> Result<TcpStream> {
+pub fn connect(port: u16) -> Result<TcpStream> {
     let stream = TcpStream::connect(("127.0.0.1", port))?;
     stream.set_read_timeout(Some(PATIENCE))?;
     Ok(stream)
@@ -73,10 +73,7 @@ fn a_file_is_read_and_rewritten() -> Result<()> {
     fs::write(folder.path().join("more.conf"), pika)?;
     let server = Rutile::of(with_file(folder.path())?)?;
     let log = server.child.log()?;
-    ensure!(
-        log.contains("no effect here: cluster-node-timeout, daemonize, save, thread-num\n"),
-        "{log}"
-    );
+    ensure!(log.contains("no effect here: cluster-node-timeout, daemonize, thread-num\n"), "{log}");
     ensure!(folder.path().join("my data").is_dir());
 
     let (mut client, password) = (server.connect()?, ": a\"\r\nport 1 #é");
@@ -135,8 +132,8 @@ fn users_follow_their_options() -> Result<()> {
         (&first[..], &["a pw", "one"][..], &["two"][..], "ACL SETUSER a >more"),
         (&first, &["a more", "one"], &[], "CONFIG SET requirepass forgotten"),
         (&first, &["forgotten"], &["one"], "ACL SETUSER b on >pw"),
-        (&["--requirepass", "two"], &["b pw", "two"], &["a pw", "forgotten"], "PING"),
-        (&[], &["b pw", "default any"], &[], "PING"),
+        (&["--requirepass", "two"], &["a pw", "b pw", "two"], &["forgotten"], "PING"),
+        (&[], &["a pw", "b pw", "two"], &["default any"], "PING"),
     ] {
         let server = Rutile::start(folder.path(), options)?;
         let mut client = server.connect()?;

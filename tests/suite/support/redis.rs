@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, SystemTime};
 use std::{env, thread};
@@ -18,7 +18,7 @@ use super::client::words;
 /// Redis cannot pick its own port, and another test may take the one picked for it.
 const PORT_ATTEMPTS: usize = 5;
 
-fn program() -> Option<OsString> {
+pub fn program() -> Option<OsString> {
     env::var_os("REDIS_SERVER").filter(|program| !program.is_empty())
 }
 
@@ -26,6 +26,16 @@ fn program() -> Option<OsString> {
 pub fn required_by(trial: Trial) -> Trial {
     assert!(trial.name().contains("redis"), "CI picks these tests by name: {}", trial.name());
     trial.with_ignored_flag(program().is_none())
+}
+
+/// The other versions of Redis, and Valkey, that `PEER_SERVERS` lists as `PATH` does.
+pub fn peers() -> Vec<PathBuf> {
+    env::var_os("PEER_SERVERS").map(|all| env::split_paths(&all).collect()).unwrap_or_default()
+}
+
+/// Marks a test as ignored when there are none of those.
+pub fn peers_required_by(trial: Trial) -> Trial {
+    required_by(trial).with_ignored_flag(peers().is_empty())
 }
 
 /// Refuses another version, whose replies would differ for reasons that are not Rutile's.
@@ -45,6 +55,7 @@ pub fn check_version() -> Result<()> {
 }
 
 pub struct Redis {
+    program: OsString,
     child: Child,
     address: SocketAddr,
     folder: TempDir,
@@ -52,18 +63,21 @@ pub struct Redis {
 
 impl Redis {
     pub fn start(options: &[String]) -> Result<Redis> {
-        let folder = TempDir::new()?;
-        let (child, address) = launch(folder.path(), options)?;
-        Ok(Redis { child, address, folder })
+        Redis::start_program(program().context("REDIS_SERVER is not set")?, options)
+    }
+
+    pub fn start_program(program: impl Into<OsString>, options: &[String]) -> Result<Redis> {
+        let (program, folder) = (program.into(), TempDir::new()?);
+        let (child, address) = launch(&program, folder.path(), options)?;
+        Ok(Redis { program, child, address, folder })
     }
 }
 
-fn launch(folder: &Path, options: &[String]) -> Result<(Child, SocketAddr)> {
-    let program = program().context("REDIS_SERVER is not set")?;
+fn launch(program: &OsString, folder: &Path, options: &[String]) -> Result<(Child, SocketAddr)> {
     let attempt = || {
         let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
         let mut child = Child::spawn(
-            Command::new(&program)
+            Command::new(program)
                 .args(["--bind", "127.0.0.1", "--port", &address.port().to_string()])
                 .args(["--save", "", "--dir"])
                 .arg(folder)
@@ -91,7 +105,7 @@ impl Deployment for Redis {
     fn restart(&mut self, options: &[String]) -> Result<()> {
         self.connect(0)?.send(&[words("SHUTDOWN SAVE")])?;
         ensure!(self.child.wait_for_exit()?.success(), "Redis failed:\n{}", self.child.log()?);
-        (self.child, self.address) = launch(self.folder.path(), options)?;
+        (self.child, self.address) = launch(&self.program, self.folder.path(), options)?;
         Ok(())
     }
 }

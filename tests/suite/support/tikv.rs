@@ -54,6 +54,18 @@ impl Cluster {
         format!("Rutile/{}/{prefix}", self.namespace)
     }
 
+    /// A record as it is stored, or nothing.
+    pub fn record(&self, key: &str) -> Result<Vec<u8>> {
+        tokio::runtime::Runtime::new()?.block_on(async {
+            let deadline = std::time::Instant::now() + super::PATIENCE;
+            let client =
+                rutile_tikv::Client::connect(&rutile_tikv::Config::new([&self.pd]), deadline)
+                    .await?;
+            let snapshot = client.snapshot(client.timestamp(deadline).await?);
+            Ok(snapshot.get(self.key(key).into(), deadline).await?.unwrap_or_default().into())
+        })
+    }
+
     pub fn options(&self) -> [&str; 4] {
         ["--pd", &self.pd, "--namespace", &self.namespace]
     }
