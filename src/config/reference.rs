@@ -47,7 +47,7 @@ as soon as CONFIG SET has answered.
   `zset-auto-del-cron ""`.
 - `CONFIG UNSET name [name ...]` removes stored values, and each server goes back to its own.
 - While none is stored each front end uses its own value, so give all of them the same.
-- A CONFIG command that names or matches such an option, or sets `requirepass`, is a transaction, and needs the store. Any
+- A CONFIG command that names or matches such an option or `replicaof`, or sets `requirepass`, is a transaction, and needs the store. Any
   other works while TiKV is unreachable.
 - Inside MULTI a stored option changes with the transaction, and any other after it. So a CONFIG GET there that matches a
   stored option shows the others as they were before EXEC.
@@ -61,8 +61,8 @@ as soon as CONFIG SET has answered.
 const WITHOUT_EFFECT: &str = "
 ## Options without effect
 
-These options of Redis's and Valkey's can be given, read and set, and change nothing. A file may also hold Redis's `cluster-` options
-and Pika's own. The log names those that were given, once.
+These options of Redis's and Valkey's can be given, read and set, and change nothing. A file may also hold Redis's `cluster-`
+options, its retired and hidden ones, and Pika's own. The log names those that were given, once.
 
 | reason | options |
 |---|---|

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use super::site::{Site, contains, logged, stop, wait_until, walk};
+use super::site::{Site, contains, logged, option, stop, wait_until, walk};
 use super::{BOTH, EMBEDDED, Test};
 use crate::migration::master::{Link, Master, file_of};
 use crate::migration::{await_info, expect, info};
@@ -58,8 +58,10 @@ fn own_writes_need_replace(site: &Site) -> Result<()> {
     let follow = replicaof(&master)?;
     client.run(&follow)?;
     let _link = sync(&master, &KEYS)?;
+    ensure!(follow.ends_with(&format!(" {}", option(&mut client, "replicaof")?)));
     // Until a client writes, the data is still a copy.
     client.run("REPLICAOF NO ONE")?;
+    ensure!(option(&mut client, "replicaof")?.is_empty());
     client.run(&follow)?;
     let _link = sync(&master, &KEYS)?;
     client.run("REPLICAOF NO ONE")?;

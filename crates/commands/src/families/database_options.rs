@@ -3,6 +3,8 @@
 //! Those are stored with the data, so a request that names one runs in a transaction. Other
 //! requests do not, and so work while the store is unreachable.
 
+use rutile_types::following::Link;
+
 use super::prelude::*;
 use super::server::{ADMIN, config_set, options_matching};
 use crate::{acl, glob};
@@ -22,6 +24,9 @@ const COMMANDS: &[Command] = &[Command::new("config|unset", -3, Handler::Write(u
 /// It sets the default user's password, and users are stored too.
 const PASSWORD_OPTION: &str = "requirepass";
 
+/// They show the stored link, which REPLICAOF changes.
+const MASTER_OPTIONS: [&str; 2] = ["replicaof", "slaveof"];
+
 static GET: Command = Command::new("config|get", -3, Handler::Read(get)).flags(ADMIN).alone();
 static SET: Command =
     Command::new("config|set", -4, Handler::Write(set)).flags(ADMIN).followed_by(&SET_THE_REST);
@@ -29,7 +34,7 @@ static SET_THE_REST: Command =
     Command::new("config|set", -4, Handler::Effect(config_set)).flags(ADMIN);
 
 pub fn get_variant(words: &[Bytes], host: &dyn Host) -> Option<&'static Command> {
-    let names = host.database_option_names();
+    let names = [host.database_option_names(), MASTER_OPTIONS.into()].concat();
     let patterns = words.iter().skip(2).filter(|pattern| glob::is_affordable(pattern));
     patterns
         .map(|pattern| pattern.to_ascii_lowercase())
@@ -46,7 +51,13 @@ pub fn set_variant(words: &[Bytes], host: &dyn Host) -> Option<&'static Command>
 }
 
 fn get(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    options_matching(call.host.options_with_stored(call.txn)?, args.rest())
+    let mut options = call.host.options_with_stored(call.txn)?;
+    let master =
+        Link::current(call.txn)?.map(|link| format!("{} {}", link.master.host, link.master.port));
+    for (_, value) in options.iter_mut().filter(|(name, _)| MASTER_OPTIONS.contains(&&**name)) {
+        *value = master.clone().unwrap_or_default();
+    }
+    options_matching(options, args.rest())
 }
 
 fn set(call: &mut Call, args: &mut Args) -> Result<Reply> {
