@@ -94,7 +94,8 @@ pub fn tidy(config: &Config) -> io::Result<()> {
             }?;
         } else if OWN_NAMES.iter().any(|own| name == *own) {
             close_all(&path)?;
-        } else if name != *config.snapshots.file_name {
+        } else if !name.to_string_lossy().contains(&config.snapshots.file_name) {
+            // The names of a save's receipt and of kept backups contain that of the snapshot.
             is_ours_alone = false;
         }
     }

@@ -95,6 +95,10 @@ pub async fn start(state: &State, executor: &Executor, given: Given) -> anyhow::
             Remark::PasswordRestored => tracing::warn!(
                 "the user \"{name}\" needed no password, and has that of the options again"
             ),
+            Remark::PasswordRemoved => tracing::warn!(
+                "the user \"{name}\" needs no password any longer, on any front end whose options \
+                 give it none, as these say `nopass`"
+            ),
             Remark::Differs => tracing::warn!(
                 "the user \"{name}\" differs from the options (`requirepass` or `user`), as a command \
                  has changed or deleted it. That holds: bring the options up to date"

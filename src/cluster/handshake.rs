@@ -14,7 +14,8 @@ use tokio_rustls::rustls::server::WebPkiClientVerifier;
 use tokio_rustls::rustls::{ClientConfig, ServerConfig, version};
 use tokio_rustls::{TlsAcceptor, TlsConnector, client};
 
-use crate::net::tls::{default_provider, roots};
+use crate::net::certificates::roots;
+use crate::net::tls::default_provider;
 
 pub type Secret = [u8; 32];
 

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use rutile_commands::{Error, Replica, ReplicaOptions};
-use rutile_types::following::{Consent, Link, Master, Password, Phase, Start};
+use rutile_types::following::{Link, Master, Password, Phase, Start};
 use rutile_types::transfer::Fault;
 use tokio::task::JoinHandle;
 
@@ -90,6 +90,11 @@ pub async fn start_as_configured(Reach { state, executor, .. }: &Reach) -> anyho
     let own = state.clone();
     let updating = executor.write(Vec::new(), move |txn| {
         let Some(mut link) = Link::current(txn)? else { return Ok(false) };
+        if link.phase == Phase::Stopped {
+            tracing::warn!(
+                "clients get MASTERDOWN, as the following has stopped; see INFO replication"
+            );
+        }
         if let Password::Clear(clear) = &link.master.password {
             link.master.password = own.following.keyring.seal(&own, clear).unwrap_or_default();
         }
@@ -108,11 +113,7 @@ pub async fn start_as_configured(Reach { state, executor, .. }: &Reach) -> anyho
     let starting = executor.write(Vec::new(), move |txn| match Link::last(txn)? {
         // A stale file must not undo a cut-over, or a change of master.
         Some(link) => Ok(link.phase != Phase::Ended && link.leads_to(&master)),
-        None if Link::start(txn, master.clone(), false)? == Start::Refused => Ok(false),
-        // Nobody has chosen this master just now, so it gets no more trust than one that restarts.
-        None => Link::current(txn)?.map_or(Ok(false), |link| {
-            Link { consent: Consent::None, ..link }.save(txn).map(|()| true)
-        }),
+        None => Ok(Link::start(txn, master.clone(), false)? != Start::Refused),
     });
     if starting.await.map_err(anyhow::Error::msg).context("cannot act on `replicaof`")? {
         state.following.was_following.store(true, Relaxed);

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use bytes::BytesMut;
 use rutile_commands::Replay;
 use rutile_resp::Parser;
-use rutile_types::following::{Consent, Link, Password, Phase, Position};
+use rutile_types::following::{Link, Password, Phase, Position};
 use rutile_types::transfer::{Fault, Import, Terms};
 
 use super::apply::{Unit, apply};
@@ -59,7 +59,7 @@ pub fn run(claim: &Claim, link: &Link) -> Result<Infallible> {
     let offset = position.offset;
     claim.change(move |link, now| {
         (link.phase, link.position, link.heard_at) = (Phase::Streaming, position.clone(), now);
-        link.consent = Consent::None;
+        link.may_replace = false;
         link.error.clear();
     })?;
     tracing::info!("following {}:{} from offset {offset}", link.master.host, link.master.port);
@@ -153,11 +153,12 @@ fn load(master: &mut Master, claim: &Claim, position: &mut Position) -> Result<(
     if !ends_well {
         return Err(Halt::Stuck("the master's snapshot does not end where it was said to".into()));
     }
-    let keys = import.keys;
+    let (keys, libraries) = (import.keys, import.libraries());
     position.db = import.stream_db;
     // The claim is checked once more in the commit, and until then nothing else changes the data.
     let history = position.history.clone();
-    let objection = claim.write(move |txn, link| link.objection(txn, &history, keys))?;
+    let objection =
+        claim.write(move |txn, link| link.objection(txn, &history, (keys, libraries)))?;
     if let Some(cause) = objection {
         return Err(Halt::Stuck(format!(
             "keeping the data and not the master's, as {cause}. REPLICAOF NO ONE serves the data, \
@@ -167,7 +168,7 @@ fn load(master: &mut Master, claim: &Claim, position: &mut Position) -> Result<(
     functions::finish(import, state, true, |txn| match held(txn, claim.owner)? {
         Some(link) => Ok(Link {
             position: position.clone(),
-            consent: Consent::None,
+            may_replace: false,
             needs_snapshot: false,
             ..link
         }

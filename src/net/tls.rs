@@ -4,21 +4,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use tokio_rustls::rustls::client::danger::{
-    HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier,
-};
-use tokio_rustls::rustls::client::verify_server_cert_signed_by_trust_anchor;
-use tokio_rustls::rustls::crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms, ring};
+use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
 use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use tokio_rustls::rustls::server::{
-    NoServerSessionStorage, ParsedCertificate, ServerSessionMemoryCache, WebPkiClientVerifier,
-};
-use tokio_rustls::rustls::{
-    self, ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme,
-    SupportedProtocolVersion, version,
-};
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::rustls::server::{NoServerSessionStorage, ServerSessionMemoryCache};
+use tokio_rustls::rustls::sign::{CertifiedKey, SingleCertAndKey};
+use tokio_rustls::rustls::{ClientConfig, ServerConfig, SupportedProtocolVersion, version};
 
+use super::certificates::{self, Verifier};
 use super::ciphers;
 use crate::Config;
 use crate::config::ClientCertificates;
@@ -92,18 +85,12 @@ fn incoming(config: &Config) -> Result<Arc<ServerConfig>> {
         wanted => {
             let authorities = certificates(config, "tls-ca-cert-file", &options.authority_file)
                 .context("clients' certificates are checked unless `tls-auth-clients` is `no`")?;
-            let verifier =
-                WebPkiClientVerifier::builder_with_provider(roots(&authorities)?, provider);
             let is_optional = wanted == ClientCertificates::Optional;
-            builder.with_client_cert_verifier(
-                if is_optional { verifier.allow_unauthenticated() } else { verifier }.build()?,
-            )
+            builder.with_client_cert_verifier(Verifier::new(authorities, provider, is_optional)?)
         }
     };
-    let chain = certificates(config, "tls-cert-file", &options.certificate_file)?;
-    let mut server = builder
-        .with_single_cert(chain, key(config, "tls-key-file", &options.key_file)?)
-        .context("`tls-key-file` does not go with `tls-cert-file`")?;
+    let files = (&*options.certificate_file, &*options.key_file);
+    let mut server = builder.with_cert_resolver(identity(config, "tls", files)?);
     server.ignore_client_order = options.prefers_own_ciphers;
     server.session_storage = match options.caches_sessions {
         true => ServerSessionMemoryCache::new(options.session_cache_size()),
@@ -116,15 +103,11 @@ fn outgoing(config: &Config) -> Result<Arc<ClientConfig>> {
     let (options, provider) = (&config.tls, provider(config)?);
     let authorities = certificates(config, "tls-ca-cert-file", &options.authority_file)
         .context("`tls-replication` and `tls-cluster` check the other server's certificate")?;
-    let verifier = SignedByAuthority {
-        roots: roots(&authorities)?,
-        authorities,
-        algorithms: provider.signature_verification_algorithms,
-    };
+    let verifier = Verifier::new(authorities, provider.clone(), false)?;
     let builder = ClientConfig::builder_with_provider(provider)
         .with_protocol_versions(&versions(config))?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(verifier));
+        .with_custom_certificate_verifier(verifier);
     let (prefix, chain_file, key_file) = match &*options.client_certificate_file {
         "" => ("tls", &options.certificate_file, &options.key_file),
         _ => ("tls-client", &options.client_certificate_file, &options.client_key_file),
@@ -132,18 +115,27 @@ fn outgoing(config: &Config) -> Result<Arc<ClientConfig>> {
     if chain_file.is_empty() {
         return Ok(Arc::new(builder.with_no_client_auth()));
     }
-    let (chain_option, key_option) = (format!("{prefix}-cert-file"), format!("{prefix}-key-file"));
-    let chain = certificates(config, &chain_option, chain_file)?;
-    let client = builder.with_client_auth_cert(chain, key(config, &key_option, key_file)?);
-    Ok(Arc::new(
-        client.with_context(|| format!("`{key_option}` does not go with `{chain_option}`"))?,
-    ))
+    let identity = identity(config, prefix, (chain_file, key_file))?;
+    Ok(Arc::new(builder.with_client_cert_resolver(identity)))
 }
 
-pub fn roots(authorities: &[CertificateDer<'static>]) -> Result<Arc<RootCertStore>> {
-    let mut roots = RootCertStore::empty();
-    authorities.iter().try_for_each(|authority| roots.add(authority.clone()))?;
-    Ok(Arc::new(roots))
+/// The certificate and key that this server shows, from the options whose names start with `prefix`.
+fn identity(
+    config: &Config,
+    prefix: &str,
+    (chain_file, key_file): (&str, &str),
+) -> Result<Arc<SingleCertAndKey>> {
+    let (chain_option, key_option) = (format!("{prefix}-cert-file"), format!("{prefix}-key-file"));
+    let chain = certificates(config, &chain_option, chain_file)?;
+    let key = default_provider().key_provider.load_private_key(key(config, &key_option, key_file)?);
+    let key = key.with_context(|| {
+        format!("`{key_option}` must be RSA of 2048 to 4096 bits, P-256, P-384 or Ed25519")
+    })?;
+    let own =
+        certificates::parse(&chain[0]).with_context(|| unreadable(&chain_option, chain_file))?;
+    let is_pair = key.public_key().is_none_or(|public| *public == *own.public_key().raw);
+    ensure!(is_pair, "`{key_option}` does not go with `{chain_option}`");
+    Ok(Arc::new(CertifiedKey::new(chain, key).into()))
 }
 
 fn unreadable(option: &str, path: &str) -> String {
@@ -160,59 +152,4 @@ fn certificates(config: &Config, option: &str, path: &str) -> Result<Vec<Certifi
 
 fn key(config: &Config, option: &str, path: &str) -> Result<PrivateKeyDer<'static>> {
     PrivateKeyDer::from_pem_file(config.input_path(path)).with_context(|| unreadable(option, path))
-}
-
-/// Accepts what Redis does of another server: a certificate from `tls-ca-cert-file`, whatever
-/// host it names. A Sentinel names masters by their IP addresses, which few certificates have.
-#[derive(Debug)]
-struct SignedByAuthority {
-    authorities: Vec<CertificateDer<'static>>,
-    roots: Arc<RootCertStore>,
-    algorithms: WebPkiSupportedAlgorithms,
-}
-
-impl ServerCertVerifier for SignedByAuthority {
-    fn verify_server_cert(
-        &self,
-        own: &CertificateDer,
-        intermediates: &[CertificateDer],
-        _: &ServerName,
-        _: &[u8],
-        now: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        // A self-signed certificate is its own authority.
-        if !self.authorities.iter().any(|authority| authority == own) {
-            let (own, algorithms) = (ParsedCertificate::try_from(own)?, self.algorithms.all);
-            verify_server_cert_signed_by_trust_anchor(
-                &own,
-                &self.roots,
-                intermediates,
-                now,
-                algorithms,
-            )?;
-        }
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
-    }
 }

@@ -13,7 +13,7 @@ use super::load::Load;
 use super::snapshot_file::{self, Owner};
 use super::source::Source;
 use crate::state::State;
-use crate::{Config, backend};
+use crate::{Config, backend, folder};
 
 const REPORT_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -23,6 +23,13 @@ pub fn run(state: &State, store: &dyn Store, layout: Layout, stop: &AtomicBool) 
         |txn: &mut rutile_types::Txn| Ok(txn.origin() == Origin::New && !txn.is_read_only());
     if !backend::read(store, layout, is_new)? {
         return Ok(());
+    }
+    if state.on_tikv && config.dir.join(folder::STORE).is_dir() {
+        tracing::warn!(
+            "the namespace is new, and the embedded store in {:?} is not used. \
+             `rutile export` and `rutile import` move its data",
+            config.dir
+        );
     }
     let Some(source) = choose(&config, store, layout)? else { return Ok(()) };
     let place = match &source {
@@ -48,7 +55,10 @@ pub fn run(state: &State, store: &dyn Store, layout: Layout, stop: &AtomicBool) 
     let load =
         Load { state, store, layout, replaces: false, is_import: false, stop, report: &report };
     // A replica's files are a copy of its master's data, which must not keep it from following.
-    let origin = if config.replication.master.is_some() { Origin::Copy } else { Origin::Own };
+    let has_own_writes =
+        matches!(&source, Source::Rdb(path) if snapshot_file::header(path).has_own_writes());
+    let is_copy = config.replication.master.is_some() && !has_own_writes;
+    let origin = if is_copy { Origin::Copy } else { Origin::Own };
     let loaded = load.run(&source, |txn| Ok(txn.set_origin(origin)?));
     let loaded =
         loaded.with_context(|| format!("cannot load {place:?}, and nothing has changed"))?;

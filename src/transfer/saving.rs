@@ -78,8 +78,15 @@ impl Saves {
 pub fn start(Reach { state, store, layout, .. }: &Reach) -> transfer::Result<()> {
     let path = state.config.read().snapshot_path();
     let saved = match snapshot_file::owner(&path, &**store, *layout)? {
-        Owner::Written(Some(activity)) => activity,
-        Owner::Nobody | Owner::Written(None) | Owner::Unnamed => Activity::default(),
+        Owner::Saved(activity) => activity,
+        Owner::Nobody => Activity::default(),
+        Owner::Backup | Owner::Unnamed => {
+            tracing::warn!(
+                "not loading {path:?}, as the store has data of its own. \
+                 `rutile import --replace` restores a backup"
+            );
+            Activity::default()
+        }
         // Redis's file stays as it is until there is something new to save.
         Owner::Loaded => backend::read(&**store, *layout, Activity::read)?,
         Owner::Other => {
@@ -217,9 +224,11 @@ impl Running {
         let export = Export::begin(&**store, *layout, &permit)?;
         has_begun();
         folder::create(&config)?;
+        snapshot_file::keep_if_backup(&path, &**store, *layout)?;
         let saved = export.write_file(&path, &mut |progress| {
             state.dock.saves.lock().running.iter_mut().for_each(|running| running.1 = progress);
         })?;
+        snapshot_file::note_as_saved(&path)?;
         tracing::info!("saved {} keys to {path:?}", saved.keys);
         export.activity()
     }

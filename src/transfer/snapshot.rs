@@ -4,6 +4,7 @@ use std::io::{self, Seek, Write};
 use std::time::Duration;
 
 use rutile_commands::SnapshotRequest;
+use rutile_types::following::Link;
 use rutile_types::transfer::{self, Scope};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::sync::mpsc;
@@ -31,6 +32,15 @@ pub async fn send(
     let Some(reach) = state.dock.reach().filter(|_| counted.others < MAX_SNAPSHOTS) else {
         return socket.write_all(b"-ERR too many snapshots are being sent\r\n").await;
     };
+    let timeout_ms = state.config.read().replication.replica.timeout.as_millis() as u64;
+    let is_down = reach.executor.read(move |txn| {
+        Ok(Link::current(txn)?.is_some_and(|link| !link.is_up(txn.now_ms(), timeout_ms)))
+    });
+    // A backup job would take an empty or outdated copy for a good one.
+    if is_down.await == Ok(true) {
+        let refusal = b"-NOMASTERLINK Can't SYNC while not connected with my master\r\n";
+        return socket.write_all(refusal).await;
+    }
     if request.is_psync {
         socket.write_all(format!("+FULLRESYNC {} 0\r\n", random_id()).as_bytes()).await?;
     }

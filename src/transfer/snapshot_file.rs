@@ -1,9 +1,9 @@
-//! Whose the file at `dbfilename` is. A save replaces only what this database has written or loaded.
+//! Whose the file at `dbfilename` is. A save replaces only the last save, or what was loaded.
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, ErrorKind};
-use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use rutile_store::Store;
@@ -21,8 +21,10 @@ const FIELD: Bytes = Bytes::from_static(b"rdb");
 pub enum Owner {
     /// There is no regular file, or an empty one.
     Nobody,
-    /// This database has written it, at this point if it says so.
-    Written(Option<Activity>),
+    /// It is this server's last save, from this point in the database's life.
+    Saved(Activity),
+    /// It is from this database, but someone has put it here: a backup, perhaps to restore it.
+    Backup,
     /// Rutile 0.1 has written it, without saying from which database.
     Unnamed,
     Loaded,
@@ -55,15 +57,38 @@ pub fn owner(path: &Path, store: &dyn Store, layout: Layout) -> Result<Owner> {
     }
     // What cannot be read cannot be known to be ours.
     let Ok(file) = File::open(path) else { return Ok(Owner::Other) };
-    let header = Header::read(BufReader::new(&file)).unwrap_or_default();
+    let header = header(path);
     let loaded =
         backend::read(store, layout, |txn| Shelf::LOADED_FILE.open(txn)?.get(txn, &FIELD))?;
     Ok(match header.is_of(&layout) {
-        Some(true) => Owner::Written(header.activity),
+        Some(true) if fs::read(receipt_path(path)).ok() == Some(receipt(&file)?) => {
+            Owner::Saved(header.activity.unwrap_or_default())
+        }
         _ if loaded == Some(fingerprint(&file)?) => Owner::Loaded,
+        Some(true) => Owner::Backup,
         None => Owner::Unnamed,
         Some(false) => Owner::Other,
     })
+}
+
+/// What the file says of itself, or nothing if it cannot be read.
+pub fn header(path: &Path) -> Header {
+    let read = |file| Header::read(BufReader::new(file)).ok();
+    File::open(path).ok().and_then(read).unwrap_or_default()
+}
+
+/// Tells the file that a save has written from any other, even from a copy of it.
+fn receipt(file: &File) -> io::Result<Vec<u8>> {
+    let about = file.metadata()?;
+    Ok(format!("{} {}.{:09}\n", about.len(), about.mtime(), about.mtime_nsec()).into())
+}
+
+fn receipt_path(path: &Path) -> PathBuf {
+    path.with_file_name(format!(".{}.saved", path.file_name().unwrap_or_default().display()))
+}
+
+pub fn note_as_saved(path: &Path) -> io::Result<()> {
+    fs::write(receipt_path(path), receipt(&File::open(path)?)?)
 }
 
 pub fn check_replaceable(path: &Path, store: &dyn Store, layout: Layout) -> Result<()> {
@@ -71,6 +96,21 @@ pub fn check_replaceable(path: &Path, store: &dyn Store, layout: Layout) -> Resu
         Owner::Other => Err(Fault::Refused(not_replaced(path))),
         _ => Ok(()),
     }
+}
+
+/// Gives a file of Rutile's that is not the last save another name, under which it outlasts the next.
+pub fn keep_if_backup(path: &Path, store: &dyn Store, layout: Layout) -> Result<()> {
+    if matches!(owner(path, store, layout)?, Owner::Backup | Owner::Unnamed) {
+        let path = fs::canonicalize(path)?;
+        let digest = fingerprint(&File::open(&path)?)?;
+        let suffix: String = digest[..4].iter().map(|byte| format!("{byte:02x}")).collect();
+        let kept = path.with_added_extension(format!("kept-{suffix}"));
+        if !kept.try_exists()? {
+            fs::hard_link(&path, &kept).or_else(|_| fs::copy(&path, &kept).map(drop))?;
+        }
+        tracing::warn!("{path:?} is not this server's last save, and is kept as {kept:?}");
+    }
+    Ok(())
 }
 
 pub fn not_replaced(path: &Path) -> String {

@@ -289,6 +289,10 @@ impl Entry {
         if self.is_filtered {
             return Ok(());
         }
+        // The ids issued are the database's count of changes, so one that needs no stamp takes one too.
+        if self.exists() && new.as_ref().is_none_or(|new| Some(new.stamp) == self.stamp()) {
+            txn.new_id()?;
+        }
         let hint = |meta: &Option<Meta>| meta.as_ref()?.hint(self.keyspace);
         let (old_hint, new_hint) = (hint(&self.meta), hint(&new));
         if let Some((queue, time)) = old_hint.filter(|_| old_hint != new_hint) {

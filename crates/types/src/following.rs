@@ -38,17 +38,6 @@ pub enum Password {
     Clear(String),
 }
 
-/// What the operator has agreed to since the last snapshot, and so what the next one may discard.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Consent {
-    #[default]
-    None = 0,
-    /// REPLICAOF has named another master.
-    NewMaster = 1,
-    /// REPLICAOF has come with REPLACE.
-    Replace = 2,
-}
-
 /// What [`Link::start`] has done.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Start {
@@ -79,7 +68,8 @@ pub struct Position {
 pub struct Link {
     pub master: Master,
     pub phase: Phase,
-    pub consent: Consent,
+    /// REPLICAOF has come with REPLACE, so the next snapshot may discard anything.
+    pub may_replace: bool,
     /// Chosen by the connection that may apply commands. Any other finds it changed, and gives up.
     pub owner: u64,
     pub position: Position,
@@ -108,49 +98,52 @@ impl Link {
     pub fn start(txn: &mut Txn, master: Master, replaces: bool) -> Result<Start> {
         let old = Self::last(txn)?;
         let is_same = old.as_ref().is_some_and(|old| old.leads_to(&master));
-        let consent = match &old {
-            _ if replaces => Consent::Replace,
-            Some(old) if is_same => old.consent,
-            _ => Consent::NewMaster,
-        };
-        if consent != Consent::Replace && holds_own_data(txn)? {
+        let may_replace = replaces || old.as_ref().is_some_and(|old| is_same && old.may_replace);
+        // After a cut-over, even an empty database is the result of writes: a queue that was drained.
+        let was_cut_over = old.as_ref().is_some_and(|old| old.phase == Phase::Ended);
+        if !may_replace && (holds_own_data(txn)? || was_cut_over && txn.origin() == Origin::Own) {
             return Ok(Start::Refused);
         }
         let link = match old.filter(|old| old.phase != Phase::Ended) {
-            None => Self { master, consent, ..Self::default() },
+            None => Self { master, may_replace, ..Self::default() },
             Some(old) if is_same && old.phase != Phase::Stopped => {
-                // A stream that is running needs no snapshot, and consent must not wait for one.
-                let consent = if old.phase == Phase::Streaming { old.consent } else { consent };
-                return Self { master, consent, ..old }.save(txn).map(|()| Start::Already);
+                // A running stream needs no snapshot, and REPLACE must not lie in wait for one.
+                let may_replace = may_replace && old.phase != Phase::Streaming;
+                return Self { master, may_replace, ..old }.save(txn).map(|()| Start::Already);
             }
             // A replica that has taken the old master's place can go on from the same position.
             Some(old) => {
                 let needs_snapshot = old.needs_snapshot || old.phase == Phase::Stopped;
-                Self { master, consent, position: old.position, needs_snapshot, ..Self::default() }
+                let position = old.position;
+                Self { master, may_replace, position, needs_snapshot, ..Self::default() }
             }
         };
         link.save(txn).map(|()| Start::Started)
     }
 
-    /// Why a snapshot of `history` that has this many keys must not replace the data, if so.
+    /// Why a snapshot of `history` with this many keys and libraries must not replace the data, if so.
     ///
     /// A master that restarts without its data has a new history, and only the few keys that
-    /// clients have written since. The copy here is then the only one.
-    pub fn objection(&self, txn: &mut Txn, history: &str, keys: u64) -> Result<Option<String>> {
-        if self.consent == Consent::Replace || self.position.history == history {
+    /// clients have written since. So have its other replicas, one of which a Sentinel may promote.
+    /// The copy here is then the only one.
+    pub fn objection(
+        &self,
+        txn: &mut Txn,
+        history: &str,
+        (keys, libraries): (u64, u64),
+    ) -> Result<Option<String>> {
+        if self.may_replace || self.position.history == history {
             return Ok(None);
         }
         let held = keyspace::total_keys(txn)?;
-        let has_lost_data = match self.consent {
-            Consent::NewMaster => keys == 0 && held > 0,
-            _ => keys.saturating_mul(2) < held,
-        };
         Ok(if holds_own_data(txn)? {
             Some("its snapshot would discard what was written here".into())
+        } else if keys.saturating_mul(2) < held {
+            Some(format!("it has a new history and {keys} keys, where this copy has {held}"))
+        } else if held == 0 && libraries == 0 && !Shelf::LIBRARIES.open(txn)?.is_empty() {
+            Some("it has a new history and none of this copy's functions".into())
         } else {
-            has_lost_data.then(|| {
-                format!("it has a new history and {keys} keys, where this copy has {held}")
-            })
+            None
         })
     }
 
@@ -202,16 +195,12 @@ impl Link {
             read_bytes: reader.number()?,
             total_bytes: reader.number()?,
             error: text(reader)?,
-            consent: Consent::None,
+            may_replace: false,
             needs_snapshot: false,
         };
         // A record of Rutile 0.1 ends here.
         if !reader.is_empty() {
-            link.consent = match reader.byte()? {
-                1 => Consent::NewMaster,
-                2 => Consent::Replace,
-                _ => Consent::None,
-            };
+            link.may_replace = reader.byte()? != 0;
             link.needs_snapshot = reader.byte()? != 0;
             if let sealed @ [_, ..] = reader.sized()? {
                 link.master.password = Password::Sealed(sealed.into());
@@ -238,7 +227,7 @@ impl Link {
             .into_iter()
             .for_each(|number| out.number(number));
         out.sized(self.error.as_bytes());
-        out.byte(self.consent as u8);
+        out.byte(self.may_replace.into());
         out.byte(self.needs_snapshot.into());
         out.sized(sealed);
         let flags = (self.phase != Phase::Ended, self.phase == Phase::Stopped);

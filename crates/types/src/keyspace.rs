@@ -29,7 +29,7 @@ pub fn total_keys(txn: &mut Txn) -> Result<u64> {
 /// A reading that moves with every change to the database, through any front end.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Activity {
-    /// It only grows. Deleting a key does not count here.
+    /// It only grows. A flush counts as one change.
     pub changes: u64,
     pub keys: u64,
 }
@@ -42,9 +42,7 @@ impl Activity {
 
     /// About how many changes there have been since `earlier`. It is 0 only if there were none.
     pub fn since(self, earlier: Self) -> u64 {
-        self.changes
-            .abs_diff(earlier.changes)
-            .saturating_add(earlier.keys.saturating_sub(self.keys))
+        self.changes.abs_diff(earlier.changes).max(earlier.keys.saturating_sub(self.keys))
     }
 }
 

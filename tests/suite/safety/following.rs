@@ -23,6 +23,9 @@ pub const TESTS: &[Test] = &[
         BOTH,
         a_master_that_lost_its_data_is_not_followed,
     ),
+    ("nor_is_another_that_lacks_the_data", EMBEDDED, nor_is_another_that_lacks_the_data),
+    ("a_drained_database_is_still_its_own", EMBEDDED, a_drained_database_is_still_its_own),
+    ("a_restored_backup_is_no_copy", EMBEDDED, a_restored_backup_is_no_copy),
     ("a_stopped_follower_is_down", EMBEDDED, a_stopped_follower_is_down),
     ("the_options_of_a_replica_work", EMBEDDED, the_options_of_a_replica_work),
     ("newer_forms_are_applied", BOTH, newer_forms_are_applied),
@@ -101,6 +104,47 @@ fn a_master_that_lost_its_data_is_not_followed(site: &Site) -> Result<()> {
     expect(&mut client, "EXISTS a b c", "(integer) 2")?;
     come_back(&master, &[])?.apply(&["PING"])?;
     expect(&mut client, "DBSIZE", "(integer) 0")
+}
+
+/// As when a Sentinel promotes a replica that has followed the emptied master.
+fn nor_is_another_that_lacks_the_data(site: &Site) -> Result<()> {
+    let (master, other, (server, mut client)) =
+        (Master::start()?, Master::start()?, site.serve("")?);
+    client.run(&replicaof(&master)?)?;
+    expect(&mut server.connect()?, "SYNC", "(error) NOMASTERLINK")?;
+    let _link = sync(&master, &KEYS)?;
+    client.run(&replicaof(&other)?)?;
+    let _link = come_back(&other, &[("late", None)])?;
+    await_info(&mut client, "master_link_stopped", "1")?;
+    ensure!(info(&mut client, "db0")?.starts_with("keys=3,"));
+    Ok(())
+}
+
+fn a_drained_database_is_still_its_own(site: &Site) -> Result<()> {
+    let (master, (_server, mut client)) = (Master::start()?, site.serve("")?);
+    client.run(&replicaof(&master)?)?;
+    let _link = sync(&master, &KEYS)?;
+    client.run("REPLICAOF NO ONE")?;
+    client.run("DEL a b c")?;
+    expect(&mut client, &replicaof(&master)?, REFUSAL)
+}
+
+fn a_restored_backup_is_no_copy(site: &Site) -> Result<()> {
+    let master = Master::start()?;
+    let option = format!("--replicaof 127.0.0.1 {}", master.port()?);
+    let (_server, mut client) = site.serve(&option)?;
+    let _link = sync(&master, &KEYS)?;
+    client.run("SAVE")?;
+    site.write("copy/dump.rdb", site.read("rutile-data/dump.rdb")?)?;
+    for line in ["REPLICAOF NO ONE", "SET order paid", "SAVE"] {
+        client.run(line)?;
+    }
+    site.write("own/dump.rdb", site.read("rutile-data/dump.rdb")?)?;
+    for (folder, role) in [("own", "master"), ("copy", "slave")] {
+        let (_server, mut client) = site.serve(&format!("--dir {folder} {option}"))?;
+        ensure!(info(&mut client, "role")? == role, "{folder}");
+    }
+    Ok(())
 }
 
 fn get(port: u16, path: &str) -> Result<String> {

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
-use super::site::{Site, closed, contains, stop, wait_until};
+use super::site::{Site, closed, contains, logged, stop, wait_until, walk};
 use super::{BOTH, EMBEDDED, Test};
 use crate::migration::{await_info, expect, info};
 use crate::support::client::words;
@@ -12,6 +12,8 @@ use crate::support::client::words;
 pub const TESTS: &[Test] = &[
     ("the_schedule_writes_the_file", BOTH, the_schedule_writes_the_file),
     ("a_stop_saves_when_it_is_told_to", BOTH, a_stop_saves_when_it_is_told_to),
+    ("every_kind_of_change_counts", EMBEDDED, every_kind_of_change_counts),
+    ("a_backup_in_the_files_place_is_kept", EMBEDDED, a_backup_in_the_files_place_is_kept),
     ("the_schedule_rests_between_saves", EMBEDDED, the_schedule_rests_between_saves),
     ("data_states_the_oldest_version", EMBEDDED, data_states_the_oldest_version),
 ];
@@ -70,6 +72,48 @@ fn a_stop_saves_when_it_is_told_to(site: &Site) -> Result<()> {
         }
         ensure!(is_saved(site, &key) == saves, "{options} {command:?}");
     }
+    Ok(())
+}
+
+fn every_kind_of_change_counts(site: &Site) -> Result<()> {
+    let mut before = Vec::new();
+    for line in [
+        "XGROUP CREATE jobs all 0 MKSTREAM",
+        "XADD jobs 1-1 a 1",
+        "XREADGROUP GROUP all ann STREAMS jobs >",
+        "XACK jobs all 1-1",
+        "ZCAP SET z* 5",
+        "ZCAP DEL z*",
+        "ACL SETUSER ann",
+        "ACL DELUSER ann",
+    ] {
+        let (server, mut client) = site.serve("--save 3600 1")?;
+        client.run(line)?;
+        stop(server)?;
+        ensure!(std::mem::replace(&mut before, site.read(FILE)?) != before, "{line}");
+    }
+    Ok(())
+}
+
+fn a_backup_in_the_files_place_is_kept(site: &Site) -> Result<()> {
+    let kept = || -> Result<Vec<Vec<u8>>> {
+        let files = walk(&site.path("rutile-data"))?;
+        let kept = files.iter().filter(|path| path.to_string_lossy().contains(".kept-"));
+        Ok(kept.map(std::fs::read).collect::<Result<_, _>>()?)
+    };
+    let (server, mut client) = site.serve("")?;
+    client.run("SET precious 1")?;
+    client.run("SAVE")?;
+    let backup = site.read(FILE)?;
+    client.run("FLUSHALL")?;
+    client.run("SAVE")?;
+    stop(server)?;
+    ensure!(kept()?.is_empty());
+    site.write(FILE, &backup)?;
+    let (server, mut client) = site.serve("")?;
+    logged(&server.child, "rutile import --replace")?;
+    client.run("SAVE")?;
+    ensure!(!is_saved(site, "precious") && kept()? == [backup]);
     Ok(())
 }
 

@@ -24,6 +24,7 @@ pub const TESTS: &[Test] = &[
     ("certificates_are_read_again", EMBEDDED, certificates_are_read_again),
     ("ciphers_and_versions_are_those_chosen", EMBEDDED, ciphers_and_versions_are_those_chosen),
     ("migrate_uses_it", EMBEDDED, migrate_uses_it),
+    ("openssls_plain_certificates_work", EMBEDDED, openssls_plain_certificates_work),
     ("a_redis_is_followed_over_it", EMBEDDED, a_redis_is_followed_over_it),
 ];
 
@@ -67,6 +68,30 @@ fn serve(site: &Site, options: &str) -> Result<(Rutile, u16)> {
     let line = format!("--port {plain} --tls-port {secure} {FILES} {options}");
     let child = Child::spawn(program().current_dir(site.path("")).args(line.split_whitespace()))?;
     Ok((Rutile::of(child)?, secure))
+}
+
+/// `tests/certificates/README.md` says how they were made.
+fn openssls_plain_certificates_work(site: &Site) -> Result<()> {
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/certificates");
+    let options = |own: &str, version: &str| {
+        format!(
+            "--tls-cert-file {folder}/{own}.crt --tls-key-file {folder}/test.key \
+             --tls-ca-cert-file {folder}/authority.crt --tls-protocols {version} \
+             --tls-cluster yes --dir {own}-{version}"
+        )
+    };
+    for version in ["TLSv1.2", "TLSv1.3"] {
+        let (target, port) =
+            serve(site, &format!("{} --dir {version}", options("plain", version)))?;
+        for (own, is_accepted) in [("plain", true), ("authority", true), ("foreign", false)] {
+            let (_source, mut client) = site.serve(&options(own, version))?;
+            client.run(&format!("SET {own} 1"))?;
+            let moved = client.run(&format!("MIGRATE 127.0.0.1 {port} {own} 0 5000"));
+            ensure!(moved.is_ok() == is_accepted, "{own} {version}: {moved:?}");
+        }
+        expect(&mut target.connect()?, "DBSIZE", "(integer) 2")?;
+    }
+    Ok(())
 }
 
 fn certificates_are_read_again(site: &Site) -> Result<()> {

@@ -21,6 +21,7 @@ pub const TESTS: &[Test] = &[
     ("a_given_password_is_always_needed", BOTH, a_given_password_is_always_needed),
     ("an_absent_option_does_nothing", BOTH, an_absent_option_does_nothing),
     ("a_rotated_password_never_comes_back", BOTH, a_rotated_password_never_comes_back),
+    ("nor_does_one_from_older_options", EMBEDDED, nor_does_one_from_older_options),
     ("the_file_is_the_truth", BOTH, the_file_is_the_truth),
     ("a_revocation_closes_connections", BOTH, a_revocation_closes_connections),
     ("valkeys_databases_are_enforced", EMBEDDED, valkeys_databases_are_enforced),
@@ -108,6 +109,28 @@ fn a_rotated_password_never_comes_back(site: &Site) -> Result<()> {
     }
     // A new password in the options still resets a forgotten one.
     ensure!(admits(&site.start("--requirepass four")?, "four")?);
+    Ok(())
+}
+
+fn nor_does_one_from_older_options(site: &Site) -> Result<()> {
+    // Until a command has a say, the options may go back.
+    for password in ["one", "two", "one"] {
+        let server = site.start(&format!("--requirepass {password}"))?;
+        ensure!(admits(&server, password)?);
+        stop(server)?;
+    }
+    let server = site.start("--requirepass two --user eve on >pw +ping")?;
+    let mut client = login(&server, "two")?;
+    client.run("ACL DELUSER eve")?;
+    client.run("CONFIG SET requirepass three")?;
+    stop(server)?;
+    let server = site.start("--requirepass one --user eve on >pw +ping +get")?;
+    ensure!(admits(&server, "three")? && !admits(&server, "one")? && !admits(&server, "eve pw")?);
+    login(&server, "three")?.run("ACL SETUSER default >extra")?;
+    stop(server)?;
+    site.write("users.acl", "user bob on >pw")?;
+    let server = site.start("--requirepass three --aclfile users.acl")?;
+    ensure!(admits(&server, "three")? && !admits(&server, "extra")?);
     Ok(())
 }
 

@@ -8,6 +8,7 @@
 use bytes::Bytes;
 use rutile_types::{Result, Shelf, Txn};
 
+use super::stored::PastPasswords;
 use super::{DEFAULT_USER, User, Users, stored};
 
 /// Stands for `requirepass` among the given users. No user has a space in its name.
@@ -28,6 +29,8 @@ pub enum Remark {
     Removed,
     /// It needed no password, and now has that of the options.
     PasswordRestored,
+    /// It needed a password, and the options say `nopass`.
+    PasswordRemoved,
     /// A command has changed or deleted it, and that holds.
     Differs,
     /// Earlier options defined it and these do not. It stays.
@@ -94,10 +97,18 @@ impl Given {
         let (before, mut remarks) = (stored::all(txn)?, Vec::new());
         for name in before.keys() {
             if *name != DEFAULT_USER && !self.users.contains_key(name) {
-                stored::remove(txn, name)?;
                 stored::note(txn, Shelf::GIVEN_USERS, name, None)?;
+                stored::remove(txn, name)?;
                 remarks.push((name.clone(), Remark::Removed));
             }
+        }
+        // `requirepass` stands in for the default user's line, so passwords added beside it go.
+        if let Some((password, user)) = self.password.as_ref().zip(before.get(&DEFAULT_USER))
+            && user.has_password(password)
+            && user.password_hashes.len() > 1
+        {
+            stored::set_default_password(txn, password)?;
+            remarks.push((DEFAULT_USER, Remark::Changed));
         }
         for (name, user) in &self.users {
             stored::note(txn, Shelf::GIVEN_USERS, name, None)?;
@@ -120,11 +131,18 @@ fn adopt_user(
 ) -> Result<Remarks> {
     let (before, mut remarks) = (stored::get(txn, name)?, Vec::new());
     let mut after = before.clone();
-    if Shelf::GIVEN_USERS.open(txn)?.get(txn, field)? != Some(definition.describe()) {
+    let last_given = Shelf::GIVEN_USERS.open(txn)?.get(txn, field)?;
+    if last_given != Some(definition.describe()) {
         stored::note(txn, Shelf::GIVEN_USERS, field, Some(definition.describe()))?;
-        let (mut user, retired) = (wanted.clone(), stored::retired_passwords(txn, name)?);
+        let (mut user, mut past) = (wanted.clone(), PastPasswords::read(txn, name)?);
+        let in_force = before.as_ref().map_or(&[][..], |before| &before.password_hashes);
+        // What the options gave and the user lacks, a command has removed, perhaps in Rutile 0.1.
+        last_given.iter().for_each(|rules| past.retire(stored::decode(rules), in_force));
         let has_dropped =
-            user.password_hashes.extract_if(.., |own| retired.contains(own)).count() > 0;
+            user.password_hashes.extract_if(.., |own| past.retired.contains(own)).count() > 0;
+        past.replaced.retain(|hash| !in_force.contains(hash));
+        past.replaced.extend_from_slice(in_force);
+        past.write(txn, name)?;
         if let Some(before) =
             before.as_ref().filter(|_| has_dropped && user.password_hashes.is_empty())
         {
@@ -132,7 +150,11 @@ fn adopt_user(
         }
         after = Some(user);
     }
-    let mut change = Remark::Changed;
+    let needs_none = |user: &Option<User>| user.as_ref().map(|user| user.needs_no_password);
+    let mut change = match (needs_none(&before), needs_none(&after)) {
+        (Some(false), Some(true)) => Remark::PasswordRemoved,
+        _ => Remark::Changed,
+    };
     if let Some(user) = after.as_mut().filter(|user| user.needs_no_password)
         && !wanted.needs_no_password
     {

@@ -14,7 +14,7 @@ const MAX_RETIRED_PASSWORDS: usize = 32;
 const DEFAULT_RULES: &[u8] = b"on nopass ~* &* +@all";
 
 /// Rules that this release cannot read leave a user that can do nothing.
-fn decode(rules: &[u8]) -> User {
+pub(super) fn decode(rules: &[u8]) -> User {
     User::parse(rules, false).unwrap_or_else(|_| User::new(false))
 }
 
@@ -82,23 +82,58 @@ pub(super) fn put(txn: &mut Txn, name: &Bytes, user: &User) -> rutile_types::Res
 
 /// Stores what a command has made of a user, and remembers the passwords that this removes.
 pub(crate) fn change(txn: &mut Txn, name: &Bytes, user: &User) -> rutile_types::Result<()> {
-    let mut hashes = retired_passwords(txn, name)?;
-    hashes.extend(get(txn, name)?.into_iter().flat_map(|old| old.password_hashes));
-    hashes.retain(|hash| !user.password_hashes.contains(hash));
-    let latest = hashes[hashes.len().saturating_sub(MAX_RETIRED_PASSWORDS)..].join(" ");
-    note(txn, Shelf::RETIRED_PASSWORDS, name, (!latest.is_empty()).then(|| latest.into()))?;
+    let mut past = PastPasswords::read(txn, name)?;
+    past.retire(get(txn, name)?.unwrap_or_else(|| User::new(false)), &user.password_hashes);
+    past.write(txn, name)?;
     put(txn, name, user)
 }
 
-pub(super) fn retired_passwords(txn: &mut Txn, name: &[u8]) -> rutile_types::Result<Vec<String>> {
-    let hashes = Shelf::RETIRED_PASSWORDS.open(txn)?.get(txn, name)?.unwrap_or_default();
-    Ok(String::from_utf8_lossy(&hashes).split_whitespace().map(String::from).collect())
+/// The hashes of passwords that a user has had, oldest first.
+#[derive(Default)]
+pub(super) struct PastPasswords {
+    /// Removed by a command, so no option brings them back.
+    pub retired: Vec<String>,
+    /// Replaced by the options, which may go back to them until a command changes the password.
+    pub replaced: Vec<String>,
+}
+
+impl PastPasswords {
+    pub fn read(txn: &mut Txn, name: &[u8]) -> rutile_types::Result<Self> {
+        let stored = Shelf::RETIRED_PASSWORDS.open(txn)?.get(txn, name)?.unwrap_or_default();
+        let stored = String::from_utf8_lossy(&stored);
+        let (retired, replaced) = stored.split_once(';').unwrap_or_default();
+        let hashes = |text: &str| text.split_whitespace().map(String::from).collect();
+        Ok(Self { retired: hashes(retired), replaced: hashes(replaced) })
+    }
+
+    pub fn write(&self, txn: &mut Txn, name: &Bytes) -> rutile_types::Result<()> {
+        let latest =
+            |all: &[String]| all[all.len().saturating_sub(MAX_RETIRED_PASSWORDS)..].join(" ");
+        let text = format!("{};{}", latest(&self.retired), latest(&self.replaced));
+        note(txn, Shelf::RETIRED_PASSWORDS, name, (text != ";").then(|| text.into()))
+    }
+
+    /// Notes that only `kept` is left of the passwords of `old`.
+    pub fn retire(&mut self, old: User, kept: &[String]) {
+        if old.password_hashes.iter().any(|hash| !kept.contains(hash)) {
+            self.retired.retain(|hash| !old.password_hashes.contains(hash));
+            self.retired.append(&mut self.replaced);
+            self.retired.extend(old.password_hashes);
+        }
+        self.retired.retain(|hash| !kept.contains(hash));
+    }
 }
 
 /// Returns whether the user was stored.
 pub(crate) fn remove(txn: &mut Txn, name: &Bytes) -> rutile_types::Result<bool> {
     note(txn, Shelf::USER_IDS, name, None)?;
-    note(txn, Shelf::RETIRED_PASSWORDS, name, None)?;
+    // Only options can bring a user back, so nothing is kept of one that they have never defined.
+    let mut past = PastPasswords::default();
+    if Shelf::GIVEN_USERS.open(txn)?.get(txn, name)?.is_some() {
+        past = PastPasswords::read(txn, name)?;
+        get(txn, name)?.into_iter().for_each(|old| past.retire(old, &[]));
+    }
+    past.write(txn, name)?;
     let mut shelf = Shelf::USERS.revise(txn)?;
     let existed = shelf.remove(txn, name)?;
     shelf.save(txn).map(|()| existed)

@@ -31,7 +31,7 @@ const COMMANDS: &[Command] = &[
     reads("acl|getuser", 3, getuser).about("username", "Describes a user."),
     Command::local("acl|help", 2, help).flags(ANYTIME).about("", "Lists the subcommands."),
     reads("acl|list", 2, |call, _| Ok(Reply::array(lines(call)?))).about("", "Gives each user's rules."),
-    changes("acl|load", 2, load).about("", "Replaces all users with those in `aclfile`.").differs("A file that does not define the default user leaves it as it is."),
+    changes("acl|load", 2, load).about("", "Replaces all users with those in `aclfile`.").differs("A file that does not define the default user leaves it as it is, but for passwords added beside `requirepass`."),
     Command::new("acl|log", -2, Handler::Effect(log)).flags(ADMIN).about("[count | RESET]", "Lists or forgets this front end's latest refusals."),
     changes("acl|save", 2, save).tips(EVERYWHERE).about("", "Writes all users to `aclfile`."),
     changes("acl|setuser", -3, setuser)

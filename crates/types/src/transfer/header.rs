@@ -6,15 +6,18 @@ use rutile_rdb::{FileReader, Item};
 
 use super::{Out, Result};
 use crate::keyspace::Activity;
-use crate::{Layout, Txn};
+use crate::{Layout, Origin, Txn};
 
 const RELEASE: &[u8] = b"rutile-ver";
 const DATABASE: &[u8] = b"rutile-id";
+const COPY: &[u8] = b"rutile-copy";
 const ACTIVITY: &[u8] = b"rutile-activity";
 
 #[derive(Default)]
 pub struct Header {
     is_rutiles: bool,
+    /// The database that wrote it held only a copy of a master's data.
+    is_copy: bool,
     database: Option<u64>,
     /// That of the database when the snapshot was taken.
     pub activity: Option<Activity>,
@@ -32,6 +35,7 @@ impl Header {
             let text = String::from_utf8_lossy(&value);
             match &name[..] {
                 RELEASE => header.is_rutiles = true,
+                COPY => header.is_copy = true,
                 DATABASE => header.database = u64::from_str_radix(&text, 16).ok(),
                 ACTIVITY => {
                     header.activity = text.split_once(' ').and_then(|(changes, keys)| {
@@ -44,6 +48,11 @@ impl Header {
             }
         }
         Ok(header)
+    }
+
+    /// Whether Rutile has written it from data that no master has.
+    pub fn has_own_writes(&self) -> bool {
+        self.is_rutiles && !self.is_copy
     }
 
     /// Whether the file names this database as its source. `None` for a file of Rutile 0.1, which
@@ -61,5 +70,8 @@ pub fn write(txn: &mut Txn, out: &mut Out) -> Result<()> {
     out.aux(RELEASE, env!("CARGO_PKG_VERSION").as_bytes())?;
     out.aux(b"ctime", (txn.now_ms() / 1000).to_string().as_bytes())?;
     out.aux(DATABASE, format!("{:016x}", txn.layout.database_id()).as_bytes())?;
+    if txn.origin() == Origin::Copy {
+        out.aux(COPY, b"1")?;
+    }
     Ok(out.aux(ACTIVITY, format!("{changes} {keys}").as_bytes())?)
 }

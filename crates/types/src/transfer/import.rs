@@ -94,6 +94,11 @@ impl<'s> Import<'s> {
         import.flush().map(|()| import)
     }
 
+    /// How many libraries of functions the file has.
+    pub fn libraries(&self) -> u64 {
+        self.libraries.len() as u64
+    }
+
     /// Drops the value that the file has for an option, and returns whether it had one.
     pub fn leave_out_option(&mut self, name: &str) -> bool {
         self.shelves.leave_out(Shelf::OPTIONS, name.as_bytes())
