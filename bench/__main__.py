@@ -9,12 +9,13 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import caps, large, soak, speed, tikv
+from bench import caps, cores, large, soak, speed, tikv
 from bench.resp import ServerError
 from bench.servers import LaunchError, Setup
 
 BENCHMARKS: dict[str, Callable[[Setup], None]] = {
     "speed": speed.run,
+    "cores": cores.run,
     "large": large.run,
     "tikv": tikv.run,
     "caps": caps.run,

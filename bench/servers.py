@@ -6,7 +6,7 @@ import secrets
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -122,8 +122,12 @@ def new_namespace(pd: str) -> list[str]:
 
 
 @contextmanager
-def rutile(*options: str) -> Iterator[Database]:
-    with run(_built("RUTILE_BIN", "rutile"), "--port", "0", "--dir", "data", *options) as process:
+def rutile(*options: str, cores: Sequence[int] = ()) -> Iterator[Database]:
+    """If `cores` are given, the server sees and uses only those."""
+    program, args = _built("RUTILE_BIN", "rutile"), ["--port", "0", "--dir", "data", *options]
+    if cores:
+        program, args = Path("taskset"), ["-c", ",".join(map(str, cores)), str(program), *args]
+    with run(program, *args) as process:
         yield Database(process.logged_port(), process.log.parent / "data", process)
 
 

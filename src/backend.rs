@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use rutile_store::embedded::Embedded;
-use rutile_store::tikv::Tikv;
-use rutile_store::{Clock, Store};
-use rutile_types::{Layout, Txn};
+use rutile_data::{Layout, Txn};
+use rutile_kv::{Clock, Store};
+use rutile_kv_embedded::Embedded;
+use rutile_kv_tikv::Tikv;
 
 use crate::{Config, folder};
 
@@ -65,8 +65,8 @@ impl Backend {
 pub fn read<T>(
     store: &dyn Store,
     layout: Layout,
-    work: impl FnOnce(&mut Txn) -> rutile_types::Result<T>,
-) -> rutile_types::Result<T> {
+    work: impl FnOnce(&mut Txn) -> rutile_data::Result<T>,
+) -> rutile_data::Result<T> {
     let snapshot = store.snapshot()?;
-    work(&mut Txn::new(&*snapshot, layout, None, store.is_remote().then(Vec::new))?)
+    work(&mut Txn::new(&*snapshot, layout, None)?)
 }

@@ -3,8 +3,8 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
-use rutile_store::Snapshot;
-use rutile_types::{Txn, audit, keyspace};
+use rutile_data::{Txn, audit, keyspace};
+use rutile_kv::Snapshot;
 
 use crate::Config;
 use crate::backend::Backend;
@@ -15,9 +15,9 @@ use crate::transfer::tool::progress_bar;
 pub fn check(config: &Config, stop: &AtomicBool) -> Result<String> {
     let (backend, layout) = Backend::open_existing(config)?;
     let (store, bar) = (backend.store(), progress_bar("{human_pos}/{human_len} keys")?);
-    let snapshot: Box<dyn Snapshot> = store.lasting_snapshot()?;
+    let snapshot: Box<dyn Snapshot> = store.pinned_snapshot()?;
     let read = || {
-        let mut txn = Txn::new(&*snapshot, layout, None, store.is_remote().then(Vec::new))?;
+        let mut txn = Txn::new(&*snapshot, layout, None)?;
         let counts = keyspace::counts(&mut txn).unwrap_or_default();
         bar.set_length(counts.iter().map(|(_, counts)| counts.keys.max(0) as u64).sum());
         audit::check(&mut txn, &mut |keys| {

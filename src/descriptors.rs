@@ -3,7 +3,8 @@
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-/// For tables, journals, the link and TiKV. Under a low limit they get half of it.
+/// Descriptors reserved for tables, journals, peer connections and TiKV. Under a low limit they get
+/// half of it.
 const RESERVED: u64 = 1024;
 /// The rest of the reserve is for files that the store opens outside its cache.
 const CACHED_PERCENT: u64 = 60;
@@ -21,7 +22,7 @@ impl Descriptors {
     pub const UNLIMITED: Self = Self { limit: u64::MAX };
 
     /// Raises the soft limit as far as the system allows.
-    pub fn claim() -> anyhow::Result<Self> {
+    pub fn raise_limit() -> anyhow::Result<Self> {
         let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
         let current = current.unwrap_or(u64::MAX);
         let raise = |limit: &u64| {

@@ -17,7 +17,7 @@ pub const STORE: &str = "store";
 pub const MASTER_KEY: &str = "masterauth.key";
 /// What Rutile keeps in `dir`, besides `dbfilename`.
 pub const OWN_NAMES: [&str; 3] = [STORE, "commits", MASTER_KEY];
-/// Of the files and folders that a kill can leave behind.
+/// The prefix of the temporary files and folders that a kill can leave behind.
 pub const TEMP_PREFIX: &str = "rutile-temp-";
 /// The permissions of the group and of all others.
 const NOT_OWNER: u32 = 0o077;
@@ -83,6 +83,7 @@ pub fn create(config: &Config) -> io::Result<()> {
 /// closes Rutile's files to other users. It closes `dir` too, unless others have a use for it.
 pub fn tidy(config: &Config) -> io::Result<()> {
     let mut is_ours_alone = !holds_shared_files(config);
+    let receipt = format!(".{}.saved", config.snapshots.file_name);
     for entry in fs::read_dir(&config.dir)? {
         let entry = entry?;
         let (name, path) = (entry.file_name(), entry.path());
@@ -92,10 +93,10 @@ pub fn tidy(config: &Config) -> io::Result<()> {
             } else {
                 fs::remove_file(path)
             }?;
-        } else if OWN_NAMES.iter().any(|own| name == *own) {
+        } else if OWN_NAMES.iter().any(|own| name == *own) || name == *receipt {
             close_all(&path)?;
         } else if !name.to_string_lossy().contains(&config.snapshots.file_name) {
-            // The names of a save's receipt and of kept backups contain that of the snapshot.
+            // The name of a kept backup contains that of the snapshot.
             is_ours_alone = false;
         }
     }

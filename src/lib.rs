@@ -3,35 +3,30 @@
 //! This crate holds sockets, connections, options and background jobs. `docs/architecture.md`
 //! follows a request through the layers below it.
 
+mod admin;
 mod backend;
-mod broker;
 mod check;
-mod clients;
+mod client;
 mod cluster;
 mod config;
-mod connection;
 mod descriptors;
 mod folder;
-mod follower;
-mod host;
-mod info;
-mod metrics;
+mod jobs;
 mod net;
+mod observe;
 mod process;
+mod pubsub;
+mod replication;
 mod server;
 mod state;
-mod statistics;
-mod sweeper;
+mod tracking;
 mod transfer;
-mod trimmer;
-mod users;
-mod watching;
 
 pub use check::check;
 pub use config::{Config, ConfigError};
 pub use folder::{open_shared, prepare as prepare_folder, restrict_umask};
-#[doc(hidden)]
-pub use host::detached_host;
-pub use rutile_store::Clock;
+pub use rutile_kv::Clock;
 pub use server::{Server, Signal};
+#[doc(hidden)]
+pub use state::detached;
 pub use transfer::tool::{export, import};

@@ -14,9 +14,6 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 /// Set by SIGTERM and SIGINT, for long work to notice.
 static STOP: AtomicBool = AtomicBool::new(false);
 /// A signal that finds this many waiting is dropped.

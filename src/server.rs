@@ -6,21 +6,27 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use rutile_executor::Executor;
-use rutile_store::{Clock, Store};
-use rutile_types::keyspace;
+use rutile_commands::executor::{Executor, Parts as ExecutorParts};
+use rutile_commands::scripting::STACK_BYTES;
+use rutile_data::keyspace;
+use rutile_kv::{Clock, Store};
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::JoinSet;
 
 use crate::backend::{self, Backend};
-use crate::cluster::{self, Membership, link};
+use crate::client::{self, users};
+use crate::cluster::{self, Lease, peers};
 use crate::descriptors::Descriptors;
+use crate::jobs::{sweeper, trimmer};
 use crate::net::listener::{self, Listener};
 use crate::net::tls::{self, Contexts};
+use crate::observe::{Observer, metrics};
 use crate::process::Supervision;
-use crate::state::State;
-use crate::transfer::{Dock, Reach, first_load, saving};
-use crate::{Config, clients, folder, follower, metrics, sweeper, trimmer, users};
+use crate::pubsub::Publisher;
+use crate::state::{Services, State};
+use crate::tracking::{self, Invalidator};
+use crate::transfer::{first_load, saving};
+use crate::{Config, folder, replication};
 
 /// How long a stop waits for clients to take their last replies.
 const DRAIN_TIME: Duration = Duration::from_secs(10);
@@ -36,7 +42,7 @@ pub struct Server {
     supervision: Supervision,
 }
 
-/// What the program has been sent.
+/// A signal that the process has received.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Signal {
     HangUp,
@@ -44,12 +50,11 @@ pub enum Signal {
     Terminate,
 }
 
-/// In the order in which they are dropped.
+/// The fields are in the order in which they must be dropped.
 struct Parts {
     tasks: JoinSet<()>,
-    _desk: Option<Runtime>,
     runtime: Runtime,
-    _executor: Arc<Executor>,
+    services: Services,
 }
 
 impl Server {
@@ -79,11 +84,13 @@ impl Server {
         stop: &AtomicBool,
         wrap: impl FnOnce(Arc<dyn Store>) -> Arc<dyn Store>,
     ) -> anyhow::Result<Self> {
-        let runtime = threads("sockets").build()?;
-        let has_desk = config.tikv().is_none() && !config.embedded().hands_off;
-        let desk = has_desk.then(|| threads("desk").worker_threads(1).build()).transpose()?;
+        let runtime = Builder::new_multi_thread()
+            .thread_stack_size(STACK_BYTES)
+            .thread_name("sockets")
+            .enable_all()
+            .build()?;
         config.dir = std::path::absolute(&config.dir)?;
-        config.fit_to(Descriptors::claim()?);
+        config.fit_to(Descriptors::raise_limit()?);
         config.log_remarks();
         let (given_users, contexts) = (config.given_users()?, Contexts::load(&config)?);
         folder::prepare(&config).with_context(|| format!("cannot create {:?}", config.dir))?;
@@ -105,13 +112,20 @@ impl Server {
         let state = Arc::new(State::new(config, clock, &backend));
         *state.tls.write() = contexts;
         first_load::run(&state, &*backend.store(), layout, stop)?;
-        let executor = Executor::start(
-            wrap(backend.store()),
+        let executor = Executor::start(ExecutorParts {
+            store: wrap(backend.store()),
             layout,
-            state.clone(),
-            state.waiters.clone(),
-            state.executor.clone(),
-        );
+            shared: state.shared.clone(),
+            server: state.clone(),
+            waiters: state.waiters.clone(),
+            stats: state.executor.clone(),
+            listeners: vec![
+                Box::new(Observer(state.clone())),
+                Box::new(Publisher(state.clone())),
+                Box::new(Invalidator(state.clone())),
+            ],
+            workers: state.config.read().workers,
+        });
         let executor = Arc::new(executor?);
         state.choose_notes();
         runtime.block_on(users::start(&state, &executor, given_users))?;
@@ -121,29 +135,29 @@ impl Server {
             stored.map_err(anyhow::Error::msg).context("cannot read the stored options")?;
         state.stored_options.log_differences(&stored);
 
-        let (store, reacher) = (backend.store(), executor.clone());
-        let reach = Reach { state: state.clone(), executor: reacher, store, layout };
-        Dock::open(&reach);
-        saving::start(&reach).context("cannot look at `dbfilename`")?;
-        runtime.block_on(follower::start_as_configured(&reach))?;
+        let store = backend.store();
+        let services = Services { state: state.clone(), executor: executor.clone(), store, layout };
+        saving::start(&services).context("cannot look at `dbfilename`")?;
+        runtime.block_on(replication::start_as_configured(&services))?;
 
         let mut tasks = JoinSet::new();
         let trimmer = trimmer::run(state.clone(), executor.clone());
         if let Backend::Tikv(store) = backend {
-            let (link, identity) = link::open(&state.config.read(), &runtime)?;
-            runtime.spawn(link::receive(link, state.clone(), executor.clone()));
-            runtime.spawn(link::send(state.clone()));
+            let (peer_listener, identity) = peers::open(&state.config.read(), &runtime)?;
+            runtime.spawn(peers::accept(peer_listener, state.clone(), executor.clone()));
+            runtime.spawn(peers::dial_all(state.clone()));
             let executor = executor.clone();
             let membership =
-                Membership { store: store.clone(), identity, state: state.clone(), executor };
+                Lease { store: store.clone(), identity, state: state.clone(), executor };
             membership.renew().context("cannot register this front end")?;
             tasks.spawn_on(membership.keep(), runtime.handle());
             tasks.spawn_on(cluster::gc::run(store, state.clone()), runtime.handle());
-            runtime.block_on(link::joined(&state));
+            runtime.block_on(peers::joined(&state));
         }
-        runtime.spawn(clients::patrol(state.clone()));
+        runtime.spawn(client::enforce_limits(state.clone()));
         runtime.spawn(tls::reload_regularly(state.clone()));
         runtime.spawn(users::follow(state.clone(), executor.clone()));
+        runtime.spawn(tracking::watch_for_silent_changes(state.clone(), executor.clone()));
         if let Some(listeners) = for_metrics {
             let stored = metrics::Stored::default();
             runtime.spawn(stored.clone().follow(state.clone(), executor.clone()));
@@ -154,25 +168,16 @@ impl Server {
         }
         tasks.spawn_on(sweeper::run(state.clone(), executor.clone()), runtime.handle());
         tasks.spawn_on(trimmer, runtime.handle());
-        tasks.spawn_on(saving::keep_schedule(reach.clone()), runtime.handle());
-        tasks.spawn_on(follower::run(reach), runtime.handle());
+        tasks.spawn_on(saving::keep_schedule(services.clone()), runtime.handle());
+        tasks.spawn_on(replication::run(services.clone()), runtime.handle());
         let waker = executor.clone();
         runtime.spawn(async move { waker.wake_waiters().await });
         for listener in listeners {
             tracing::info!("listening on {}", listener.describe());
-            let desk = desk.as_ref().map(|desk| desk.handle().clone());
-            tasks.spawn_on(
-                listener::accept(listener, state.clone(), executor.clone(), desk),
-                runtime.handle(),
-            );
+            tasks.spawn_on(listener::accept(listener, services.clone()), runtime.handle());
         }
         supervision.ready();
-        Ok(Self {
-            supervision,
-            address,
-            state,
-            parts: Some(Parts { tasks, _desk: desk, runtime, _executor: executor }),
-        })
+        Ok(Self { supervision, address, state, parts: Some(Parts { tasks, runtime, services }) })
     }
 
     /// The first TCP address that the server listens on. Its port is 0 if there is none.
@@ -190,7 +195,7 @@ impl Server {
         }
         let options = self.state.config.read().snapshots.clone();
         let how = if signal == Signal::Interrupt { options.on_sigint } else { options.on_sigterm };
-        self.state.dock.saves.lock().at_stop = how.saves;
+        self.state.transfers.saves.lock().at_stop = how.saves;
         self.state.stop();
     }
 
@@ -204,7 +209,7 @@ impl Server {
 fn check_databases(
     config: &Config,
     backend: &Backend,
-    layout: rutile_types::Layout,
+    layout: rutile_data::Layout,
 ) -> anyhow::Result<()> {
     let counts = backend::read(&*backend.store(), layout, keyspace::counts)?;
     let Some((db, counts)) = counts.into_iter().rfind(|(_, counts)| counts.keys > 0) else {
@@ -220,15 +225,6 @@ fn check_databases(
     Ok(())
 }
 
-fn threads(name: &str) -> Builder {
-    let mut builder = Builder::new_multi_thread();
-    builder
-        .thread_stack_size(rutile_commands::scripting::STACK_BYTES)
-        .thread_name(name)
-        .enable_all();
-    builder
-}
-
 impl Drop for Server {
     fn drop(&mut self) {
         tracing::info!("stopping");
@@ -237,13 +233,13 @@ impl Drop for Server {
         let Some(mut parts) = self.parts.take() else { return };
         let drain = async {
             while parts.tasks.join_next().await.is_some() {}
-            link::flushed(&self.state).await;
+            peers::flushed(&self.state).await;
         };
         if parts.runtime.block_on(async { tokio::time::timeout(DRAIN_TIME, drain).await }).is_err()
         {
             tracing::warn!("closing the connections that are still busy");
         }
-        saving::at_stop(&self.state);
+        saving::at_stop(&parts.services);
         let (closed, wait) = std::sync::mpsc::channel::<()>();
         std::thread::spawn(move || drop((parts, closed)));
         match wait.recv_timeout(CLOSE_TIME) {

@@ -1,26 +1,44 @@
 //! What all connections share.
 
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::RwLock;
-use rutile_commands::acl::Access;
-use rutile_commands::diagnostics::Diagnostics;
-use rutile_commands::scripting::Scripting;
-use rutile_executor::Waiters;
-use rutile_store::Clock;
-use rutile_store::embedded::Embedded;
-use rutile_types::roster::Roster;
+use rutile_commands::executor::{Executor, ExecutorStats, WaitQueues};
+use rutile_commands::{AnyServer, Context, Shared};
+use rutile_data::Layout;
+use rutile_data::membership::Membership;
+use rutile_kv::{Clock, Store};
+use rutile_kv_embedded::Embedded;
 use tokio::sync::{Notify, watch};
 
 use crate::Config;
 use crate::backend::Backend;
-use crate::broker::Broker;
-use crate::clients::{Pause, Register};
+use crate::client::{ClientRegistry, Pause};
 use crate::config::database::StoredOptions;
-use crate::statistics::Statistics;
-use crate::watching::Monitors;
+use crate::observe::acl_log;
+use crate::observe::diagnostics::Diagnostics;
+use crate::observe::notes::Monitors;
+use crate::observe::statistics::Statistics;
+use crate::pubsub::Broker;
+use crate::tracking::Trackers;
+
+/// The running server: its state, and the ways to the data.
+#[derive(Clone)]
+pub struct Services {
+    pub state: Arc<State>,
+    pub executor: Arc<Executor>,
+    pub store: Arc<dyn Store>,
+    pub layout: Layout,
+}
+
+/// What commands need of a server, with no sockets, workers or jobs. For fuzzing.
+pub fn detached(config: Config) -> anyhow::Result<(Arc<Shared>, Box<AnyServer>)> {
+    let (backend, _) = Backend::open(&config, &Clock::system())?;
+    let state = State::new(config, Clock::system(), &backend);
+    Ok((state.shared.clone(), Box::new(state)))
+}
 
 #[derive(Default)]
 pub struct Counters {
@@ -33,9 +51,10 @@ pub struct Counters {
     pub dropped_for_output: AtomicU64,
     /// Subscribers that may have missed a message from another front end.
     pub dropped_for_gaps: AtomicU64,
-    pub incoming_links: Arc<AtomicU64>,
-    /// Front ends that have been reached, or not, at the first attempt.
-    pub tried_links: AtomicU64,
+    pub incoming_peer_connections: Arc<AtomicU64>,
+    /// How many peers this front end has finished its first attempt to connect to, successfully or
+    /// not.
+    pub peers_tried: AtomicU64,
     pub wake_ups: AtomicU64,
     pub sweeper_backlog_ms: AtomicU64,
     pub commands_per_second: AtomicU64,
@@ -50,30 +69,29 @@ pub struct State {
     pub run_id: String,
     pub counters: Counters,
     pub statistics: Statistics,
-    pub clients: Register,
-    pub access: Access,
-    pub users: crate::users::Freshness,
+    pub clients: ClientRegistry,
+    pub shared: Arc<Shared>,
+    pub acl_log: acl_log::Log,
+    pub trackers: Trackers,
+    pub users: crate::client::users::UserCacheState,
     pub tls: RwLock<crate::net::tls::Contexts>,
-    /// `proto-max-bulk-len`, where every request can read it without a lock.
-    pub max_bulk_bytes: AtomicUsize,
     pub diagnostics: Diagnostics,
     pub monitors: Monitors,
     pub pause: Pause,
     /// Holds writes back while SHUTDOWN saves, so that the snapshot has them all.
     pub final_pause: Pause,
     pub broker: Broker,
-    pub waiters: Arc<Waiters>,
-    pub executor: Arc<rutile_executor::Stats>,
+    pub waiters: Arc<WaitQueues>,
+    pub executor: Arc<ExecutorStats>,
     /// On TiKV, the live front ends, unless the last attempt to read them failed.
-    pub roster: watch::Sender<Option<Roster>>,
-    /// Asks for the roster to be read again now.
-    pub roster_is_stale: Notify,
+    pub membership: watch::Sender<Option<Membership>>,
+    /// Asks for the membership to be read again now.
+    pub membership_is_stale: Notify,
     pub peers: crate::cluster::requests::Peers,
-    pub following: crate::follower::Following,
+    pub replica: crate::replication::Replica,
     pub on_tikv: bool,
     pub gc: crate::cluster::gc::Collector,
-    pub dock: crate::transfer::Dock,
-    pub scripting: Scripting,
+    pub transfers: crate::transfer::Transfers,
     /// Weak, so that the store closes with the executor.
     pub embedded: Weak<Embedded>,
     stopping: watch::Sender<bool>,
@@ -83,32 +101,32 @@ impl State {
     pub fn new(config: Config, clock: Clock, backend: &Backend) -> Self {
         Self {
             stored_options: StoredOptions::new(&config),
-            max_bulk_bytes: (config.max_bulk_bytes as usize).into(),
+            shared: Arc::new(Shared::new(config.settings(), &backend.store())),
             config: RwLock::new(config),
             clock,
             started: Instant::now(),
             run_id: random_id(),
             counters: Counters::default(),
             statistics: Statistics::default(),
-            clients: Register::default(),
-            access: Access::default(),
+            clients: ClientRegistry::default(),
+            acl_log: Default::default(),
+            trackers: Trackers::default(),
             users: Default::default(),
             tls: RwLock::default(),
             final_pause: Pause::default(),
             peers: Default::default(),
-            following: Default::default(),
+            replica: Default::default(),
             diagnostics: Diagnostics::default(),
             monitors: Monitors::default(),
             pause: Pause::default(),
             broker: Broker::default(),
             waiters: Arc::default(),
             executor: Arc::default(),
-            roster: watch::Sender::new(None),
-            roster_is_stale: Notify::new(),
+            membership: watch::Sender::new(None),
+            membership_is_stale: Notify::new(),
             on_tikv: matches!(backend, Backend::Tikv(_)),
             gc: Default::default(),
-            dock: Default::default(),
-            scripting: Scripting::default(),
+            transfers: Default::default(),
             embedded: match backend {
                 Backend::Embedded(store) => Arc::downgrade(store),
                 Backend::Tikv(_) => Weak::new(),
@@ -117,13 +135,23 @@ impl State {
         }
     }
 
+    /// Runs commands outside the executor.
+    pub fn with_context<T>(&self, work: impl FnOnce(Context) -> T) -> T {
+        self.shared.with_context(self, work)
+    }
+
     /// Whether the database's background jobs are this server's to run.
     pub fn runs_jobs(&self) -> bool {
-        !self.on_tikv || self.roster.borrow().as_ref().is_some_and(Roster::runs_jobs)
+        !self.on_tikv || self.membership.borrow().as_ref().is_some_and(Membership::runs_jobs)
     }
 
     pub fn has_other_front_ends(&self) -> bool {
-        self.on_tikv && self.roster.borrow().as_ref().is_none_or(|roster| !roster.others.is_empty())
+        self.on_tikv
+            && self
+                .membership
+                .borrow()
+                .as_ref()
+                .is_none_or(|membership| !membership.others.is_empty())
     }
 
     /// The embedded store's bytes in tables, and those that are free on its disk.
@@ -146,7 +174,7 @@ impl State {
 
     pub fn stop(&self) {
         self.stopping.send_replace(true);
-        self.scripting.stop();
+        self.shared.scripting.stop();
     }
 
     pub fn is_stopping(&self) -> bool {

@@ -3,16 +3,16 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
-use rutile_commands::{Call, Error, Handler, Host, Intake, Session, Unit};
+use rutile_commands::{AnyServer, Call, Context, Error, Handler, Intake, Request, Session, Shared};
+use rutile_data::{Layout, Txn};
+use rutile_kv::{Key, Record, Snapshot};
 use rutile_resp::{Protocol, Reply};
-use rutile_store::{Key, Record, Snapshot};
-use rutile_types::{Layout, Txn};
 use rutiledb::Config;
 
-/// Ends what would take more than about 20 ms, as a shared lane does.
+/// Ends what would take more than about 20 ms, as a shared worker does.
 const BUDGET: u64 = 20_000;
 
 pub const KEYS: &[&str] = &[
@@ -29,13 +29,13 @@ pub const KEYS: &[&str] = &[
     "stream",
 ];
 
-static HOST: LazyLock<Box<dyn Host>> = LazyLock::new(|| {
+static SERVER: LazyLock<(Arc<Shared>, Box<AnyServer>)> = LazyLock::new(|| {
     let folder = tempfile::tempdir().expect("a temporary folder");
     let folder = folder.path().to_string_lossy();
     let options =
         ["--dir", &folder, "--script-memory-limit", "64mb", "--script-time-limit", "1000"];
     let config = Config::from_args(options).expect("good options");
-    Box::new(rutiledb::detached_host(config).expect("a new store"))
+    rutiledb::detached(config).expect("a new store")
 });
 
 static FILLED: LazyLock<BTreeMap<Key, Bytes>> = LazyLock::new(|| {
@@ -127,11 +127,11 @@ impl Snapshot for Memory<'_> {
         1_000_000
     }
 
-    fn get(&self, key: &[u8]) -> rutile_store::Result<Option<Bytes>> {
+    fn get(&self, key: &[u8]) -> rutile_kv::Result<Option<Bytes>> {
         Ok(self.records.get_key_value(key).and_then(|(key, value)| self.patched(key, value)))
     }
 
-    fn scan(&self, start: &[u8], end: &[u8], limit: usize) -> rutile_store::Result<Vec<Record>> {
+    fn scan(&self, start: &[u8], end: &[u8], limit: usize) -> rutile_kv::Result<Vec<Record>> {
         let records =
             self.records.range(Key::from_slice(start)..).take_while(|(key, _)| key[..] < *end);
         Ok(records
@@ -149,7 +149,7 @@ pub struct Database<'a> {
 
 impl<'a> Database<'a> {
     pub fn over(snapshot: &'a Memory) -> Option<Self> {
-        let txn = Txn::new(snapshot, Layout::new(&[0; 16]), Some(0), None).ok()?;
+        let txn = Txn::new(snapshot, Layout::new(&[0; 16]), Some(0)).ok()?;
         Some(Self {
             txn,
             session: Session::new(1),
@@ -163,8 +163,12 @@ impl<'a> Database<'a> {
 
     /// Runs a command, if it is one that only works on the data. `None` if it had no reply.
     pub fn run(&mut self, words: Vec<Bytes>) -> Option<Reply> {
-        let (Self { txn, session, is_patched }, host) = (self, &**HOST);
-        let Unit::Call(call) = Intake::default().take(words, session, host) else { return None };
+        let Self { txn, session, is_patched } = self;
+        let (shared, server) = &*SERVER;
+        let context = Context { settings: &shared.settings.load(), shared, server: &**server };
+        let Request::Call(call) = Intake::default().take(words, session, context) else {
+            return None;
+        };
         let is_data = matches!(call.command.handler, Handler::Read(_) | Handler::Write(_));
         if !is_data
             || call.command.flags.contains(rutile_commands::Flags::ADMIN)
@@ -172,15 +176,15 @@ impl<'a> Database<'a> {
         {
             return None;
         }
-        txn.mark();
+        txn.savepoint();
         txn.set_budget(Some(BUDGET));
-        let result = call.run(&mut Call { txn, session, host });
+        let result = call.run(&mut Call { txn, session, context });
         txn.set_budget(None);
         let reply = match result {
             Ok(reply) => reply,
             Err(Error::Reply(text)) => Reply::Error(text),
             Err(error) => {
-                let is_damage = matches!(error, Error::Txn(rutile_types::Error::Corrupt(_)));
+                let is_damage = matches!(error, Error::Txn(rutile_data::Error::Corrupt(_)));
                 assert!(!is_damage || *is_patched, "{error:?}");
                 txn.roll_back();
                 return None;
@@ -204,7 +208,7 @@ impl<'a> Database<'a> {
         }
         let after = Memory { records: &records, damage: RefCell::default() };
         let mut txn = Database::over(&after).expect("a catalog").txn;
-        let report = rutile_types::audit::check(&mut txn, &mut |_| true).expect("a report");
+        let report = rutile_data::audit::check(&mut txn, &mut |_| true).expect("a report");
         assert_eq!(report.problems, [""; 0]);
     }
 }

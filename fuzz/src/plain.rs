@@ -1,8 +1,8 @@
 //! The parsers that need no database.
 
 use bytes::{Bytes, BytesMut};
+use rutile_data::glob;
 use rutile_resp::{Parser, ProtocolError};
-use rutile_types::glob;
 use rutiledb::Config;
 
 use crate::owned;

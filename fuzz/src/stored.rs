@@ -1,9 +1,9 @@
 //! The parsers that commands reach: payloads, HyperLogLogs, Lua's codecs, records and arguments.
 
 use bytes::Bytes;
+use rutile_data::sweep::Sweeper;
 use rutile_rdb::{FileReader, Item};
 use rutile_resp::Reply;
-use rutile_types::sweep::Sweeper;
 
 use crate::database::{Database, KEYS, Memory, Patch, on_empty};
 use crate::owned;
@@ -211,7 +211,7 @@ pub fn records(input: &[u8]) {
     let key = KEYS[usize::from(*key) % KEYS.len()];
     match USES.get(usize::from(*first) % (USES.len() + 1)) {
         Some(line) => drop(database.line(&line.replace('@', key))),
-        None => drop(rutile_types::audit::check(&mut database.txn, &mut |_| true)),
+        None => drop(rutile_data::audit::check(&mut database.txn, &mut |_| true)),
     }
     use_key(&mut database, key);
     if let Ok((chores, _)) = Sweeper::default().look(&mut database.txn) {

@@ -11,14 +11,16 @@
 //! | 6 message | listener | whether sharded (1), channel's length (4), channel, payload |
 //! | 7 request | dialler | number (8), then for each word its length (4) and its bytes |
 //! | 8 answer | listener | the request's number (8), the answer |
+//! | 9 tracking | dialler | whether it wants to hear of changed keys (1) |
+//! | 10 invalidate | listener | for each key its length (4) and its name; nothing for all keys |
 
 use std::io;
 use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
 use rutile_commands::Topic;
+use rutile_data::{Access, KeyId, Message};
 use rutile_resp::MAX_BULK_BYTES;
-use rutile_types::{KeyId, Message};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::time::timeout;
 
@@ -29,7 +31,7 @@ const MAX_BODY_BYTES: usize = 2 * MAX_BULK_BYTES + 1024;
 pub enum Frame {
     /// These keys may have data for blocked clients.
     Wake(Vec<KeyId>),
-    /// The dialler has just connected, and so may be new to the roster.
+    /// The dialler has just connected, and so may be new to the membership.
     Hello,
     /// How many of the dialler's clients are now subscribed to a name.
     Interest {
@@ -53,10 +55,41 @@ pub enum Frame {
         number: u64,
         body: Bytes,
     },
+    Tracking(bool),
+    /// These keys have changed, or any may have.
+    Invalidate(Option<Vec<Bytes>>),
     Unknown,
 }
 
+/// Encodes each word after its length.
+fn sized(words: &[Bytes]) -> Vec<u8> {
+    words.iter().flat_map(|word| [&(word.len() as u32).to_be_bytes(), &word[..]].concat()).collect()
+}
+
+/// Decodes a list of words, which must not be empty.
+fn split_sized(mut body: Bytes) -> Option<Vec<Bytes>> {
+    let mut words = Vec::new();
+    while words.is_empty() || !body.is_empty() {
+        let len = body.try_get_u32().ok()? as usize;
+        words.push((len <= body.len()).then(|| body.split_to(len))?);
+    }
+    Some(words)
+}
+
 impl Frame {
+    /// What other front ends are to be told of a batch's accesses, if anything.
+    pub fn invalidation(accesses: &[Access]) -> Option<Self> {
+        let mut keys = Vec::new();
+        for access in accesses {
+            match access {
+                Access::Read { .. } => {}
+                Access::Changed { key, .. } => keys.push(key.clone()),
+                Access::Flushed => return Some(Self::Invalidate(None)),
+            }
+        }
+        (!keys.is_empty()).then_some(Self::Invalidate(Some(keys)))
+    }
+
     pub fn encode(&self, out: &mut Vec<u8>) {
         let mut put = |kind: u8, parts: &[&[u8]]| {
             out.put_u8(kind);
@@ -86,13 +119,10 @@ impl Frame {
                     ],
                 );
             }
-            Self::Request { number, words } => {
-                let sized = words
-                    .iter()
-                    .map(|word| [&(word.len() as u32).to_be_bytes(), &word[..]].concat());
-                put(7, &[&number.to_be_bytes(), &sized.collect::<Vec<_>>().concat()])
-            }
+            Self::Request { number, words } => put(7, &[&number.to_be_bytes(), &sized(words)]),
             Self::Answer { number, body } => put(8, &[&number.to_be_bytes(), body]),
+            Self::Tracking(is_on) => put(9, &[&[u8::from(*is_on)]]),
+            Self::Invalidate(keys) => put(10, &[&sized(keys.as_deref().unwrap_or_default())]),
             Self::Unknown => put(0, &[]),
         }
     }
@@ -116,14 +146,10 @@ impl Frame {
                 let channel = (len <= body.len()).then(|| body.split_to(len))?;
                 Self::Message(Message { is_sharded, channel, payload: body })
             }
-            7 => {
-                let (number, mut words) = (body.try_get_u64().ok()?, Vec::new());
-                while words.is_empty() || !body.is_empty() {
-                    let len = body.try_get_u32().ok()? as usize;
-                    words.push((len <= body.len()).then(|| body.split_to(len))?);
-                }
-                Self::Request { number, words }
-            }
+            7 => Self::Request { number: body.try_get_u64().ok()?, words: split_sized(body)? },
+            9 => Self::Tracking(body.try_get_u8().ok()? != 0),
+            10 if body.is_empty() => Self::Invalidate(None),
+            10 => Self::Invalidate(Some(split_sized(body)?)),
             8 => Self::Answer { number: body.try_get_u64().ok()?, body },
             _ => Self::Unknown,
         })
@@ -160,6 +186,7 @@ mod tests {
         for frame in [
             Frame::Interest { topic: Topic::Pattern, count: 7, name: Bytes::new() },
             Frame::Sync(9),
+            Frame::Tracking(true),
             Frame::Synced { number: 9, has_published: true },
             Frame::Message(message),
             Frame::Request { number: 3, words: vec!["users".into()] },

@@ -1,19 +1,19 @@
 //! The background job that has the TiKV cluster drop old versions, and what it shows of its work.
 //!
 //! Every front end announces its settings. The one that runs the jobs also takes the collector's
-//! steps. [`rutile_store::tikv::gc`] decides whether the cluster is ours to collect.
+//! steps. [`rutile_kv_tikv::gc`] decides whether the cluster is ours to collect.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rutile_store::tikv::Tikv;
-use rutile_store::tikv::gc::{self, Mode, Progress, Settings, Step};
+use rutile_kv_tikv::Tikv;
+use rutile_kv_tikv::gc::{self, Mode, Progress, Settings, Step};
 
 use crate::state::State;
 
-/// How soon a change of the options or of the roster takes effect.
+/// How soon a change of the options or of the membership takes effect.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// How often the cluster is looked at, and a round that failed is taken up again.
 const STEP_INTERVAL_MS: u64 = 30_000;
@@ -114,18 +114,18 @@ impl Collector {
 
 /// All that a step depends on in this server. A change interrupts the step, and calls for another.
 #[derive(Clone, Copy, PartialEq)]
-struct Terms {
+struct StepInputs {
     settings: Settings,
     runs_jobs: bool,
 }
 
-impl Terms {
+impl StepInputs {
     fn of(state: &State) -> Self {
         let settings = state.config.read().tikv_gc;
         Self { settings, runs_jobs: state.runs_jobs() }
     }
 
-    /// Returns once they no longer hold, or the server stops.
+    /// Returns once the inputs have changed, or the server stops.
     async fn ended(self, state: &State) {
         while state.pause(POLL_INTERVAL).await && Self::of(state) == self {}
     }
@@ -134,24 +134,24 @@ impl Terms {
 /// Without TiDB, nothing else on the cluster does this, and the disks would fill.
 pub async fn run(store: Arc<Tikv>, state: Arc<State>) {
     let (mut collector, mut log) = (store.collector(), Log::default());
-    // The terms and the time of the last step that left nothing to do.
-    let mut last: Option<(Terms, u64)> = None;
+    // The inputs and the time of the last step that left nothing to do.
+    let mut last: Option<(StepInputs, u64)> = None;
     while state.pause(POLL_INTERVAL).await {
-        let (terms, now_ms) = (Terms::of(&state), state.clock.now_ms());
+        let (inputs, now_ms) = (StepInputs::of(&state), state.clock.now_ms());
         let is_requested = state.gc.is_requested.swap(false, Relaxed);
         let is_resting = last.is_some_and(|(before, then_ms)| {
-            before == terms && now_ms.abs_diff(then_ms) < STEP_INTERVAL_MS
+            before == inputs && now_ms.abs_diff(then_ms) < STEP_INTERVAL_MS
         });
         if is_resting && !is_requested {
             continue;
         }
         last = None;
         let step = tokio::select! {
-            step = step(&mut collector, &state, terms, is_requested) => step,
-            () = terms.ended(&state) => continue,
+            step = step(&mut collector, &state, inputs, is_requested) => step,
+            () = inputs.ended(&state) => continue,
         };
         if !matches!(step, Ok(Some(Step::Unfinished))) {
-            last = Some((terms, now_ms));
+            last = Some((inputs, now_ms));
         }
         let (status, cause) = match step {
             Ok(None) => (Status::Standby, String::new()),
@@ -175,10 +175,11 @@ pub async fn run(store: Arc<Tikv>, state: Arc<State>) {
 async fn step(
     collector: &mut gc::Collector,
     state: &State,
-    Terms { settings, runs_jobs }: Terms,
+    StepInputs { settings, runs_jobs }: StepInputs,
     is_requested: bool,
-) -> rutile_store::Result<Option<Step>> {
-    let is_alone = state.roster.borrow().as_ref().is_some_and(|roster| roster.others.is_empty());
+) -> rutile_kv::Result<Option<Step>> {
+    let is_alone =
+        state.membership.borrow().as_ref().is_some_and(|membership| membership.others.is_empty());
     collector.announce(settings, is_alone).await?;
     match runs_jobs {
         true => collector.step(settings, is_alone, is_requested).await.map(Some),

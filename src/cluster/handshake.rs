@@ -1,4 +1,4 @@
-//! TLS for the link between front ends, which needs no certificate from the operator.
+//! TLS for the connections between front ends, which needs no certificate from the operator.
 //!
 //! The listener's secret, which is in the store, is the seed of an Ed25519 key. Both ends make the
 //! same self-signed certificate from it, show that, and trust no other. So each proves that it has

@@ -1,47 +1,49 @@
-//! What a front end does because it shares TiKV with others: it keeps a lease and a link
-//! to each of them, and when it has stood the longest it has the cluster drop old versions.
+//! What a front end does because it shares TiKV with others. It keeps a lease on its membership,
+//! and a connection to each peer. The oldest member also has the cluster drop old versions.
 
 pub mod frame;
 pub mod gc;
 mod handshake;
-pub mod link;
 pub mod outbox;
+pub mod peers;
 pub mod requests;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use rutile_executor::{Executor, WRITE_LANES};
-use rutile_store::tikv::Tikv;
-use rutile_types::roster::{Identity, LEASE_MS, Roster};
+use rutile_commands::executor::Executor;
+use rutile_data::membership::{Identity, LEASE_MS, Membership};
+use rutile_kv_tikv::Tikv;
 use tokio::task::spawn_blocking;
 
 use crate::state::State;
 
 const RENEW_INTERVAL: Duration = Duration::from_millis(LEASE_MS / 4);
 
-/// A front end's place in the roster.
+/// A front end's place in the membership.
 #[derive(Clone)]
-pub struct Membership {
+pub struct Lease {
     pub store: Arc<Tikv>,
     pub identity: Identity,
     pub state: Arc<State>,
     pub executor: Arc<Executor>,
 }
 
-impl Membership {
+impl Lease {
     /// Joins, or renews the lease. It blocks.
-    pub fn renew(&self) -> rutile_types::Result<()> {
-        let roster = Roster::renew(&*self.store, &self.identity).inspect_err(|_| {
+    pub fn renew(&self) -> rutile_data::Result<()> {
+        let membership = Membership::renew(&*self.store, &self.identity).inspect_err(|_| {
             // By now the others may have given the jobs to someone else.
-            self.state.roster.send_replace(None);
+            self.state.membership.send_replace(None);
         })?;
-        self.executor.set_first_slot(roster.own.seat * WRITE_LANES);
-        let (seat, runs_jobs) = (roster.own.seat, roster.runs_jobs());
-        let before = self.state.roster.send_replace(Some(roster));
-        if before.is_none_or(|before| (before.own.seat, before.runs_jobs()) != (seat, runs_jobs)) {
+        self.executor.set_node_id(membership.own.node_id);
+        let (node_id, runs_jobs) = (membership.own.node_id, membership.runs_jobs());
+        let before = self.state.membership.send_replace(Some(membership));
+        if before
+            .is_none_or(|before| (before.own.node_id, before.runs_jobs()) != (node_id, runs_jobs))
+        {
             let role = if runs_jobs { "runs" } else { "does not run" };
-            tracing::info!("this is front end {seat}, which {role} the background jobs");
+            tracing::info!("this is front end {node_id}, which {role} the background jobs");
         }
         Ok(())
     }
@@ -51,7 +53,7 @@ impl Membership {
         loop {
             tokio::select! {
                 running = self.state.pause(RENEW_INTERVAL) => if !running { break },
-                () = self.state.roster_is_stale.notified() => {}
+                () = self.state.membership_is_stale.notified() => {}
             }
             let this = self.clone();
             if let Ok(Err(error)) = spawn_blocking(move || this.renew()).await {
@@ -59,7 +61,7 @@ impl Membership {
             }
         }
         if let Ok(Err(error)) =
-            spawn_blocking(move || Roster::leave(&*self.store, &self.identity)).await
+            spawn_blocking(move || Membership::leave(&*self.store, &self.identity)).await
         {
             tracing::warn!("leaving this front end's lease to expire: {error}");
         }

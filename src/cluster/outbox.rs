@@ -1,6 +1,7 @@
-//! The frames that wait to be written to one link.
+//! The frames that wait to be written to one peer connection.
 //!
-//! It never skips a frame. If it cannot keep one, the link is cut, which the other end notices.
+//! No frame is ever skipped. If one cannot be queued, the connection is cut, which the other end
+//! notices.
 
 use std::io;
 
@@ -11,7 +12,7 @@ use tokio::sync::{Notify, watch};
 use super::frame::Frame;
 
 /// A frame of any size is taken while less than this is waiting besides the largest frame. So the
-/// heartbeat behind one huge message does not cut the link.
+/// heartbeat behind one huge message does not cut the connection.
 const MAX_WAITING_BYTES: usize = 256 << 20;
 
 #[derive(Default)]
@@ -61,7 +62,7 @@ impl Outbox {
         self.synced.send_modify(|synced| *synced = number.max(*synced));
     }
 
-    /// Completes once that sync is answered, or the link is cut.
+    /// Completes once that sync is answered, or the connection is cut.
     pub async fn synced(&self, number: u64) {
         // The sender is ours, so this cannot fail.
         let _ = self.synced.subscribe().wait_for(|synced| *synced >= number).await;
@@ -71,7 +72,7 @@ impl Outbox {
         self.confirm(CUT);
     }
 
-    /// Completes once the link is cut.
+    /// Completes once the connection is cut.
     pub async fn ended(&self) {
         self.synced(CUT).await;
     }
@@ -81,7 +82,7 @@ impl Outbox {
         queue.bytes.is_empty() && !queue.is_writing
     }
 
-    /// Writes frames as they come, until the link fails or is cut.
+    /// Writes frames as they come, until the connection fails or is cut.
     pub async fn drain(&self, stream: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
         let write = async {
             loop {
@@ -112,12 +113,12 @@ impl Outbox {
 
 #[cfg(test)]
 mod tests {
-    use rutile_types::Message;
+    use rutile_data::Message;
 
     use super::*;
 
     #[tokio::test]
-    async fn a_full_outbox_cuts_its_link_and_sends_nothing_more() {
+    async fn a_full_outbox_cuts_its_connection_and_sends_nothing_more() {
         let (outbox, payload) = (Outbox::default(), vec![0; MAX_WAITING_BYTES].into());
         let huge = Frame::Message(Message { is_sharded: false, channel: "c".into(), payload });
         [&huge, &Frame::Sync(1), &huge].into_iter().for_each(|frame| outbox.push(frame));

@@ -1,4 +1,4 @@
-//! What one front end asks of all the others over the link, and how they answer.
+//! What one front end asks of all the others over its peer connections, and how they answer.
 //!
 //! A request is a list of words. The first is one of the two names below, or that of a command
 //! which acts on every front end. An empty answer means that the request was not understood.
@@ -10,9 +10,8 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use parking_lot::Mutex;
-use rutile_commands::Relayed;
-use rutile_executor::Executor;
-use rutile_types::roster::LEASE_MS;
+use rutile_commands::executor::Executor;
+use rutile_data::membership::LEASE_MS;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
@@ -21,29 +20,38 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::frame::Frame;
 use super::handshake::Secret;
 use super::outbox::Outbox;
+use crate::client::users;
 use crate::state::{Counted, State};
-use crate::users;
 
 /// The users have changed.
 pub const READ_USERS: Bytes = Bytes::from_static(b"read-users");
 /// Asks for the key under which `masterauth` is sealed.
 pub const SEND_MASTER_KEY: Bytes = Bytes::from_static(b"send-master-key");
 
-/// By then a front end that has died has left the roster.
+/// How long to wait for answers. By then a front end that has died has left the membership.
 const ANSWER_TIME: Duration = Duration::from_millis(LEASE_MS * 3 / 2);
 const RETRY_TIME: Duration = Duration::from_millis(100);
 /// Each client that waits for the other front ends has a thread to itself.
 const MAX_WAITING_CLIENTS: u64 = 128;
 
-/// What to do about a front end that is in the roster, and to which there is no link.
+/// What to do about a front end that is in the membership, and to which there is no connection.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Patience {
-    LinkedOnly,
-    /// Wait until the link is up, or the front end has left.
-    AwaitLink,
+pub enum IfDisconnected {
+    Skip,
+    /// Wait until the connection is up, or the front end has left.
+    Wait,
 }
 
-/// A link that this front end has dialled.
+/// What the other front ends have made of a request.
+#[derive(Clone, Copy, Default)]
+pub struct Relayed {
+    /// The sum of their answers.
+    pub count: u64,
+    /// How many of them gave none.
+    pub silent: usize,
+}
+
+/// A peer connection that this front end has dialled.
 pub struct Peer {
     outbox: Arc<Outbox>,
     /// The requests that it has yet to answer. Each has a client or a job waiting.
@@ -77,7 +85,7 @@ impl Peer {
 
 #[derive(Default)]
 pub struct Peers {
-    linked: Mutex<HashMap<Secret, Arc<Peer>>>,
+    connected: Mutex<HashMap<Secret, Arc<Peer>>>,
     last_request: AtomicU64,
     waiting_clients: Arc<AtomicU64>,
 }
@@ -85,34 +93,38 @@ pub struct Peers {
 impl Peers {
     pub fn add(&self, secret: Secret, outbox: Arc<Outbox>) -> Arc<Peer> {
         let peer = Arc::new(Peer { outbox, open: Mutex::default() });
-        self.linked.lock().insert(secret, peer.clone());
+        self.connected.lock().insert(secret, peer.clone());
         peer
     }
 
     pub fn remove(&self, secret: &Secret) {
-        self.linked.lock().remove(secret);
+        self.connected.lock().remove(secret);
     }
 }
 
-/// Those in the roster. `None` if that cannot be read.
+/// The other front ends in the membership, or `None` if that cannot be read.
 fn others(state: &State) -> Option<Vec<Secret>> {
-    let roster = state.roster.borrow();
-    Some(roster.as_ref()?.others.iter().map(|other| other.identity.secret).collect())
+    let membership = state.membership.borrow();
+    Some(membership.as_ref()?.others.iter().map(|other| other.identity.secret).collect())
 }
 
 /// The answer of each other front end, or `None` for one that is alive and has given none.
-pub async fn ask_all(state: &State, words: Vec<Bytes>, patience: Patience) -> Vec<Option<Bytes>> {
+pub async fn ask_all(
+    state: &State,
+    words: Vec<Bytes>,
+    if_disconnected: IfDisconnected,
+) -> Vec<Option<Bytes>> {
     if !state.has_other_front_ends() {
         return Vec::new();
     }
     let deadline = Instant::now() + ANSWER_TIME;
-    let linked = || state.peers.linked.lock().keys().copied().collect();
+    let connected = || state.peers.connected.lock().keys().copied().collect();
     let (mut waiting, mut answers): (Vec<Secret>, _) =
-        (others(state).unwrap_or_else(linked), Vec::new());
+        (others(state).unwrap_or_else(connected), Vec::new());
     loop {
         let mut asking = JoinSet::new();
         for secret in &waiting {
-            let Some(peer) = state.peers.linked.lock().get(secret).cloned() else { continue };
+            let Some(peer) = state.peers.connected.lock().get(secret).cloned() else { continue };
             let (secret, words) = (*secret, words.clone());
             let number = state.peers.last_request.fetch_add(1, Relaxed) + 1;
             asking.spawn(async move { Some((secret, peer.ask(number, words, deadline).await?)) });
@@ -124,11 +136,14 @@ pub async fn ask_all(state: &State, words: Vec<Bytes>, patience: Patience) -> Ve
         if let Some(alive) = others(state) {
             waiting.retain(|other| alive.contains(other));
         }
-        if waiting.is_empty() || patience == Patience::LinkedOnly || Instant::now() >= deadline {
+        if waiting.is_empty()
+            || if_disconnected == IfDisconnected::Skip
+            || Instant::now() >= deadline
+        {
             answers.extend(waiting.iter().map(|_| None));
             return answers;
         }
-        state.roster_is_stale.notify_one();
+        state.membership_is_stale.notify_one();
         sleep(RETRY_TIME).await;
     }
 }
@@ -142,7 +157,7 @@ pub fn relay(state: &State, words: Vec<Bytes>) -> Relayed {
     if waiting.others >= MAX_WAITING_CLIENTS {
         return Relayed { count: 0, silent: others(state).map_or(1, |others| others.len()) };
     }
-    let asking = ask_all(state, words, Patience::AwaitLink);
+    let asking = ask_all(state, words, IfDisconnected::Wait);
     let mut relayed = Relayed::default();
     for answer in tokio::task::block_in_place(|| Handle::current().block_on(asking)) {
         match answer.and_then(|mut answer| answer.try_get_u64().ok()) {
@@ -153,7 +168,7 @@ pub fn relay(state: &State, words: Vec<Bytes>) -> Relayed {
     relayed
 }
 
-/// What a front end needs to be told when a link to it comes up: a pause that is under way.
+/// What a peer needs to be told when a connection to it comes up: a pause that is under way.
 pub fn standing_request(state: &State) -> Option<Frame> {
     let (rest, all) = state.pause.rest()?;
     let mode = if all { "all" } else { "write" };
@@ -179,9 +194,9 @@ pub fn answer(
                 send(vec![1]);
             });
         }
-        [name] if *name == SEND_MASTER_KEY => send(state.following.keyring.key()),
+        [name] if *name == SEND_MASTER_KEY => send(state.replica.keyring.key()),
         _ => {
-            let count = rutile_commands::obey(&**state, words);
+            let count = state.with_context(|context| crate::admin::relay::obey(context, words));
             send(count.map(|count| count.to_be_bytes().into()).unwrap_or_default());
         }
     }

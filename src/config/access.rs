@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
-use rutile_commands::acl::{Given, Users, stored};
+use rutile_commands::acl::{ConfiguredUsers, Users, stored};
 
 use super::options::{Setting, plain};
 use super::values::{Choices, Parsed, YES_NO, choice, integer, name_of, path, port, yes_no};
@@ -39,7 +39,7 @@ impl UserOptions {
 
 impl Config {
     /// The users of the `user` lines or of `aclfile`, with `requirepass`.
-    pub(crate) fn given_users(&self) -> anyhow::Result<Given> {
+    pub(crate) fn given_users(&self) -> anyhow::Result<ConfiguredUsers> {
         let (options, mut users) = (&self.users, Users::new());
         let mut define = |line: &[u8]| {
             stored::define(&mut users, line, options.all_channels).map_err(|error| anyhow!(error))
@@ -56,25 +56,25 @@ impl Config {
                 define(is_user.then_some(rest).context("a line must start with `user`")?)
             })?;
         }
-        Ok(Given::new(users, &options.password, !options.file.is_empty()))
+        Ok(ConfiguredUsers::new(users, &options.password, !options.file.is_empty()))
     }
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Watching {
+pub struct DiagnosticsOptions {
     slow_micros: i64,
     pub slow_kept: usize,
     spike_ms: u64,
     pub refusals_kept: usize,
 }
 
-impl Default for Watching {
+impl Default for DiagnosticsOptions {
     fn default() -> Self {
         Self { slow_micros: 10_000, slow_kept: 128, spike_ms: 0, refusals_kept: 128 }
     }
 }
 
-impl Watching {
+impl DiagnosticsOptions {
     pub fn slow_from(self) -> Option<Duration> {
         self.slow_micros.try_into().ok().map(Duration::from_micros)
     }

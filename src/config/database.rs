@@ -1,14 +1,15 @@
 //! Options that belong to the database, and not to one front end.
 //!
-//! CONFIG SET puts them on a shelf, as text. A stored value outranks the command line and the file
-//! until CONFIG UNSET removes it, unless it came with an import and would arm trimming that they
-//! turn off. Every transaction sees the values of its own snapshot.
+//! CONFIG SET puts them in a system table, as text. A stored value outranks the command line and
+//! the file until CONFIG UNSET removes it. The exception is a value that came with an import, and
+//! would turn on trimming that the command line or the file turns off. Every transaction sees the
+//! values of its own snapshot.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::Bytes;
-use rutile_types::{Cached, Class, Result, Shelf, Txn};
+use rutile_data::{Cached, Class, Result, SystemTable, Txn};
 
 use super::Config;
 use super::options::{self, Setting};
@@ -41,9 +42,10 @@ pub struct StoredOptions {
     /// The options that the server was started with.
     given: Config,
     unchanged: Arc<DatabaseOptions>,
-    /// `None` until a shelf is first revised.
+    /// `None` until a system table is first revised.
     cached: Cached<Option<Arc<DatabaseOptions>>>,
-    /// `notify-keyspace-events` in the low 16 bits, and the rest of the revision at which it holds.
+    /// `notify-keyspace-events` in the low 16 bits. The other bits have the revision at which it
+    /// holds.
     keyspace_events: AtomicU64,
 }
 
@@ -66,7 +68,8 @@ impl StoredOptions {
         settings().map(|option| option.name).collect()
     }
 
-    /// The values in force. This reads no record unless a shelf has changed since the last call.
+    /// The values in force. This reads no record unless a system table has changed since the last
+    /// call.
     pub fn current(&self, txn: &mut Txn) -> Result<Arc<DatabaseOptions>> {
         let loaded = self.cached.get(txn, |txn| self.load(txn).map(|all| Some(Arc::new(all))))?;
         Ok(Arc::clone(Option::as_ref(&loaded).unwrap_or(&self.unchanged)))
@@ -75,7 +78,7 @@ impl StoredOptions {
     /// Every GET asks for this, so unlike `current` it takes no lock and writes nothing shared.
     pub fn keyspace_events(&self, txn: &mut Txn) -> Result<Class> {
         let (known, revision) =
-            (self.keyspace_events.load(Relaxed), txn.shelf_revision() >> u16::BITS);
+            (self.keyspace_events.load(Relaxed), txn.system_revision() >> u16::BITS);
         if known >> u16::BITS == revision {
             return Ok(Class::from_bits_retain(known as u16));
         }
@@ -86,11 +89,11 @@ impl StoredOptions {
 
     fn load(&self, txn: &mut Txn) -> Result<DatabaseOptions> {
         let mut config = self.given.clone();
-        for (name, value) in Shelf::OPTIONS.open(txn)?.all(txn, true)? {
+        for (name, value) in SystemTable::OPTIONS.open(txn)?.all(txn, true)? {
             // A newer version may have stored options, or values, that this one does not know.
             let Some(option) = settings().find(|option| option.name == name) else { continue };
             if self.given.disarming_options().any(|own| own == option.name)
-                && Shelf::IMPORTED_OPTIONS.open(txn)?.get(txn, &name)?.is_some()
+                && SystemTable::IMPORTED_OPTIONS.open(txn)?.get(txn, &name)?.is_some()
             {
                 continue;
             }
@@ -103,22 +106,22 @@ impl StoredOptions {
 
     /// Stores the values that `changed` has for those of `changes` that belong to the database.
     pub fn store(txn: &mut Txn, changed: &Config, changes: &[[Bytes; 2]]) -> Result<()> {
-        let mut shelf = Shelf::OPTIONS.revise(txn)?;
+        let mut table = SystemTable::OPTIONS.revise(txn)?;
         for option in named_in(changes) {
-            shelf.set(txn, option.name.into(), (option.get)(changed).into(), None)?;
+            table.set(txn, option.name.into(), (option.get)(changed).into(), None)?;
             unmark_as_imported(txn, option.name)?;
         }
-        shelf.save(txn)
+        table.save(txn)
     }
 
     /// Returns how many of the options had a stored value.
     pub fn forget(txn: &mut Txn, names: &[&str]) -> Result<u64> {
-        let (mut shelf, mut forgotten) = (Shelf::OPTIONS.revise(txn)?, 0);
+        let (mut table, mut forgotten) = (SystemTable::OPTIONS.revise(txn)?, 0);
         for name in names {
-            forgotten += u64::from(shelf.remove(txn, name.as_bytes())?);
+            forgotten += u64::from(table.remove(txn, name.as_bytes())?);
             unmark_as_imported(txn, name)?;
         }
-        shelf.save(txn).map(|()| forgotten)
+        table.save(txn).map(|()| forgotten)
     }
 
     /// Logs each value in force that is not the one that the server was started with.
@@ -144,7 +147,7 @@ impl StoredOptions {
 }
 
 fn unmark_as_imported(txn: &mut Txn, name: &str) -> Result<()> {
-    let mut imported = Shelf::IMPORTED_OPTIONS.open(txn)?;
+    let mut imported = SystemTable::IMPORTED_OPTIONS.open(txn)?;
     imported.remove(txn, name.as_bytes())?;
     imported.save(txn)
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-/// Also ends a file that includes itself.
+/// The limit on nested includes, which also stops a file that includes itself.
 const MAX_INCLUDE_DEPTH: usize = 16;
 /// No more bad lines than this are listed for one file.
 const MAX_BAD_LINES: usize = 100;
@@ -100,7 +100,7 @@ pub fn each_line(path: &Path, mut visit: impl FnMut(&[u8]) -> Result<()>) -> Res
     )
 }
 
-/// Goes on after an error, and makes one of them all, with a line for each.
+/// Goes on after an error, and then joins all errors into one, with a line for each.
 fn all_errors(results: impl Iterator<Item = Result<()>>) -> Result<()> {
     let mut messages = Vec::new();
     for error in results.filter_map(Result::err).take(MAX_BAD_LINES) {

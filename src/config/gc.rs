@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-pub use rutile_store::tikv::gc::Settings as GcOptions;
-use rutile_store::tikv::gc::{MIN_LIFE_TIME, Mode};
+pub use rutile_kv_tikv::gc::Settings as GcOptions;
+use rutile_kv_tikv::gc::{MIN_LIFE_TIME, Mode};
 
 use super::options::Setting;
 use super::values::{Choices, Parsed, choice, name_of};

@@ -63,7 +63,7 @@ pub const WITHOUT_EFFECT: &[(&str, &str)] = &[
     ),
     (
         "Rutile lacks what they govern, and answers its commands with an error. CONFIG SET never changes a protected option.",
-        "tracking-table-max-keys=1000000 array-slice-size=4096 array-sparse-kmax=10 array-sparse-kmin=5 \
+        "array-slice-size=4096 array-sparse-kmax=10 array-sparse-kmin=5 \
          stream-idmp-duration=100 stream-idmp-maxsize=100 vset-force-single-threaded-execution=no \
          rdma-bind= rdma-completion-vector=-1 rdma-rx-size=1048576 \
          enable-debug-command=no enable-module-command=no enable-protected-configs=no",
@@ -142,8 +142,7 @@ fn all_defaults() -> impl Iterator<Item = (&'static str, &'static str)> {
 
 pub fn is_passed_over(name: &str) -> bool {
     let name = canonical(name);
-    let matches =
-        |pattern: &str| rutile_commands::glob_matches(pattern.as_bytes(), name.as_bytes());
+    let matches = |pattern: &str| rutile_data::glob::matches(pattern.as_bytes(), name.as_bytes());
     PASSED_OVER.split_whitespace().any(matches)
 }
 

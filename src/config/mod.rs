@@ -20,14 +20,16 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use rutile_commands::CommandSettings;
 use rutile_commands::scripting::Limits;
-use rutile_store::embedded::{self, Fsync};
-use rutile_store::tikv;
-use rutile_types::stream::NodeLimits;
+use rutile_data::MemoryLimits;
+use rutile_data::stream::NodeLimits;
+use rutile_kv_embedded::{self as embedded, Fsync};
+use rutile_kv_tikv as tikv;
 use tracing::level_filters::LevelFilter;
 
 pub use self::access::UNKNOWN_PASSWORD;
-use self::access::{UserOptions, Watching};
+use self::access::{DiagnosticsOptions, UserOptions};
 use self::database::DatabaseOptions;
 use self::inert::Inert;
 use self::options::TIKV_TLS_OPTIONS;
@@ -60,6 +62,9 @@ pub struct Config {
     script_state_check: bool,
     slow_script_ms: u64,
     pub(crate) command_memory_bytes: u64,
+    pub(crate) total_command_memory_bytes: u64,
+    pub(crate) max_tracked_keys: usize,
+    pub(crate) workers: Option<usize>,
     pub(crate) max_clients: u64,
     pub(crate) query_buffer_limit: u64,
     pub(crate) max_bulk_bytes: u64,
@@ -92,7 +97,7 @@ pub struct Config {
     pub(crate) unix_socket_mode: u32,
     pub(crate) tls: Tls,
     pub(crate) metrics_port: u16,
-    pub(crate) watching: Watching,
+    pub(crate) watching: DiagnosticsOptions,
     inert: Inert,
     /// The names that were given, and have no effect.
     passed_over: BTreeSet<String>,
@@ -130,6 +135,9 @@ impl Default for Config {
             script_state_check: true,
             slow_script_ms: 5_000,
             command_memory_bytes: 4 << 30,
+            total_command_memory_bytes: 0,
+            max_tracked_keys: 1_000_000,
+            workers: None,
             max_clients: 10_000,
             query_buffer_limit: 1 << 30,
             max_bulk_bytes: rutile_resp::MAX_BULK_BYTES as u64,
@@ -159,7 +167,7 @@ impl Default for Config {
             unix_socket_mode: 0,
             tls: Tls::default(),
             metrics_port: 0,
-            watching: Watching::default(),
+            watching: DiagnosticsOptions::default(),
             inert: Inert::default(),
             passed_over: BTreeSet::new(),
             has_passed_over_fsync: false,
@@ -214,7 +222,7 @@ impl Config {
         self.dir.join(&self.snapshots.file_name)
     }
 
-    /// Logs what the options do not do that their author may expect.
+    /// Warns of options that have less effect than their author may expect.
     pub(crate) fn log_remarks(&self) {
         if !self.passed_over.is_empty() {
             let names = Vec::from_iter(self.passed_over.iter().map(String::as_str)).join(", ");
@@ -253,7 +261,26 @@ impl Config {
         })
     }
 
-    pub(crate) fn script_limits(&self) -> Limits {
+    /// The options that data commands obey.
+    pub(crate) fn settings(&self) -> CommandSettings {
+        let each_bytes = self.command_memory_bytes;
+        let total_bytes = match self.total_command_memory_bytes {
+            0 => each_bytes.saturating_mul(2),
+            given => given,
+        };
+        CommandSettings {
+            databases: self.databases,
+            rolls_back: self.transaction_rollback,
+            max_string_bytes: self.max_bulk_bytes as usize,
+            hll_sparse_max_bytes: self.hll_sparse_max_bytes as usize,
+            stream_nodes: self.stream_nodes,
+            memory: MemoryLimits { each_bytes, total_bytes },
+            scripts: self.script_limits(),
+            replica: self.replication.replica,
+        }
+    }
+
+    fn script_limits(&self) -> Limits {
         let time = |ms| if ms == 0 { Duration::MAX } else { Duration::from_millis(ms) };
         Limits {
             time: time(self.script_time_ms),
@@ -271,7 +298,7 @@ impl Config {
             memtable_bytes: self.memtable_bytes,
             min_free_bytes: self.min_free_bytes,
             open_tables: self.descriptors.for_tables(),
-            hands_off: self.commit_thread.unwrap_or(defaults.hands_off),
+            commit_thread: self.commit_thread,
             ..defaults
         }
     }

@@ -1,9 +1,10 @@
 //! The table of options.
 
+use rutile_commands::executor::MAX_WORKERS;
+use rutile_data::Class;
+use rutile_data::trimming::SPEED_FACTORS;
+use rutile_kv_embedded::Fsync;
 use rutile_resp::MAX_BULK_BYTES;
-use rutile_store::embedded::Fsync;
-use rutile_types::Class;
-use rutile_types::trimming::SPEED_FACTORS;
 use tracing::level_filters::LevelFilter;
 
 use super::trimming::{Window, at_least, fraction};
@@ -159,7 +160,7 @@ const OPTIONS: &[Setting] = &[
         "databases",
         "How many databases SELECT may choose from. A start is refused if there are keys beyond them.",
         |config| config.databases.to_string(),
-        |config, text| integer(text, 1..=rutile_types::MAX_DATABASES.into()).map(|n| config.databases = n),
+        |config, text| integer(text, 1..=rutile_data::MAX_DATABASES.into()).map(|n| config.databases = n),
     ),
     Setting::new(
         "appendfsync",
@@ -191,11 +192,35 @@ const OPTIONS: &[Setting] = &[
     .live(),
     Setting::new(
         "command-memory-limit",
-        "A command or transaction is undone and refused if the server grows by more than this while it runs, or if its reply would be larger.",
+        "A command or transaction is undone and refused if it holds more memory than this, or if its reply would be larger.",
         |config| config.command_memory_bytes.to_string(),
         |config, text| size(text, 16 << 20..=MAX_SIZE).map(|n| config.command_memory_bytes = n),
     )
     .live(),
+    Setting::new(
+        "command-memory-total",
+        "When all running commands together hold more than this, the largest is undone and refused. 0 is twice `command-memory-limit`.",
+        |config| config.total_command_memory_bytes.to_string(),
+        |config, text| size(text, 0..=MAX_SIZE).map(|n| config.total_command_memory_bytes = n),
+    )
+    .live(),
+    Setting::new(
+        "tracking-table-max-keys",
+        "How many keys a front end tracks for [clients' caches](client-side-caching.md). Beyond that it invalidates some. With 0 only its bound of 512 MiB holds.",
+        |config| config.max_tracked_keys.to_string(),
+        |config, text| integer(text, 0..=i64::MAX as u64).map(|n| config.max_tracked_keys = n),
+    )
+    .live(),
+    Setting::new(
+        "workers",
+        "How many groups of writes run side by side. With `auto` it is as many as the load needs: up to one for each core on the embedded store, and up to 32 on TiKV.",
+        |config| config.workers.map_or("auto".into(), |workers| workers.to_string()),
+        |config, text| {
+            let is_auto = text.eq_ignore_ascii_case("auto");
+            let workers = (!is_auto).then(|| integer(text, 1..=MAX_WORKERS as u64)).transpose();
+            workers.map(|workers| config.workers = workers)
+        },
+    ),
     Setting::new(
         "script-memory-limit",
         "A script or function that needs more memory is ended and undone.",
@@ -316,7 +341,7 @@ const OPTIONS: &[Setting] = &[
     ),
     Setting::new(
         "commit-thread",
-        "Whether the embedded store writes a large group on another thread while the next one runs: `yes`, `no`, or `auto` for `yes` on more than two cores. With `no`, one thread serves all connections that mostly write, and runs their small groups itself.",
+        "Whether the embedded store syncs a group on another thread, so that its worker can go on: `yes`, `no`, or `auto` for groups that ran long.",
         |config| name_of(config.commit_thread, AUTO_YES_NO),
         |config, text| choice(text, AUTO_YES_NO).map(|choice| config.commit_thread = choice),
     ),

@@ -7,7 +7,7 @@ use super::values::{Choices, choice, integer, name_of, path};
 pub struct ProcessOptions {
     pub log_file: String,
     pub pid_file: String,
-    /// `None` tells systemd whenever it listens.
+    /// With `None`, systemd is notified if it has given the process a socket for that.
     pub tells_systemd: Option<bool>,
     pub keepalive_seconds: u64,
     pub backlog: i32,

@@ -1,4 +1,4 @@
-//! The options for following a Redis.
+//! The options for replicating from a Redis master.
 
 use std::net::IpAddr;
 use std::time::Duration;

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::Context;
 use bytes::Bytes;
 use rutile_commands::acl::without_password;
-use rutile_store::embedded::Fsync;
+use rutile_kv_embedded::Fsync;
 
 use super::options::{self, Setting};
 use super::{Config, ConfigError, file, inert};
@@ -87,7 +87,8 @@ impl Config {
         match values.len() {
             _ if option.adds_up && text.is_empty() => option.apply(self, ""),
             _ if option.adds_up => option.apply(self, &format!("{} {text}", (option.get)(self))),
-            // As when a script's variable is not set. The embedded store is another database.
+            // An empty value, as from a script's unset variable, must not select the embedded
+            // store, which is another database.
             1.. if option.name == "pd" && text.trim_matches([' ', ',']).is_empty() => {
                 Err(option.invalid("it is empty; leave it out to use the embedded store"))
             }

@@ -1,6 +1,6 @@
 //! The options about snapshots, and about Redis's files in `dir`.
 
-use rutile_commands::Shutdown;
+use crate::transfer::Shutdown;
 
 use super::options::{Setting, plain, switch};
 use super::values::{Parsed, YES_NO, choice, file_name, name_of, yes_no};

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use rutile_types::caps::Side;
-use rutile_types::trimming::Threshold;
+use rutile_data::caps::Side;
+use rutile_data::trimming::Threshold;
 
 use super::values::{Parsed, integer};
 

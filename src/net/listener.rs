@@ -5,25 +5,24 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use rutile_executor::Executor;
 use socket2::{Domain, SockAddr, SockRef, Socket, TcpKeepalive, Type};
 use tokio::net::{TcpListener, TcpStream, UnixListener};
-use tokio::runtime::Handle;
 use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
 
 use super::Wire;
-use crate::state::{Counted, State};
-use crate::{Config, connection, folder};
+use crate::client::connection;
+use crate::state::{Counted, Services, State};
+use crate::{Config, folder};
 
 /// A silent peer gets this many probes before it counts as dead.
 const KEEPALIVE_PROBES: u32 = 3;
-/// Accepting fails when file descriptors run out, and would at once again.
+/// The pause after accepting has failed. Without a free file descriptor it would fail again at
+/// once.
 pub const ACCEPT_RETRY_TIME: Duration = Duration::from_millis(100);
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 /// Refused connections that may wait for their clients to close. Further ones are closed at once,
@@ -50,7 +49,7 @@ impl Drop for SocketFile {
     }
 }
 
-/// A connection that may have a handshake to come.
+/// An accepted connection, before its TLS handshake if it needs one.
 enum Arrival {
     Ready(Wire),
     Tls(TcpStream, TlsAcceptor, [String; 2]),
@@ -197,22 +196,18 @@ impl Arrival {
 }
 
 /// Serves connections until the server stops and they have all finished.
-pub async fn accept(
-    listener: Listener,
-    state: Arc<State>,
-    executor: Arc<Executor>,
-    desk: Option<Handle>,
-) {
+pub async fn accept(listener: Listener, services: Services) {
+    let state = &services.state;
     let (mut connections, mut refusals) = (JoinSet::new(), JoinSet::new());
     loop {
         tokio::select! {
             () = state.stopping() => break,
             Some(_) = connections.join_next() => {}
             Some(_) = refusals.join_next() => {}
-            accepted = listener.accept(&state) => match accepted {
-                Ok((arrival, is_local)) => match (take_seat(&state, is_local), arrival) {
-                    (Ok(seat), arrival) => {
-                        connections.spawn(admit(arrival, seat, state.clone(), executor.clone(), desk.clone()));
+            accepted = listener.accept(state) => match accepted {
+                Ok((arrival, is_local)) => match (take_place(state, is_local), arrival) {
+                    (Ok(place), arrival) => {
+                        connections.spawn(admit(arrival, place, services.clone()));
                     }
                     (Err(reply), arrival) if refusals.len() < MAX_LINGERING => {
                         refusals.spawn(async move { connection::refuse(arrival.open().await?, reply).await });
@@ -232,30 +227,24 @@ pub async fn accept(
 }
 
 /// The error is the reply that refuses the client.
-fn take_seat(state: &State, is_local: bool) -> Result<Counted, &'static [u8]> {
-    let (seat, config) = (Counted::new(&state.counters.connected), state.config.read());
-    let seat = if seat.others >= config.max_clients {
+fn take_place(state: &State, is_local: bool) -> Result<Counted, &'static [u8]> {
+    let (place, config) = (Counted::new(&state.counters.connected), state.config.read());
+    let place = if place.others >= config.max_clients {
         Err(TOO_MANY)
     } else if state.users.are_outdated() {
         Err(OUTDATED)
-    } else if !is_local && config.is_protected && state.access.needs_no_password() {
+    } else if !is_local && config.is_protected && state.shared.access.needs_no_password() {
         Err(PROTECTED)
     } else {
-        Ok(seat)
+        Ok(place)
     };
-    let outcome = if seat.is_ok() { &state.counters.accepted } else { &state.counters.rejected };
+    let outcome = if place.is_ok() { &state.counters.accepted } else { &state.counters.rejected };
     outcome.fetch_add(1, Relaxed);
-    seat
+    place
 }
 
-async fn admit(
-    arrival: Arrival,
-    _seat: Counted,
-    state: Arc<State>,
-    executor: Arc<Executor>,
-    desk: Option<Handle>,
-) {
-    let result = async { connection::serve(arrival.open().await?, state, executor, desk).await };
+async fn admit(arrival: Arrival, _place: Counted, services: Services) {
+    let result = async { connection::serve(arrival.open().await?, &services).await };
     if let Err(error) = result.await {
         tracing::debug!("a connection ended: {error}");
     }

@@ -1,7 +1,7 @@
 //! A client's stream, whatever its kind.
 
 use std::io::{self, ErrorKind};
-use std::mem::{MaybeUninit, replace};
+use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -16,9 +16,6 @@ use tokio_rustls::server::TlsStream;
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {
     fn socket(&self) -> SockRef<'_>;
 
-    /// Has the current runtime watch the socket. A copy stands in while the descriptor moves.
-    fn register(&mut self) -> io::Result<()>;
-
     /// Whether a write has left bytes behind that only a flush sends.
     fn is_unflushed(&self) -> bool {
         false
@@ -26,32 +23,18 @@ pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {
 }
 
 impl Stream for TcpStream {
-    fn register(&mut self) -> io::Result<()> {
-        let copy = Self::from_std(self.socket().try_clone()?.into())?;
-        Self::from_std(replace(self, copy).into_std()?).map(|moved| *self = moved)
-    }
-
     fn socket(&self) -> SockRef<'_> {
         self.into()
     }
 }
 
 impl Stream for UnixStream {
-    fn register(&mut self) -> io::Result<()> {
-        let copy = Self::from_std(self.socket().try_clone()?.into())?;
-        Self::from_std(replace(self, copy).into_std()?).map(|moved| *self = moved)
-    }
-
     fn socket(&self) -> SockRef<'_> {
         self.into()
     }
 }
 
 impl Stream for TlsStream<TcpStream> {
-    fn register(&mut self) -> io::Result<()> {
-        self.get_mut().0.register()
-    }
-
     fn socket(&self) -> SockRef<'_> {
         self.get_ref().0.into()
     }
@@ -80,12 +63,6 @@ impl Wire {
 
     pub fn descriptor(&self) -> i32 {
         self.stream.lock().socket().as_raw_fd()
-    }
-
-    /// Makes the current runtime the one that watches the socket. If descriptors have run out the
-    /// last one goes on doing so, which is only slower.
-    pub fn move_here(&self) {
-        let _ = self.stream.lock().register();
     }
 
     pub fn is_unflushed(&self) -> bool {

@@ -11,11 +11,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
 use rutile_commands::{Call, Replay, Session};
+use rutile_data::transfer::{Header, Import, ImportOptions, Scope};
+use rutile_data::{Layout, Txn};
+use rutile_kv::Store;
+use rutile_kv_embedded::{Embedded, Fsync, Options};
 use rutile_resp::{MAX_BULK_BYTES, parse_int};
-use rutile_store::Store;
-use rutile_store::embedded::{Embedded, Fsync, Options};
-use rutile_types::transfer::{Header, Import, Scope, Terms};
-use rutile_types::{Layout, Txn};
 
 use super::export::Export;
 use super::functions;
@@ -27,13 +27,13 @@ use crate::state::State;
 
 /// No further command joins a transaction after this much work, which also bounds what it writes.
 const MAX_BATCH_WORK: u64 = 250_000;
-/// Of a line that gives a length or a time.
+/// The longest line that gives a length or a time.
 const MAX_LINE_BYTES: u64 = 4 << 10;
 /// The most that one command may take, as for any client.
 const MAX_COMMAND_BYTES: usize = 1 << 30;
 
 struct Scratch {
-    host: State,
+    state: State,
     store: Arc<Embedded>,
     layout: Layout,
 }
@@ -51,8 +51,8 @@ pub fn stage<'a>(load: &Load<'a>, files: &[PathBuf], has_manifest: bool) -> Resu
     // A file that a failed copy has cut short looks like one that a crash has.
     let may_be_cut = config.snapshots.loads_truncated_aof
         && (!load.is_import || config.is_given("aof-load-truncated"));
-    let host = State::new(config, load.state.clock.clone(), &Backend::Embedded(store.clone()));
-    let scratch = Scratch { host, layout: Layout::open(&*store)?, store };
+    let state = State::new(config, load.state.clock.clone(), &Backend::Embedded(store.clone()));
+    let scratch = Scratch { state, layout: Layout::open(&*store)?, store };
     for (index, path) in files.iter().enumerate() {
         let part = Part {
             is_first: index == 0,
@@ -78,11 +78,11 @@ impl Scratch {
         let mut input = load.reader(Load::open(path)?, &taken);
         if let Ok(header) = Header::read(input.fill_buf()?) {
             ensure!(part.is_first, "only the first file may start as an RDB file");
-            let terms = Terms { replaces: true, is_from_master: true, ..load.terms() };
+            let terms = ImportOptions { replaces: true, is_from_master: true, ..load.terms() };
             let import = Import::load(&*self.store, self.layout, terms, &mut input)?;
             let is_base_alone = part.is_alone && header.is_aof_base && input.fill_buf()?.is_empty();
             ensure!(!is_base_alone, PART_ALONE);
-            functions::finish(import, &self.host, true, |_| Ok(()))?;
+            functions::finish(import, &self.state, true, |_| Ok(()))?;
         }
         let (mut replay, mut session) = (Replay::default(), Session::default());
         // Where the last whole command or transaction ends.
@@ -91,13 +91,15 @@ impl Scratch {
         while is_cut.is_none() {
             ensure!(!self.store.is_full(), "free disk space is below `min-free-space`");
             let transaction = self.store.begin(&[])?;
-            let mut txn = Txn::new(&*transaction, self.layout, Some(0), None)?;
+            let mut txn = Txn::new(&*transaction, self.layout, Some(0))?;
             while txn.work() < MAX_BATCH_WORK && is_cut.is_none() {
                 match next_command(&mut input) {
                     Ok(Some(words)) => {
-                        let call =
-                            &mut Call { txn: &mut txn, session: &mut session, host: &self.host };
-                        apply(call, &mut replay, words)
+                        let (txn, session) = (&mut txn, &mut session);
+                        self.state
+                            .with_context(|context| {
+                                apply(&mut Call { txn, session, context }, &mut replay, words)
+                            })
                             .with_context(|| format!("after offset {end}"))?;
                         if !replay.is_in_multi() {
                             end = taken.get() - input.buffer().len() as u64;
@@ -142,7 +144,7 @@ impl Scratch {
                     import.expired_keys += written.total_keys - written.keys;
                     Ok(import)
                 }
-                (Err(rutile_types::transfer::Fault::Input(_)) | Ok(_), Err(cause))
+                (Err(rutile_data::transfer::Fault::Input(_)) | Ok(_), Err(cause))
                 | (Err(cause), _) => Err(cause.into()),
             }
         })
@@ -153,7 +155,7 @@ fn apply(call: &mut Call, replay: &mut Replay, words: Vec<Bytes>) -> Result<()> 
     for command in replay.take(words).map_err(anyhow::Error::msg)?.unwrap_or_default() {
         Replay::run(call, &command)?.map_err(anyhow::Error::msg)?;
         call.txn.charge(1)?;
-        call.txn.mark();
+        call.txn.savepoint();
     }
     Ok(())
 }

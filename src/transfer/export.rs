@@ -4,10 +4,10 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
-use rutile_store::{Snapshot, Store};
-use rutile_types::keyspace::Activity;
-use rutile_types::transfer::{self, Progress, Result, Scope};
-use rutile_types::{Error, Layout, Txn};
+use rutile_data::keyspace::Activity;
+use rutile_data::transfer::{self, Progress, Result, Scope};
+use rutile_data::{Error, Layout, Txn};
+use rutile_kv::{Snapshot, Store};
 
 use super::functions;
 use crate::folder::TEMP_PREFIX;
@@ -17,7 +17,6 @@ const BUFFER_BYTES: usize = 256 << 10;
 pub struct Export<'a> {
     snapshot: Box<dyn Snapshot + 'a>,
     layout: Layout,
-    is_remote: bool,
     /// Asked before each write and flush. An error from it ends the export.
     permit: &'a dyn Fn() -> io::Result<()>,
 }
@@ -29,12 +28,12 @@ impl<'a> Export<'a> {
         layout: Layout,
         permit: &'a dyn Fn() -> io::Result<()>,
     ) -> Result<Self> {
-        let snapshot = store.lasting_snapshot().map_err(Error::from)?;
-        Ok(Self { snapshot, layout, is_remote: store.is_remote(), permit })
+        let snapshot = store.pinned_snapshot().map_err(Error::from)?;
+        Ok(Self { snapshot, layout, permit })
     }
 
     fn txn(&self) -> Result<Txn<'_>> {
-        Ok(Txn::new(&*self.snapshot, self.layout, None, self.is_remote.then(Vec::new))?)
+        Ok(Txn::new(&*self.snapshot, self.layout, None)?)
     }
 
     pub fn activity(&self) -> Result<Activity> {
@@ -49,7 +48,7 @@ impl<'a> Export<'a> {
     ) -> Result<Progress> {
         let mut txn = self.txn()?;
         let libraries = functions::sources(&mut txn)?;
-        let mut out = BufWriter::with_capacity(BUFFER_BYTES, Permitted(out, self.permit));
+        let mut out = BufWriter::with_capacity(BUFFER_BYTES, CheckedWriter(out, self.permit));
         transfer::export(&mut txn, scope, &libraries, &mut out, report)
     }
 
@@ -68,9 +67,9 @@ impl<'a> Export<'a> {
     }
 }
 
-struct Permitted<'a>(&'a mut dyn Write, &'a dyn Fn() -> io::Result<()>);
+struct CheckedWriter<'a>(&'a mut dyn Write, &'a dyn Fn() -> io::Result<()>);
 
-impl Write for Permitted<'_> {
+impl Write for CheckedWriter<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         (self.1)().and_then(|()| self.0.write(bytes))
     }

@@ -6,8 +6,8 @@ use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use rutile_store::Store;
-use rutile_types::{Layout, Origin};
+use rutile_data::{Layout, Origin};
+use rutile_kv::Store;
 
 use super::load::Load;
 use super::snapshot_file::{self, Owner};
@@ -20,7 +20,7 @@ const REPORT_INTERVAL: Duration = Duration::from_secs(2);
 pub fn run(state: &State, store: &dyn Store, layout: Layout, stop: &AtomicBool) -> Result<()> {
     let config = state.config.read().clone();
     let is_new =
-        |txn: &mut rutile_types::Txn| Ok(txn.origin() == Origin::New && !txn.is_read_only());
+        |txn: &mut rutile_data::Txn| Ok(txn.origin() == Origin::New && !txn.follows_master());
     if !backend::read(store, layout, is_new)? {
         return Ok(());
     }

@@ -2,9 +2,9 @@
 
 use bytes::Bytes;
 use rutile_commands::scripting::libraries::{self, Policy};
-use rutile_commands::{Call, Error, Session};
-use rutile_types::Txn;
-use rutile_types::transfer::{Fault, Import, Result};
+use rutile_commands::{Call, Context, Error, Session};
+use rutile_data::Txn;
+use rutile_data::transfer::{Fault, Import, Result};
 
 use crate::state::State;
 
@@ -15,7 +15,7 @@ pub fn sources(txn: &mut Txn) -> Result<Vec<Bytes>> {
 /// Switches to an import's keys and functions, in one transaction with `also`.
 pub fn finish(
     import: Import,
-    host: &State,
+    state: &State,
     replaces: bool,
     mut also: impl FnMut(&mut Txn) -> Result<()>,
 ) -> Result<()> {
@@ -27,8 +27,11 @@ pub fn finish(
         let incoming =
             incoming.iter().filter(|source| !present.contains(source)).cloned().collect();
         let policy = if replaces { Policy::Flush } else { Policy::Append };
-        let call = &mut Call { txn, session: &mut Session::default(), host };
-        libraries::restore(call, incoming, policy).map_err(fault)?;
+        let restore = |context: Context| {
+            let call = &mut Call { txn, session: &mut Session::default(), context };
+            libraries::restore(call, incoming, policy)
+        };
+        state.with_context(restore).map_err(fault)?;
         also(txn)
     })
 }

@@ -7,9 +7,9 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
-use rutile_store::Store;
-use rutile_types::transfer::{self, Header, Import, Terms};
-use rutile_types::{Layout, Txn};
+use rutile_data::transfer::{self, Header, Import, ImportOptions};
+use rutile_data::{Layout, Txn};
+use rutile_kv::Store;
 
 use super::source::{PART_ALONE, Source};
 use super::{aof, functions, snapshot_file};
@@ -21,7 +21,7 @@ pub struct Load<'a> {
     pub state: &'a State,
     pub store: &'a dyn Store,
     pub layout: Layout,
-    /// Otherwise a database that has keys is refused.
+    /// Whether to replace existing keys. Otherwise a database that has keys is refused.
     pub replaces: bool,
     /// The user has named the files, and so a part of the append-only files is refused even where
     /// Redis would load it.
@@ -80,9 +80,9 @@ impl<'a> Load<'a> {
         Ok(import)
     }
 
-    pub(super) fn terms(&self) -> Terms {
+    pub(super) fn terms(&self) -> ImportOptions {
         let databases = self.state.config.read().databases;
-        Terms { databases, replaces: self.replaces, is_from_master: false }
+        ImportOptions { databases, replaces: self.replaces, is_from_master: false }
     }
 
     /// Loads RDB data where no client sees it yet.

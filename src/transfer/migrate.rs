@@ -8,15 +8,15 @@
 use std::io::{self, BufReader, BufWriter, Write};
 
 use bytes::Bytes;
-use rutile_commands::{Error, Migration, Result};
+use rutile_commands::{Error, Result};
+use rutile_data::transfer::{self, Fault};
+use rutile_data::{Class, Entry, Txn};
 use rutile_resp::Reply;
-use rutile_types::transfer::{self, Fault};
-use rutile_types::{Class, Entry, Txn};
 use tokio::runtime::Handle;
 
-use super::Reach;
+use super::Migration;
 use super::peer::{self, Peer};
-use crate::state::State;
+use crate::state::{Services, State};
 
 /// A payload's checksum, and the key's expiry.
 type Fingerprint = (Option<[u8; 8]>, Option<u64>);
@@ -28,19 +28,20 @@ struct Outcome {
     error: Option<String>,
 }
 
-pub fn run(Reach { state, executor, .. }: Reach, migration: Migration) -> Result<Reply> {
+pub fn run(Services { state, executor, .. }: Services, migration: Migration) -> Result<Reply> {
     let (db, keys, mut sent) = (migration.db, migration.keys.clone(), None);
-    let moving = executor.write_holding(db, &keys, move |txn| {
+    let moving = executor.write_locking(db, &keys, move |txn| {
         let is_rerun = sent.is_some();
         let outcome = match &mut sent {
             Some(outcome) => outcome,
-            None if txn.is_read_only() => return Ok(Err(Error::READ_ONLY)),
+            None if txn.follows_master() => return Ok(Err(Error::READ_ONLY)),
             None if !any_exists(txn, &migration)? => return Ok(Ok(Reply::status("NOKEY"))),
             unsent => unsent.insert(send(txn, &state, &migration)?),
         };
         let mut error = outcome.error.clone();
         for (key, fingerprint) in outcome.taken.iter().filter(|_| !migration.copies) {
-            if txn.is_read_only() || is_rerun && !is_unchanged(txn, &migration, key, fingerprint)? {
+            if txn.follows_master() || is_rerun && !is_unchanged(txn, &migration, key, fingerprint)?
+            {
                 error.get_or_insert(
                     "IOERR a key changed as it was moved, and is on both servers".into(),
                 );
@@ -56,13 +57,13 @@ pub fn run(Reach { state, executor, .. }: Reach, migration: Migration) -> Result
     })
 }
 
-fn any_exists(txn: &mut Txn, Migration { db, keys, .. }: &Migration) -> rutile_types::Result<bool> {
+fn any_exists(txn: &mut Txn, Migration { db, keys, .. }: &Migration) -> rutile_data::Result<bool> {
     txn.prefetch(*db, keys.iter().map(|key| &key[..]))?;
     keys.iter().try_fold(false, |any, key| Ok(any || Entry::open(txn, *db, key)?.exists()))
 }
 
 /// A key's payload, unless it is missing.
-fn parcel(
+fn payload_of(
     txn: &mut Txn,
     migration: &Migration,
     key: &Bytes,
@@ -82,23 +83,23 @@ fn is_unchanged(
     migration: &Migration,
     key: &Bytes,
     sent: &Fingerprint,
-) -> rutile_types::Result<bool> {
-    match parcel(txn, migration, key) {
-        Ok(parcel) => Ok(parcel.is_none_or(|(_, fingerprint)| fingerprint == *sent)),
+) -> rutile_data::Result<bool> {
+    match payload_of(txn, migration, key) {
+        Ok(found) => Ok(found.is_none_or(|(_, fingerprint)| fingerprint == *sent)),
         Err(Fault::Txn(error)) => Err(error),
         Err(_) => Ok(false),
     }
 }
 
-fn send(txn: &mut Txn, state: &State, migration: &Migration) -> rutile_types::Result<Outcome> {
+fn send(txn: &mut Txn, state: &State, migration: &Migration) -> rutile_data::Result<Outcome> {
     let mut target = match Target::open(state, migration) {
         Ok(target) => target,
         Err(text) => return Ok(Outcome { error: Some(text), ..Outcome::default() }),
     };
     let (mut sent, mut outcome) = (Vec::new(), Outcome::default());
     for key in &migration.keys {
-        let (payload, fingerprint) = match parcel(txn, migration, key) {
-            Ok(Some(parcel)) => parcel,
+        let (payload, fingerprint) = match payload_of(txn, migration, key) {
+            Ok(Some(found)) => found,
             Ok(None) => continue,
             Err(Fault::Txn(error)) => return Err(error),
             Err(fault) => {
@@ -130,10 +131,10 @@ fn send(txn: &mut Txn, state: &State, migration: &Migration) -> rutile_types::Re
     Ok(outcome)
 }
 
-/// Its errors are replies for the client.
+/// The connection to MIGRATE's target. Its errors are replies for the client.
 struct Target(BufReader<Peer>);
 
-type Said<T> = std::result::Result<T, String>;
+type TargetResult<T> = std::result::Result<T, String>;
 
 fn lost(doing: &str) -> impl FnOnce(io::Error) -> String {
     move |_| format!("IOERR error or timeout {doing} to target instance")
@@ -141,7 +142,7 @@ fn lost(doing: &str) -> impl FnOnce(io::Error) -> String {
 
 impl Target {
     /// Waits for the target to agree to the database, or keys could land in another.
-    fn open(state: &State, migration: &Migration) -> Said<Self> {
+    fn open(state: &State, migration: &Migration) -> TargetResult<Self> {
         let (address, uses_tls) =
             ((&*migration.host, migration.port), state.config.read().tls.for_migrate);
         let peer = Peer::connect(state, address, uses_tls, migration.timeout);
@@ -156,13 +157,13 @@ impl Target {
         target.reply()?.map(|()| target)
     }
 
-    fn send(&mut self, words: &[&[u8]]) -> Said<()> {
+    fn send(&mut self, words: &[&[u8]]) -> TargetResult<()> {
         let mut out = BufWriter::new(self.0.get_mut());
         peer::send(&mut out, words).and_then(|()| out.flush()).map_err(lost("writing"))
     }
 
     /// The inner error is the target's refusal, after which the connection is still good.
-    fn reply(&mut self) -> Said<Said<()>> {
+    fn reply(&mut self) -> TargetResult<TargetResult<()>> {
         let line = peer::line(&mut self.0).map_err(lost("reading"))?;
         match line.strip_prefix('-') {
             Some(error) => Ok(Err(format!("ERR Target instance replied with error: {error}"))),

@@ -4,16 +4,17 @@ use std::io;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use rutile_commands::{Error, InfoSection, Result, Shutdown};
-use rutile_types::keyspace::Activity;
-use rutile_types::transfer::{self, Progress};
+use rutile_commands::{Error, Result};
+use rutile_data::keyspace::Activity;
+use rutile_data::transfer::{self, Progress};
 
-use super::Reach;
+use super::Shutdown;
 use super::export::Export;
 use super::snapshot_file::{self, Owner};
-use crate::clients::MAX_WAIT_TIME;
-use crate::state::State;
-use crate::statistics::Count;
+use crate::client::MAX_WAIT_TIME;
+use crate::observe::InfoSection;
+use crate::observe::statistics::Count;
+use crate::state::Services;
 use crate::{backend, folder};
 
 const SCHEDULE_INTERVAL: Duration = Duration::from_millis(250);
@@ -75,7 +76,7 @@ impl Saves {
 }
 
 /// Learns how far behind the database the file is, which a restart must not forget.
-pub fn start(Reach { state, store, layout, .. }: &Reach) -> transfer::Result<()> {
+pub fn start(Services { state, store, layout, .. }: &Services) -> transfer::Result<()> {
     let path = state.config.read().snapshot_path();
     let saved = match snapshot_file::owner(&path, &**store, *layout)? {
         Owner::Saved(activity) => activity,
@@ -94,15 +95,15 @@ pub fn start(Reach { state, store, layout, .. }: &Reach) -> transfer::Result<()>
             Activity::default()
         }
     };
-    let mut saves = state.dock.saves.lock();
+    let mut saves = state.transfers.saves.lock();
     (saves.saved, saves.saved_at) = (saved, Some(Instant::now()));
     saves.last_end = state.clock.now().as_secs();
     Ok(())
 }
 
 /// SAVE and BGSAVE.
-pub fn save(reach: Reach, in_background: bool) -> Result<()> {
-    let running = Running::begin(reach, false);
+pub fn save(services: Services, in_background: bool) -> Result<()> {
+    let running = Running::begin(services, false);
     let running = running.ok_or(Error::other("Background save already in progress"))?;
     // The client waits for the first of two messages: the snapshot is taken, or the save has ended.
     let (tell, told) = mpsc::channel();
@@ -114,12 +115,12 @@ pub fn save(reach: Reach, in_background: bool) -> Result<()> {
     told.map_err(|error| Error::other(format_args!("cannot save: {error}")))
 }
 
-pub async fn keep_schedule(reach: Reach) {
-    let Reach { state, executor, .. } = &reach;
+pub async fn keep_schedule(services: Services) {
+    let Services { state, executor, .. } = &services;
     while state.pause(SCHEDULE_INTERVAL).await {
         let points = state.config.read().snapshots.save_points.clone();
         let (saved, least_changes) = {
-            let saves = state.dock.saves.lock();
+            let saves = state.transfers.saves.lock();
             let is_resting = saves.rests_until.is_some_and(|until| Instant::now() < until);
             let age = saves.saved_at.map_or(0, |at| at.elapsed().as_secs());
             let due = points.iter().filter(|point| !is_resting && age >= point.seconds);
@@ -127,7 +128,7 @@ pub async fn keep_schedule(reach: Reach) {
         };
         let Some(least_changes) = least_changes else { continue };
         if executor.read(Activity::read).await.is_ok_and(|now| now.since(saved) >= least_changes)
-            && let Some(running) = Running::begin(reach.clone(), false)
+            && let Some(running) = Running::begin(services.clone(), false)
         {
             // The outcome is logged, and shown by INFO.
             let _ = tokio::task::spawn_blocking(move || running.finish(|| {})).await;
@@ -137,62 +138,61 @@ pub async fn keep_schedule(reach: Reach) {
 
 /// Saves for SHUTDOWN, whose client takes the closing of its connection to mean that the file is
 /// there. Writes are held back from now on. Returns whether the file is up to date.
-pub fn before_shutdown(reach: &Reach, how: Shutdown) -> bool {
-    reach.state.final_pause.start(MAX_WAIT_TIME, false);
-    save_finally(reach, how.saves == Some(true))
+pub fn before_shutdown(services: &Services, how: Shutdown) -> bool {
+    services.state.final_pause.start(MAX_WAIT_TIME, false);
+    save_finally(services, how.saves == Some(true))
 }
 
 /// Saves what has changed, if the stop calls for it. The clients have gone.
-pub fn at_stop(state: &State) {
-    let asked = state.dock.saves.lock().at_stop;
-    if asked.unwrap_or_else(|| !state.config.read().snapshots.save_points.is_empty())
-        && let Some(reach) = state.dock.reach()
-    {
-        save_finally(&reach, false);
+pub fn at_stop(services: &Services) {
+    let state = &services.state;
+    let asked = state.transfers.saves.lock().at_stop;
+    if asked.unwrap_or_else(|| !state.config.read().snapshots.save_points.is_empty()) {
+        save_finally(services, false);
     }
 }
 
-fn save_finally(reach: &Reach, even_if_unchanged: bool) -> bool {
+fn save_finally(services: &Services, even_if_unchanged: bool) -> bool {
     let running = loop {
-        if let Some(running) = Running::begin(reach.clone(), true) {
+        if let Some(running) = Running::begin(services.clone(), true) {
             break running;
         }
-        reach.state.dock.saves.lock().is_cancelled = true;
+        services.state.transfers.saves.lock().is_cancelled = true;
         std::thread::sleep(CANCEL_POLL_INTERVAL);
     };
     let (saved, path) =
-        (reach.state.dock.saves.lock().saved, reach.state.config.read().snapshot_path());
-    let now = backend::read(&*reach.store, reach.layout, Activity::read);
+        (services.state.transfers.saves.lock().saved, services.state.config.read().snapshot_path());
+    let now = backend::read(&*services.store, services.layout, Activity::read);
     let is_unchanged = path.exists() && now.is_ok_and(|now| now.since(saved) == 0);
     (is_unchanged && !even_if_unchanged) || running.finish(|| {}).is_ok()
 }
 
 /// The one save that may be under way. Dropping it lets the next begin.
 struct Running {
-    reach: Reach,
-    /// It is the one of a stop, and so is not ended by that.
+    services: Services,
+    /// This is the save that the server makes as it stops, so stopping does not cancel it.
     is_final: bool,
     started: Instant,
 }
 
 impl Running {
-    fn begin(reach: Reach, is_final: bool) -> Option<Self> {
+    fn begin(services: Services, is_final: bool) -> Option<Self> {
         let started = Instant::now();
-        match &mut *reach.state.dock.saves.lock() {
+        match &mut *services.state.transfers.saves.lock() {
             Saves { running: Some(_), .. } => return None,
             saves => {
                 (saves.running, saves.is_cancelled) = (Some((started, Progress::default())), false)
             }
         }
-        Some(Self { reach, is_final, started })
+        Some(Self { services, is_final, started })
     }
 
     /// Writes the file, and records the outcome. `has_begun` is called once the snapshot is taken.
     fn finish(self, has_begun: impl FnOnce()) -> transfer::Result<()> {
-        let state = &self.reach.state;
+        let state = &self.services.state;
         let changes = state.statistics.total(Count::Changes);
         let written = self.write(has_begun);
-        let (now, mut saves) = (Instant::now(), state.dock.saves.lock());
+        let (now, mut saves) = (Instant::now(), state.transfers.saves.lock());
         let (time, failure) = (now - self.started, written.as_ref().err().map(ToString::to_string));
         let least_rest = if failure.is_some() { RETRY_PAUSE } else { Duration::ZERO };
         saves.rests_until = Some(now + (time * REST_FACTOR).max(least_rest));
@@ -210,23 +210,29 @@ impl Running {
     }
 
     fn write(&self, has_begun: impl FnOnce()) -> transfer::Result<Activity> {
-        let Reach { state, store, layout, .. } = &self.reach;
+        let Services { state, store, layout, .. } = &self.services;
         let config = state.config.read().clone();
         let path = config.snapshot_path();
         snapshot_file::check_replaceable(&path, &**store, *layout)?;
         let permit = || match self.is_final {
-            true => self.reach.check_room(),
-            false if state.dock.saves.lock().is_cancelled => {
+            true => self.services.check_room(),
+            false if state.transfers.saves.lock().is_cancelled => {
                 Err(io::Error::other("the server is stopping"))
             }
-            false => self.reach.permit_file(),
+            false => self.services.permit_file(),
         };
         let export = Export::begin(&**store, *layout, &permit)?;
         has_begun();
         folder::create(&config)?;
         snapshot_file::keep_if_backup(&path, &**store, *layout)?;
         let saved = export.write_file(&path, &mut |progress| {
-            state.dock.saves.lock().running.iter_mut().for_each(|running| running.1 = progress);
+            state
+                .transfers
+                .saves
+                .lock()
+                .running
+                .iter_mut()
+                .for_each(|running| running.1 = progress);
         })?;
         snapshot_file::note_as_saved(&path)?;
         tracing::info!("saved {} keys to {path:?}", saved.keys);
@@ -236,11 +242,11 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.reach.state.dock.saves.lock().running = None;
+        self.services.state.transfers.saves.lock().running = None;
     }
 }
 
-impl Reach {
+impl Services {
     pub(super) fn permit(&self) -> io::Result<()> {
         if self.state.is_stopping() {
             Err(io::Error::other("the server is stopping"))

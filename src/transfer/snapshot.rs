@@ -4,17 +4,16 @@ use std::io::{self, Seek, Write};
 use std::time::Duration;
 
 use rutile_commands::SnapshotRequest;
-use rutile_types::following::Link;
-use rutile_types::transfer::{self, Scope};
+use rutile_data::replication::ReplicationState;
+use rutile_data::transfer::{self, Scope};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use super::Reach;
 use super::export::Export;
-use crate::state::{Counted, State, random_id};
+use crate::state::{Counted, Services, random_id};
 
-/// Each keeps old versions alive, and up to about 100 MB of memory.
+/// The most snapshots sent at once. Each keeps old versions alive, and takes up to about 100 MB.
 const MAX_SNAPSHOTS: u64 = 4;
 const QUEUED_PIECES: usize = 4;
 const MAX_PIECE_BYTES: usize = 256 << 10;
@@ -25,16 +24,18 @@ const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub async fn send(
     socket: &mut (impl AsyncWrite + Unpin),
-    state: &State,
+    services: &Services,
     request: SnapshotRequest,
 ) -> io::Result<()> {
-    let counted = Counted::new(&state.dock.snapshots);
-    let Some(reach) = state.dock.reach().filter(|_| counted.others < MAX_SNAPSHOTS) else {
+    let (services, state) = (services.clone(), &services.state);
+    let counted = Counted::new(&state.transfers.snapshots);
+    if counted.others >= MAX_SNAPSHOTS {
         return socket.write_all(b"-ERR too many snapshots are being sent\r\n").await;
-    };
+    }
     let timeout_ms = state.config.read().replication.replica.timeout.as_millis() as u64;
-    let is_down = reach.executor.read(move |txn| {
-        Ok(Link::current(txn)?.is_some_and(|link| !link.is_up(txn.now_ms(), timeout_ms)))
+    let is_down = services.executor.read(move |txn| {
+        Ok(ReplicationState::current(txn)?
+            .is_some_and(|replication| !replication.is_up(txn.now_ms(), timeout_ms)))
     });
     // A backup job would take an empty or outdated copy for a good one.
     if is_down.await == Ok(true) {
@@ -45,7 +46,7 @@ pub async fn send(
         socket.write_all(format!("+FULLRESYNC {} 0\r\n", random_id()).as_bytes()).await?;
     }
     let (pipe, mut pieces) = mpsc::channel(QUEUED_PIECES);
-    let writing = tokio::task::spawn_blocking(move || write(&reach, request, &mut Pipe(pipe)));
+    let writing = tokio::task::spawn_blocking(move || write(&services, request, &mut Pipe(pipe)));
     let mut has_started = false;
     loop {
         let piece = match timeout(KEEPALIVE_INTERVAL, pieces.recv()).await {
@@ -70,9 +71,9 @@ pub async fn send(
     }
 }
 
-fn write(reach: &Reach, request: SnapshotRequest, pipe: &mut Pipe) -> transfer::Result<()> {
-    let permit = || if request.takes_end_mark { reach.permit() } else { reach.permit_file() };
-    let export = Export::begin(&*reach.store, reach.layout, &permit)?;
+fn write(services: &Services, request: SnapshotRequest, pipe: &mut Pipe) -> transfer::Result<()> {
+    let permit = || if request.takes_end_mark { services.permit() } else { services.permit_file() };
+    let export = Export::begin(&*services.store, services.layout, &permit)?;
     let scope = match request {
         SnapshotRequest { only_functions: true, .. } => Scope::Functions,
         SnapshotRequest { may_read_users: true, .. } => Scope::All,
@@ -84,7 +85,7 @@ fn write(reach: &Reach, request: SnapshotRequest, pipe: &mut Pipe) -> transfer::
         export.write(scope, pipe, &mut |_| {})?;
         return Ok(pipe.write_all(mark.as_bytes())?);
     }
-    let config = reach.state.config.read().clone();
+    let config = services.state.config.read().clone();
     crate::folder::create(&config)?;
     let mut file = tempfile::tempfile_in(config.dir)?;
     export.write(scope, &mut file, &mut |_| {})?;

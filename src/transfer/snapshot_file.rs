@@ -1,4 +1,4 @@
-//! Whose the file at `dbfilename` is. A save replaces only the last save, or what was loaded.
+//! Who wrote the file at `dbfilename`. A save replaces only the last save, or what was loaded.
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, ErrorKind};
@@ -6,10 +6,10 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-use rutile_store::Store;
-use rutile_types::keyspace::Activity;
-use rutile_types::transfer::{Fault, Header, Result};
-use rutile_types::{Layout, Shelf, Txn};
+use rutile_data::keyspace::Activity;
+use rutile_data::transfer::{Fault, Header, Result};
+use rutile_data::{Layout, SystemTable, Txn};
+use rutile_kv::Store;
 use sha2::{Digest, Sha256};
 
 use crate::backend;
@@ -43,10 +43,10 @@ pub fn fingerprint(file: &File) -> io::Result<Bytes> {
     Ok(digest.finalize().to_vec().into())
 }
 
-pub fn note_as_loaded(txn: &mut Txn, fingerprint: Bytes) -> rutile_types::Result<()> {
-    let mut shelf = Shelf::LOADED_FILE.open(txn)?;
-    shelf.set(txn, FIELD, fingerprint, None)?;
-    shelf.save(txn)
+pub fn note_as_loaded(txn: &mut Txn, fingerprint: Bytes) -> rutile_data::Result<()> {
+    let mut table = SystemTable::LOADED_FILE.open(txn)?;
+    table.set(txn, FIELD, fingerprint, None)?;
+    table.save(txn)
 }
 
 pub fn owner(path: &Path, store: &dyn Store, layout: Layout) -> Result<Owner> {
@@ -59,7 +59,7 @@ pub fn owner(path: &Path, store: &dyn Store, layout: Layout) -> Result<Owner> {
     let Ok(file) = File::open(path) else { return Ok(Owner::Other) };
     let header = header(path);
     let loaded =
-        backend::read(store, layout, |txn| Shelf::LOADED_FILE.open(txn)?.get(txn, &FIELD))?;
+        backend::read(store, layout, |txn| SystemTable::LOADED_FILE.open(txn)?.get(txn, &FIELD))?;
     Ok(match header.is_of(&layout) {
         Some(true) if fs::read(receipt_path(path)).ok() == Some(receipt(&file)?) => {
             Owner::Saved(header.activity.unwrap_or_default())

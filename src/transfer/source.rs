@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use rutile_types::transfer::Header;
+use rutile_data::transfer::Header;
 
 use crate::Config;
 use crate::config::file;

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use rutile_store::Clock;
+use rutile_kv::Clock;
 
 use super::export::Export;
 use super::load::{Load, Loaded, permit};
@@ -61,7 +61,7 @@ pub fn export(config: &Config, path: &Path, stop: &AtomicBool) -> Result<String>
     ))
 }
 
-/// It is drawn only on a terminal.
+/// A progress bar, which is drawn only on a terminal.
 pub fn progress_bar(counts: &str) -> Result<ProgressBar> {
     let style = ProgressStyle::with_template(&format!("{{wide_bar}} {counts}, {{eta}} left"))?;
     Ok(ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear))

@@ -5,8 +5,10 @@ Run it from the project's root: `python3 -m tests.clients.redis_py`. It finds th
 """
 
 import itertools
+import time
 
 import redis
+from redis.cache import CacheConfig
 
 from bench.servers import Setup, database
 
@@ -55,12 +57,37 @@ def messages_and_streams(client):
     assert client.xack("jobs", "workers", job) == 1
 
 
+def client_side_cache(client):
+    """The cache needs RESP3, so it has a client of its own, and `client` writes."""
+    port = client.get_connection_kwargs()["port"]
+
+    def gets():
+        return client.info("commandstats")["cmdstat_get"]["calls"]
+
+    with redis.Redis(
+        "127.0.0.1", port, password="secret", protocol=3, cache_config=CacheConfig()
+    ) as reader:
+        for price in (b"1", b"2", b"3"):
+            client.set("price", price)
+            deadline = time.monotonic() + 60
+            while reader.get("price") != price:
+                assert time.monotonic() < deadline, "the cache has stayed stale"
+                time.sleep(0.005)
+            before = gets()
+            assert all(reader.get("price") == price for _ in range(100))
+            # A read that raced the write may be invalidated once more.
+            assert gets() - before < 10, "the reads were not served from the cache"
+
+
+TESTS = (data_and_transactions, scripts_and_locks, messages_and_streams, client_side_cache)
+
+
 def main():
     for on_tikv, protocol in itertools.product([False, True], [2, 3]):
         setup = Setup(on_tikv=on_tikv, scale=1, tikv_dir=None)
         with database(setup, "--requirepass", "secret") as db:
             client = redis.Redis("127.0.0.1", db.port, password="secret", protocol=protocol)
-            for test in (data_and_transactions, scripts_and_locks, messages_and_streams):
+            for test in TESTS:
                 test(client)
                 print(f"{test.__name__} on {setup.store_name}, RESP{protocol} ... ok")
             client.close()

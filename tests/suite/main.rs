@@ -12,13 +12,16 @@ mod concurrency;
 mod differential;
 mod durability;
 mod fuzzing;
+mod house_rules;
 mod isolation;
 mod migration;
 mod process;
 mod pubsub;
 mod reference;
 mod safety;
+mod scheduling;
 mod support;
+mod tracking;
 mod transcript;
 mod upgrade;
 
@@ -38,6 +41,8 @@ fn main() -> Result<ExitCode> {
     trials.extend(process::trials());
     trials.extend(safety::trials());
     trials.extend(differential::trials()?);
+    trials.extend(scheduling::trials());
+    trials.extend(tracking::trials());
     trials.extend(concurrency::trials());
     trials.extend(cold_keys::trials());
     trials.extend(blocking::trials());
@@ -48,5 +53,6 @@ fn main() -> Result<ExitCode> {
     trials.extend(transcript::trials()?);
     trials.extend(command_info::trials());
     trials.extend(reference::trials());
+    trials.extend(house_rules::trials());
     Ok(libtest_mimic::run(&arguments, trials).exit_code())
 }

@@ -20,7 +20,7 @@ use crate::support::backend::{MANUAL_CLOCK_START_MS, check};
 use crate::support::client::{Client, encode, words};
 use crate::support::reply::Reply;
 use crate::support::tikv::Cluster;
-use crate::support::{PATIENCE, is_recording, trial, wait_for};
+use crate::support::{PATIENCE, is_recording, trial, wait_for, with_workers};
 
 const FOLDER: &str = "folder.tar.gz";
 const DUMP: &str = "tikv.resp";
@@ -45,7 +45,7 @@ pub fn trials() -> Vec<Trial> {
             trial(format!("upgrade::tikv::format_{format}"), move || on_tikv(&fixture)),
         ]
     };
-    (1..=rutile_types::FORMAT_VERSION).flat_map(on_both).collect()
+    (1..=rutile_data::FORMAT_VERSION).flat_map(on_both).collect()
 }
 
 /// Recording never replaces a file, since a release has written it.
@@ -121,7 +121,7 @@ fn in_folder(folder: &TempDir) -> Result<[&str; 4]> {
 fn serve(options: &[&str]) -> Result<Server> {
     // The commands change this user, which a start undoes unless it remembers the option.
     let common = ["--port", "0", "--user", "given on >first ~* +@read"];
-    let config = Config::from_args([&common, options].concat())?;
+    let config = Config::from_args(with_workers(&[&common, options].concat()))?;
     Server::start(config, Clock::manual(MANUAL_CLOCK_START_MS))
 }
 

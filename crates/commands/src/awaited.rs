@@ -3,8 +3,8 @@
 
 use bytes::Bytes;
 use foldhash::HashMap;
-use rutile_types::stream::{Stream, StreamId};
-use rutile_types::{Db, Entry, Kind, Result, Txn};
+use rutile_data::stream::{Stream, StreamId};
+use rutile_data::{Db, Entry, Kind, Result, Txn};
 
 #[derive(Debug)]
 pub enum Awaited {
@@ -35,7 +35,7 @@ impl Awaited {
 }
 
 /// One look at a key, which answers for all who wait for it until the key is changed.
-pub struct Sighting {
+pub struct KeyState {
     key: Bytes,
     kind: Option<Kind>,
     stream: Option<Stream>,
@@ -43,11 +43,11 @@ pub struct Sighting {
     groups: HashMap<Bytes, bool>,
 }
 
-impl Sighting {
+impl KeyState {
     pub fn of(txn: &mut Txn, db: Db, key: &Bytes) -> Result<Self> {
         let entry = Entry::open(txn, db, key)?;
         let kind = entry.kind();
-        let stream = if kind == Some(Kind::Stream) { Stream::of(entry)? } else { None };
+        let stream = if kind == Some(Kind::STREAM) { Stream::of(entry)? } else { None };
         Ok(Self { key: key.clone(), kind, stream, groups: HashMap::default() })
     }
 

@@ -1,15 +1,15 @@
 //! What a handler works with.
 
 use bytes::Bytes;
+use rutile_data::{Class, Entry, Hash, List, Set, SortedSet, Str, Txn};
 use rutile_resp::MAX_BULK_BYTES;
-use rutile_types::{Class, Entry, Hash, List, Set, SortedSet, Str, Txn};
 
-use crate::{Host, Result, Session};
+use crate::{Context, Result, Session};
 
 pub struct Call<'a, 't> {
     pub txn: &'a mut Txn<'t>,
     pub session: &'a mut Session,
-    pub host: &'a dyn Host,
+    pub context: Context<'a>,
 }
 
 /// Lookups in the selected database. The typed ones refuse a key of another type.
@@ -76,15 +76,15 @@ impl Call<'_, '_> {
     /// Says whether the lookups in `work` count as hits and misses. Otherwise those of read-only
     /// commands do, and those of others do not.
     pub(crate) fn reading<T>(&mut self, counts: bool, work: impl FnOnce(&mut Self) -> T) -> T {
-        let before = std::mem::replace(&mut self.txn.events.tally.is_reading, counts);
+        let before = std::mem::replace(&mut self.txn.events.stats.is_reading, counts);
         let result = work(self);
-        self.txn.events.tally.is_reading = before;
+        self.txn.events.stats.is_reading = before;
         result
     }
 
     /// The longest that a command may make a string. What a master has done is not questioned.
     pub(crate) fn max_string_bytes(&self) -> usize {
-        if self.txn.is_verbatim() { MAX_BULK_BYTES } else { self.host.max_string_bytes() }
+        if self.txn.is_verbatim() { MAX_BULK_BYTES } else { self.context.settings.max_string_bytes }
     }
 
     /// The transaction's time in Unix milliseconds.

@@ -1,17 +1,17 @@
 //! The description of a command, which drives dispatch, scheduling, COMMAND and the reference.
 
 use bytes::Bytes;
+use rutile_data::Events;
 use rutile_resp::Reply;
-use rutile_types::Events;
 
 use crate::args::Args;
 use crate::keys::Keys;
-use crate::{Call, Host, Result, Session};
+use crate::{Call, Context, Result, Session};
 
 pub type DataFn = fn(&mut Call, &mut Args) -> Result<Reply>;
-pub type SessionFn = fn(&mut Session, &dyn Host, &mut Args) -> Result<Reply>;
-pub type PublishFn = fn(&mut Events, &dyn Host, &mut Args) -> Result<Reply>;
-pub type VariantFn = fn(&[Bytes], &dyn Host) -> Option<&'static Command>;
+pub type SessionFn = fn(&mut Session, Context, &mut Args) -> Result<Reply>;
+pub type PublishFn = fn(&mut Events, Context, &mut Args) -> Result<Reply>;
+pub type VariantFn = fn(&[Bytes], Context) -> Option<&'static Command>;
 
 #[derive(Clone, Copy)]
 pub enum Handler {
@@ -22,9 +22,9 @@ pub enum Handler {
     Local(SessionFn),
     /// Acts on the server, so it runs exactly once: inside MULTI, after the commit.
     Effect(SessionFn),
-    /// Needs no data, and leaves messages that are sent if its unit is not undone.
+    /// Needs no data, and leaves messages that are sent if its request is not undone.
     Publish(PublishFn),
-    /// Steers how requests become units, and is never queued.
+    /// Controls how commands are grouped into requests, as MULTI does, and is never queued.
     Control(Control),
     /// Only its subcommands run.
     Container,
@@ -59,7 +59,7 @@ bitflags::bitflags! {
         const NO_MANDATORY_KEYS = 1 << 13;
         const NO_ASYNC_LOADING = 1 << 14;
         const NO_MULTI = 1 << 15;
-        /// Follows from the keys, so no entry states it.
+        /// This flag is derived from the command's keys, so no table entry states it.
         const MOVABLEKEYS = 1 << 16;
         const ALLOW_BUSY = 1 << 17;
     }
@@ -164,7 +164,7 @@ pub struct Command {
     pub summary: &'static str,
     /// How it differs from Redis, if it does.
     pub difference: &'static str,
-    /// Given by the table.
+    /// The command's number, which the table assigns.
     pub(crate) id: Option<u16>,
     /// It runs once all that the client sent before it is final, and what follows waits for it.
     pub stands_alone: bool,
@@ -280,6 +280,10 @@ impl Command {
     /// Whether it writes in a transaction of its own, and so cannot be part of another.
     pub fn commits(&self) -> bool {
         self.flags.contains(Flags::WRITE) && matches!(self.handler, Handler::Effect(_))
+    }
+
+    pub fn needs_data(&self) -> bool {
+        matches!(self.handler, Handler::Read(_) | Handler::Write(_))
     }
 
     pub fn accepts(&self, words: usize) -> bool {

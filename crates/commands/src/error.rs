@@ -13,8 +13,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     /// An error reply. The transaction goes on.
     Reply(Bytes),
-    /// The command could not finish, and its whole unit must be undone.
-    Txn(rutile_types::Error),
+    /// The command could not finish, and its whole request must be undone.
+    Txn(rutile_data::Error),
     /// There is nothing to pop. The command is to run again when there is.
     Block(Box<Wait>),
     /// Close the connection without a reply.
@@ -37,25 +37,24 @@ pub const MAX_ECHO_BYTES: usize = 128;
 pub const READ_ONLY: &str = "READONLY You can't write against a read only replica.";
 
 impl Error {
-    pub(crate) const SYNTAX: Self = Self::fixed("ERR syntax error");
-    pub(crate) const WRONG_TYPE: Self =
+    pub const SYNTAX: Self = Self::fixed("ERR syntax error");
+    pub const WRONG_TYPE: Self =
         Self::fixed("WRONGTYPE Operation against a key holding the wrong kind of value");
-    pub(crate) const NOT_INTEGER: Self = Self::fixed("ERR value is not an integer or out of range");
-    pub(crate) const NOT_FLOAT: Self = Self::fixed("ERR value is not a valid float");
-    pub(crate) const OUT_OF_RANGE: Self = Self::fixed("ERR value is out of range");
-    pub(crate) const NOT_POSITIVE: Self =
-        Self::fixed("ERR value is out of range, must be positive");
-    pub(crate) const NO_KEYS: Self = Self::fixed("ERR numkeys should be greater than 0");
-    pub(crate) const OVERFLOW: Self = Self::fixed("ERR increment or decrement would overflow");
-    pub(crate) const NOT_FINITE: Self = Self::fixed("ERR increment would produce NaN or Infinity");
-    pub(crate) const NO_SUCH_KEY: Self = Self::fixed("ERR no such key");
+    pub const NOT_INTEGER: Self = Self::fixed("ERR value is not an integer or out of range");
+    pub const NOT_FLOAT: Self = Self::fixed("ERR value is not a valid float");
+    pub const OUT_OF_RANGE: Self = Self::fixed("ERR value is out of range");
+    pub const NOT_POSITIVE: Self = Self::fixed("ERR value is out of range, must be positive");
+    pub const NO_KEYS: Self = Self::fixed("ERR numkeys should be greater than 0");
+    pub const OVERFLOW: Self = Self::fixed("ERR increment or decrement would overflow");
+    pub const NOT_FINITE: Self = Self::fixed("ERR increment would produce NaN or Infinity");
+    pub const NO_SUCH_KEY: Self = Self::fixed("ERR no such key");
     pub const READ_ONLY: Self = Self::fixed(READ_ONLY);
-    pub(crate) const NO_SUCH_DB: Self = Self::fixed("ERR DB index is out of range");
-    pub(crate) const FULL: Self =
+    pub const NO_SUCH_DB: Self = Self::fixed("ERR DB index is out of range");
+    pub const FULL: Self =
         Self::fixed("OOM command not allowed when free disk space < 'min-free-space'.");
 
     /// `text` starts with the error's code.
-    pub(crate) const fn fixed(text: &'static str) -> Self {
+    pub const fn fixed(text: &'static str) -> Self {
         Self::Reply(Bytes::from_static(text.as_bytes()))
     }
 
@@ -70,12 +69,12 @@ impl Error {
         Self::Reply([b"ERR ", before.as_bytes(), text, after.as_bytes()].concat().into())
     }
 
-    pub(crate) fn arity(command: &str) -> Self {
+    pub fn arity(command: &str) -> Self {
         Self::other(format_args!("wrong number of arguments for '{command}' command"))
     }
 
     /// For a subcommand with more arguments than it takes, which its arity cannot express.
-    pub(crate) fn subcommand_arity(command: &str) -> Self {
+    pub fn subcommand_arity(command: &str) -> Self {
         let command = command.to_uppercase();
         let (container, name) = command.split_once('|').unwrap_or_default();
         Self::other(format_args!(
@@ -83,7 +82,7 @@ impl Error {
         ))
     }
 
-    pub(crate) fn expire_time(command: &str) -> Self {
+    pub fn expire_time(command: &str) -> Self {
         Self::other(format_args!("invalid expire time in '{command}' command"))
     }
 }
@@ -93,10 +92,10 @@ pub fn excerpt(text: &[u8], limit: usize) -> &[u8] {
     &text[..text.iter().take(limit).take_while(|byte| **byte != 0).count()]
 }
 
-impl From<rutile_types::Error> for Error {
-    fn from(error: rutile_types::Error) -> Self {
+impl From<rutile_data::Error> for Error {
+    fn from(error: rutile_data::Error) -> Self {
         match error {
-            rutile_types::Error::WrongType => Self::WRONG_TYPE,
+            rutile_data::Error::WrongType => Self::WRONG_TYPE,
             other => Self::Txn(other),
         }
     }

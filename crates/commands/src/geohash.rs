@@ -56,7 +56,7 @@ impl Point {
     /// The standard geohash. A score has bits for ten letters, and Redis adds a zero.
     pub fn text(self) -> String {
         const LETTERS: &[u8; 32] = b"0123456789bcdefghjkmnpqrstuvwxyz";
-        let row = slot(self.latitude, POLE_LATITUDE, FINEST_LEVEL);
+        let row = interval(self.latitude, POLE_LATITUDE, FINEST_LEVEL);
         let code = Cell { row, ..Cell::around(self, FINEST_LEVEL) }.code();
         let letter = |place: u32| LETTERS[(code >> (2 * FINEST_LEVEL - 5 * place)) as usize % 32];
         (1..=10).map(letter).chain([b'0']).map(char::from).collect()
@@ -86,13 +86,13 @@ fn radians(degrees: f64) -> f64 {
 }
 
 /// Which of the `2^level` parts of `-max..max` holds `degrees`. `max` itself is one beyond them.
-fn slot(degrees: f64, max: f64, level: u32) -> u32 {
+fn interval(degrees: f64, max: f64, level: u32) -> u32 {
     ((degrees + max) / (2.0 * max) * f64::from(1u32 << level)) as u32
 }
 
-fn slot_span(slot: u32, max: f64, level: u32) -> Range<f64> {
-    let edge = |slot: f64| slot / f64::from(1u32 << level) * (2.0 * max) - max;
-    edge(slot.into())..edge(f64::from(slot) + 1.0)
+fn interval_span(interval: u32, max: f64, level: u32) -> Range<f64> {
+    let edge = |interval: f64| interval / f64::from(1u32 << level) * (2.0 * max) - max;
+    edge(interval.into())..edge(f64::from(interval) + 1.0)
 }
 
 /// Moves bit `n` to bit `2n`.
@@ -115,8 +115,8 @@ struct Cell {
 
 impl Cell {
     fn around(point: Point, level: u32) -> Self {
-        let column = slot(point.longitude, MAX_LONGITUDE, level);
-        Self { column, row: slot(point.latitude, MAX_LATITUDE, level), level }
+        let column = interval(point.longitude, MAX_LONGITUDE, level);
+        Self { column, row: interval(point.latitude, MAX_LATITUDE, level), level }
     }
 
     fn code(self) -> u64 {
@@ -129,18 +129,18 @@ impl Cell {
     }
 
     fn longitudes(self) -> Range<f64> {
-        slot_span(self.column, MAX_LONGITUDE, self.level)
+        interval_span(self.column, MAX_LONGITUDE, self.level)
     }
 
     fn latitudes(self) -> Range<f64> {
-        slot_span(self.row, MAX_LATITUDE, self.level)
+        interval_span(self.row, MAX_LATITUDE, self.level)
     }
 
     /// A step over an edge of the map comes in at the other.
     fn moved(self, east: i32, north: i32) -> Self {
-        let step = |slot: u32, by: i32| match by {
-            0 => slot,
-            _ => slot.wrapping_add_signed(by) % (1 << self.level),
+        let step = |interval: u32, by: i32| match by {
+            0 => interval,
+            _ => interval.wrapping_add_signed(by) % (1 << self.level),
         };
         Self { column: step(self.column, east), row: step(self.row, north), ..self }
     }
@@ -222,18 +222,18 @@ impl Area {
 
     /// A first guess at the finest level at which nine cells cover the area.
     fn level(&self) -> u32 {
-        let reach = self.unit
+        let extent = self.unit
             * match self.shape {
                 Shape::Circle { radius } => radius,
                 Shape::Box { width, height } => {
                     ((width / 2.0) * (width / 2.0) + (height / 2.0) * (height / 2.0)).sqrt()
                 }
             };
-        if reach == 0.0 {
+        if extent == 0.0 {
             return FINEST_LEVEL;
         }
-        let doubled = std::iter::successors(Some(reach), |reach| Some(reach * 2.0));
-        let doublings = doubled.take_while(|reach| *reach < HALF_MAP_METERS).count();
+        let doubled = std::iter::successors(Some(extent), |extent| Some(extent * 2.0));
+        let doublings = doubled.take_while(|extent| *extent < HALF_MAP_METERS).count();
         let narrowings = NARROW_LATITUDES.iter().filter(|at| self.centre.latitude.abs() > **at);
         (doublings.saturating_sub(1 + narrowings.count()) as u32).clamp(1, FINEST_LEVEL)
     }

@@ -1,38 +1,55 @@
-//! Turns a connection's requests into units of work. This is where MULTI's queue lives.
+//! Turns a connection's commands into requests. This is where MULTI's queue lives.
 //!
-//! Nothing here depends on data, so requests are taken in ahead of their execution, up to a unit
-//! that stands alone. Only such units change the part of the session that matters here.
+//! Nothing here depends on data, so commands are taken in ahead of their execution, up to a request
+//! that stands alone. Only such requests change the part of the session that matters here.
 
 use bytes::Bytes;
+use rutile_data::Events;
 use rutile_resp::Reply;
-use rutile_types::Events;
 
+use crate::admission::{self, Sender};
 use crate::args::Word;
-use crate::command::{Control, Flags, Handler};
+use crate::command::{Control, Handler};
 use crate::observe::{count_control, count_refusal};
-use crate::{Command, Error, Host, Invocation, Result, Session, table};
+use crate::{Command, Context, Error, Invocation, Result, Session, table};
 
 /// The memory that MULTI may hold in queued commands.
 pub const MAX_QUEUED_BYTES: usize = 1 << 30;
 
-/// What runs as one atomic step, and gives one reply.
-pub enum Unit {
+/// What runs as one atomic step, and gives one reply: a command, or a whole MULTI/EXEC.
+pub enum Request {
     Call(Invocation),
     Exec(Vec<Invocation>),
     /// A reply that needs no work.
     Reply(Reply),
     /// The end of a transaction that does not run. It drops the watches.
     Abandon(Reply),
-    /// The connection's last unit, with or without a reply.
+    /// The connection's last request, with or without a reply.
     Close(Option<Reply>),
 }
 
-impl Unit {
+impl Request {
     pub fn invocations(&self) -> &[Invocation] {
         match self {
             Self::Call(invocation) => std::slice::from_ref(invocation),
             Self::Exec(invocations) => invocations,
             Self::Reply(_) | Self::Abandon(_) | Self::Close(_) => &[],
+        }
+    }
+
+    pub fn needs_data(&self) -> bool {
+        match self {
+            Self::Call(call) => call.command.needs_data(),
+            other => matches!(other, Self::Exec(_)),
+        }
+    }
+
+    /// Whether CLIENT CACHING applies to what follows this request. It lasts over MULTI's queueing.
+    pub fn keeps_caching_exception(&self) -> bool {
+        match self {
+            Self::Call(call) => call.command.name.starts_with("client|"),
+            Self::Reply(_) => self.error().is_none(),
+            _ => false,
         }
     }
 
@@ -66,23 +83,22 @@ pub struct Intake {
     queue: Option<Queue>,
     /// What the latest request named.
     pub command: Option<&'static Command>,
-    events: Events,
+    /// What has been counted here, for the caller to report.
+    pub events: Events,
 }
 
 impl Intake {
-    pub fn take(&mut self, words: Vec<Bytes>, session: &Session, host: &dyn Host) -> Unit {
-        let unit = self.make_unit(words, session, host);
-        // What is settled here runs no handler, and so is counted here.
-        match (self.command, unit.error()) {
+    pub fn take(&mut self, words: Vec<Bytes>, session: &Session, context: Context) -> Request {
+        let request = self.make_request(words, session, context);
+        // A request that is answered here runs no handler, so it has to be counted here.
+        match (self.command, request.error()) {
             (Some(command), error) if matches!(command.handler, Handler::Control(_)) => {
-                count_control(&mut self.events.tally, command, error);
+                count_control(&mut self.events.stats, command, error);
             }
-            (command, Some(text)) => count_refusal(&mut self.events.tally, command, text),
-            (_, None) => return unit,
+            (command, Some(text)) => count_refusal(&mut self.events.stats, command, text),
+            (_, None) => return request,
         }
-        host.report(&self.events);
-        self.events.clear();
-        unit
+        request
     }
 
     /// How many commands MULTI has queued.
@@ -94,31 +110,33 @@ impl Intake {
         self.queue.as_ref().map_or(0, |queue| queue.bytes)
     }
 
-    fn make_unit(&mut self, words: Vec<Bytes>, session: &Session, host: &dyn Host) -> Unit {
+    fn make_request(&mut self, words: Vec<Bytes>, session: &Session, context: Context) -> Request {
         let is_exec = words.first().is_some_and(|name| name.eq_ignore_ascii_case(b"exec"));
-        let refusal =
-            match self.admit(words, session, host).and_then(|invocation| self.route(invocation)) {
-                Ok(unit) => return unit,
-                Err(Error::Reply(text)) => text,
-                Err(Error::Txn(_) | Error::Block(_) | Error::HangUp) => return Unit::Close(None),
-            };
+        let refusal = match self
+            .admit(words, session, context)
+            .and_then(|invocation| self.route(invocation))
+        {
+            Ok(request) => return request,
+            Err(Error::Reply(text)) => text,
+            Err(Error::Txn(_) | Error::Block(_) | Error::HangUp) => return Request::Close(None),
+        };
         if is_exec {
             self.queue = None;
             let cause = refusal.strip_prefix(b"ERR ").unwrap_or(&refusal);
             let text = [b"EXECABORT Transaction discarded because of: ", cause].concat();
-            return Unit::Abandon(Reply::Error(text.into()));
+            return Request::Abandon(Reply::Error(text.into()));
         }
         if let Some(queue) = &mut self.queue {
             *queue = Queue { spoiled: true, ..Queue::default() };
         }
-        Unit::Reply(Reply::Error(refusal))
+        Request::Reply(Reply::Error(refusal))
     }
 
     fn admit(
         &mut self,
         words: Vec<Bytes>,
         session: &Session,
-        host: &dyn Host,
+        context: Context,
     ) -> Result<Invocation> {
         // A web page can make a browser send HTTP here, with commands in its body.
         let is_http =
@@ -126,43 +144,19 @@ impl Intake {
         let found = table::resolve(&words);
         self.command = found.as_ref().ok().copied();
         let command = found.map_err(|error| if is_http() { Error::HangUp } else { error })?;
-        if !command.accepts(words.len()) {
-            return Err(Error::arity(command.name));
-        }
-        if session.is_stranger
-            && !command.flags.contains(Flags::NO_AUTH)
-            && session.needs_auth(host.access())
-        {
-            return Err(Error::fixed("NOAUTH Authentication required."));
-        }
-        let in_multi = self.queue.is_some();
-        if in_multi && (command.flags.contains(Flags::NO_MULTI) || command.commits()) {
-            return Err(Error::other("Command not allowed inside a transaction"));
-        }
-        session.check_ahead(command, &words, in_multi, &mut self.events.tally)?;
-        if command.flags.contains(Flags::DENYOOM) && host.is_full() {
-            return Err(Error::FULL);
-        }
-        if session.is_in_subscriber_mode()
-            && !command.name.ends_with("subscribe")
-            && !matches!(command.name, "ping" | "quit" | "reset")
-        {
-            return Err(Error::other(format_args!(
-                "Can't execute '{}': only (P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET \
-                 are allowed in this context",
-                command.name
-            )));
-        }
-        let command = command.variant.and_then(|variant| variant(&words, host)).unwrap_or(command);
+        let sender = Sender::Client { in_multi: self.queue.is_some() };
+        admission::admit(command, &words, sender, (session, context), &mut self.events.stats)?;
+        let command =
+            command.variant.and_then(|variant| variant(&words, context)).unwrap_or(command);
         Ok(Invocation { command, words })
     }
 
     /// An error from here spoils the transaction. Misplaced control commands do not.
-    fn route(&mut self, invocation: Invocation) -> Result<Unit> {
+    fn route(&mut self, invocation: Invocation) -> Result<Request> {
         let error = |text: &'static str| Reply::Error(text.into());
         let command = invocation.command;
         Ok(match (command.handler, self.queue.take()) {
-            (Handler::Control(Control::Quit), _) => Unit::Close(Some(Reply::OK)),
+            (Handler::Control(Control::Quit), _) => Request::Close(Some(Reply::OK)),
             (Handler::Control(Control::Multi), queue) => {
                 let reply = if queue.is_some() {
                     error("ERR MULTI calls can not be nested")
@@ -170,26 +164,30 @@ impl Intake {
                     Reply::OK
                 };
                 self.queue = Some(queue.unwrap_or_default());
-                Unit::Reply(reply)
+                Request::Reply(reply)
             }
-            (Handler::Control(Control::Exec), None) => Unit::Reply(error("ERR EXEC without MULTI")),
+            (Handler::Control(Control::Exec), None) => {
+                Request::Reply(error("ERR EXEC without MULTI"))
+            }
             (Handler::Control(Control::Exec), Some(Queue { spoiled: true, .. })) => {
-                Unit::Abandon(error("EXECABORT Transaction discarded because of previous errors."))
+                Request::Abandon(error(
+                    "EXECABORT Transaction discarded because of previous errors.",
+                ))
             }
-            (Handler::Control(Control::Exec), Some(queue)) => Unit::Exec(queue.commands),
+            (Handler::Control(Control::Exec), Some(queue)) => Request::Exec(queue.commands),
             (Handler::Control(Control::Discard), None) => {
-                Unit::Reply(error("ERR DISCARD without MULTI"))
+                Request::Reply(error("ERR DISCARD without MULTI"))
             }
-            (Handler::Control(Control::Discard), Some(_)) => Unit::Abandon(Reply::OK),
-            (_, None) => Unit::Call(invocation),
-            (_, Some(_)) if command.name == "reset" => Unit::Call(invocation),
+            (Handler::Control(Control::Discard), Some(_)) => Request::Abandon(Reply::OK),
+            (_, None) => Request::Call(invocation),
+            (_, Some(_)) if command.name == "reset" => Request::Call(invocation),
             (_, Some(queue)) if command.name == "watch" => {
                 self.queue = Some(queue);
-                Unit::Reply(error("ERR WATCH inside MULTI is not allowed"))
+                Request::Reply(error("ERR WATCH inside MULTI is not allowed"))
             }
             (_, Some(queue)) => {
                 self.queue.insert(queue).push(invocation)?;
-                Unit::Reply(Reply::status("QUEUED"))
+                Request::Reply(Reply::status("QUEUED"))
             }
         })
     }

@@ -5,16 +5,17 @@
 //! it changes anything, since an error reply undoes nothing.
 
 pub mod acl;
-mod args;
+mod admission;
+pub mod args;
 mod awaited;
 mod call;
-mod command;
+pub mod command;
+mod context;
 mod describe;
-pub mod diagnostics;
 mod error;
-mod families;
+pub mod executor;
+pub mod families;
 mod geohash;
-mod host;
 #[doc(hidden)]
 pub mod hyperloglog;
 mod intake;
@@ -22,33 +23,26 @@ mod keys;
 mod long_double;
 mod observe;
 mod reference;
-mod relay;
 mod replay;
-mod score;
+pub mod score;
 pub mod scripting;
 mod secrets;
-mod session;
-mod syntax;
-mod table;
-mod transfers;
+pub mod session;
+pub mod syntax;
+pub mod table;
+pub mod tracking;
 
-pub use awaited::{Awaited, Sighting};
+pub use admission::staleness;
+pub use awaited::{Awaited, KeyState};
 pub use call::Call;
 pub use command::{Command, Flags, Handler};
+pub use context::{AnyServer, CommandSettings, Context, ReplicaOptions, Shared};
 pub use error::{Error, Result, Wait};
-pub use families::following::staleness;
-pub use glob::matches as glob_matches;
-pub use host::{
-    ClientView, Clients, Gate, Host, InfoSection, PubSub, REDIS_VERSION, Relayed, Replica,
-    ReplicaOptions, Topic,
-};
-pub use intake::{Intake, Unit};
-pub use observe::{count_refusal, note_control};
-#[doc(hidden)]
+pub use intake::{Intake, Request};
+use observe::{count_refusal, note_control};
 pub use reference::reference;
-pub use relay::obey;
 pub use replay::Replay;
-use rutile_types::glob;
-pub use session::{Labels, Session};
+use rutile_data::glob;
+pub use rutile_script::REDIS_VERSION;
+pub use session::{Labels, Session, SnapshotRequest, Topic};
 pub use table::{Invocation, numbered_commands};
-pub use transfers::{Migration, Shutdown, SnapshotRequest, Transfers};

@@ -1,18 +1,18 @@
 //! The hook that every run of a command passes through: plain, inside MULTI, or from a script.
 //!
-//! What it learns goes into the transaction's tally, and so counts only if the run does.
+//! What it learns goes into the transaction's stats, and so counts only if the run does.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use rutile_data::{Db, Note, Noted, Stats, Usage};
 use rutile_resp::Reply;
-use rutile_types::{Db, Note, Noted, Tally, Usage};
 
 use crate::acl::Refusal;
 use crate::command::Flags;
 use crate::secrets::redacted;
-use crate::{Command, Error, Host, Invocation, Result, Session, table};
+use crate::{Command, Context, Error, Invocation, Result, Session, table};
 
 /// A longer first word is taken for part of the message.
 const MAX_CODE_BYTES: usize = 32;
@@ -23,27 +23,27 @@ pub struct Observation {
     /// Of the script that runs it.
     was_reading: bool,
     db: Db,
-    /// Where its note goes: before those of the commands that it runs.
+    /// The index of its note, which goes before those of the commands that it runs.
     place: usize,
 }
 
 impl Observation {
     /// Fails if the user may not run it, which can have changed since it was taken in.
-    pub fn start(invocation: &Invocation, session: &Session, tally: &mut Tally) -> Result<Self> {
+    pub fn start(invocation: &Invocation, session: &Session, stats: &mut Stats) -> Result<Self> {
         if let Err(Error::Reply(text)) =
-            session.check(invocation.command, &invocation.words, false, tally)
+            session.check(invocation.command, &invocation.words, false, stats)
         {
-            count_refusal(tally, Some(invocation.command), &text);
+            count_refusal(stats, Some(invocation.command), &text);
             return Err(Error::Reply(text));
         }
         let reads = invocation.command.flags.contains(Flags::READONLY);
-        (tally.has_changed, tally.last_error) = (false, None);
-        let was_reading = std::mem::replace(&mut tally.is_reading, reads);
+        (stats.has_changed, stats.last_error) = (false, None);
+        let was_reading = std::mem::replace(&mut stats.is_reading, reads);
         Ok(Self {
             started: Instant::now(),
             was_reading,
             db: session.db,
-            place: tally.notes().len(),
+            place: stats.notes().len(),
         })
     }
 
@@ -51,8 +51,8 @@ impl Observation {
         self,
         invocation: &Invocation,
         session: &mut Session,
-        host: &dyn Host,
-        tally: &mut Tally,
+        context: Context,
+        stats: &mut Stats,
         result: &Result<Reply>,
     ) {
         let (command, time) = (invocation.command, self.started.elapsed());
@@ -60,21 +60,21 @@ impl Observation {
             Ok(Reply::Error(text)) | Err(Error::Reply(text)) => Some(error_code(text)),
             _ => None,
         };
-        let has_changed = std::mem::take(&mut tally.has_changed);
-        tally.keys.changes += u64::from(has_changed && command.flags.contains(Flags::WRITE));
-        tally.is_reading = self.was_reading;
+        let has_changed = std::mem::take(&mut stats.has_changed);
+        stats.keys.changes += u64::from(has_changed && command.flags.contains(Flags::WRITE));
+        stats.is_reading = self.was_reading;
         // A script that passes its last command's error on adds no error of its own.
-        let inner = std::mem::replace(&mut tally.last_error, code.clone());
+        let inner = std::mem::replace(&mut stats.last_error, code.clone());
         let is_left_to_sequel = command.sequel.is_some() && code.is_none();
-        let is_call = !tally.is_resuming && !is_left_to_sequel;
+        let is_call = !stats.is_resuming && !is_left_to_sequel;
         if let Some(user) = session.failed_login.take() {
-            Refusal::Login(invocation.words[0].clone()).note(session, &user, false, tally);
+            Refusal::Login(invocation.words[0].clone()).note(session, &user, false, stats);
         }
-        if is_call && is_noted(host, time) {
+        if is_call && is_noted(context, time) {
             let words = redacted(command.name, &invocation.words);
-            tally.note(self.place, run_note(command, words, session, self.db, time));
+            stats.note(self.place, run_note(command, words, session, self.db, time));
         }
-        tally.add(Usage {
+        stats.add(Usage {
             command: command.number(),
             calls: is_call.into(),
             nanoseconds: time.as_nanos() as u64,
@@ -85,8 +85,8 @@ impl Observation {
     }
 }
 
-fn is_noted(host: &dyn Host, time: Duration) -> bool {
-    time.as_nanos() as u64 >= host.diagnostics().noted_from_nanos.load(Relaxed)
+fn is_noted(context: Context, time: Duration) -> bool {
+    time.as_nanos() as u64 >= context.shared.noted_from_nanos.load(Relaxed)
 }
 
 fn run_note(
@@ -101,26 +101,26 @@ fn run_note(
 }
 
 /// Shows monitors a command that has no handler, such as MULTI, at the place where it takes effect.
-pub fn note_control(name: &'static str, session: &Session, host: &dyn Host, tally: &mut Tally) {
-    if is_noted(host, Duration::ZERO)
+pub fn note_control(name: &'static str, session: &Session, context: Context, stats: &mut Stats) {
+    if is_noted(context, Duration::ZERO)
         && let Some(node) = table::find(name.as_bytes())
     {
         let note = run_note(&node.command, vec![name.into()], session, session.db, Duration::ZERO);
-        tally.note(tally.notes().len(), note);
+        stats.note(stats.notes().len(), note);
     }
 }
 
 /// Counts a request that gets the error `text` instead of running.
-pub fn count_refusal(tally: &mut Tally, command: Option<&Command>, text: &[u8]) {
+pub fn count_refusal(stats: &mut Stats, command: Option<&Command>, text: &[u8]) {
     let (command, error) = (command.and_then(Command::number), Some(error_code(text)));
-    tally.last_error.clone_from(&error);
-    tally.add(Usage { command, rejected: 1, error, ..Usage::default() });
+    stats.last_error.clone_from(&error);
+    stats.add(Usage { command, rejected: 1, error, ..Usage::default() });
 }
 
 /// Counts a command that has no handler to run, such as MULTI.
-pub fn count_control(tally: &mut Tally, command: &Command, error: Option<&Bytes>) {
+pub fn count_control(stats: &mut Stats, command: &Command, error: Option<&Bytes>) {
     let (failed, error) = (error.is_some().into(), error.map(|text| error_code(text)));
-    tally.add(Usage { command: command.number(), calls: 1, failed, error, ..Usage::default() });
+    stats.add(Usage { command: command.number(), calls: 1, failed, error, ..Usage::default() });
 }
 
 fn error_code(text: &[u8]) -> Bytes {

@@ -1,7 +1,6 @@
 //! Writes `docs/commands.md` from the command table.
 
 use crate::command::{Command, Handler};
-use crate::families::FAMILIES;
 use crate::table;
 
 const HEAD: &str = "\
@@ -18,7 +17,7 @@ In the syntax, `[a]` is optional, `<a | b>` is a choice, and `a [a ...]` is one 
 /// The text of `docs/commands.md`.
 pub fn reference() -> String {
     let mut groups = Vec::new();
-    for family in FAMILIES {
+    for family in table::families() {
         if !groups.contains(&family.group) {
             groups.push(family.group);
         }

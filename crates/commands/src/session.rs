@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use rutile_data::{Db, Message, Txn, Watch};
 use rutile_resp::Protocol;
-use rutile_types::{Db, Txn, Watch};
 
-use crate::Topic;
 use crate::acl::{Account, DEFAULT_USER};
+use crate::tracking::Tracking;
 
 /// A plain value, cheap to clone: the executor keeps a copy to go back to if a commit fails.
 #[derive(Clone, Default)]
@@ -27,13 +27,20 @@ pub struct Session {
     pub changed_users: bool,
     /// That change has said that the default user needs no password.
     pub removed_password: bool,
-    /// It has not logged in, and was not let in without.
-    pub(crate) is_stranger: bool,
+    /// The client has not authenticated, and is required to.
+    pub(crate) is_unauthenticated: bool,
     /// The user that the running command has failed to log in as.
     pub(crate) failed_login: Option<Bytes>,
-    pub snapshot: crate::SnapshotRequest,
-    pub(crate) muting: Muting,
+    pub snapshot: SnapshotRequest,
+    pub muting: Muting,
     pub(crate) watches: Option<Arc<BTreeMap<(Db, Bytes), Watch>>>,
+    /// CLIENT CACHING has made an exception for the next request.
+    pub has_caching_exception: bool,
+    /// The server's count of invalidations before this request's snapshot, by which it tells whether
+    /// a write has raced a read. It is 0 until the server knows that this client is tracking.
+    pub invalidations_seen: u64,
+    /// It has read keys in the transaction that turned tracking on, before the server knew of that.
+    pub has_untracked_reads: bool,
     /// It is a script's copy of its caller's session.
     pub(crate) in_script: bool,
 }
@@ -47,6 +54,7 @@ pub struct Labels {
     pub no_evict: bool,
     pub no_touch: bool,
     pub is_monitor: bool,
+    pub tracking: Option<Arc<Tracking>>,
     pub account: Option<Arc<Account>>,
 }
 
@@ -56,11 +64,43 @@ impl Labels {
     }
 }
 
+/// What a client can subscribe to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Topic {
+    Channel,
+    Pattern,
+    ShardChannel,
+}
+
+impl Topic {
+    pub const ALL: [Self; 3] = [Self::Channel, Self::Pattern, Self::ShardChannel];
+
+    /// The kind of channel that a message is sent to.
+    pub fn of(message: &Message) -> Self {
+        if message.is_sharded { Self::ShardChannel } else { Self::Channel }
+    }
+}
+
+/// What a client has said with REPLCONF, and whether it has then asked for a snapshot.
+#[derive(Clone, Copy, Default)]
+pub struct SnapshotRequest {
+    /// It can take a file that ends with a mark, in place of one that starts with its length.
+    pub takes_end_mark: bool,
+    pub only_functions: bool,
+    /// Its user may read the other users, and with them the hashes of their passwords.
+    pub may_read_users: bool,
+    pub is_replica: bool,
+    pub wants_no_stream: bool,
+    /// The connection is to send it, and close.
+    pub is_made: bool,
+    pub is_psync: bool,
+}
+
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Subscriptions {
     /// By [`Topic`].
     pub counts: [u32; 3],
-    /// Tells two states apart that have the same counts.
+    /// Tells apart two sets of subscriptions that have the same counts.
     changes: u32,
 }
 
@@ -69,13 +109,13 @@ impl Subscriptions {
         self.counts == [0; 3]
     }
 
-    pub(crate) fn count(&mut self, topic: Topic, change: i32) {
+    pub fn count(&mut self, topic: Topic, change: i32) {
         self.counts[topic as usize] = self.counts[topic as usize].saturating_add_signed(change);
         self.changes = self.changes.wrapping_add(1);
     }
 }
 
-/// The units whose replies CLIENT REPLY has turned off.
+/// The requests whose replies CLIENT REPLY has turned off.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Muting {
     #[default]
@@ -95,11 +135,18 @@ impl Session {
         self.protocol == Protocol::Resp2 && !self.subscriptions.is_empty()
     }
 
+    /// The session after RESET. The library's name and version outlast that.
+    pub fn reset(&mut self) {
+        let Labels { library_name, library_version, .. } = (*self.labels).clone();
+        let labels = Arc::new(Labels { library_name, library_version, ..Labels::default() });
+        *self = Self { labels, ..Self::new(self.id) };
+    }
+
     pub fn is_muted(&self) -> bool {
         self.muting != Muting::None
     }
 
-    pub fn end_unit(&mut self) {
+    pub fn end_request(&mut self) {
         self.muting = match self.muting {
             Muting::None | Muting::This => Muting::None,
             Muting::ThisAndNext => Muting::This,
@@ -116,7 +163,7 @@ impl Session {
     }
 
     /// Whether no watched key has changed.
-    pub fn watches_hold(&self, txn: &mut Txn) -> rutile_types::Result<bool> {
+    pub fn watches_hold(&self, txn: &mut Txn) -> rutile_data::Result<bool> {
         self.watches().try_fold(true, |held, watch| Ok(held && watch.holds(txn)?))
     }
 

@@ -4,16 +4,16 @@ use std::sync::LazyLock;
 
 use bytes::Bytes;
 use foldhash::HashMap;
+use rutile_data::{Events, Origin};
 use rutile_resp::Reply;
-use rutile_types::{Events, Origin, Txn};
 
+use crate::admission::replica_refusal;
 use crate::args::{Args, Word};
-use crate::command::{Command, Flags, Handler};
-use crate::error::{MAX_ECHO_BYTES, READ_ONLY, excerpt};
+use crate::command::{Command, Family, Flags, Handler};
+use crate::error::{MAX_ECHO_BYTES, excerpt};
 use crate::families::FAMILIES;
-use crate::families::following::staleness;
 use crate::observe::Observation;
-use crate::{Call, Error, Host, Result, Session};
+use crate::{Call, Context, Error, Result, Session};
 
 /// A command, and its subcommands if it has any.
 pub struct Node {
@@ -28,8 +28,18 @@ impl Node {
     }
 }
 
+/// Commands that the server defines, since they need more of it than a [`Context`] offers. It adds
+/// them to the table with `inventory::submit!`.
+pub struct ServerCommands(pub &'static [Family]);
+
+inventory::collect!(ServerCommands);
+
+pub fn families() -> impl Iterator<Item = &'static Family> {
+    FAMILIES.iter().chain(inventory::iter::<ServerCommands>().flat_map(|added| added.0))
+}
+
 static TABLE: LazyLock<HashMap<&'static [u8], Node>> = LazyLock::new(|| {
-    let commands = FAMILIES.iter().flat_map(|family| {
+    let commands = families().flat_map(|family| {
         family.commands.iter().map(|command| Command {
             group: family.group,
             categories: match command.handler {
@@ -130,43 +140,22 @@ impl Invocation {
         self.command.flags.contains(Flags::NO_MANDATORY_KEYS)
     }
 
-    /// Why it cannot run in a database that follows a master, if that is so.
-    pub fn replica_refusal(
-        &self,
-        txn: &mut Txn,
-        host: &dyn Host,
-    ) -> rutile_types::Result<Option<Bytes>> {
-        let Command { flags, handler, .. } = self.command;
-        if !txn.is_read_only() {
-            Ok(None)
-        } else if self.command.changes_keys() {
-            Ok(Some(Bytes::from_static(READ_ONLY.as_bytes())))
-        } else if flags.intersects(Flags::STALE | Flags::ADMIN)
-            || !matches!(handler, Handler::Read(_) | Handler::Write(_))
-        {
-            Ok(None)
-        } else {
-            Ok(staleness(txn, host)?.map(Bytes::from))
-        }
-    }
-
     pub fn run(&self, call: &mut Call) -> Result<Reply> {
-        if let Some(text) = self.replica_refusal(call.txn, call.host)? {
+        if let Some(text) = replica_refusal(self.command, call.txn, call.context.settings)? {
             return Err(Error::Reply(text));
         }
-        if self.command.commits() {
-            return Err(Error::other("This Redis command is not allowed from script"));
-        }
         let (Handler::Read(run) | Handler::Write(run)) = self.command.handler else {
-            return self.run_without_data(call.session, call.host, &mut call.txn.events);
+            return self.run_without_data(call.session, call.context, &mut call.txn.events);
         };
-        let observation = Observation::start(self, call.session, &mut call.txn.events.tally)?;
+        let observation = Observation::start(self, call.session, &mut call.txn.events.stats)?;
+        call.txn.events.client = call.session.id;
         let result = run(call, &mut self.args());
+        call.session.note_reads(self, &mut call.txn.events);
         if result.is_ok() && self.command.changes_keys() && !call.txn.is_verbatim() {
             call.txn.set_origin(Origin::Own)?;
         }
-        call.txn.raise_trims();
-        observation.end(self, call.session, call.host, &mut call.txn.events.tally, &result);
+        call.txn.raise_deferred_events();
+        observation.end(self, call.session, call.context, &mut call.txn.events.stats, &result);
         call.txn.events.check_size()?;
         result
     }
@@ -174,16 +163,16 @@ impl Invocation {
     pub fn run_without_data(
         &self,
         session: &mut Session,
-        host: &dyn Host,
+        context: Context,
         events: &mut Events,
     ) -> Result<Reply> {
-        let observation = Observation::start(self, session, &mut events.tally)?;
+        let observation = Observation::start(self, session, &mut events.stats)?;
         let result = match self.command.handler {
-            Handler::Local(run) | Handler::Effect(run) => run(session, host, &mut self.args()),
-            Handler::Publish(run) => run(events, host, &mut self.args()),
+            Handler::Local(run) | Handler::Effect(run) => run(session, context, &mut self.args()),
+            Handler::Publish(run) => run(events, context, &mut self.args()),
             _ => Err(Error::other(format_args!("'{}' cannot run here", self.command.name))),
         };
-        observation.end(self, session, host, &mut events.tally, &result);
+        observation.end(self, session, context, &mut events.stats, &result);
         events.check_size()?;
         result
     }
@@ -198,56 +187,5 @@ impl Invocation {
         let name_words = 1 + usize::from(self.command.name.as_bytes().contains(&b'|'));
         Args::new(self.command.name, self.words.get(name_words..).unwrap_or_default())
             .spelled(self.words.get(name_words - 1).map_or(&[][..], |name| &name[..]))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::syntax::{self, Argument, Kind};
-
-    fn entries() -> impl Iterator<Item = &'static Command> {
-        FAMILIES.iter().flat_map(|family| family.commands)
-    }
-
-    fn least_words(argument: &Argument) -> usize {
-        let own = match &argument.kind {
-            _ if argument.optional => return 0,
-            Kind::Keyword => 0,
-            Kind::Key | Kind::Value => 1,
-            Kind::OneOf(choices) => choices.iter().map(least_words).min().unwrap(),
-            Kind::Block(parts) => parts.iter().map(least_words).sum(),
-        };
-        own + usize::from(argument.token.is_some())
-    }
-
-    fn has_key(argument: &Argument) -> bool {
-        argument.kind == Kind::Key || argument.children().iter().any(has_key)
-    }
-
-    #[test]
-    fn each_entry_has_a_name_of_its_own_and_is_found_by_it() {
-        let mut seen = std::collections::HashSet::new();
-        for Command { name, .. } in entries() {
-            assert!(seen.insert(name), "{name} is in the table twice");
-            let words: Vec<Bytes> = name.split('|').map(Bytes::from).collect();
-            assert_eq!(resolve(&words).ok().map(|found| found.name), Some(*name));
-        }
-    }
-
-    #[test]
-    fn each_syntax_parses_and_agrees_with_the_arity_and_the_keys() {
-        for command in entries() {
-            let name = command.name;
-            assert!(command.summary.ends_with('.'), "{name} needs a summary");
-            let arguments = syntax::parse(command.syntax);
-            let arguments =
-                arguments.unwrap_or_else(|| panic!("the syntax of {name} is malformed"));
-            assert_eq!(arguments.iter().any(has_key), command.has_keys(), "keys of {name}");
-            let least = name.split('|').count()
-                + usize::from(matches!(command.handler, Handler::Container))
-                + arguments.iter().map(least_words).sum::<usize>();
-            assert_eq!(least, command.arity.unsigned_abs() as usize, "arity of {name}");
-        }
     }
 }

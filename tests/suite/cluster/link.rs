@@ -1,4 +1,4 @@
-//! The link between front ends.
+//! The connections between front ends.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};

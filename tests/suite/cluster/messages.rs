@@ -1,4 +1,4 @@
-//! Messages between front ends that come and go, and over a link that fails.
+//! Messages between front ends that come and go, and over a peer connection that fails.
 
 use std::io;
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};

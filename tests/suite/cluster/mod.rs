@@ -13,8 +13,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use libtest_mimic::Trial;
-use rutile_store::conformance;
-use rutile_store::tikv::{ClientConfig, Options, Tikv};
+use rutile_kv::conformance;
+use rutile_kv_tikv::{ClientConfig, Options, Tikv};
 use rutiledb::{Clock, Server};
 
 use crate::support::client::{Client, words};

@@ -12,7 +12,7 @@ use tempfile::TempDir;
 use crate::process::Rutile;
 use crate::support::child::Child;
 use crate::support::client::words;
-use crate::support::{in_parallel, trial, wait_for};
+use crate::support::{in_parallel, trial, wait_for, with_workers};
 
 const WRITERS: usize = 4;
 const WRITES: usize = 40;
@@ -58,7 +58,8 @@ fn sent_early(options: &[&str]) -> Result<HashSet<String>> {
         ])
         .arg(&log);
     strace.args([env!("CARGO_BIN_EXE_rutile"), "--port", "0", "--dir"]);
-    let mut server = Rutile::of(Child::spawn(strace.arg(folder.path()).args(options))?)?;
+    let mut server =
+        Rutile::of(Child::spawn(strace.arg(folder.path()).args(with_workers(options)))?)?;
     let mut subscriber = server.connect()?;
     subscriber.run("SUBSCRIBE news")?;
     in_parallel(WRITERS + 2, |n| {

@@ -19,46 +19,39 @@ use self::history::Outcome;
 use self::workload::Workload;
 use crate::process::{self, Rutile};
 use crate::support::tikv::Cluster;
-use crate::support::{scaled, seeds, trial};
+use crate::support::{scaled, seeds, trial, workers};
 
 pub fn trials() -> Result<Vec<Trial>> {
     let mut trials = self_test::trials();
+    let counts = workers().map_or(vec!["1", "8"], |count| vec![count]);
     for seed in seeds(1)? {
-        for thread in ["no", "yes"] {
-            trials.push(trial(
-                format!("isolation::embedded::commit_thread_{thread}::seed_{seed}"),
-                move || {
-                    let (kills, commits) = (scaled(3, 40), 1000);
-                    holds(
-                        seed,
-                        1,
-                        &[
-                            "--memtable-size",
-                            "256kb",
-                            "--cache-size",
-                            "1mb",
-                            "--commit-thread",
-                            thread,
-                        ],
-                        (kills, commits),
-                        || (),
-                    )
-                },
-            ));
+        for &count in &counts {
+            let run = format!("workers_{count}::seed_{seed}");
+            for thread in ["no", "yes"] {
+                let name = format!("isolation::embedded::commit_thread_{thread}::{run}");
+                trials.push(trial(name, move || embedded(seed, count, thread)));
+            }
+            trials.push(trial(format!("isolation::tikv::{run}"), move || on_tikv(seed, count)));
         }
-        trials.push(trial(format!("isolation::tikv::seed_{seed}"), move || on_tikv(seed)));
     }
     Ok(trials)
 }
 
-fn on_tikv(seed: u64) -> Result<()> {
+fn embedded(seed: u64, workers: &str, commit_thread: &str) -> Result<()> {
+    let sizes = ["--memtable-size", "256kb", "--cache-size", "1mb"];
+    let options = [sizes, ["--workers", workers, "--commit-thread", commit_thread]].concat();
+    holds(seed, 1, &options, (scaled(3, 40), 1000), || ())
+}
+
+fn on_tikv(seed: u64, workers: &str) -> Result<()> {
     let election_delay = Duration::from_millis(100);
     let config =
         tikv_sim::Config { seed, faults: Faults::all(0.005), election_delay, ..Default::default() };
     let cluster = Cluster::real().map_or_else(|| Cluster::simulated(config), Ok)?;
     let simulator = cluster.simulator().ok();
     let heal = || simulator.iter().for_each(|simulator| simulator.set_faults(Faults::default()));
-    holds(seed, 3, &cluster.options(), (scaled(2, 15), 200), heal)?;
+    let options = [&cluster.options()[..], &["--workers", workers][..]].concat();
+    holds(seed, 3, &options, (scaled(2, 15), 200), heal)?;
     ensure!(simulator.is_none_or(|it| it.counts().faults > 10), "there were hardly any faults");
     Ok(())
 }

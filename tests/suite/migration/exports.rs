@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use rutile_kv::{Key, Store, WriteBatch};
+use rutile_kv_embedded::{Embedded, Fsync, Options};
 use rutile_rdb::{FileReader, Item, Part};
-use rutile_store::embedded::{Embedded, Fsync, Options};
-use rutile_store::{Batch, Key, Store};
 
 use super::contents::{self, LAYOUT, compare, populate, run_all};
 use super::imports::open_tikv;
@@ -130,10 +130,10 @@ pub fn pinning() -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let write = |value: &'static str| {
         let writes = vec![(b"k"[..].into(), Some(value.into()))];
-        store.begin(&[])?.commit(Batch { writes, ..Default::default() })
+        store.begin(&[])?.commit(WriteBatch { writes, ..Default::default() })
     };
     write("old")?;
-    let snapshot = store.lasting_snapshot()?;
+    let snapshot = store.pinned_snapshot()?;
     write("new")?;
     simulator.advance_clock(Duration::from_secs(1200));
     let collect = || runtime.block_on(store.collector().step(Default::default(), true, false));
@@ -155,14 +155,14 @@ pub fn compaction() -> Result<()> {
         |round: u8| (0..=255).map(move |n| (Key::from_slice(&[b'k', n]), vec![round; 200].into()));
     let write = |round| {
         let writes = records(round).map(|(key, value)| (key, Some(value))).collect();
-        store.begin(&[])?.commit(Batch { writes, ..Default::default() })?;
+        store.begin(&[])?.commit(WriteBatch { writes, ..Default::default() })?;
         let (durable, wait) = std::sync::mpsc::channel::<()>();
         store.when_durable(Box::new(|| drop(durable)));
         let _closed = wait.recv();
         anyhow::Ok(())
     };
     (0..=10).try_for_each(write)?;
-    let snapshot = store.lasting_snapshot()?;
+    let snapshot = store.pinned_snapshot()?;
     (11..100).try_for_each(write)?;
     ensure!(snapshot.scan(b"k", b"l", 1000)?.into_iter().eq(records(10)), "a scan has moved on");
     for (key, value) in records(10) {

@@ -6,12 +6,12 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use rutile_data::Layout;
+use rutile_data::transfer::{Import, ImportOptions};
+use rutile_kv::Store;
+use rutile_kv_embedded::Embedded;
+use rutile_kv_tikv::Tikv;
 use rutile_rdb::{FileReader, Head, Writer};
-use rutile_store::Store;
-use rutile_store::embedded::{self, Embedded};
-use rutile_store::tikv::{self, Tikv};
-use rutile_types::Layout;
-use rutile_types::transfer::{Import, Terms};
 
 use super::contents::{self, LOCAL, compare, run_all};
 use super::master::file_of;
@@ -135,7 +135,7 @@ fn a_bad_file_changes_nothing(backend: Backend) -> Result<()> {
 pub fn open_store(place: &Place) -> Result<Box<dyn Store>> {
     Ok(match &place.cluster {
         None => Box::new(Embedded::open(
-            &embedded::Options::new(place.folder.path()),
+            &rutile_kv_embedded::Options::new(place.folder.path()),
             place.clock.clone(),
         )?),
         Some(_) => Box::new(open_tikv(place)?),
@@ -144,8 +144,9 @@ pub fn open_store(place: &Place) -> Result<Box<dyn Store>> {
 
 pub fn open_tikv(place: &Place) -> Result<Tikv> {
     let cluster = place.cluster.as_ref().context("there is no cluster")?;
-    let (client, namespace) = (tikv::ClientConfig::new([&cluster.pd]), cluster.namespace.clone());
-    let options = tikv::Options { client, namespace, timeout: Duration::from_secs(30) };
+    let (client, namespace) =
+        (rutile_kv_tikv::ClientConfig::new([&cluster.pd]), cluster.namespace.clone());
+    let options = rutile_kv_tikv::Options { client, namespace, timeout: Duration::from_secs(30) };
     Ok(Tikv::connect(options, place.clock.clone())?)
 }
 
@@ -154,7 +155,7 @@ fn an_abandoned_import_is_swept(backend: Backend) -> Result<()> {
     let key_records =
         || Ok::<_, anyhow::Error>(open_store(&place)?.snapshot()?.scan(b"M", b"P", 1)?.len());
     let store = open_store(&place)?;
-    let terms = Terms { databases: 16, replaces: false, is_from_master: false };
+    let terms = ImportOptions { databases: 16, replaces: false, is_from_master: false };
     let file = fs::read(sample(SAMPLES[1]))?;
     // As after a kill, nothing cleans up.
     std::mem::forget(Import::load(&*store, Layout::open(&*store)?, terms, &file[..])?);

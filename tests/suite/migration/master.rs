@@ -25,7 +25,7 @@ impl Master {
         Ok(self.0.local_addr()?.port().to_string())
     }
 
-    /// Agrees to all that a follower says before PSYNC, and returns that command.
+    /// Agrees to all that a replica says before PSYNC, and returns that command.
     pub fn accept(&self) -> Result<(Link, String)> {
         let socket = wait_for("a follower", || match self.0.accept() {
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
@@ -54,7 +54,7 @@ pub struct Link {
     socket: BufReader<TcpStream>,
     pub offset: usize,
     pub history: &'static str,
-    /// What the follower has said before PSYNC.
+    /// What the replica has said before PSYNC.
     pub introduction: Vec<String>,
 }
 
@@ -76,14 +76,14 @@ impl Link {
         self.send_raw(&bytes)
     }
 
-    /// Sends commands, and waits until the follower says that it has applied them.
+    /// Sends commands, and waits until the replica says that it has applied them.
     pub fn apply(&mut self, lines: &[&str]) -> Result<()> {
         self.send(lines)?;
         let ack = format!("REPLCONF ACK {}", self.offset);
         wait_for(&ack, || Ok((self.request()? == ack).then_some(())))
     }
 
-    /// The follower's next command. While it loads, it sends empty lines.
+    /// The replica's next command. While it loads, it sends empty lines.
     pub fn request(&mut self) -> Result<String> {
         std::io::BufRead::skip_until(&mut self.socket, b'*')?;
         let request = Reply::read(&mut std::io::Read::chain(&b"*"[..], &mut self.socket))?;

@@ -19,7 +19,7 @@ use tempfile::TempDir;
 use crate::support::backend::Backend;
 use crate::support::client::{Client, words};
 use crate::support::tikv::Cluster;
-use crate::support::{redis, text, trial, wait_for};
+use crate::support::{redis, text, trial, wait_for, with_workers};
 
 type Test = (&'static str, fn(Backend) -> Result<()>);
 
@@ -69,7 +69,7 @@ impl Place {
     }
 
     fn config(&self, options: &[&str]) -> Result<Config> {
-        Ok(Config::from_args([&self.args()?[..], options].concat())?)
+        Ok(Config::from_args(with_workers(&[&self.args()?[..], options].concat()))?)
     }
 
     /// One server, or on TiKV two front ends, of which the first runs the background jobs.

@@ -43,7 +43,7 @@ struct Load {
     batches: AtomicUsize,
     /// How far the writer may get, so that the backlog does not depend on the machine's speed.
     allowed: AtomicUsize,
-    /// Not before both followers have their snapshots, so that they miss the same.
+    /// Not before both replicas have their snapshots, so that they miss the same.
     has_streams: AtomicBool,
     stop: AtomicBool,
 }

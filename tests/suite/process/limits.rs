@@ -11,7 +11,7 @@ use crate::support::child::Child;
 use crate::support::client::{Client, words};
 use crate::support::planted::{self, Bug};
 use crate::support::reply::Reply;
-use crate::support::{trial, wait_for};
+use crate::support::{trial, wait_for, with_workers};
 
 pub fn trials() -> Vec<Trial> {
     vec![
@@ -27,7 +27,7 @@ fn descriptors_are_left() -> Result<()> {
     let (folder, mut shell) = (TempDir::new()?, Command::new("sh"));
     shell.args(["-c", r#"ulimit -Sn 100 && ulimit -Hn 300 && exec "$@""#, "sh"]);
     shell.args([env!("CARGO_BIN_EXE_rutile"), "--port", "0", "--memtable-size", "64kb", "--dir"]);
-    let server = Rutile::of(Child::spawn(shell.arg(folder.path()))?)?;
+    let server = Rutile::of(Child::spawn(shell.arg(folder.path()).args(with_workers(&[])))?)?;
     let mut writer = server.connect()?;
     ensure!(writer.run("CONFIG GET maxclients")?.items()?[1] == Reply::bulk("150"));
     ensure!(writer.call(words("CONFIG SET maxclients 151"))?.is_error());

@@ -18,6 +18,7 @@ use rustix::process::Signal;
 
 use crate::support::child::Child;
 use crate::support::client::Client;
+use crate::support::with_workers;
 
 pub fn trials() -> Vec<Trial> {
     [lifecycle::trials(), connections::trials(), limits::trials(), operations::trials()]
@@ -42,7 +43,7 @@ pub fn check(folder: &Path, options: &[&str]) -> Result<()> {
 
 pub fn spawn(folder: &Path, options: &[&str]) -> Result<Child> {
     let mut command = program();
-    Child::spawn(command.args(["--port", "0", "--dir"]).arg(folder).args(options))
+    Child::spawn(command.args(["--port", "0", "--dir"]).arg(folder).args(with_workers(options)))
 }
 
 pub struct Rutile {

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use crate::support::backend::{MANUAL_CLOCK_START_MS, check};
 use crate::support::client::{Client, words};
-use crate::support::{text, trial, wait_for};
+use crate::support::{text, trial, wait_for, with_workers};
 
 const HOUR: Duration = Duration::from_secs(3600);
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -72,6 +72,7 @@ struct Database {
 
 fn serve(folder: &Path, clock: &Clock) -> Result<(Option<Server>, Client)> {
     let args = [Path::new("--port"), Path::new("0"), Path::new("--dir"), folder];
+    let args = args.into_iter().chain(with_workers(&[]).into_iter().map(Path::new));
     let server = Server::start(Config::from_args(args)?, clock.clone())?;
     let client = Client::connect(server.address())?;
     Ok((Some(server), client))

@@ -1,4 +1,4 @@
-//! A full sync never destroys what exists only here, and a follower that lacks data says so.
+//! A full sync never destroys what exists only here, and a replica that lacks data says so.
 
 use std::fs;
 use std::process::Command;
@@ -91,7 +91,7 @@ fn a_master_that_lost_its_data_is_not_followed(site: &Site) -> Result<()> {
     let (master, (_server, mut client)) = (Master::start()?, site.serve("")?);
     client.run(&replicaof(&master)?)?;
     drop(sync(&master, &KEYS)?);
-    // It is empty, or a client has written to it before the follower got there.
+    // It is empty, or a client has written to it before the replica got there.
     for keys in [&[][..], &[("late", None)]] {
         let _link = come_back(&master, keys)?;
         await_info(&mut client, "master_link_stopped", "1")?;

@@ -1,4 +1,4 @@
-//! What one front end is told holds on all, and their link is private.
+//! What one front end is told holds on all, and the connections between them are private.
 
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use libtest_mimic::Trial;
-use rutile_store::Store;
-use rutile_store::tikv::{ClientConfig, Options, Tikv};
+use rutile_kv::Store;
+use rutile_kv_tikv::{ClientConfig, Options, Tikv};
 use rutile_tikv::timestamp::{compose, physical_ms};
 use rutiledb::{Clock, Server};
 use tempfile::TempDir;
@@ -29,7 +29,7 @@ const TESTS: &[Test] = &[
     ("a_cluster_that_the_first_release_collected_is_taken_over", an_upgrade_goes_on_collecting),
     ("namespaces_take_turns", namespaces_take_turns),
     ("the_longest_life_time_counts", the_longest_life_time_counts),
-    ("a_lasting_snapshot_holds_collection_back", a_lasting_snapshot_holds_collection_back),
+    ("a_pinned_snapshot_holds_collection_back", a_pinned_snapshot_holds_collection_back),
     ("no_stops_auto_in_other_namespaces_but_not_yes", no_is_a_veto),
     ("yes_clears_shared_locks_and_passes_raw_bounds", yes_collects_a_shared_cluster),
     ("a_region_without_a_leader_shows_and_delays", a_failing_region_shows),
@@ -283,14 +283,14 @@ fn the_longest_life_time_counts(pd: PdVersion) -> Result<()> {
     site.wait_for_round(10).map(drop)
 }
 
-fn a_lasting_snapshot_holds_collection_back(pd: PdVersion) -> Result<()> {
+fn a_pinned_snapshot_holds_collection_back(pd: PdVersion) -> Result<()> {
     let site = Site::new(pd)?;
     let (client, timeout) = (ClientConfig::new([&site.cluster.pd]), Duration::from_secs(30));
     let options = Options { client, namespace: "exporting".into(), timeout };
     let store = Tikv::connect(options, Clock::system())?;
     let _end = site.serve(&[])?;
     let first = site.wait_for_round(10)?;
-    let snapshot = store.lasting_snapshot()?;
+    let snapshot = store.pinned_snapshot()?;
     let after = site.sim.timestamp();
     site.pass(25);
     let held = wait_for("a round", || Ok(Some(site.sim.gc_safe_point()).filter(|at| *at > first)))?;

@@ -13,7 +13,7 @@ use crate::support::backend::Backend;
 use crate::support::child::Child;
 use crate::support::client::{Client, words};
 use crate::support::tikv::Cluster;
-use crate::support::wait_for;
+use crate::support::{wait_for, with_workers};
 
 pub struct Site {
     folder: TempDir,
@@ -44,7 +44,7 @@ impl Site {
     pub fn command(&self, line: &str) -> Command {
         let mut command = program();
         let args = line.split_whitespace().map(|word| if word == "''" { "" } else { word });
-        command.current_dir(self.folder.path()).args(args).args(["--port", "0"]);
+        command.current_dir(self.folder.path()).args(args).args(with_workers(&["--port", "0"]));
         command.args(self.cluster.iter().flat_map(Cluster::options));
         command
     }

@@ -16,6 +16,7 @@ use tempfile::TempDir;
 use super::client::Client;
 use super::redis::Redis;
 use super::tikv::{Cluster, OnTikv};
+use super::{wait_for, with_workers};
 
 /// In January 2027, and off a whole second so that rounding shows.
 pub const MANUAL_CLOCK_START_MS: u64 = 1_800_000_000_250;
@@ -85,6 +86,25 @@ pub trait Deployment: Send + Sync {
     }
 }
 
+/// Waits until every front end hears every other. A new peer connection drops clients' caches.
+pub fn wait_for_links(addresses: &[SocketAddr]) -> Result<()> {
+    let others = addresses.len() as u64 - 1;
+    if others == 0 {
+        return Ok(());
+    }
+    for &address in addresses {
+        let mut listener = Client::connect(address)?;
+        wait_for("the links", || Ok((listener.info("incoming_links")? == others).then_some(())))?;
+        // A connection that has carried a message is up at both of its ends.
+        listener.run("SUBSCRIBE links")?;
+        for &sender in addresses {
+            Client::connect(sender)?.run("PUBLISH links up")?;
+            listener.read()?;
+        }
+    }
+    Ok(())
+}
+
 pub fn check(config: Config) -> Result<()> {
     match rutiledb::check(&config, &AtomicBool::new(false)) {
         Err(error) if error.to_string().starts_with("nothing was ever written") => Ok(()),
@@ -129,7 +149,8 @@ impl Deployment for Embedded {
         self.server = None;
         let mut args: Vec<OsString> =
             vec!["--port".into(), "0".into(), "--dir".into(), self.folder.path().into()];
-        args.extend(options.iter().map(OsString::from));
+        let options: Vec<&str> = options.iter().map(String::as_str).collect();
+        args.extend(with_workers(&options).into_iter().map(OsString::from));
         self.server = Some(Server::start(Config::from_args(args)?, self.clock.clone())?);
         Ok(())
     }

@@ -90,7 +90,11 @@ impl Client {
 
     /// A number from one of INFO's sections that need no data.
     pub fn info(&mut self, field: &str) -> Result<u64> {
-        let reply = self.run("INFO clients storage")?;
+        self.info_in("clients storage", field)
+    }
+
+    pub fn info_in(&mut self, sections: &str, field: &str) -> Result<u64> {
+        let reply = self.run(&format!("INFO {sections}"))?;
         let value = str::from_utf8(reply.bytes()?)?
             .lines()
             .find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));

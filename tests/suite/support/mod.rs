@@ -11,6 +11,7 @@ pub mod tikv;
 
 use std::env;
 use std::ops::Range;
+use std::sync::LazyLock;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -65,6 +66,23 @@ pub fn seeds(default_count: u64) -> Result<Range<u64>> {
     let count = count.unwrap_or(if first.is_some() { 1 } else { default_count });
     let first = first.unwrap_or(1);
     Ok(first..first.saturating_add(count))
+}
+
+/// The number of write workers that `WORKERS` asks for. Without it, servers choose their own.
+pub fn workers() -> Option<&'static str> {
+    static WORKERS: LazyLock<Option<String>> = LazyLock::new(|| env::var("WORKERS").ok());
+    WORKERS.as_deref().filter(|count| !count.is_empty())
+}
+
+/// A server's options, with `--workers` as `WORKERS` says unless the test has its own need.
+pub fn with_workers<'a>(options: &[&'a str]) -> Vec<&'a str> {
+    let mut options = options.to_vec();
+    if let Some(count) = workers()
+        && !options.contains(&"--workers")
+    {
+        options.extend(["--workers", count]);
+    }
+    options
 }
 
 /// The size of a test: `full` if `FULL=1` is set, and otherwise one that keeps the suite quick.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bytes::Bytes;
-use rutile_store::{Batch, CommitError, Key, Record, Snapshot, Store, Transaction};
+use rutile_kv::{CommitError, Key, Record, Snapshot, Store, Transaction, WriteBatch};
 use rutiledb::{Clock, Config, Server};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -35,7 +35,7 @@ pub fn start(bug: Bug, options: &[&str]) -> Result<Server> {
 }
 
 pub fn start_gated(bug: Bug, gate: Arc<Gate>, options: &[&str]) -> Result<Server> {
-    let config = Config::from_args([&["--port", "0"], options].concat())?;
+    let config = Config::from_args([&["--port", "0"], &super::with_workers(options)[..]].concat())?;
     Server::start_through(config, Clock::system(), |store| {
         Arc::new(Planted { store, bug, gate, is_applying: Arc::default() })
     })
@@ -53,8 +53,8 @@ impl Store for Planted {
         self.store.timeout()
     }
 
-    fn snapshot_within(&self, patience: Duration) -> rutile_store::Result<Box<dyn Snapshot + '_>> {
-        let inner = self.store.snapshot_within(patience)?;
+    fn snapshot_within(&self, timeout: Duration) -> rutile_kv::Result<Box<dyn Snapshot + '_>> {
+        let inner = self.store.snapshot_within(timeout)?;
         let is_slow = self.bug == Bug::SlowDisk;
         Ok(if is_slow { Box::new(Gated { inner, gate: &self.gate }) } else { inner })
     }
@@ -69,22 +69,26 @@ impl Store for Planted {
 
     fn begin_within(
         &self,
-        hold: &[Key],
-        patience: Duration,
-    ) -> rutile_store::Result<Box<dyn Transaction + '_>> {
+        locks: &[Key],
+        lock_wait: Duration,
+        timeout: Duration,
+    ) -> rutile_kv::Result<Box<dyn Transaction + '_>> {
         // Writers do wait, so that the only fault is what readers see.
         while self.is_applying.load(Ordering::SeqCst) {
             thread::sleep(Duration::from_millis(1));
         }
-        Ok(Box::new(Writer { planted: self, inner: self.store.begin_within(hold, patience)? }))
+        Ok(Box::new(Writer {
+            planted: self,
+            inner: self.store.begin_within(locks, lock_wait, timeout)?,
+        }))
     }
 
     fn when_durable(&self, then: Box<dyn FnOnce() + Send>) {
         self.store.when_durable(then);
     }
 
-    fn is_remote(&self) -> bool {
-        self.store.is_remote()
+    fn concurrency(&self) -> rutile_kv::Concurrency {
+        self.store.concurrency()
     }
 }
 
@@ -94,29 +98,33 @@ struct Writer<'a> {
 }
 
 impl Snapshot for Writer<'_> {
+    fn round_trip_micros(&self) -> u64 {
+        self.inner.round_trip_micros()
+    }
+
     fn now_ms(&self) -> u64 {
         self.inner.now_ms()
     }
 
-    fn get(&self, key: &[u8]) -> rutile_store::Result<Option<Bytes>> {
+    fn get(&self, key: &[u8]) -> rutile_kv::Result<Option<Bytes>> {
         assert!(self.planted.bug != Bug::Panic || !key.ends_with(b"poison"), "a planted panic");
         self.inner.get(key)
     }
 
-    fn get_many(&self, keys: &[Key]) -> rutile_store::Result<Vec<Option<Bytes>>> {
+    fn get_many(&self, keys: &[Key]) -> rutile_kv::Result<Vec<Option<Bytes>>> {
         self.inner.get_many(keys)
     }
 
-    fn scan(&self, start: &[u8], end: &[u8], limit: usize) -> rutile_store::Result<Vec<Record>> {
+    fn scan(&self, start: &[u8], end: &[u8], limit: usize) -> rutile_kv::Result<Vec<Record>> {
         self.inner.scan(start, end, limit)
     }
 }
 
 impl Transaction for Writer<'_> {
-    fn commit(self: Box<Self>, batch: Batch) -> Result<(), CommitError> {
+    fn commit(self: Box<Self>, batch: WriteBatch) -> Result<(), CommitError> {
         let Writer { planted, inner } = *self;
         match planted.bug {
-            Bug::NoReadLocks => inner.commit(Batch { guards: Vec::new(), ..batch }),
+            Bug::NoReadLocks => inner.commit(WriteBatch { read_set: Vec::new(), ..batch }),
             Bug::BlindRetry if rand::random_bool(0.1) => {
                 inner.commit(batch).and(Err(CommitError::Conflict))
             }
@@ -145,7 +153,7 @@ impl Snapshot for Gated<'_> {
         self.inner.now_ms()
     }
 
-    fn get(&self, key: &[u8]) -> rutile_store::Result<Option<Bytes>> {
+    fn get(&self, key: &[u8]) -> rutile_kv::Result<Option<Bytes>> {
         if key.ends_with(b"0:cold") {
             self.gate.was_reached.store(true, Ordering::SeqCst);
             drop(self.gate.lock.lock());
@@ -153,7 +161,7 @@ impl Snapshot for Gated<'_> {
         self.inner.get(key)
     }
 
-    fn scan(&self, start: &[u8], end: &[u8], limit: usize) -> rutile_store::Result<Vec<Record>> {
+    fn scan(&self, start: &[u8], end: &[u8], limit: usize) -> rutile_kv::Result<Vec<Record>> {
         self.inner.scan(start, end, limit)
     }
 }

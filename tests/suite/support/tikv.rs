@@ -9,6 +9,7 @@ use rutiledb::{Clock, Config, Server};
 use tikv_sim::Simulator;
 
 use super::backend::{Deployment, check};
+use super::with_workers;
 
 /// Small, so that ordinary tests spread over several regions.
 const REGION_BYTES: usize = 256 << 10;
@@ -72,7 +73,7 @@ impl Cluster {
 
     pub fn front_end(&self, clock: &Clock, options: &[&str]) -> Result<Server> {
         let args = [&["--port", "0"], &self.options()[..], options].concat();
-        Server::start(Config::from_args(args)?, clock.clone())
+        Server::start(Config::from_args(with_workers(&args))?, clock.clone())
     }
 }
 

@@ -9,7 +9,7 @@ use super::filter::Filter;
 use super::pattern;
 use super::script::{Action, Kind, Script, Step};
 use super::words::{Variables, Word, expand};
-use crate::support::backend::{Backend, Deployment, Time};
+use crate::support::backend::{Backend, Deployment, Time, wait_for_links};
 use crate::support::client::Client;
 use crate::support::reply::Reply;
 use crate::support::{PATIENCE, text};
@@ -71,6 +71,7 @@ impl Player {
             Kind::Clock(by) => self.deployment()?.advance_clock(*by),
             Kind::Options(options) => self.options.clone_from(options),
             Kind::OneFrontEnd => self.spreads_clients = false,
+            Kind::Linked => wait_for_links(&self.deployment()?.addresses())?,
             Kind::Restart => {
                 self.clients.clear();
                 let options = self.options.clone();

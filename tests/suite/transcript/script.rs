@@ -31,6 +31,8 @@ pub enum Kind {
     Restart,
     /// Clients that connect from here on all use the first front end.
     OneFrontEnd,
+    /// Waits until the front ends hear each other.
+    Linked,
     Exchange {
         client: String,
         action: Action,
@@ -112,6 +114,7 @@ fn directive(line: &str, rutile_only: &mut bool) -> Result<Kind> {
             Kind::Options(options.split_whitespace().map(From::from).collect())
         }
         ("@one-front-end", "") => Kind::OneFrontEnd,
+        ("@linked", "") => Kind::Linked,
         ("@restart", "") => Kind::Restart,
         ("@rutile-only", reason) if !*rutile_only => {
             ensure!(!reason.is_empty(), "@rutile-only needs a reason");

@@ -6,16 +6,17 @@
 //! is the exception to all of that: the users are what it says.
 
 use bytes::Bytes;
-use rutile_types::{Result, Shelf, Txn};
+use rutile_data::{Result, SystemTable, Txn};
 
 use super::stored::PastPasswords;
 use super::{DEFAULT_USER, User, Users, stored};
 
-/// Stands for `requirepass` among the given users. No user has a space in its name.
+/// The name under which `requirepass` is recorded among the configured users. No real user has a
+/// space in its name.
 const PASSWORD: Bytes = Bytes::from_static(b" requirepass");
 
 /// The users in a server's options.
-pub struct Given {
+pub struct ConfiguredUsers {
     pub users: Users,
     /// `requirepass`, unless it is empty or the default user is among `users`.
     password: Option<Bytes>,
@@ -39,7 +40,7 @@ pub enum Remark {
 
 type Remarks = Vec<(Bytes, Remark)>;
 
-impl Given {
+impl ConfiguredUsers {
     pub fn new(mut users: Users, password: &str, is_from_file: bool) -> Self {
         let mut password = (!password.is_empty()).then(|| Bytes::from(password.to_owned()));
         if let Some(user) = users.get_mut(&DEFAULT_USER)
@@ -57,8 +58,8 @@ impl Given {
             || self.users.get(&DEFAULT_USER).is_some_and(|user| !user.needs_no_password)
     }
 
-    /// Whether they say in so many words that the default user needs no password.
-    pub(crate) fn opens_default_user(&self) -> bool {
+    /// Whether the options say explicitly that the default user needs no password.
+    pub fn opens_default_user(&self) -> bool {
         self.users.get(&DEFAULT_USER).is_some_and(|user| user.needs_no_password)
     }
 
@@ -75,11 +76,11 @@ impl Given {
         }
         // The two ways to define the default user take each other's place.
         if self.password.is_some() {
-            stored::note(txn, Shelf::GIVEN_USERS, &DEFAULT_USER, None)?;
+            stored::note(txn, SystemTable::GIVEN_USERS, &DEFAULT_USER, None)?;
         } else if self.users.contains_key(&DEFAULT_USER) {
-            stored::note(txn, Shelf::GIVEN_USERS, &PASSWORD, None)?;
+            stored::note(txn, SystemTable::GIVEN_USERS, &PASSWORD, None)?;
         }
-        for (field, _) in Shelf::GIVEN_USERS.open(txn)?.all(txn, false)? {
+        for (field, _) in SystemTable::GIVEN_USERS.open(txn)?.all(txn, false)? {
             let (is_given, name) = match field == PASSWORD {
                 true => (self.password.is_some(), DEFAULT_USER),
                 false => (self.users.contains_key(&field), field),
@@ -97,7 +98,7 @@ impl Given {
         let (before, mut remarks) = (stored::all(txn)?, Vec::new());
         for name in before.keys() {
             if *name != DEFAULT_USER && !self.users.contains_key(name) {
-                stored::note(txn, Shelf::GIVEN_USERS, name, None)?;
+                stored::note(txn, SystemTable::GIVEN_USERS, name, None)?;
                 stored::remove(txn, name)?;
                 remarks.push((name.clone(), Remark::Removed));
             }
@@ -111,7 +112,7 @@ impl Given {
             remarks.push((DEFAULT_USER, Remark::Changed));
         }
         for (name, user) in &self.users {
-            stored::note(txn, Shelf::GIVEN_USERS, name, None)?;
+            stored::note(txn, SystemTable::GIVEN_USERS, name, None)?;
             if before.get(name).map(User::describe) != Some(user.describe()) {
                 stored::put(txn, name, user)?;
                 remarks.push((name.clone(), Remark::Changed));
@@ -131,12 +132,13 @@ fn adopt_user(
 ) -> Result<Remarks> {
     let (before, mut remarks) = (stored::get(txn, name)?, Vec::new());
     let mut after = before.clone();
-    let last_given = Shelf::GIVEN_USERS.open(txn)?.get(txn, field)?;
+    let last_given = SystemTable::GIVEN_USERS.open(txn)?.get(txn, field)?;
     if last_given != Some(definition.describe()) {
-        stored::note(txn, Shelf::GIVEN_USERS, field, Some(definition.describe()))?;
+        stored::note(txn, SystemTable::GIVEN_USERS, field, Some(definition.describe()))?;
         let (mut user, mut past) = (wanted.clone(), PastPasswords::read(txn, name)?);
         let in_force = before.as_ref().map_or(&[][..], |before| &before.password_hashes);
-        // What the options gave and the user lacks, a command has removed, perhaps in Rutile 0.1.
+        // A password that the options gave and the user lacks was removed by a command, perhaps in
+        // Rutile 0.1.
         last_given.iter().for_each(|rules| past.retire(stored::decode(rules), in_force));
         let has_dropped =
             user.password_hashes.extract_if(.., |own| past.retired.contains(own)).count() > 0;

@@ -5,7 +5,6 @@
 
 mod absent;
 mod given;
-mod log;
 mod selector;
 pub mod stored;
 mod user;
@@ -16,11 +15,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bytes::Bytes;
 use parking_lot::RwLock;
-use rutile_types::{Db, Note, Noted, Tally};
+use rutile_data::{Db, Note, Noted, Stats};
 
-pub use self::given::{Given, Remark};
-pub use self::log::Log;
-pub(crate) use self::selector::{Selector, category_named};
+pub use self::given::{ConfiguredUsers, Remark};
+pub use self::selector::{Selector, category_named};
 pub use self::user::{User, without_password};
 use crate::command::Flags;
 use crate::error::{MAX_ECHO_BYTES, excerpt};
@@ -28,10 +26,13 @@ use crate::{Command, Error, Result, Session};
 
 pub const DEFAULT_USER: Bytes = Bytes::from_static(b"default");
 
+/// Longer names are cut in ACL LOG.
+const MAX_LOGGED_BYTES: usize = 1024;
+
 pub type Users = BTreeMap<Bytes, User>;
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum RuleError {
+pub enum RuleError {
     #[error("Syntax error")]
     Syntax,
     #[error("Unknown command or category name in ACL")]
@@ -58,12 +59,12 @@ pub(crate) enum RuleError {
 }
 
 /// What a user is not allowed.
-pub(crate) enum Refusal {
+pub enum Refusal {
     Command(&'static str),
     Database(Bytes),
     Key(Bytes),
     Channel(Bytes),
-    /// With the command as it was spelled.
+    /// A failed login, with the command as it was spelled.
     Login(Bytes),
 }
 
@@ -100,8 +101,8 @@ impl Refusal {
         .concat()
     }
 
-    /// Leaves it for ACL LOG.
-    pub fn note(&self, session: &Session, user: &[u8], in_multi: bool, tally: &mut Tally) {
+    /// Records the refusal for ACL LOG.
+    pub fn note(&self, session: &Session, user: &[u8], in_multi: bool, stats: &mut Stats) {
         let (reason, object) = self.reason_and_object();
         let context = match (session.in_script, in_multi) {
             (true, _) => "lua",
@@ -109,20 +110,20 @@ impl Refusal {
             (false, false) => "toplevel",
         };
         let [user, object] = [user, object]
-            .map(|text| Bytes::copy_from_slice(&text[..text.len().min(log::MAX_TEXT_BYTES)]));
+            .map(|text| Bytes::copy_from_slice(&text[..text.len().min(MAX_LOGGED_BYTES)]));
         let what = Noted::Refusal { reason, context, user, object };
-        tally.note(tally.notes().len(), Note { client: session.id, what });
+        stats.note(stats.notes().len(), Note { client: session.id, what });
     }
 }
 
-pub(crate) fn is_one_word(text: &[u8]) -> bool {
+pub fn is_one_word(text: &[u8]) -> bool {
     !text.iter().any(|byte| byte.is_ascii_whitespace() || matches!(byte, 0 | 0x0b))
 }
 
 /// What the clients that are logged in as one user share.
 pub struct Account {
     pub name: Bytes,
-    /// Spares the usual user's commands the lock.
+    /// Lets the commands of a user who may do everything skip the lock.
     is_unrestricted: AtomicBool,
     /// `None` once the user is deleted.
     user: RwLock<Option<User>>,
@@ -152,6 +153,11 @@ impl Account {
         self.is(|user| user.check(&node.command, &[], None).is_ok())
     }
 
+    pub fn may_read(&self, key: &[u8]) -> bool {
+        let allows = |selector: &Selector| selector.allows_key(key, crate::command::uses::READ);
+        self.is_unrestricted() || self.is(|user| user.selectors.iter().any(allows))
+    }
+
     pub fn allows_channel(&self, name: &[u8], is_pattern: bool) -> bool {
         self.is(|user| user.selectors.iter().any(|own| own.allows_channel(name, is_pattern)))
     }
@@ -161,7 +167,6 @@ impl Account {
 #[derive(Default)]
 pub struct Access {
     accounts: RwLock<BTreeMap<Bytes, Arc<Account>>>,
-    pub log: Log,
 }
 
 impl Access {
@@ -189,7 +194,7 @@ impl Access {
         }
     }
 
-    pub(crate) fn account(&self, name: &[u8]) -> Option<Arc<Account>> {
+    pub fn account(&self, name: &[u8]) -> Option<Arc<Account>> {
         self.accounts.read().get(name).cloned()
     }
 
@@ -215,11 +220,11 @@ impl Access {
 /// A session that has never been logged out is the server's own, and may do anything.
 impl Session {
     pub fn log_out(&mut self, access: &Access) {
-        self.is_stranger = !access.is_open();
+        self.is_unauthenticated = !access.is_open();
         Arc::make_mut(&mut self.labels).account = access.account(&DEFAULT_USER);
     }
 
-    pub(crate) fn log_in(&mut self, access: &Access, name: &Bytes, password: &[u8]) -> Result<()> {
+    pub fn log_in(&mut self, access: &Access, name: &Bytes, password: &[u8]) -> Result<()> {
         let account =
             access.account(name).filter(|account| account.is(|user| user.accepts(password)));
         if account.is_none() {
@@ -228,20 +233,20 @@ impl Session {
                 "WRONGPASS invalid username-password pair or user is disabled.",
             ));
         }
-        self.is_stranger = false;
+        self.is_unauthenticated = false;
         Arc::make_mut(&mut self.labels).account = account;
         Ok(())
     }
 
     pub fn needs_auth(&self, access: &Access) -> bool {
-        self.is_stranger && !access.is_open()
+        self.is_unauthenticated && !access.is_open()
     }
 
     fn restricted_account(&self) -> Option<&Account> {
         self.labels.account.as_deref().filter(|account| !account.is_unrestricted())
     }
 
-    pub(crate) fn refusal(&self, command: &'static Command, words: &[Bytes]) -> Option<Refusal> {
+    pub fn refusal(&self, command: &'static Command, words: &[Bytes]) -> Option<Refusal> {
         self.refusal_in(Some(self.db), command, words)
     }
 
@@ -260,37 +265,37 @@ impl Session {
     }
 
     /// Fails with Redis's error, and leaves a note for ACL LOG, unless the user may run this.
-    pub(crate) fn check(
+    pub fn check(
         &self,
         command: &'static Command,
         words: &[Bytes],
         in_multi: bool,
-        tally: &mut Tally,
+        stats: &mut Stats,
     ) -> Result<()> {
-        self.refuse(self.refusal(command, words), in_multi, tally)
+        self.refuse(self.refusal(command, words), in_multi, stats)
     }
 
     /// The same for a request that is taken in, when a SELECT before it may have yet to run.
-    pub(crate) fn check_ahead(
+    pub fn check_ahead(
         &self,
         command: &'static Command,
         words: &[Bytes],
         in_multi: bool,
-        tally: &mut Tally,
+        stats: &mut Stats,
     ) -> Result<()> {
-        self.refuse(self.refusal_in(None, command, words), in_multi, tally)
+        self.refuse(self.refusal_in(None, command, words), in_multi, stats)
     }
 
-    fn refuse(&self, refusal: Option<Refusal>, in_multi: bool, tally: &mut Tally) -> Result<()> {
+    fn refuse(&self, refusal: Option<Refusal>, in_multi: bool, stats: &mut Stats) -> Result<()> {
         let Some(refusal) = refusal else { return Ok(()) };
         let user = self.labels.user_name();
-        refusal.note(self, &user, in_multi, tally);
+        refusal.note(self, &user, in_multi, stats);
         let code: &[u8] = if self.in_script { b"ERR ACL failure in script: " } else { b"NOPERM " };
         Err(Error::Reply([code, &refusal.text(&user, false)].concat().into()))
     }
 
     /// Whether a command whose keys cannot be known in advance may read them.
-    pub(crate) fn reads_all_keys(&self, command: &'static Command, words: &[Bytes]) -> bool {
+    pub fn reads_all_keys(&self, command: &'static Command, words: &[Bytes]) -> bool {
         let suffices = |own: &Selector| {
             own.reads_all_keys() && own.check(command, words, Some(self.db)).is_ok()
         };

@@ -1,8 +1,8 @@
 //! One set of permissions: commands, keys and channels. A user has one or more.
 
 use bytes::Bytes;
+use rutile_data::Db;
 use rutile_resp::parse_int;
-use rutile_types::Db;
 
 use super::{Refusal, RuleError, absent};
 use crate::command::{Categories, KeyUse};
@@ -19,7 +19,7 @@ struct KeyPattern {
 }
 
 #[derive(Clone)]
-pub(crate) struct Selector {
+pub struct Selector {
     /// What the rules start from: all commands, or none.
     from_all: bool,
     /// In lower case and in order, each with its sign. They are what is stored, so that a category
@@ -204,7 +204,8 @@ impl Selector {
         refused.map_or(Ok(()), |db| Err(Refusal::Database(db.to_string().into())))
     }
 
-    /// What arms trimming names no key, and yet removes members from all that match a pattern.
+    /// A command that turns trimming on names no key, and yet removes members from all keys that
+    /// match a pattern.
     fn check_trimming(&self, command: &'static Command, words: &[Bytes]) -> Result<(), Refusal> {
         let names_trimming = |step| {
             let mut names = words.iter().skip(2).step_by(step);
@@ -242,7 +243,7 @@ impl Selector {
             || self.first_arguments.iter().any(|(id, argument)| *id == own && is_first(argument))
     }
 
-    fn allows_key(&self, key: &[u8], usage: KeyUse) -> bool {
+    pub fn allows_key(&self, key: &[u8], usage: KeyUse) -> bool {
         let reads = usage.contains(KeyUse::ACCESS);
         let writes = usage.intersects(KeyUse::INSERT | KeyUse::UPDATE | KeyUse::DELETE);
         self.keys.as_ref().is_none_or(|keys| {
@@ -294,7 +295,7 @@ impl Selector {
         })
     }
 
-    /// The rules that make it.
+    /// The ACL rules that would recreate this selector.
     pub fn describe(&self) -> Vec<u8> {
         let reset = Vec::from_iter(self.channels.as_ref().map(|_| b"resetchannels".to_vec()));
         let databases = Vec::from_iter(self.database_rule().map(String::into_bytes));
@@ -304,7 +305,7 @@ impl Selector {
     }
 }
 
-pub(crate) fn category_named(name: &[u8]) -> Option<Categories> {
+pub fn category_named(name: &[u8]) -> Option<Categories> {
     Categories::from_name(&str::from_utf8(name).ok()?.to_ascii_uppercase())
 }
 

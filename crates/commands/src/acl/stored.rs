@@ -1,15 +1,15 @@
-//! Users on their shelf, with their ids and the passwords that commands have retired.
+//! The users in their system table, with their ids and the passwords that commands have retired.
 
 use bytes::Bytes;
-use rutile_types::{Shelf, Txn};
+use rutile_data::{SystemTable, Txn};
 
 use super::{DEFAULT_USER, User, Users, is_one_word};
 use crate::{Error, Result};
 
-/// Every front end holds all of them in memory.
+/// Users are limited in number, since every front end holds all of them in memory.
 const MAX_USERS: u64 = 10_000;
 const MAX_NAME_BYTES: usize = 1024;
-/// The latest are remembered for each user.
+/// How many of its latest removed passwords are remembered for each user.
 const MAX_RETIRED_PASSWORDS: usize = 32;
 const DEFAULT_RULES: &[u8] = b"on nopass ~* &* +@all";
 
@@ -18,22 +18,22 @@ pub(super) fn decode(rules: &[u8]) -> User {
     User::parse(rules, false).unwrap_or_else(|_| User::new(false))
 }
 
-pub fn all(txn: &mut Txn) -> rutile_types::Result<Users> {
-    let stored = Shelf::USERS.open(txn)?.all(txn, true)?;
+pub fn all(txn: &mut Txn) -> rutile_data::Result<Users> {
+    let stored = SystemTable::USERS.open(txn)?.all(txn, true)?;
     let mut users: Users = stored.into_iter().map(|(name, rules)| (name, decode(&rules))).collect();
     users.entry(DEFAULT_USER).or_insert_with(|| decode(DEFAULT_RULES));
-    for (name, id) in Shelf::USER_IDS.open(txn)?.all(txn, true)? {
+    for (name, id) in SystemTable::USER_IDS.open(txn)?.all(txn, true)? {
         users.entry(name).and_modify(|user| user.id = id);
     }
     Ok(users)
 }
 
-pub(crate) fn get(txn: &mut Txn, name: &[u8]) -> rutile_types::Result<Option<User>> {
-    let stored = Shelf::USERS.open(txn)?.get(txn, name)?;
+pub fn get(txn: &mut Txn, name: &[u8]) -> rutile_data::Result<Option<User>> {
+    let stored = SystemTable::USERS.open(txn)?.get(txn, name)?;
     Ok(stored.as_deref().or((DEFAULT_USER == name).then_some(DEFAULT_RULES)).map(decode))
 }
 
-pub(crate) fn check_name(name: &[u8]) -> Result<()> {
+pub fn check_name(name: &[u8]) -> Result<()> {
     if name.len() > MAX_NAME_BYTES {
         return Err(Error::other("the user's name is too long"));
     }
@@ -42,46 +42,46 @@ pub(crate) fn check_name(name: &[u8]) -> Result<()> {
         .ok_or(Error::fixed("ERR Usernames can't contain spaces or null characters"))
 }
 
-pub(crate) fn check_room(txn: &mut Txn) -> Result<()> {
-    let has_room = Shelf::USERS.open(txn)?.len() < MAX_USERS;
+pub fn check_room(txn: &mut Txn) -> Result<()> {
+    let has_room = SystemTable::USERS.open(txn)?.len() < MAX_USERS;
     has_room
         .then_some(())
         .ok_or_else(|| Error::other(format_args!("there are {MAX_USERS} users already")))
 }
 
-pub(crate) fn default_user(txn: &mut Txn) -> rutile_types::Result<User> {
+pub fn default_user(txn: &mut Txn) -> rutile_data::Result<User> {
     Ok(get(txn, &DEFAULT_USER)?.unwrap_or_else(|| User::new(false)))
 }
 
-/// Sets a field of a shelf that front ends do not cache, or with `None` removes it.
+/// Sets a field of a system table that front ends do not cache, or with `None` removes it.
 pub(super) fn note(
     txn: &mut Txn,
-    shelf: Shelf,
+    table: SystemTable,
     name: &Bytes,
     value: Option<Bytes>,
-) -> rutile_types::Result<()> {
-    let mut shelf = shelf.open(txn)?;
+) -> rutile_data::Result<()> {
+    let mut table = table.open(txn)?;
     match value {
-        Some(value) => shelf.set(txn, name.clone(), value, None)?,
-        None => shelf.remove(txn, name)?,
+        Some(value) => table.set(txn, name.clone(), value, None)?,
+        None => table.remove(txn, name)?,
     };
-    shelf.save(txn)
+    table.save(txn)
 }
 
-pub(super) fn put(txn: &mut Txn, name: &Bytes, user: &User) -> rutile_types::Result<()> {
-    let mut shelf = Shelf::USERS.revise(txn)?;
-    let is_new = shelf.set(txn, name.clone(), user.describe(), None)?;
-    shelf.save(txn)?;
+pub(super) fn put(txn: &mut Txn, name: &Bytes, user: &User) -> rutile_data::Result<()> {
+    let mut table = SystemTable::USERS.revise(txn)?;
+    let is_new = table.set(txn, name.clone(), user.describe(), None)?;
+    table.save(txn)?;
     // The default user exists whether or not it is stored.
     if is_new && *name != DEFAULT_USER {
         let id = txn.random_below(u64::MAX).to_be_bytes();
-        note(txn, Shelf::USER_IDS, name, Some(Bytes::copy_from_slice(&id)))?;
+        note(txn, SystemTable::USER_IDS, name, Some(Bytes::copy_from_slice(&id)))?;
     }
     Ok(())
 }
 
 /// Stores what a command has made of a user, and remembers the passwords that this removes.
-pub(crate) fn change(txn: &mut Txn, name: &Bytes, user: &User) -> rutile_types::Result<()> {
+pub fn change(txn: &mut Txn, name: &Bytes, user: &User) -> rutile_data::Result<()> {
     let mut past = PastPasswords::read(txn, name)?;
     past.retire(get(txn, name)?.unwrap_or_else(|| User::new(false)), &user.password_hashes);
     past.write(txn, name)?;
@@ -98,19 +98,19 @@ pub(super) struct PastPasswords {
 }
 
 impl PastPasswords {
-    pub fn read(txn: &mut Txn, name: &[u8]) -> rutile_types::Result<Self> {
-        let stored = Shelf::RETIRED_PASSWORDS.open(txn)?.get(txn, name)?.unwrap_or_default();
+    pub fn read(txn: &mut Txn, name: &[u8]) -> rutile_data::Result<Self> {
+        let stored = SystemTable::RETIRED_PASSWORDS.open(txn)?.get(txn, name)?.unwrap_or_default();
         let stored = String::from_utf8_lossy(&stored);
         let (retired, replaced) = stored.split_once(';').unwrap_or_default();
         let hashes = |text: &str| text.split_whitespace().map(String::from).collect();
         Ok(Self { retired: hashes(retired), replaced: hashes(replaced) })
     }
 
-    pub fn write(&self, txn: &mut Txn, name: &Bytes) -> rutile_types::Result<()> {
+    pub fn write(&self, txn: &mut Txn, name: &Bytes) -> rutile_data::Result<()> {
         let latest =
             |all: &[String]| all[all.len().saturating_sub(MAX_RETIRED_PASSWORDS)..].join(" ");
         let text = format!("{};{}", latest(&self.retired), latest(&self.replaced));
-        note(txn, Shelf::RETIRED_PASSWORDS, name, (text != ";").then(|| text.into()))
+        note(txn, SystemTable::RETIRED_PASSWORDS, name, (text != ";").then(|| text.into()))
     }
 
     /// Notes that only `kept` is left of the passwords of `old`.
@@ -125,21 +125,21 @@ impl PastPasswords {
 }
 
 /// Returns whether the user was stored.
-pub(crate) fn remove(txn: &mut Txn, name: &Bytes) -> rutile_types::Result<bool> {
-    note(txn, Shelf::USER_IDS, name, None)?;
+pub fn remove(txn: &mut Txn, name: &Bytes) -> rutile_data::Result<bool> {
+    note(txn, SystemTable::USER_IDS, name, None)?;
     // Only options can bring a user back, so nothing is kept of one that they have never defined.
     let mut past = PastPasswords::default();
-    if Shelf::GIVEN_USERS.open(txn)?.get(txn, name)?.is_some() {
+    if SystemTable::GIVEN_USERS.open(txn)?.get(txn, name)?.is_some() {
         past = PastPasswords::read(txn, name)?;
         get(txn, name)?.into_iter().for_each(|old| past.retire(old, &[]));
     }
     past.write(txn, name)?;
-    let mut shelf = Shelf::USERS.revise(txn)?;
-    let existed = shelf.remove(txn, name)?;
-    shelf.save(txn).map(|()| existed)
+    let mut table = SystemTable::USERS.revise(txn)?;
+    let existed = table.remove(txn, name)?;
+    table.save(txn).map(|()| existed)
 }
 
-pub(crate) fn set_default_password(txn: &mut Txn, password: &[u8]) -> rutile_types::Result<()> {
+pub fn set_default_password(txn: &mut Txn, password: &[u8]) -> rutile_data::Result<()> {
     let mut user = default_user(txn)?;
     user.set_password(password);
     change(txn, &DEFAULT_USER, &user)

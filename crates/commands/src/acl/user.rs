@@ -1,7 +1,7 @@
 //! A user: its passwords and selectors, as Redis's rules set and describe them.
 
 use bytes::Bytes;
-use rutile_types::Db;
+use rutile_data::Db;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
@@ -16,16 +16,16 @@ const MAX_RULES_BYTES: usize = 1 << 20;
 pub struct User {
     pub is_enabled: bool,
     pub needs_no_password: bool,
-    /// Only described. Payloads are always checked.
-    pub(crate) skips_sanitizing: bool,
+    /// This flag is only reported back. Payloads are always checked.
+    pub skips_sanitizing: bool,
     /// SHA-256, in hexadecimal.
     pub password_hashes: Vec<String>,
     /// Never empty. The first is the one that plain rules change.
-    pub(crate) selectors: Vec<Selector>,
+    pub selectors: Vec<Selector>,
     /// Whether a new selector starts with all channels.
-    pub(crate) all_channels: bool,
+    pub all_channels: bool,
     /// Tells it from an earlier user of the same name. It is not one of the rules.
-    pub(crate) id: Bytes,
+    pub id: Bytes,
 }
 
 fn hash(password: &[u8]) -> String {
@@ -48,7 +48,7 @@ impl std::fmt::Debug for User {
 }
 
 impl User {
-    /// One that can do nothing.
+    /// A user that can do nothing.
     pub fn new(all_channels: bool) -> Self {
         Self {
             is_enabled: false,
@@ -147,7 +147,7 @@ impl User {
     }
 
     /// Takes the other user's passwords, or its lack of any.
-    pub(crate) fn copy_passwords(&mut self, other: &Self) {
+    pub fn copy_passwords(&mut self, other: &Self) {
         self.needs_no_password = other.needs_no_password;
         self.password_hashes.clone_from(&other.password_hashes);
     }
@@ -156,7 +156,7 @@ impl User {
         self.is_enabled && (self.needs_no_password || self.has_password(password))
     }
 
-    pub(crate) fn has_password(&self, password: &[u8]) -> bool {
+    pub fn has_password(&self, password: &[u8]) -> bool {
         let given = hash(password);
         let is_given = |own: &String| bool::from(own.as_bytes().ct_eq(given.as_bytes()));
         self.password_hashes.iter().any(is_given)
@@ -164,7 +164,7 @@ impl User {
 
     /// A request needs one selector that allows all of it. Otherwise the refusal is that of the
     /// selector that got furthest.
-    pub(crate) fn check(
+    pub fn check(
         &self,
         command: &'static Command,
         words: &[Bytes],
@@ -193,7 +193,7 @@ impl User {
         flags.into_iter().flatten().collect()
     }
 
-    /// The rules that make it, with hashes for passwords.
+    /// The ACL rules that would recreate this user, with hashes for passwords.
     pub fn describe(&self) -> Bytes {
         let flags = self.flags().into_iter().map(Vec::from);
         let hashes = self.password_hashes.iter().map(|hash| format!("#{hash}").into_bytes());

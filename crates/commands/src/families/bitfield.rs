@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
+use rutile_data::Str;
 use rutile_resp::parse_int;
-use rutile_types::Str;
 
 use super::bitmap::{BAD_OFFSET, bit_offset, bytes_of};
 use super::prelude::*;

@@ -4,8 +4,8 @@
 
 use std::ops::Range;
 
+use rutile_data::{Str, Txn};
 use rutile_resp::{MAX_BULK_BYTES, parse_int};
-use rutile_types::{Str, Txn};
 
 use super::bitfield::{bitfield, bitfield_ro, bitfield_usage};
 use super::prelude::*;
@@ -108,11 +108,11 @@ fn setbit(call: &mut Call, args: &mut Args) -> Result<Reply> {
     Ok((old & mask != 0).into())
 }
 
-/// Both ends are included, and count from the string's end if negative.
+/// A range within a string. Both ends are included, and count from the string's end if negative.
 struct Span {
     start: i64,
     end: i64,
-    /// How many bits each counts for.
+    /// How many bits one step of `start` or `end` stands for.
     unit: i64,
 }
 
@@ -235,7 +235,7 @@ impl Operation {
         vec![if matches!(self, Self::And | Self::Not) { u8::MAX } else { 0 }; len]
     }
 
-    /// Both continue with zeros.
+    /// The shorter of the two operands is padded with zeros.
     fn apply(self, result: &mut Vec<u8>, operand: &[u8]) {
         if self == Self::And {
             result.truncate(operand.len());

@@ -1,12 +1,12 @@
 //! Pops that wait for data.
 //!
 //! Each tries its plain form, and if there is nothing to take says what it waits for. The executor
-//! keeps the client in line, and runs the same command again when a key has data.
+//! keeps the client in a wait queue, and runs the same command again when a key has data.
 
 use std::time::Duration;
 
-use rutile_types::End::{self, Left, Right};
-use rutile_types::{Direction, Kind};
+use rutile_data::End::{self, Left, Right};
+use rutile_data::{Direction, Kind};
 
 use super::list_pop::{self, MultiPop, SOURCE_AND_DESTINATION};
 use super::prelude::*;
@@ -117,13 +117,13 @@ fn list_pop(call: &mut Call, args: &mut Args, end: End) -> Result<Reply> {
     let popped = list_pop::pop_first(call, keys, end, 1)?;
     let reply =
         popped.map(|(key, elements)| Reply::array([key.clone()].into_iter().chain(elements)));
-    or_wait(reply, Kind::List, keys, timeout)
+    or_wait(reply, Kind::LIST, keys, timeout)
 }
 
 fn blmpop(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let (seconds, pop) = (args.bytes()?, MultiPop::parse(args)?);
     let timeout = timeout(call, seconds)?;
-    or_wait(pop.run(call)?, Kind::List, pop.keys, timeout)
+    or_wait(pop.run(call)?, Kind::LIST, pop.keys, timeout)
 }
 
 fn list_move(
@@ -135,7 +135,7 @@ fn list_move(
     let timeout = timeout(call, seconds)?;
     let wait = || Wait {
         keys: vec![source.0.clone()],
-        awaited: Awaited::Elements(Kind::List),
+        awaited: Awaited::Elements(Kind::LIST),
         timeout,
         instead: Reply::Null,
     };
@@ -163,11 +163,11 @@ fn sorted_pop(call: &mut Call, args: &mut Args, direction: Direction) -> Result<
         let member = members.into_iter().flat_map(|one| [one.member.into(), one.score.into()]);
         Reply::Array([key.clone().into()].into_iter().chain(member).collect())
     });
-    or_wait(reply, Kind::SortedSet, keys, timeout)
+    or_wait(reply, Kind::SORTED_SET, keys, timeout)
 }
 
 fn bzmpop(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let (seconds, pop) = (args.bytes()?, Pop::parse(args)?);
     let timeout = timeout(call, seconds)?;
-    or_wait(pop.run(call)?.map(Popped::into_nested_reply), Kind::SortedSet, pop.keys, timeout)
+    or_wait(pop.run(call)?.map(Popped::into_nested_reply), Kind::SORTED_SET, pop.keys, timeout)
 }

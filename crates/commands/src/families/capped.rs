@@ -1,19 +1,18 @@
-//! Commands for capped sorted sets, which Redis does not have: rules, and manual passes.
+//! Commands for capped sorted sets, which Redis does not have.
 
-use rutile_types::caps::{self, Rule, Side};
-use rutile_types::trimming::{self, END_CURSOR, Pass, SPEED_FACTORS, Status};
+use rutile_data::caps::{self, Rule, Side};
 
 use super::help;
 use super::prelude::*;
-use crate::score;
 
 pub const FAMILY: Family =
     Family { group: "sorted-set", categories: Categories::empty(), commands: COMMANDS };
 
-const ADMIN: Flags = Flags::ADMIN.union(Flags::NOSCRIPT);
-/// They make members go, so a user needs the right to write every key that they could touch.
-const TRIMS: Flags = ADMIN.union(Flags::WRITE);
-const OWN: &str = "Redis does not have it. See [capped-sorted-sets.md](capped-sorted-sets.md).";
+pub const ADMIN: Flags = Flags::ADMIN.union(Flags::NOSCRIPT);
+/// These commands remove members, so a user needs the right to write every key that they could
+/// touch.
+pub const TRIMS: Flags = ADMIN.union(Flags::WRITE);
+pub const OWN: &str = "Redis does not have it. See [capped-sorted-sets.md](capped-sorted-sets.md).";
 
 const COMMANDS: &[Command] = &[
     Command::new("zcap", -2, Handler::Container)
@@ -35,14 +34,6 @@ const COMMANDS: &[Command] = &[
     Command::new("zcap|set", -4, Handler::Write(zcap_set))
         .flags(TRIMS)
         .about("pattern max [HEAD | TAIL]", "Caps the sorted sets whose names match a pattern.")
-        .differs(OWN),
-    Command::new("zsetautodel", 3, Handler::Write(start_pass))
-        .flags(TRIMS)
-        .about("cursor speed-factor", "Starts a pass that trims the sorted sets of all databases.")
-        .differs(OWN),
-    Command::new("zsetautodeloff", 1, Handler::Write(stop_pass))
-        .flags(ADMIN)
-        .about("", "Stops the pass that ZSETAUTODEL started.")
         .differs(OWN),
 ];
 
@@ -79,39 +70,4 @@ fn describe(rule: &Rule) -> Reply {
         Side::Tail => "TAIL",
     };
     Reply::Array(vec![rule.pattern.clone().into(), rule.max.into(), side.into()])
-}
-
-fn start_pass(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    let cursor = args.int().ok().and_then(|cursor| u64::try_from(cursor).ok());
-    let cursor = cursor.filter(|cursor| *cursor < END_CURSOR);
-    let cursor = cursor.ok_or(Error::fixed("ERR invalid cursor"))?;
-    let factor = score::parse(args.bytes()?).filter(|factor| SPEED_FACTORS.contains(factor));
-    let factor = factor.ok_or_else(|| {
-        let (least, most) = SPEED_FACTORS.into_inner();
-        Error::other(format_args!("speed-factor must be a number between {least} and {most}"))
-    })?;
-    if call.txn.is_read_only() {
-        return Err(Error::other("no set is trimmed while following a master"));
-    }
-    let threshold = call.host.trim_threshold(call.txn)?;
-    if !trimming::has_something_to_enforce(call.txn, threshold)? {
-        return Err(Error::other(
-            "nothing to enforce: zset-auto-del-threshold is 0 and there is no ZCAP rule",
-        ));
-    }
-    let mut status = Status::read(call.txn)?;
-    if status.manual.is_some() {
-        return Err(Error::other("a manual pass is running already; ZSETAUTODELOFF stops it"));
-    }
-    status.manual = Some((Pass::starting(call.txn.now_ms(), cursor), factor.abs()));
-    status.write(call.txn)?;
-    Ok(Reply::OK)
-}
-
-fn stop_pass(call: &mut Call, _: &mut Args) -> Result<Reply> {
-    let mut status = Status::read(call.txn)?;
-    if status.stop_manual() {
-        status.write(call.txn)?;
-    }
-    Ok(Reply::OK)
 }

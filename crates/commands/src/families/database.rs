@@ -1,6 +1,6 @@
 //! Commands for whole databases. None of them scans.
 
-use rutile_types::{Db, keyspace};
+use rutile_data::{Db, keyspace};
 
 use super::prelude::*;
 
@@ -29,8 +29,8 @@ const COMMANDS: &[Command] = &[
         .about("index1 index2", "Exchanges the contents of two databases."),
 ];
 
-pub fn checked_db(index: i64, host: &dyn Host) -> Result<Db> {
-    Db::try_from(index).ok().filter(|db| *db < host.databases()).ok_or(Error::NO_SUCH_DB)
+pub fn checked_db(index: i64, context: Context) -> Result<Db> {
+    Db::try_from(index).ok().filter(|db| *db < context.settings.databases).ok_or(Error::NO_SUCH_DB)
 }
 
 fn dbsize(call: &mut Call, _: &mut Args) -> Result<Reply> {
@@ -48,6 +48,6 @@ fn flush(call: &mut Call, args: &mut Args, only: Option<Db>) -> Result<Reply> {
 fn swapdb(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let first = args.int32().map_err(|_| Error::other("invalid first DB index"))?;
     let second = args.int32().map_err(|_| Error::other("invalid second DB index"))?;
-    keyspace::swap(call.txn, checked_db(first, call.host)?, checked_db(second, call.host)?)?;
+    keyspace::swap(call.txn, checked_db(first, call.context)?, checked_db(second, call.context)?)?;
     Ok(Reply::OK)
 }

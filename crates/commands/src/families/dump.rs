@@ -1,14 +1,10 @@
 //! Single keys in Redis's serialization.
 
-use std::time::Duration;
-
+use rutile_data::transfer::{self, Fault};
 use rutile_rdb::payload::Payload;
-use rutile_types::transfer::{self, Fault};
 
 use super::prelude::*;
-use crate::Migration;
 use crate::args::int;
-use crate::command::KeyUse;
 
 pub const FAMILY: Family = Family {
     group: "generic",
@@ -16,22 +12,14 @@ pub const FAMILY: Family = Family {
     commands: COMMANDS,
 };
 
-const MIGRATED: &[Keys] =
-    &[Keys::MigrateOne(READ_DELETE), Keys::MigrateMany(READ_DELETE.union(KeyUse::INCOMPLETE))];
-
 const COMMANDS: &[Command] = &[
     Command::read("dump", 2, dump).keys(&[Keys::At(1, READ)]).categories(Categories::KEYSPACE).tips(&[tip::VARIES])
         .about("key", "Serializes a value.")
         .differs("The bytes differ, as nothing is packed or compressed, and they state the oldest version of the format that holds the value. They are at most 1 GiB."),
-    Command::new("migrate", -6, Handler::Effect(migrate)).keys(MIGRATED).flags(Flags::WRITE).tips(&[tip::VARIES])
-        .about("host port key destination-db timeout [COPY] [REPLACE] [AUTH password | AUTH2 username password] [KEYS key [key ...]]", "Moves keys to another server.")
-        .differs("It is refused in MULTI and in scripts. Only writers of its keys wait for it, and its connection is not kept for the next."),
     Command::write("restore", -4, restore).keys(&[Keys::At(1, OVERWRITE)]).flags(GROWS)
         .about("key ttl serialized-value [REPLACE] [ABSTTL] [IDLETIME seconds] [FREQ frequency]", "Creates a key from the result of DUMP.")
         .differs("IDLETIME and FREQ are checked and not kept. It also takes payloads of Redis 8 and Valkey. One with a repeated member fails its whole MULTI or script."),
 ];
-
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl From<Fault> for Error {
     fn from(fault: Fault) -> Self {
@@ -99,39 +87,4 @@ fn restore(call: &mut Call, args: &mut Args) -> Result<Reply> {
     // Even with no expiry, this is where expired fields go and a cap applies.
     call.entry(key)?.set_expiry(call.txn, expires_at)?;
     Ok(Reply::OK)
-}
-
-fn migrate(session: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply> {
-    let (address, port, key) = (args.bytes()?, args.bytes()?, args.bytes()?);
-    let (target_db, timeout) = (args.bytes()?, args.bytes()?);
-    let (mut keys, mut credentials) = (std::slice::from_ref(key), &[][..]);
-    let (mut copies, mut replaces) = (false, false);
-    while let Some(word) = args.word() {
-        match &*word {
-            b"copy" => copies = true,
-            b"replace" => replaces = true,
-            b"auth" => credentials = args.several(1).ok_or(Error::SYNTAX)?,
-            b"auth2" => credentials = args.several(2).ok_or(Error::SYNTAX)?,
-            b"keys" if key.is_empty() => keys = args.rest(),
-            b"keys" => {
-                return Err(Error::other(
-                    "When using MIGRATE KEYS option, the key argument must be set to the empty string",
-                ));
-            }
-            _ => return Err(Error::SYNTAX),
-        }
-    }
-    let timeout = u64::try_from(int(timeout)?).ok().filter(|ms| *ms > 0);
-    host.migrate(Migration {
-        db: session.db,
-        keys: keys.to_vec(),
-        host: String::from_utf8_lossy(address).into_owned(),
-        // As in Redis, a port that makes no sense is one that cannot be reached.
-        port: int(port).ok().and_then(|port| port.try_into().ok()).unwrap_or(0),
-        target_db: int(target_db)?,
-        timeout: timeout.map_or(DEFAULT_TIMEOUT, Duration::from_millis),
-        credentials: credentials.to_vec(),
-        copies,
-        replaces,
-    })
 }

@@ -4,9 +4,9 @@ use rutile_script::Declaration;
 
 use super::help;
 use super::prelude::*;
-use super::script::{ANY_KEYS, KILLS, READ_KEYS, RUNS, input, kill};
+use super::script::{ANY_KEYS, READ_KEYS, RUNS, input};
 use crate::glob;
-use crate::scripting::bridge::{self, Terms};
+use crate::scripting::bridge::{self, RunOptions};
 use crate::scripting::libraries::{self, Stored};
 
 pub const FAMILY: Family =
@@ -36,11 +36,6 @@ const COMMANDS: &[Command] = &[
         .tips(EVERYWHERE)
         .about("[ASYNC | SYNC]", "Removes all libraries."),
     Command::local("function|help", 2, help).flags(ANYTIME).about("", "Lists the subcommands."),
-    Command::new("function|kill", 2, Handler::Effect(kill))
-        .flags(WHILE_BUSY)
-        .tips(&[tip::ALL_SHARDS, tip::ONE_SUCCEEDED])
-        .about("", "Ends slow functions.")
-        .differs(KILLS),
     Command::new("function|list", -2, Handler::Read(list))
         .flags(Flags::NOSCRIPT)
         .tips(&[tip::UNORDERED])
@@ -68,8 +63,8 @@ fn fcall(call: &mut Call, args: &mut Args, read_only: bool) -> Result<Reply> {
     let keys = args.int().map_err(|_| Error::other("Bad number of keys provided"))?;
     let (input, Stored { library, declarations }) = (input(keys, args)?, &*function.stored);
     let Declaration { name, flags, .. } = &declarations[function.index];
-    let terms = Terms { flags: Some(*flags), read_only, function_call };
-    bridge::execute(call, terms, |run| run.call(library, function.index, name, input))
+    let options = RunOptions { flags: Some(*flags), read_only, function_call };
+    bridge::execute(call, options, |run| run.call(library, function.index, name, input))
 }
 
 fn load(call: &mut Call, args: &mut Args) -> Result<Reply> {
@@ -140,7 +135,7 @@ fn describe(Declaration { name, description, flags }: Declaration) -> Reply {
 }
 
 fn stats(call: &mut Call, _: &mut Args) -> Result<Reply> {
-    let running = call.host.scripting().running.slowest_function().map(|runner| {
+    let running = call.context.shared.scripting.running.slowest_function().map(|runner| {
         let request = runner.function_call.unwrap_or_default();
         Reply::map([
             ("name", request.get(1).cloned().into()),

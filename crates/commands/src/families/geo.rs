@@ -69,7 +69,7 @@ pub fn parse_unit(args: &mut Args) -> Result<f64> {
     }
 }
 
-/// Each with 17 decimals, less the zeros at the end.
+/// Formats both coordinates with 17 decimals, less the zeros at the end.
 pub fn coordinates(point: Point) -> Reply {
     Reply::array([point.longitude, point.latitude].map(|degrees| {
         let digits = format!("{degrees:.17}");
@@ -77,7 +77,7 @@ pub fn coordinates(point: Point) -> Reply {
     }))
 }
 
-/// With four decimals. Redis scales before it rounds, which can change the last.
+/// Formats a distance with four decimals. Redis scales before it rounds, which can change the last.
 pub fn distance_text(distance: f64) -> Reply {
     let scaled = (distance * 10_000.0).round_ties_even() as u64;
     format!("{}.{:04}", scaled / 10_000, scaled % 10_000).into()

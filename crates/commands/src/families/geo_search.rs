@@ -1,6 +1,6 @@
 //! GEOSEARCH, GEOSEARCHSTORE and their old forms, which read only the cells around an area.
 
-use rutile_types::{Direction, ScoreEdge, Scored, SortedSet};
+use rutile_data::{Direction, ScoreEdge, Scored, SortedSet};
 
 use super::geo::{coordinates, distance_text, parse_point, parse_unit};
 use super::prelude::*;

@@ -1,7 +1,7 @@
 //! Hashes.
 
+use rutile_data::{Hash, Picks};
 use rutile_resp::parse_int;
-use rutile_types::{Hash, Picks};
 
 use super::prelude::*;
 use super::{sampling, scanning};

@@ -1,6 +1,6 @@
 //! The expiry of a hash's fields. Each command answers with a number for every field named.
 
-use rutile_types::{FieldExpiry, Hash};
+use rutile_data::{FieldExpiry, Hash};
 
 use super::prelude::*;
 use super::timing::{Condition, MILLISECONDS, SECONDS, Timing, UNIX_MILLISECONDS, UNIX_SECONDS};

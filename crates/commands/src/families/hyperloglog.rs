@@ -1,6 +1,6 @@
 //! HyperLogLogs, which are strings to every other command.
 
-use rutile_types::{Encoding, Str};
+use rutile_data::{Encoding, Str};
 
 use super::prelude::*;
 use crate::command::KeyUse;
@@ -72,7 +72,7 @@ fn pfadd(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let key = args.bytes()?;
     let (mut string, sketch) = open(call, key)?;
     let (mut changed, mut sketch) = (sketch.is_none(), sketch.unwrap_or_default());
-    let max_sparse_bytes = call.host.hll_sparse_max_bytes();
+    let max_sparse_bytes = call.context.settings.hll_sparse_max_bytes;
     for element in args.rest() {
         let searched = if sketch.is_dense() { 0 } else { sketch.as_bytes().len() };
         let work = 1 + searched / SEARCHED_BYTES_PER_WORK + element.len() / HASHED_BYTES_PER_WORK;
@@ -128,7 +128,7 @@ fn pfmerge(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let key = args.bytes()?;
     let (mut string, sketch) = open(call, key)?;
     let (mut sketch, max_sparse_bytes) =
-        (sketch.unwrap_or_default(), call.host.hll_sparse_max_bytes());
+        (sketch.unwrap_or_default(), call.context.settings.hll_sparse_max_bytes);
     // Each register is searched for, in a string that grows by about a byte with each.
     let searched = if sketch.is_dense() { 0 } else { union.occupied().min(max_sparse_bytes) };
     call.txn.charge(2 * PASS_WORK + (searched * searched / SEARCHED_BYTES_PER_WORK) as u64)?;

@@ -5,7 +5,8 @@ use super::prelude::*;
 use crate::command::KeyUse;
 use crate::{describe, glob, table};
 
-/// Several times as many as there are. Each name can bring kilobytes of reply.
+/// The most names that one request may give: several times as many as there are commands. Each name
+/// can bring kilobytes of reply.
 const MAX_NAMES: usize = 2000;
 
 pub const FAMILY: Family =
@@ -47,17 +48,17 @@ fn asked(args: &mut Args) -> Result<Vec<Option<&'static Command>>> {
     }
 }
 
-fn info(_: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> {
+fn info(_: &mut Session, _: Context, args: &mut Args) -> Result<Reply> {
     Ok(Reply::array(
         asked(args)?.into_iter().map(|found| found.map_or(Reply::Null, describe::info)),
     ))
 }
 
-fn docs(_: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> {
+fn docs(_: &mut Session, _: Context, args: &mut Args) -> Result<Reply> {
     Ok(Reply::map(asked(args)?.into_iter().flatten().map(describe::docs)))
 }
 
-fn list(_: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> {
+fn list(_: &mut Session, _: Context, args: &mut Args) -> Result<Reply> {
     let names = |selects: &dyn Fn(&Command) -> bool| {
         Ok(Reply::array(table::commands().filter(|c| selects(c)).map(|command| command.name)))
     };
@@ -99,11 +100,11 @@ fn keys_of(words: &[Bytes]) -> Result<impl Iterator<Item = (Bytes, KeyUse)>> {
     }))
 }
 
-fn getkeys(_: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> {
+fn getkeys(_: &mut Session, _: Context, args: &mut Args) -> Result<Reply> {
     Ok(Reply::array(keys_of(args.rest())?.map(|(key, _)| key)))
 }
 
-fn getkeysandflags(_: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> {
+fn getkeysandflags(_: &mut Session, _: Context, args: &mut Args) -> Result<Reply> {
     let described = |(key, usage): (Bytes, _)| Reply::array([key.into(), describe::key_use(usage)]);
     Ok(Reply::array(keys_of(args.rest())?.map(described)))
 }

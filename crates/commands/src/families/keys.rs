@@ -1,6 +1,6 @@
 //! Commands for keys of any type.
 
-use rutile_types::{Db, Entry, keyspace};
+use rutile_data::{Db, Entry, keyspace};
 
 use super::database::checked_db;
 use super::prelude::*;
@@ -120,7 +120,7 @@ fn rename(call: &mut Call, args: &mut Args, replace: bool) -> Result<bool> {
 }
 
 fn move_key(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    let (key, db) = (args.bytes()?, checked_db(args.int32()?, call.host)?);
+    let (key, db) = (args.bytes()?, checked_db(args.int32()?, call.context)?);
     relocate(call, key, (db, key), false, ["move_from", "move_to"]).map(Reply::from)
 }
 
@@ -130,7 +130,7 @@ fn copy(call: &mut Call, args: &mut Args) -> Result<Reply> {
     while let Some(word) = args.word() {
         match &*word {
             b"replace" => replace = true,
-            b"db" => db = checked_db(args.int32()?, call.host)?,
+            b"db" => db = checked_db(args.int32()?, call.context)?,
             _ => return Err(Error::SYNTAX),
         }
     }

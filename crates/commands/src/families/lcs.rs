@@ -1,6 +1,6 @@
 //! LCS, the longest common subsequence of two strings.
 
-use rutile_types::Str;
+use rutile_data::Str;
 
 use super::prelude::*;
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use rutile_types::End::{self, Left, Right};
+use rutile_data::End::{self, Left, Right};
 
 use super::list_pop::push_event;
 use super::prelude::*;

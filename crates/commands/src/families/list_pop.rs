@@ -3,7 +3,7 @@
 //! The operations give `None` when there is nothing to take, and have then changed nothing, so a
 //! caller can wait and try them again.
 
-use rutile_types::End::{self, Left, Right};
+use rutile_data::End::{self, Left, Right};
 
 use super::prelude::*;
 

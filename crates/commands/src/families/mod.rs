@@ -1,17 +1,12 @@
-//! The commands, a family to a file. Each file's table entries stand above its handlers.
+//! The data commands, a family to a file. Each file's table entries stand above its handlers.
 
-mod acl;
 mod bitfield;
 mod bitmap;
 mod blocking;
-mod capped;
-pub(crate) mod client;
-mod connection;
-mod database;
-mod database_options;
+pub mod capped;
+pub mod database;
 mod dump;
 mod expiry;
-pub(crate) mod following;
 mod function;
 mod function_dump;
 mod geo;
@@ -25,30 +20,25 @@ mod lcs;
 mod list;
 mod list_pop;
 mod memory;
-mod pubsub;
 mod sampling;
 mod scanning;
-pub(crate) mod script;
-mod server;
+mod script;
 mod set;
-mod snapshot;
 mod sort;
 mod sorted_set;
 mod sorted_set_algebra;
 mod sorted_set_pop;
 mod sorted_set_range;
-mod standalone;
 mod stream;
 mod string;
 mod timing;
 mod transaction;
-mod watching;
 
 use rutile_resp::Reply;
 
 use crate::args::Args;
 use crate::command::Family;
-use crate::{Host, Result, Session, table};
+use crate::{Context, Result, Session, table};
 
 pub const FAMILIES: &[Family] = &[
     string::FAMILY,
@@ -79,38 +69,28 @@ pub const FAMILIES: &[Family] = &[
     expiry::FAMILY,
     database::FAMILY,
     transaction::FAMILY,
-    pubsub::FAMILY,
     script::FAMILY,
     function::FAMILY,
     function_dump::FAMILY,
-    connection::FAMILY,
-    client::FAMILY,
-    server::FAMILY,
     memory::FAMILY,
-    standalone::FAMILY,
-    database_options::FAMILY,
-    acl::FAMILY,
-    watching::FAMILY,
-    snapshot::FAMILY,
-    following::FAMILY,
     introspection::FAMILY,
 ];
 
 /// What every family's file needs.
-pub(crate) mod prelude {
+pub mod prelude {
     pub use bytes::Bytes;
+    pub use rutile_data::Class;
     pub use rutile_resp::Reply;
-    pub use rutile_types::Class;
 
     pub use crate::args::{Args, Word};
     pub use crate::command::uses::*;
     pub use crate::command::{Categories, Command, Family, Flags, Handler, tip};
     pub use crate::keys::Keys;
-    pub use crate::{Call, Error, Host, Result, Session};
+    pub use crate::{Call, Context, Error, Result, Session};
 }
 
 /// The HELP subcommand of any container, written from the table.
-fn help(_: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> {
+pub fn help(_: &mut Session, _: Context, args: &mut Args) -> Result<Reply> {
     let container = args.command.trim_end_matches("|help");
     let subcommands = table::find(container.as_bytes()).map_or(&[][..], |node| &node.subcommands);
     let mut lines =

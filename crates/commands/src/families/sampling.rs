@@ -1,6 +1,6 @@
 //! The count that HRANDFIELD and its kin take.
 
-use rutile_types::Picks;
+use rutile_data::Picks;
 
 use super::prelude::*;
 

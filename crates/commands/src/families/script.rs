@@ -4,8 +4,7 @@ use rutile_script::{Digest, Script};
 
 use super::help;
 use super::prelude::*;
-use crate::relay;
-use crate::scripting::bridge::{self, Terms};
+use crate::scripting::bridge::{self, RunOptions};
 use crate::scripting::scripts;
 
 pub const FAMILY: Family =
@@ -15,8 +14,6 @@ pub(super) const RUNS: Flags =
     Flags::NOSCRIPT.union(Flags::STALE).union(Flags::SKIP_MONITOR).union(Flags::NO_MANDATORY_KEYS);
 pub(super) const ANY_KEYS: &[Keys] = &[Keys::Counted(2, READ_UPDATE)];
 pub(super) const READ_KEYS: &[Keys] = &[Keys::Counted(2, READ)];
-pub(super) const KILLS: &str = "It ends all that have run for 50 ms on any front end, also those that have written, and undoes them.";
-
 const BY_TEXT: &str = "script numkeys [key [key ...]] [arg [arg ...]]";
 const BY_DIGEST: &str = "sha1 numkeys [key [key ...]] [arg [arg ...]]";
 
@@ -41,11 +38,6 @@ const COMMANDS: &[Command] = &[
         .tips(&[tip::ALL_NODES, tip::ALL_SUCCEEDED])
         .about("[ASYNC | SYNC]", "Removes all stored scripts."),
     Command::local("script|help", 2, help).flags(ANYTIME).about("", "Lists the subcommands."),
-    Command::new("script|kill", 2, Handler::Effect(kill))
-        .flags(Flags::NOSCRIPT.union(Flags::ALLOW_BUSY))
-        .tips(&[tip::ALL_SHARDS, tip::ONE_SUCCEEDED])
-        .about("", "Ends slow scripts.")
-        .differs(KILLS),
     Command::new("script|load", 3, Handler::Write(load)).flags(Flags::NOSCRIPT.union(Flags::STALE))
         .tips(&[tip::ALL_NODES, tip::ALL_SUCCEEDED])
         .about("script", "Stores a script, and gives its SHA-1.")
@@ -80,8 +72,8 @@ fn run(
     input: (&[Bytes], &[Bytes]),
     read_only: bool,
 ) -> Result<Reply> {
-    let terms = Terms { flags: script.flags, read_only, function_call: None };
-    bridge::execute(call, terms, |run| run.eval(script, input))
+    let options = RunOptions { flags: script.flags, read_only, function_call: None };
+    bridge::execute(call, options, |run| run.eval(script, input))
 }
 
 fn load(call: &mut Call, args: &mut Args) -> Result<Reply> {
@@ -99,18 +91,7 @@ fn flush(call: &mut Call, args: &mut Args) -> Result<Reply> {
     Ok(Reply::OK)
 }
 
-pub fn kill_here(host: &dyn Host, functions: bool) -> bool {
-    host.scripting().running.kill(functions)
-}
-
-pub(super) fn kill(session: &mut Session, host: &dyn Host, args: &mut Args) -> Result<Reply> {
-    match relay::everywhere(session, host, args)?.whole()? {
-        0 => Err(Error::fixed("NOTBUSY No scripts in execution right now.")),
-        _ => Ok(Reply::OK),
-    }
-}
-
-fn debug(_: &mut Session, _: &dyn Host, args: &mut Args) -> Result<Reply> {
+fn debug(_: &mut Session, _: Context, args: &mut Args) -> Result<Reply> {
     match args.word().as_deref() {
         Some(b"no") => Ok(Reply::OK),
         Some(b"yes" | b"sync") => Err(Error::other("Rutile has no script debugger")),

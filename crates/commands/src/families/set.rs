@@ -1,7 +1,7 @@
 //! Sets.
 
-use rutile_types::SetOperation::{self, Difference, Intersection, Union};
-use rutile_types::{Combination, Picks, Set};
+use rutile_data::SetOperation::{self, Difference, Intersection, Union};
+use rutile_data::{Combination, Picks, Set};
 
 use super::prelude::*;
 use super::{sampling, scanning};

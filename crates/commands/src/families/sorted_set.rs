@@ -1,6 +1,6 @@
 //! Sorted sets: the commands that name members, or pick them at random.
 
-use rutile_types::{Picks, Scored};
+use rutile_data::{Picks, Scored};
 
 use super::prelude::*;
 use super::{sampling, scanning};

@@ -1,6 +1,6 @@
 //! Sorted sets: unions, intersections and differences, which take plain sets too.
 
-use rutile_types::{Aggregate, Operand, Scored, SortedSet};
+use rutile_data::{Aggregate, Operand, Scored, SortedSet};
 
 use self::Operation::{Difference, Intersection, Union};
 use super::prelude::*;

@@ -1,6 +1,6 @@
 //! Sorted sets: taking the lowest or highest members.
 
-use rutile_types::{Direction, Scored};
+use rutile_data::{Direction, Scored};
 
 use super::prelude::*;
 use super::sorted_set::{family, listing};

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use rutile_types::Direction::{self, Backward, Forward};
-use rutile_types::{LexEdge, ScoreEdge, SortedSet};
+use rutile_data::Direction::{self, Backward, Forward};
+use rutile_data::{LexEdge, ScoreEdge, SortedSet};
 
 use self::By::{Lex, Rank, Score};
 use super::prelude::*;

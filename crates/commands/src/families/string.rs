@@ -1,6 +1,6 @@
 //! Strings.
 
-use rutile_types::{Encoding, Entry, Str};
+use rutile_data::{Encoding, Entry, Str};
 
 use super::lcs::lcs;
 use super::prelude::*;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rutile_types::Watch;
+use rutile_data::Watch;
 
 use super::prelude::*;
 use crate::command::Control;
@@ -41,14 +41,14 @@ fn watch(call: &mut Call, args: &mut Args) -> Result<Reply> {
         )));
     }
     let started = args.rest().iter().map(|key| Watch::start(call.txn, call.session.db, key));
-    for watch in started.collect::<rutile_types::Result<Vec<_>>>()? {
+    for watch in started.collect::<rutile_data::Result<Vec<_>>>()? {
         let watches = Arc::make_mut(call.session.watches.get_or_insert_default());
         watches.entry((watch.db, watch.name.clone())).or_insert(watch);
     }
     Ok(Reply::OK)
 }
 
-fn unwatch(session: &mut Session, _: &dyn Host, _: &mut Args) -> Result<Reply> {
+fn unwatch(session: &mut Session, _: Context, _: &mut Args) -> Result<Reply> {
     session.unwatch();
     Ok(Reply::OK)
 }

@@ -9,8 +9,8 @@ mod newer;
 use bytes::Bytes;
 use rutile_resp::Reply;
 
+use crate::admission::is_replayable;
 use crate::args::Word;
-use crate::command::{Flags, Handler};
 use crate::error::{MAX_ECHO_BYTES, excerpt};
 use crate::intake::MAX_QUEUED_BYTES;
 use crate::{Call, Error, Invocation, table};
@@ -18,7 +18,7 @@ use crate::{Call, Error, Invocation, table};
 /// Why a command cannot be applied. It repeats a key, but no value.
 pub type Divergence = String;
 
-/// Divides the stream into units: a command, or all from MULTI to EXEC.
+/// Divides the stream into transactions: a single command, or all from MULTI to EXEC.
 #[derive(Default)]
 pub struct Replay {
     queue: Option<Vec<Invocation>>,
@@ -26,7 +26,7 @@ pub struct Replay {
 }
 
 impl Replay {
-    /// Returns the unit that `words` complete. That of a ping is empty.
+    /// Returns the transaction that `words` complete. That of a ping is empty.
     pub fn take(&mut self, words: Vec<Bytes>) -> Result<Option<Vec<Invocation>>, Divergence> {
         let name = Word::new(words.first().map_or(&[][..], |name| &name[..]));
         let invocation = match (&*name, &mut self.queue) {
@@ -56,14 +56,15 @@ impl Replay {
     pub fn run(
         call: &mut Call,
         invocation: &Invocation,
-    ) -> rutile_types::Result<Result<(), Divergence>> {
-        let Call { txn, session, host } = call;
-        let text = match txn.verbatim(|txn| invocation.run(&mut Call { txn, session, host: *host }))
+    ) -> rutile_data::Result<Result<(), Divergence>> {
+        let Call { txn, session, context } = call;
+        let text = match txn
+            .verbatim(|txn| invocation.run(&mut Call { txn, session, context: *context }))
         {
             Ok(Reply::Error(text)) | Err(Error::Reply(text)) => text,
             Ok(_) | Err(Error::Block(_)) => return Ok(Ok(())),
             Err(Error::HangUp) => "it ends the connection".into(),
-            Err(Error::Txn(error @ rutile_types::Error::Store(_))) => return Err(error),
+            Err(Error::Txn(error @ rutile_data::Error::Store(_))) => return Err(error),
             Err(Error::Txn(error)) => error.to_string().into(),
         };
         let key = invocation.keys().next().map(|key| format!(" \"{}\"", shown(key)));
@@ -74,13 +75,7 @@ impl Replay {
 }
 
 fn admit(words: Vec<Bytes>) -> Result<Invocation, Divergence> {
-    let is_for_data = |command: &&crate::Command| {
-        command.accepts(words.len())
-            && !command.flags.contains(Flags::ADMIN)
-            && !matches!(command.handler, Handler::Control(_) | Handler::Container)
-            && !command.commits()
-            && !command.name.ends_with("subscribe")
-    };
+    let is_for_data = |command: &&crate::Command| is_replayable(command, &words);
     match table::resolve(&words).ok().or_else(|| newer::find(&words)).filter(is_for_data) {
         Some(command) => Ok(Invocation { command, words }),
         None => {

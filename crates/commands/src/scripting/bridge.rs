@@ -3,23 +3,21 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use rutile_data::Txn;
 use rutile_resp::{Protocol, Reply};
 use rutile_script::{Abort, Flags as ScriptFlags, Halt, Limits, Run, Server};
-use rutile_types::Txn;
 
+use crate::admission::{Sender, admit};
 use crate::args::Args;
 use crate::command::Flags;
-use crate::{Call, Error, Host, Invocation, Result, Session, count_refusal, table};
+use crate::{Call, Context, Error, Invocation, Result, Session, count_refusal, table};
 
 /// Starting a script over to fetch a read along with others costs more than a round trip once it
 /// has done this much work.
 const MAX_REPEATED_WORK: u64 = 1000;
 
-/// They are not writes, but Redis refuses them in read-only scripts.
-const SIDE_EFFECTS: [&str; 3] = ["publish", "spublish", "pfcount"];
-
 /// How a script or function is to run.
-pub struct Terms<'a> {
+pub struct RunOptions<'a> {
     /// What it has declared, unless it is a script without a shebang.
     pub flags: Option<ScriptFlags>,
     /// It was called by one of the `_RO` commands.
@@ -31,11 +29,11 @@ pub struct Terms<'a> {
 /// Runs a script or function, which can be killed meanwhile.
 pub fn execute(
     call: &mut Call,
-    Terms { flags, read_only, function_call }: Terms,
+    RunOptions { flags, read_only, function_call }: RunOptions,
     work: impl FnOnce(Run) -> rutile_script::Result<Reply>,
 ) -> Result<Reply> {
     let has = |flag| flags.is_some_and(|flags| flags.contains(flag));
-    let is_full = !has(ScriptFlags::ALLOW_OOM) && call.host.is_full();
+    let is_full = !has(ScriptFlags::ALLOW_OOM) && call.context.shared.is_full();
     if flags.is_some() && !has(ScriptFlags::NO_WRITES) {
         if read_only {
             return Err(Error::other(
@@ -47,14 +45,14 @@ pub fn execute(
         }
     }
     // A script with a budget ends soon or starts over without one, where a kill cannot get lost.
-    let (running, limits) = (&call.host.scripting().running, call.host.script_limits());
+    let (running, limits) = (&call.context.shared.scripting.running, call.context.settings.scripts);
     let entered = call.txn.budget_left().is_none().then(|| running.enter(function_call.as_ref()));
     let killed = entered.as_ref().map(|entered| entered.killed.clone());
     let read_only = read_only || has(ScriptFlags::NO_WRITES);
     let mut bridge = Bridge { read_only, is_full, ..Bridge::new(call) };
     let result = work(Run { server: &mut bridge, limits, killed });
     if matches!(result, Err(rutile_script::Error::Halted(Halt::Killed))) && running.is_stopping() {
-        bridge.abort(rutile_types::Error::Stopped(
+        bridge.abort(rutile_data::Error::Stopped(
             "Script ended because the server is stopping. Its transaction was undone.",
         ));
     }
@@ -74,7 +72,7 @@ pub fn prepare<T>(
 
 struct Bridge<'a, 't> {
     txn: &'a mut Txn<'t>,
-    host: &'a dyn Host,
+    context: Context<'a>,
     /// A copy, so that what the script selects does not outlive it.
     session: Session,
     read_only: bool,
@@ -85,7 +83,7 @@ struct Bridge<'a, 't> {
     /// The transaction's work before the script, and whether it was deferring reads.
     start: (u64, bool),
     /// Why the script was aborted.
-    failure: Option<rutile_types::Error>,
+    failure: Option<rutile_data::Error>,
 }
 
 impl<'a, 't> Bridge<'a, 't> {
@@ -95,7 +93,7 @@ impl<'a, 't> Bridge<'a, 't> {
         Self {
             start: (call.txn.work(), call.txn.is_deferring()),
             txn: call.txn,
-            host: call.host,
+            context: call.context,
             session,
             read_only: true,
             is_full: false,
@@ -114,7 +112,7 @@ impl<'a, 't> Bridge<'a, 't> {
         }
     }
 
-    fn abort(&mut self, failure: rutile_types::Error) -> Abort {
+    fn abort(&mut self, failure: rutile_data::Error) -> Abort {
         self.failure.get_or_insert(failure);
         Abort
     }
@@ -123,33 +121,21 @@ impl<'a, 't> Bridge<'a, 't> {
     fn admit(&mut self, words: Vec<Bytes>) -> Result<Invocation> {
         let command = table::resolve(&words)
             .map_err(|_| Error::fixed("ERR Unknown Redis command called from script"))?;
-        let (invocation, flags) = (Invocation { command, words }, command.flags);
-        let writes = flags.contains(Flags::WRITE);
-        let tally = &mut self.txn.events.tally;
-        let refusal = if !command.accepts(invocation.words.len()) {
-            Error::fixed("ERR Wrong number of args calling Redis command from script")
-        } else if flags.contains(Flags::NOSCRIPT) {
-            Error::fixed("ERR This Redis command is not allowed from script")
-        } else if let Err(refusal) = self.session.check(command, &invocation.words, false, tally) {
-            refusal
-        } else if self.read_only && (writes || SIDE_EFFECTS.contains(&command.name)) {
-            Error::fixed("ERR Write commands are not allowed from read-only scripts.")
-        } else if self.is_full && flags.contains(Flags::DENYOOM) {
-            Error::FULL
-        } else {
-            self.is_full &= !writes;
-            return Ok(invocation);
-        };
-        if let Error::Reply(text) = &refusal {
-            count_refusal(tally, Some(command), text);
+        let sender = Sender::Script { is_read_only: self.read_only, is_full: self.is_full };
+        let stats = &mut self.txn.events.stats;
+        let admitted = admit(command, &words, sender, (&self.session, self.context), stats);
+        if let Err(Error::Reply(text)) = &admitted {
+            count_refusal(stats, Some(command), text);
         }
-        Err(refusal)
+        admitted?;
+        self.is_full &= !command.flags.contains(Flags::WRITE);
+        Ok(Invocation { command, words })
     }
 
     /// Every command of every script and function passes through here.
     fn dispatch(&mut self, words: Vec<Bytes>) -> Result<Reply> {
         let invocation = self.admit(words)?;
-        let Self { txn, host, session, .. } = self;
+        let Self { txn, context, session, .. } = self;
         if txn.work() - self.start.0 > MAX_REPEATED_WORK && !txn.has_deferred_reads() {
             txn.defer_reads(false);
         }
@@ -158,13 +144,11 @@ impl<'a, 't> Bridge<'a, 't> {
         if invocation.keys().nth(1).is_some() {
             txn.prefetch(session.db, invocation.keys().map(|key| &key[..]))?;
         }
-        let reply = invocation.run(&mut Call { txn, session, host: *host })?;
+        let reply = invocation.run(&mut Call { txn, session, context: *context })?;
         if invocation.command.name != "time" {
             return Ok(reply);
         }
-        // Front ends agree on the store's time only.
-        let shared = txn.is_remote().then(|| Duration::from_millis(txn.now_ms()));
-        let now = *self.time.get_or_insert_with(|| shared.unwrap_or_else(|| host.now()));
+        let now = *self.time.get_or_insert_with(|| txn.shared_time());
         Ok(Reply::array([now.as_secs().to_string(), now.subsec_micros().to_string()]))
     }
 }

@@ -1,13 +1,13 @@
-//! The libraries of functions. Every change revises their shelves, and so holds on all front ends
-//! from its commit on.
+//! The libraries of functions. Every change revises their system tables, and so holds on all front
+//! ends from its commit on.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
 use foldhash::HashSet;
+use rutile_data::{SystemTable, Txn};
 use rutile_script::{Declaration, Flags, Library, Limits};
-use rutile_types::{Shelf, Txn};
 
 use super::bridge;
 use super::memo::Memo;
@@ -18,7 +18,7 @@ const DESCRIBED: u8 = 0x80;
 /// How long FUNCTION LOAD lets a library run, as in Redis.
 const LOAD_TIME: Duration = Duration::from_millis(500);
 
-const DAMAGED: Error = Error::Txn(rutile_types::Error::Corrupt("a library of functions"));
+const DAMAGED: Error = Error::Txn(rutile_data::Error::Corrupt("a library of functions"));
 
 pub(crate) struct Stored {
     pub library: Library,
@@ -48,7 +48,7 @@ pub fn sources(txn: &mut Txn) -> Result<Vec<Bytes>> {
 /// Loads all of the libraries, or after an error reply none.
 pub fn restore(call: &mut Call, sources: Vec<Bytes>, policy: Policy) -> Result<()> {
     let (mut incoming, mut names, limits) =
-        (Vec::new(), HashSet::default(), call.host.script_limits());
+        (Vec::new(), HashSet::default(), call.context.settings.scripts);
     for source in sources {
         let library = Library::parse(source)?;
         if !names.insert(library.name.clone()) {
@@ -72,7 +72,7 @@ pub(crate) fn load(call: &mut Call, source: &Bytes, replaces: bool) -> Result<By
         Some(stored) if stored.library.text == source => return Ok(name),
         _ => {}
     }
-    let mut limits = call.host.script_limits();
+    let mut limits = call.context.settings.scripts;
     if !call.txn.is_verbatim() {
         limits.time = LOAD_TIME;
     }
@@ -85,7 +85,7 @@ pub(crate) fn load(call: &mut Call, source: &Bytes, replaces: bool) -> Result<By
 pub(crate) fn delete(txn: &mut Txn, name: &[u8]) -> Result<bool> {
     let Some(stored) = get(txn, name)? else { return Ok(false) };
     let (mut libraries, mut functions) =
-        (Shelf::LIBRARIES.revise(txn)?, Shelf::FUNCTIONS.open(txn)?);
+        (SystemTable::LIBRARIES.revise(txn)?, SystemTable::FUNCTIONS.open(txn)?);
     libraries.remove(txn, name)?;
     let keys = stored.keys();
     functions.prefetch(txn, &keys)?;
@@ -98,29 +98,33 @@ pub(crate) fn delete(txn: &mut Txn, name: &[u8]) -> Result<bool> {
 }
 
 pub(crate) fn flush(txn: &mut Txn) -> Result<()> {
-    Shelf::LIBRARIES.clear(txn)?;
-    Ok(Shelf::FUNCTIONS.clear(txn)?)
+    SystemTable::LIBRARIES.clear(txn)?;
+    Ok(SystemTable::FUNCTIONS.clear(txn)?)
 }
 
 pub(crate) fn all(txn: &mut Txn) -> Result<Vec<Stored>> {
-    let mut records = Shelf::LIBRARIES.open(txn)?.all(txn, true)?;
+    let mut records = SystemTable::LIBRARIES.open(txn)?.all(txn, true)?;
     records.sort_unstable();
     records.into_iter().map(|(_, record)| Stored::decode(record).ok_or(DAMAGED)).collect()
 }
 
 /// How many libraries and functions there are.
 pub(crate) fn counts(txn: &mut Txn) -> Result<(u64, u64)> {
-    Ok((Shelf::LIBRARIES.open(txn)?.len(), Shelf::FUNCTIONS.open(txn)?.len()))
+    Ok((SystemTable::LIBRARIES.open(txn)?.len(), SystemTable::FUNCTIONS.open(txn)?.len()))
 }
 
 pub(crate) fn find(call: &mut Call, name: &[u8]) -> Result<Option<Arc<Function>>> {
     let key = Bytes::from(name.to_ascii_lowercase());
-    let memo =
-        call.host.scripting().functions.get(call.txn, |_| Ok::<_, Error>(Memo::default()))?;
+    let memo = call
+        .context
+        .shared
+        .scripting
+        .functions
+        .get(call.txn, |_| Ok::<_, Error>(Memo::default()))?;
     if let Some(function) = memo.get(&key) {
         return Ok(Some(function));
     }
-    let Some(library) = Shelf::FUNCTIONS.open(call.txn)?.get(call.txn, &key)? else {
+    let Some(library) = SystemTable::FUNCTIONS.open(call.txn)?.get(call.txn, &key)? else {
         return Ok(None);
     };
     let stored = Arc::new(get(call.txn, &library)?.ok_or(DAMAGED)?);
@@ -134,7 +138,7 @@ pub(crate) fn find(call: &mut Call, name: &[u8]) -> Result<Option<Arc<Function>>
 }
 
 fn get(txn: &mut Txn, name: &[u8]) -> Result<Option<Stored>> {
-    let record = Shelf::LIBRARIES.open(txn)?.get(txn, name)?;
+    let record = SystemTable::LIBRARIES.open(txn)?.get(txn, name)?;
     record.map(|record| Stored::decode(record).ok_or(DAMAGED)).transpose()
 }
 
@@ -155,7 +159,7 @@ fn declare(call: &mut Call, library: Library, limits: Limits) -> Result<Stored> 
 /// Puts libraries in the place of those of the same names, or of all, unless functions clash.
 fn install(txn: &mut Txn, incoming: &[Stored], flushes: bool) -> Result<()> {
     let replaced: HashSet<_> = incoming.iter().map(|stored| &stored.library.name).collect();
-    let (functions, mut taken) = (Shelf::FUNCTIONS.open(txn)?, HashSet::<Bytes>::default());
+    let (functions, mut taken) = (SystemTable::FUNCTIONS.open(txn)?, HashSet::<Bytes>::default());
     for stored in incoming {
         let keys = stored.keys();
         functions.prefetch(txn, &keys)?;
@@ -174,7 +178,7 @@ fn install(txn: &mut Txn, incoming: &[Stored], flushes: bool) -> Result<()> {
         delete(txn, &stored.library.name)?;
     }
     let (mut libraries, mut functions) =
-        (Shelf::LIBRARIES.revise(txn)?, Shelf::FUNCTIONS.open(txn)?);
+        (SystemTable::LIBRARIES.revise(txn)?, SystemTable::FUNCTIONS.open(txn)?);
     for stored in incoming {
         let name = &stored.library.name;
         libraries.set(txn, name.clone(), stored.encode()?, None)?;
@@ -192,7 +196,7 @@ impl Stored {
     }
 
     fn encode(&self) -> Result<Bytes> {
-        let size = |len: usize| u32::try_from(len).map_err(|_| rutile_types::Error::TooLarge);
+        let size = |len: usize| u32::try_from(len).map_err(|_| rutile_data::Error::TooLarge);
         let mut out = Vec::new();
         out.put_u32(size(self.declarations.len())?);
         for Declaration { name, description, flags } in &self.declarations {

@@ -1,4 +1,4 @@
-//! A bounded memory of what has been read from a shelf.
+//! A bounded cache of what has been read from a system table.
 
 use std::hash::Hash;
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use parking_lot::RwLock;
 
-/// It starts afresh when it would hold more.
+/// The cache is emptied when it would grow beyond this.
 const MAX_BYTES: usize = 64 << 20;
 /// What an entry costs beyond its code.
 const ENTRY_BYTES: usize = 256;

@@ -1,4 +1,4 @@
-//! The scripts and functions that are running on lanes of their own, on this front end.
+//! The scripts and functions that are running on workers of their own, on this front end.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -25,7 +25,7 @@ pub struct Running {
     stopping: AtomicBool,
 }
 
-/// A place among the running, until it is dropped.
+/// A script's entry in the list of running ones, which is removed when this is dropped.
 pub struct Entered<'a> {
     running: &'a Running,
     pub killed: Arc<AtomicBool>,

@@ -1,20 +1,21 @@
 //! The scripts that EVAL and SCRIPT LOAD have stored.
 //!
-//! Adding one revises nothing, since front ends remember only what is stored, and look on the shelf
-//! for anything else. Removing one must outdate those memories, so evictions come in batches. After
-//! a revision each script in use is read again, which is when it renews its place in line.
+//! Adding a script does not revise the system table, since front ends cache only scripts that
+//! exist, and read the table for any other. Removing one must invalidate those caches, so evictions
+//! come in batches. After a revision each script in use is read again, which moves it to the back
+//! of the eviction order.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
+use rutile_data::{Hash, SystemTable, Txn};
 use rutile_script::{Digest, Script};
-use rutile_types::{Hash, Shelf, Txn};
 
 use super::bridge;
 use super::memo::Memo;
 use crate::{Call, Error, Result};
 
-/// The field there that holds the last place given out.
+/// The field that holds the last position given out in the eviction order.
 const LAST_PLACE: &[u8] = b"last";
 
 /// How many evictable scripts always stay, and how many more there are before some go.
@@ -22,7 +23,7 @@ const KEPT: usize = 500;
 const EVICTED_AT_ONCE: usize = 64;
 
 fn memo(call: &mut Call) -> Result<Arc<Memo<Digest, Script>>> {
-    call.host.scripting().scripts.get(call.txn, |_| Ok(Memo::default()))
+    call.context.shared.scripting.scripts.get(call.txn, |_| Ok(Memo::default()))
 }
 
 pub fn find(call: &mut Call, digest: Digest) -> Result<Option<Arc<Script>>> {
@@ -30,17 +31,17 @@ pub fn find(call: &mut Call, digest: Digest) -> Result<Option<Arc<Script>>> {
     if let Some(script) = memo.get(&digest) {
         return Ok(Some(script));
     }
-    let Some(text) = Shelf::SCRIPTS.open(call.txn)?.get(call.txn, digest.as_bytes())? else {
+    let Some(text) = SystemTable::SCRIPTS.open(call.txn)?.get(call.txn, digest.as_bytes())? else {
         return Ok(None);
     };
     let script = Arc::new(Script::parse(digest, &Bytes::copy_from_slice(&text))?);
-    let mut line = Shelf::EVICTABLE_SCRIPTS.open(call.txn)?;
+    let mut line = SystemTable::EVICTABLE_SCRIPTS.open(call.txn)?;
     if let Some(own) = line.get(call.txn, digest.as_bytes())?
         && last_place(call.txn, &line)?.saturating_sub(place(&own)?) > KEPT as u64 / 2
     {
         go_last(call.txn, &mut line, digest)?;
     }
-    if !Shelf::SCRIPTS.is_changed(call.txn) {
+    if !SystemTable::SCRIPTS.is_changed(call.txn) {
         memo.extend([(digest, Arc::clone(&script))], text.len());
     }
     Ok(Some(script))
@@ -53,13 +54,14 @@ pub fn find_or_add(call: &mut Call, text: &Bytes) -> Result<Arc<Script>> {
         return Ok(script);
     }
     let script = add(call, digest, text)?;
-    let mut line = Shelf::EVICTABLE_SCRIPTS.open(call.txn)?;
+    let mut line = SystemTable::EVICTABLE_SCRIPTS.open(call.txn)?;
     go_last(call.txn, &mut line, digest)?;
     if line.len() as usize > KEPT + EVICTED_AT_ONCE {
         evict(call.txn)?;
     } else if line.len().is_multiple_of(EVICTED_AT_ONCE as u64) {
-        // A script in use renews its place only when it is read from the shelf, which this forces.
-        Shelf::SCRIPTS.revise(call.txn)?;
+        // A script in use moves back in the eviction order only when it is read from the table,
+        // which this forces.
+        SystemTable::SCRIPTS.revise(call.txn)?;
     }
     Ok(Arc::new(script))
 }
@@ -67,17 +69,17 @@ pub fn find_or_add(call: &mut Call, text: &Bytes) -> Result<Arc<Script>> {
 /// Stores a script until the next flush.
 pub fn load(call: &mut Call, text: &Bytes) -> Result<Digest> {
     let digest = digest(call, text)?;
-    if Shelf::SCRIPTS.open(call.txn)?.describe(call.txn, digest.as_bytes())?.is_none() {
+    if SystemTable::SCRIPTS.open(call.txn)?.describe(call.txn, digest.as_bytes())?.is_none() {
         add(call, digest, text)?;
     }
-    let mut line = Shelf::EVICTABLE_SCRIPTS.open(call.txn)?;
+    let mut line = SystemTable::EVICTABLE_SCRIPTS.open(call.txn)?;
     line.remove(call.txn, digest.as_bytes())?;
     line.save(call.txn)?;
     Ok(digest)
 }
 
 pub fn exist(txn: &mut Txn, digests: &[Bytes]) -> Result<Vec<bool>> {
-    let scripts = Shelf::SCRIPTS.open(txn)?;
+    let scripts = SystemTable::SCRIPTS.open(txn)?;
     let digests: Vec<Bytes> =
         digests.iter().map(|digest| digest.to_ascii_lowercase().into()).collect();
     scripts.prefetch(txn, &digests)?;
@@ -85,12 +87,12 @@ pub fn exist(txn: &mut Txn, digests: &[Bytes]) -> Result<Vec<bool>> {
 }
 
 pub fn count(txn: &mut Txn) -> Result<u64> {
-    Ok(Shelf::SCRIPTS.open(txn)?.len())
+    Ok(SystemTable::SCRIPTS.open(txn)?.len())
 }
 
 pub fn flush(txn: &mut Txn) -> Result<()> {
-    Shelf::SCRIPTS.clear(txn)?;
-    Ok(Shelf::EVICTABLE_SCRIPTS.clear(txn)?)
+    SystemTable::SCRIPTS.clear(txn)?;
+    Ok(SystemTable::EVICTABLE_SCRIPTS.clear(txn)?)
 }
 
 fn digest(call: &mut Call, text: &[u8]) -> Result<Digest> {
@@ -99,16 +101,16 @@ fn digest(call: &mut Call, text: &[u8]) -> Result<Digest> {
 }
 
 fn add(call: &mut Call, digest: Digest, text: &Bytes) -> Result<Script> {
-    let (script, limits) = (Script::parse(digest, text)?, call.host.script_limits());
+    let (script, limits) = (Script::parse(digest, text)?, call.context.settings.scripts);
     bridge::prepare(call, limits, |run| run.check(&script))?;
-    let mut scripts = Shelf::SCRIPTS.open(call.txn)?;
+    let mut scripts = SystemTable::SCRIPTS.open(call.txn)?;
     scripts.set(call.txn, digest.into(), text.clone(), None)?;
     scripts.save(call.txn)?;
     Ok(script)
 }
 
 fn place(value: &[u8]) -> Result<u64> {
-    let damaged = |_| Error::Txn(rutile_types::Error::Corrupt("a script's place in line"));
+    let damaged = |_| Error::Txn(rutile_data::Error::Corrupt("a script's place in line"));
     value.try_into().map(u64::from_be_bytes).map_err(damaged)
 }
 
@@ -125,7 +127,7 @@ fn go_last(txn: &mut Txn, line: &mut Hash, digest: Digest) -> Result<()> {
 
 fn evict(txn: &mut Txn) -> Result<()> {
     let (mut scripts, mut line) =
-        (Shelf::SCRIPTS.revise(txn)?, Shelf::EVICTABLE_SCRIPTS.open(txn)?);
+        (SystemTable::SCRIPTS.revise(txn)?, SystemTable::EVICTABLE_SCRIPTS.open(txn)?);
     let mut places = line.all(txn, true)?;
     places.sort_unstable_by(|a, b| a.1.cmp(&b.1));
     places.truncate(EVICTED_AT_ONCE);

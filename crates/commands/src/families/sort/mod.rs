@@ -8,7 +8,7 @@ mod pattern;
 use std::cmp::Ordering;
 use std::ops::Range;
 
-use rutile_types::{Direction, End, Kind, List, Set, SortedSet};
+use rutile_data::{Direction, End, Kind, List, Set, SortedSet};
 
 use self::pattern::Pattern;
 use super::prelude::*;
@@ -134,7 +134,7 @@ fn sort(call: &mut Call, args: &mut Args, may_store: bool) -> Result<Reply> {
 fn read(call: &mut Call, key: &Bytes, options: &mut Options) -> Result<Vec<Bytes>> {
     let entry = call.entry(key)?;
     match entry.kind() {
-        Some(Kind::Set) => {
+        Some(Kind::SET) => {
             // A set has no order to keep, so Redis gives one to a stored result and to a script's.
             if options.unsorted && (options.store.is_some() || call.session.in_script) {
                 (options.unsorted, options.alpha, options.by) = (false, true, None);
@@ -147,7 +147,7 @@ fn read(call: &mut Call, key: &Bytes, options: &mut Options) -> Result<Vec<Bytes
                 members
             })
         }
-        Some(Kind::SortedSet) => {
+        Some(Kind::SORTED_SET) => {
             let set = SortedSet::of(entry)?;
             let (ranks, backwards) = options.source_range(set.len());
             let direction = if backwards { Direction::Backward } else { Direction::Forward };

@@ -1,7 +1,7 @@
 //! The patterns of SORT's BY and GET, which name a string or a hash field for each element.
 
 use bytes::Bytes;
-use rutile_types::{Hash, Kind, Str};
+use rutile_data::{Hash, Kind, Str};
 
 use crate::error::excerpt;
 use crate::{Call, Result};
@@ -61,7 +61,7 @@ impl<'a> Pattern<'a> {
 
 fn string(call: &mut Call, key: &Bytes) -> Result<Option<Bytes>> {
     let entry = call.reading(true, |call| call.entry(key))?;
-    if entry.kind() != Some(Kind::String) {
+    if entry.kind() != Some(Kind::STRING) {
         return Ok(None);
     }
     Ok(Str::of(entry)?.get(call.txn)?)
@@ -71,10 +71,10 @@ fn fields(call: &mut Call, keys: &[Bytes], field: &[u8]) -> Result<Vec<Option<By
     let mut hashes = Vec::with_capacity(keys.len());
     for key in keys {
         let entry = call.reading(true, |call| call.entry(key))?;
-        hashes.push((entry.kind() == Some(Kind::Hash)).then(|| Hash::of(entry)).transpose()?);
+        hashes.push((entry.kind() == Some(Kind::HASH)).then(|| Hash::of(entry)).transpose()?);
     }
     Hash::prefetch_across(call.txn, hashes.iter().flatten(), field)?;
     let values =
         hashes.iter().map(|hash| hash.as_ref().map_or(Ok(None), |h| h.get(call.txn, field)));
-    Ok(values.collect::<rutile_types::Result<_>>()?)
+    Ok(values.collect::<rutile_data::Result<_>>()?)
 }

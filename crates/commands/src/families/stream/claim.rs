@@ -1,8 +1,8 @@
 //! Handing pending entries to another consumer.
 
+use rutile_data::Direction::Forward;
+use rutile_data::stream::{Consumer, Group, Pending, Stream, StreamId};
 use rutile_resp::parse_int;
-use rutile_types::Direction::Forward;
-use rutile_types::stream::{Consumer, Group, Pending, Stream, StreamId};
 
 use super::pending::{is_idle, page_len};
 use super::{attend, entry_reply, error_of, id, id_reply, open_group};
@@ -24,7 +24,7 @@ const MAX_COUNT: u64 = i64::MAX as u64 / 16;
 const ATTEMPTS_PER_CLAIM: u64 = 10;
 
 /// What becomes of the entries that are claimed.
-struct Terms {
+struct ClaimOptions {
     delivered_at: u64,
     deliveries: Option<u64>,
     only_ids: bool,
@@ -34,7 +34,7 @@ struct Claimant {
     stream: Stream,
     group: Group,
     consumer: Consumer,
-    terms: Terms,
+    options: ClaimOptions,
     claimed: Vec<Reply>,
 }
 
@@ -44,10 +44,10 @@ impl Claimant {
         key: &Bytes,
         (mut stream, group): (Stream, Group),
         name: &Bytes,
-        terms: Terms,
+        options: ClaimOptions,
     ) -> Result<Self> {
         let consumer = attend(call, (key, &mut stream), &group, name)?;
-        Ok(Self { stream, group, consumer, terms, claimed: Vec::new() })
+        Ok(Self { stream, group, consumer, options, claimed: Vec::new() })
     }
 
     /// Returns whether the entry has been deleted, in which case it is pending no more.
@@ -61,7 +61,7 @@ impl Claimant {
     }
 
     fn claim(&mut self, call: &mut Call, id: StreamId, deliveries: u64) -> Result<()> {
-        let Terms { delivered_at, deliveries: fixed, only_ids } = self.terms;
+        let ClaimOptions { delivered_at, deliveries: fixed, only_ids } = self.options;
         let deliveries = fixed.unwrap_or(deliveries.saturating_add((!only_ids).into()));
         let pending = Pending { id, owner: self.consumer.id(), delivered_at, deliveries };
         self.stream.put_pending(call.txn, &self.group, pending)?;
@@ -114,8 +114,8 @@ fn xclaim(call: &mut Call, args: &mut Args) -> Result<Reply> {
     stream.prefetch(call.txn, ids.iter().copied())?;
     stream.prefetch_pending(call.txn, &group, ids.iter().copied())?;
     let delivered_at = if (0..=now).contains(&time) { time } else { now } as u64;
-    let terms = Terms { delivered_at, deliveries, only_ids };
-    let mut claimant = Claimant::new(call, key, (stream, group), name, terms)?;
+    let options = ClaimOptions { delivered_at, deliveries, only_ids };
+    let mut claimant = Claimant::new(call, key, (stream, group), name, options)?;
     for id in ids {
         if claimant.drop_if_deleted(call, id)? {
             continue;
@@ -147,8 +147,8 @@ fn xautoclaim(call: &mut Call, args: &mut Args) -> Result<Reply> {
         }
     }
     let found = open_group(call, key, group_name, "")?;
-    let terms = Terms { delivered_at: now, deliveries: None, only_ids };
-    let mut claimant = Claimant::new(call, key, found, name, terms)?;
+    let options = ClaimOptions { delivered_at: now, deliveries: None, only_ids };
+    let mut claimant = Claimant::new(call, key, found, name, options)?;
     let (mut attempts, mut deleted) = (count * ATTEMPTS_PER_CLAIM, Vec::new());
     let (mut from, mut cursor) = (Some(start), StreamId::ZERO);
     'pages: while let Some(start) = from {

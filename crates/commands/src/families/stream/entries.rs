@@ -1,7 +1,7 @@
 //! Commands on a stream's entries.
 
-use rutile_types::Direction;
-use rutile_types::stream::{Counters, MAX_ENTRY_BYTES, NodeLimits, StreamId, Threshold, Trim};
+use rutile_data::Direction;
+use rutile_data::stream::{Counters, MAX_ENTRY_BYTES, NodeLimits, StreamId, Threshold, Trim};
 
 use super::id::{self, NewId};
 use super::{entries_reply, id_reply, open, open_or_create, or_all};
@@ -116,7 +116,7 @@ fn xadd(call: &mut Call, args: &mut Args) -> Result<Reply> {
     }
     let stream = if creates { Some(open_or_create(call, key)?) } else { open(call, key)? };
     let Some(mut stream) = stream else { return Ok(Reply::Null) };
-    let (last, nodes) = (stream.counters().last_id, call.host.stream_nodes());
+    let (last, nodes) = (stream.counters().last_id, call.context.settings.stream_nodes);
     if last == StreamId::MAX {
         return Err(Error::other(
             "The stream has exhausted the last possible ID, unable to add more items",
@@ -150,7 +150,8 @@ fn xtrim(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let (Some(threshold), Some(mut stream)) = (options.threshold, open(call, key)?) else {
         return Ok(Reply::Integer(0));
     };
-    let trimmed = stream.trim(call.txn, threshold, options.trim(call.host.stream_nodes()))?;
+    let trimmed =
+        stream.trim(call.txn, threshold, options.trim(call.context.settings.stream_nodes))?;
     stream.save(call.txn)?;
     if trimmed > 0 {
         call.notify(Class::STREAM, "xtrim", key);

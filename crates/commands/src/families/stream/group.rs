@@ -1,6 +1,6 @@
 //! XGROUP, which makes and removes consumer groups and their consumers.
 
-use rutile_types::stream::Stream;
+use rutile_data::stream::Stream;
 
 use super::{group_of, id, misused, open, open_or_create};
 use crate::families::help;

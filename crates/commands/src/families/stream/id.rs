@@ -2,8 +2,8 @@
 
 use std::ops::RangeInclusive;
 
+use rutile_data::stream::StreamId;
 use rutile_resp::parse_int;
-use rutile_types::stream::StreamId;
 
 use crate::error::excerpt;
 use crate::{Error, Result};

@@ -1,7 +1,7 @@
 //! XINFO, which describes a stream, its groups and their consumers.
 
-use rutile_types::Direction::{Backward, Forward};
-use rutile_types::stream::{ConsumerId, Group, Stream, StreamId};
+use rutile_data::Direction::{Backward, Forward};
+use rutile_data::stream::{ConsumerId, Group, Stream, StreamId};
 
 use super::{entries_reply, entry_reply, group_of, id_reply, misused, open, or_all};
 use crate::args::int;

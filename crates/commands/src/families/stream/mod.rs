@@ -8,7 +8,7 @@ pub mod info;
 pub mod pending;
 pub mod read;
 
-use rutile_types::stream::{Consumer, Group, Stream, StreamEntry, StreamId};
+use rutile_data::stream::{Consumer, Group, Stream, StreamEntry, StreamId};
 
 use super::prelude::*;
 use crate::error::excerpt;
@@ -98,7 +98,7 @@ fn entries_reply(entries: Vec<StreamEntry>) -> Reply {
     Reply::array(entries.into_iter().map(entry_reply))
 }
 
-/// For the counts in which zero stands for no limit.
+/// Converts a count in which zero stands for no limit.
 fn or_all(count: u64) -> u64 {
     if count == 0 { u64::MAX } else { count }
 }

@@ -1,7 +1,7 @@
 //! Listing and acknowledging pending entries.
 
-use rutile_types::Direction::{Backward, Forward};
-use rutile_types::stream::{Group, Pending, Stream, StreamId};
+use rutile_data::Direction::{Backward, Forward};
+use rutile_data::stream::{Group, Pending, Stream, StreamId};
 
 use super::{find_group, id, id_reply, open_group};
 use crate::families::prelude::*;

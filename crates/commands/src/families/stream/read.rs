@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use foldhash::HashMap;
+use rutile_data::Direction::Forward;
+use rutile_data::stream::{Consumer, Group, Pending, Stream, StreamId};
 use rutile_resp::{Protocol, parse_int};
-use rutile_types::Direction::Forward;
-use rutile_types::stream::{Consumer, Group, Pending, Stream, StreamId};
 
 use super::{attend, entries_reply, entry_reply, id, id_reply, open, open_group, or_all};
 use crate::families::prelude::*;

@@ -1,0 +1,90 @@
+//! What commands know of the server that runs them.
+
+use std::any::Any;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use rutile_data::stream::NodeLimits;
+use rutile_data::{MemoryLimits, MemoryPool};
+use rutile_kv::Store;
+
+use crate::acl::Access;
+use crate::scripting::{Limits, Scripting};
+
+/// The options that data commands obey.
+#[derive(Clone, Copy)]
+pub struct CommandSettings {
+    pub databases: u32,
+    /// Whether an EXEC in which a command fails is undone.
+    pub rolls_back: bool,
+    /// The longest that a client may make a string.
+    pub max_string_bytes: usize,
+    /// The length beyond which a sparse HyperLogLog turns dense.
+    pub hll_sparse_max_bytes: usize,
+    /// The size of the nodes in which approximate trimming removes a stream's entries.
+    pub stream_nodes: NodeLimits,
+    /// The memory that one request may hold, which also bounds the size of its reply.
+    pub memory: MemoryLimits,
+    pub scripts: Limits,
+    pub replica: ReplicaOptions,
+}
+
+/// How the database behaves while it follows a master.
+#[derive(Clone, Copy, Debug)]
+pub struct ReplicaOptions {
+    /// Whether clients may read while the connection to the master is down.
+    pub serves_stale_data: bool,
+    /// A Sentinel promotes the replica with the lowest priority, and never one with 0.
+    pub priority: u32,
+    /// Whether a Sentinel tells its clients of this replica.
+    pub is_announced: bool,
+    /// A master that is silent for this long counts as lost.
+    pub timeout: Duration,
+}
+
+/// What the commands of all of a front end's connections share.
+pub struct Shared {
+    pub settings: ArcSwap<CommandSettings>,
+    pub access: Access,
+    pub scripting: Scripting,
+    pub memory: Arc<MemoryPool>,
+    /// Only commands that take this many nanoseconds leave a note for the slow log and monitors.
+    pub noted_from_nanos: AtomicU64,
+    /// Weak, so that the store closes with the executor.
+    store: Weak<dyn Store>,
+}
+
+/// The server, which this crate only hands on to the commands that the server itself defines.
+pub type AnyServer = dyn Any + Send + Sync;
+
+#[derive(Clone, Copy)]
+pub struct Context<'a> {
+    pub settings: &'a CommandSettings,
+    pub shared: &'a Shared,
+    pub server: &'a AnyServer,
+}
+
+impl Shared {
+    pub fn new(settings: CommandSettings, store: &Arc<dyn Store>) -> Self {
+        Self {
+            settings: ArcSwap::from_pointee(settings),
+            access: Access::default(),
+            scripting: Scripting::default(),
+            memory: Arc::default(),
+            noted_from_nanos: AtomicU64::default(),
+            store: Arc::downgrade(store),
+        }
+    }
+
+    /// Runs `work` under the settings of this moment.
+    pub fn with_context<T>(&self, server: &AnyServer, work: impl FnOnce(Context) -> T) -> T {
+        work(Context { settings: &self.settings.load(), shared: self, server })
+    }
+
+    /// Whether commands that add data are to be refused.
+    pub fn is_full(&self) -> bool {
+        self.store.upgrade().is_some_and(|store| store.is_full())
+    }
+}

@@ -1,0 +1,264 @@
+//! What a worker does with a group: snapshot, run, commit, run again after a conflict, release.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use rutile_data::{Access, Caches, Error, Events, Layout, Txn, counters_number};
+use rutile_engine::Worker;
+use rutile_engine::wait_queue::WaiterChanges;
+use rutile_kv::{Key, Snapshot, Store, WriteBatch};
+use rutile_txn::retry::{self, Failure, OPTIMISTIC_ATTEMPTS, Work};
+use tokio::sync::oneshot;
+
+use super::Core;
+use super::batch::ClientBatch;
+use super::blocked::{BlockedCommand, Blocking};
+use super::group::{self, Attempt, Budget};
+use super::listener::Delivery;
+
+/// However long a batch has waited for its keys, the store gets this share of its timeout.
+const MIN_TIMEOUT_SHARE: u32 = 4;
+/// A group of independent requests waits this long for its locks. Then each goes on by itself, so
+/// that only those wait which need the locked keys.
+const SHARED_LOCK_WAIT: Duration = Duration::from_millis(100);
+
+/// A batch, and the way back to its connection.
+pub type Member = (Box<ClientBatch>, oneshot::Sender<Box<ClientBatch>>);
+
+pub struct Group {
+    #[allow(clippy::vec_box, reason = "batches are boxed to cross channels cheaply")]
+    pub batches: Vec<Box<ClientBatch>>,
+    senders: Vec<oneshot::Sender<Box<ClientBatch>>>,
+    changes: WaiterChanges<BlockedCommand>,
+}
+
+impl Group {
+    fn new(worker: &Worker<Member>, members: Vec<Member>) -> Self {
+        let (batches, senders) = members.into_iter().unzip();
+        Self { batches, senders, changes: WaiterChanges::new(worker.id) }
+    }
+
+    /// Hands the batches back to their connections, and answers the blocked clients that were served.
+    pub fn release(self) {
+        self.changes.deliver();
+        for (batch, sender) in self.batches.into_iter().zip(self.senders) {
+            // The receiver is gone only if the server is stopping.
+            let _ = sender.send(batch);
+        }
+    }
+
+    /// How long the store may keep the group waiting: what its oldest batch has left.
+    fn timeout(&self, store: &dyn Store) -> Duration {
+        let oldest = self.batches.iter().min_by_key(|batch| batch.waiting_since);
+        let left = store.timeout().saturating_sub(oldest.map_or(Duration::ZERO, |it| it.waited()));
+        left.max(store.timeout() / MIN_TIMEOUT_SHARE)
+    }
+
+    /// Whether some of its batches could get on while others wait. Not if they all share a key.
+    fn is_separable(&self) -> bool {
+        let [first, others @ ..] = &self.batches[..] else { return false };
+        let shares_first_key = |other: &ClientBatch| {
+            first.keys().next().is_some_and(|key| other.keys().any(|own| own == key))
+        };
+        others.iter().any(|other| !shares_first_key(other))
+    }
+
+    /// Runs the group once over a snapshot, which was taken after its last batch joined. Also
+    /// returns whether the changed keys were listed.
+    fn attempt<'s>(
+        &mut self,
+        core: &Core,
+        snapshot: &'s dyn Snapshot,
+        counters: Option<u32>,
+    ) -> Result<(Txn<'s>, bool), Error> {
+        let Core { layout, waiters, caches, .. } = core;
+        let Self { batches, changes, .. } = self;
+        batches.iter_mut().for_each(|batch| batch.rewind());
+        let expected = batches.iter().flat_map(|batch| batch.keys());
+        let mut txn = Txn::with_caches(snapshot, *layout, counters, caches, expected)?;
+        let wanted = core.listeners.wanted(&mut txn)?;
+        let is_alone = batches.iter().any(|batch| batch.escalation.alone);
+        let budget = if is_alone { Budget::UNLIMITED } else { Budget::SHARED };
+        core.shared.with_context(&*core.server, |context| {
+            let blocking = counters.map(|_| Blocking { waiters, changes, context, layout });
+            Attempt { context, budget, wanted, blocking }.run_batching_reads(&mut txn, batches)
+        })?;
+        Ok((txn, wanted.changed_keys))
+    }
+
+    fn fail(&mut self, core: &Core, failure: Failure<Error>) {
+        let error = match failure {
+            Failure::Locked(_) if self.is_separable() => {
+                self.changes.restart(&core.waiters);
+                for batch in &mut self.batches {
+                    batch.rewind();
+                    batch.escalation.separate = true;
+                }
+                return;
+            }
+            Failure::Locked(error) | Failure::Refused(error) => error,
+            Failure::Unknown(cause) => return self.hang_up(core, &cause),
+        };
+        tracing::warn!("a group of commands failed: {error}");
+        self.changes.restart(&core.waiters);
+        let may_pass = matches!(error, Error::Store(rutile_kv::Error::Unavailable(_)));
+        for batch in &mut self.batches {
+            // A batch with time left goes back with nothing done, and so asks for a worker again.
+            if may_pass && batch.job.is_none() && batch.waited() < core.store.timeout() {
+                batch.rewind();
+            } else {
+                core.shared.with_context(&*core.server, |context| {
+                    group::run_without_data(batch, context, Some(&error.to_string()));
+                });
+            }
+        }
+    }
+
+    fn hang_up(&mut self, core: &Core, cause: &str) {
+        tracing::error!("closing the connections of a group whose outcome is unknown: {cause}");
+        self.changes.hang_up(&core.waiters);
+        core.listeners.0.iter().for_each(|listener| listener.outcome_is_unknown());
+        for batch in &mut self.batches {
+            batch.hang_up();
+            batch.job.iter_mut().for_each(|job| job.failure = Some(cause.into()));
+        }
+    }
+}
+
+fn catching_panics<T>(
+    work: impl FnOnce() -> Result<T, Failure<Error>>,
+) -> Result<T, Failure<Error>> {
+    catch_unwind(AssertUnwindSafe(work))
+        .unwrap_or_else(|_| Err(Failure::Unknown("a worker panicked".into())))
+}
+
+pub fn read(core: &Core, worker: &Worker<Member>, members: Vec<Member>) {
+    let mut group = Group::new(worker, members);
+    let outcome = catching_panics(|| {
+        let snapshot = core.store.snapshot_within(group.timeout(&*core.store));
+        let snapshot = snapshot.map_err(|error| Failure::Refused(error.into()))?;
+        group.attempt(core, &*snapshot, None).map(drop).map_err(Failure::Refused)
+    });
+    if let Err(failure) = outcome {
+        group.fail(core, failure);
+    }
+    group.release();
+}
+
+/// A group on its way through the retry loop.
+struct Writing<'a> {
+    core: &'a Core,
+    worker: &'a Worker<Member>,
+    group: Group,
+    has_conflicted: bool,
+    /// Whether the latest attempt has listed the keys that it changed.
+    has_listed_keys: bool,
+    has_announced: bool,
+    commit_began: Option<Instant>,
+}
+
+impl Work for Writing<'_> {
+    type Error = Error;
+
+    fn attempt(&mut self, snapshot: &dyn Snapshot) -> Result<Option<WriteBatch>, Error> {
+        let Self { core, group, .. } = self;
+        let counters = counters_number(core.node_id.load(Relaxed), self.worker.id);
+        let (txn, has_listed_keys) = group.attempt(core, snapshot, Some(counters))?;
+        let Some(mut writes) = txn.finish()? else { return Ok(None) };
+        // The store hands the events to the listeners, since only it knows the order of the commits.
+        let events = group.batches.iter_mut().map(|batch| &mut batch.events);
+        let events: Vec<_> =
+            events.filter(|it| it.has_announcements()).map(std::mem::take).collect();
+        self.has_announced = !events.is_empty();
+        if self.has_announced {
+            let deliveries = core.deliveries.clone();
+            writes.on_durable =
+                Some(Box::new(move || _ = deliveries.send(Delivery::Events(events))));
+        }
+        self.has_listed_keys = has_listed_keys;
+        self.commit_began = Some(Instant::now());
+        Ok(Some(writes))
+    }
+
+    fn lock_gate(&self) -> Option<Key> {
+        Some(Caches::lock_gate(counters_number(self.core.node_id.load(Relaxed), self.worker.id)))
+    }
+
+    fn exclusive_locks(&self) -> Vec<Key> {
+        self.core.caches.exclusive_locks()
+    }
+
+    fn conflicted(&mut self, conflicts: usize, locks: &[Key]) {
+        self.core.stats.conflicts.fetch_add(1, Relaxed);
+        self.has_conflicted = true;
+        if conflicts <= OPTIMISTIC_ATTEMPTS {
+            for (batch, sender) in self.worker.top_up() {
+                self.group.batches.push(batch);
+                self.group.senders.push(sender);
+            }
+        }
+        if !locks.is_empty() {
+            let keys = locks.iter().filter_map(|record| Layout::key_id_of_record(record));
+            self.worker.await_locks(&Vec::from_iter(keys));
+        }
+        self.group.changes.epoch = self.core.waiters.epoch();
+    }
+
+    fn timeouts(&self, store: &dyn Store) -> (Duration, Duration) {
+        let timeout = self.group.timeout(store);
+        let is_separable = self.has_conflicted && self.group.is_separable();
+        (if is_separable { SHARED_LOCK_WAIT.min(timeout) } else { timeout }, timeout)
+    }
+}
+
+pub fn write(core: &Core, worker: &Worker<Member>, members: Vec<Member>) {
+    let mut group = Group::new(worker, members);
+    group.changes.epoch = core.waiters.epoch();
+    let jobs = group.batches.iter().flat_map(|batch| &batch.job);
+    let locks = jobs.flat_map(|job| job.locks.clone()).collect();
+    let mut writing = Writing {
+        core,
+        worker,
+        group,
+        has_conflicted: false,
+        has_listed_keys: false,
+        has_announced: false,
+        commit_began: None,
+    };
+    let outcome = catching_panics(|| retry::run(&*core.store, locks, &mut writing));
+    let Writing { mut group, has_listed_keys, has_announced, commit_began, .. } = writing;
+    let commit_began = commit_began.filter(|_| matches!(outcome, Ok(true)));
+    let has_unlisted_keys = match outcome {
+        Ok(has_committed) => has_committed && !has_listed_keys,
+        Err(ref failure) => matches!(failure, Failure::Unknown(_)),
+    };
+    match outcome {
+        Ok(_) => group.changes.commit(&core.waiters),
+        Err(failure) => group.fail(core, failure),
+    }
+
+    let (stats, listeners) = (Arc::clone(&core.stats), Arc::clone(&core.listeners));
+    let deliveries = core.deliveries.clone();
+    // Even a group that changed nothing may have read what is not durable yet.
+    core.store.when_durable(Box::new(move || {
+        if let Some(time) = commit_began.map(|start| start.elapsed()) {
+            stats.count_commit(&group.batches, time);
+            listeners.0.iter().for_each(|listener| listener.commit_took(time));
+        }
+        // A client has begun to cache while the group ran, or the outcome is unknown.
+        if has_unlisted_keys && listeners.want_changed_keys() {
+            let mut events = Events::default();
+            events.note_access(Access::Flushed);
+            let _ = deliveries.send(Delivery::Events(vec![events]));
+        }
+        let has_news = has_announced
+            || group.changes.has_served()
+            || group.batches.iter().any(|batch| batch.events.has_announcements());
+        match has_news {
+            true => _ = deliveries.send(Delivery::Replies(group)),
+            false => group.release(),
+        }
+    }));
+}

@@ -1,0 +1,276 @@
+//! Checks that one snapshot's records agree with each other.
+//!
+//! From each key, its type says which records it uses and whether they are consistent. Then every
+//! record has to be explained: by a key, or by an entry in the garbage queue.
+
+mod garbage;
+#[cfg(test)]
+pub(crate) mod tests;
+
+use foldhash::HashMap;
+use rutile_kv::{Key, Record};
+use rutile_rdb::excerpt;
+use rutile_txn::{Error, Result};
+
+use self::garbage::Garbage;
+use crate::encoding::catalog::{
+    CountersRecord, Counts, Db, FIRST_STAGED, KeyspaceCounts, SYSTEM_DB,
+};
+use crate::encoding::codec::Reader;
+use crate::encoding::layout::{self, Id};
+use crate::encoding::meta::{Meta, Object};
+use crate::keyspace::blob::Blob;
+use crate::keyspace::check::{UsedRecords, ensure, pages};
+use crate::keyspace::entry::Entry;
+use crate::keyspace::txn::Txn;
+use crate::system::replication::ReplicationState;
+
+/// Further problems are only counted.
+pub const MAX_LISTED_PROBLEMS: usize = 100;
+
+#[derive(Debug, Default)]
+pub struct Report {
+    /// The keys that clients can see, expired or not.
+    pub keys: u64,
+    pub records: u64,
+    /// Those among the records that the sweeper has yet to delete.
+    pub garbage: u64,
+    pub problem_count: u64,
+    /// The first of them, a line each.
+    pub problems: Vec<String>,
+}
+
+/// Reads every record. An error means that the check itself could not go on. It keeps 16 bytes for
+/// each value that has records of its own, and the garbage queue.
+/// `goes_on` is told the number of keys so far, before each record.
+pub fn check(txn: &mut Txn, goes_on: &mut dyn FnMut(u64) -> bool) -> Result<Report> {
+    let mut audit = Audit::default();
+    let mut report = |keys| goes_on(keys).then_some(()).ok_or(Error::Stopped("it was stopped"));
+    audit.read_counters(txn)?;
+    let (garbage, metas) = (layout::GARBAGE[0], layout::META_TAG);
+    audit.each(txn, (&[garbage], &[garbage + 1]), |audit, _, record| audit.garbage.add(record))?;
+    audit.each(txn, (&[metas], &[metas + 1]), |audit, txn, record| {
+        report(audit.report.keys).and_then(|()| audit.key(txn, record))
+    })?;
+    audit.compare_counts(txn);
+    audit.sort_objects();
+    for (first, end) in [(1, garbage), (garbage + 1, metas), (metas + 1, u8::MAX)] {
+        audit.each(txn, (&[first], &[end]), |audit, txn, record| {
+            report(audit.report.keys).and_then(|()| audit.explain(txn, record))
+        })?;
+    }
+    Ok(audit.report)
+}
+
+#[derive(Default)]
+struct Audit {
+    report: Report,
+    garbage: Garbage,
+    /// The last id that each counters record has issued.
+    counters: HashMap<u32, u64>,
+    /// What the counters records say, less what has been found.
+    key_counts: KeyspaceCounts,
+    /// The objects that keys own.
+    objects: Vec<Id>,
+    /// The last object that was found to have no owner, which is one problem however large.
+    orphan: Option<Id>,
+}
+
+impl Audit {
+    fn note(&mut self, place: impl std::fmt::Display, problem: &str) {
+        self.report.problem_count += 1;
+        if self.report.problems.len() < MAX_LISTED_PROBLEMS {
+            self.report.problems.push(format!("{place}: {problem}"));
+        }
+    }
+
+    /// Damage that `check` finds in a record is noted, and the walk goes on.
+    fn each(
+        &mut self,
+        txn: &mut Txn,
+        range: (&[u8], &[u8]),
+        mut check: impl FnMut(&mut Self, &mut Txn, &Record) -> Result<()>,
+    ) -> Result<()> {
+        pages(txn, range, |txn, page| {
+            txn.records.prefetch(page.iter().filter_map(counterpart))?;
+            for record in &page {
+                self.report.records += 1;
+                match check(self, txn, record) {
+                    Err(Error::Corrupt(problem)) => self.note(describe(txn, &record.0), problem),
+                    other => other?,
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn read_counters(&mut self, txn: &mut Txn) -> Result<()> {
+        for number in txn.catalog().counters.clone() {
+            let record = txn.records.get(&layout::counters(number))?;
+            match record.map(|record| CountersRecord::decode(Some(&record))) {
+                Some(Ok(counters)) => {
+                    self.counters.insert(number, counters.last_serial);
+                    self.key_counts.add_all(&counters.key_counts);
+                }
+                _ => {
+                    self.note(format_args!("counters record {number}"), "it is missing or damaged")
+                }
+            }
+        }
+        self.key_counts.drop_flushed(txn.catalog());
+        Ok(())
+    }
+
+    fn check_issued(&self, id: Id) -> Result<()> {
+        let last = self.counters.get(&id.issuer);
+        ensure(
+            last.is_some_and(|last| id.serial <= *last),
+            "it uses an id that is yet to be issued",
+        )
+    }
+
+    fn key(&mut self, txn: &mut Txn, record @ (key, stored): &Record) -> Result<()> {
+        let (meta, (keyspace, stored_name)) = (Meta::decode(stored)?, layout::split_meta(key)?);
+        let objects = [meta.long_name, meta.value.as_ref().and_then(|value| value.object)];
+        self.objects.extend(objects.iter().flatten().map(|object| object.id));
+        let db = txn.catalog().db_of(keyspace);
+        let is_garbage = self.garbage.covers(key);
+        if db.is_some() {
+            self.key_counts.add(keyspace, Counts::default().plus(meta.counts(), -1));
+            self.report.keys += u64::from(meta.value.is_some() && db < Some(FIRST_STAGED));
+            ensure(!is_garbage, "the sweeper is about to delete it")?;
+        } else if meta.value.is_some() {
+            self.report.garbage += 1;
+            return ensure(is_garbage, "its database was flushed, and nothing will delete it");
+        }
+        let ids = objects.iter().flatten().map(|object| object.id);
+        ids.chain([meta.stamp]).try_for_each(|id| self.check_issued(id))?;
+        if let Some(index_entry) = counterpart(record) {
+            ensure(
+                txn.records.get(&index_entry)?.is_some(),
+                "its entry in the expiry index is missing",
+            )?;
+        }
+        let (Some(value), Some(db)) = (&meta.value, db) else {
+            return ensure(
+                meta.indexed_at.is_some(),
+                "it is a placeholder that nothing will delete",
+            );
+        };
+        let mut due = value.expires_at.into_iter().chain(value.fields_expire_at);
+        let is_indexed = due.all(|due| meta.indexed_at.is_some_and(|at| at <= due));
+        ensure(is_indexed, "it expires before its entry in the expiry index")?;
+
+        let name = match (layout::plain_name(stored_name)?, meta.long_name) {
+            (Some(name), None) => name.to_vec().into(),
+            (None, Some(object)) => self.long_name(txn, object)?,
+            _ => return Err(Error::Corrupt("its long name is missing or out of place")),
+        };
+        ensure(txn.layout.named(layout::metas(keyspace), &name) == *key, "a lookup would miss it")?;
+        let data_type = txn.data_type(value.kind)?;
+        // An import may be in the middle of it.
+        if is_staged(db) {
+            return Ok(());
+        }
+        let (entry, mut used) =
+            (Entry::as_stored(key.clone(), Some(stored))?, UsedRecords::default());
+        (data_type.check)(txn, entry, &mut used)?;
+        value
+            .object
+            .map_or(Ok(()), |object| used.compare(txn, object.id, |key| self.garbage.covers(key)))
+    }
+
+    fn long_name(&self, txn: &mut Txn, object: Object) -> Result<bytes::Bytes> {
+        let (blob, mut used) = (Blob::of_object(object), UsedRecords::default());
+        used.blob(blob)?;
+        used.compare(txn, object.id, |key| self.garbage.covers(key))?;
+        blob.read_all(txn)
+    }
+
+    fn compare_counts(&mut self, txn: &Txn) {
+        for (keyspace, excess) in std::mem::take(&mut self.key_counts).iter() {
+            let problem = format!(
+                "its counts are off by {} keys, {} that expire and {} in the expiry index",
+                excess.keys, excess.expiring, excess.indexed
+            );
+            self.note(place(txn.catalog().db_of(keyspace)), &problem);
+        }
+    }
+
+    fn sort_objects(&mut self) {
+        let mut objects = std::mem::take(&mut self.objects);
+        objects.sort_unstable();
+        for same in objects.chunk_by(Id::eq).filter(|same| same.len() > 1) {
+            self.note(describe_record(&layout::object(same[0])), "several keys own it");
+        }
+        self.objects = objects;
+    }
+
+    /// Finds the reason for a record that is neither a key's own nor in the garbage queue.
+    fn explain(&mut self, txn: &mut Txn, record @ (key, _): &Record) -> Result<()> {
+        if self.garbage.covers(key) {
+            self.report.garbage += 1;
+            return Ok(());
+        }
+        match &key[..] {
+            [layout::OBJECT_TAG, rest @ ..] => {
+                let id = Id::decode(&mut Reader(rest))?;
+                let is_owned = self.objects.binary_search(&id).is_ok();
+                ensure(is_owned || self.orphan.replace(id) == Some(id), "no key owns it")
+            }
+            [layout::EXPIRY_TAG, ..] => {
+                let meta = counterpart(record).ok_or(Error::Corrupt("it is malformed"))?;
+                let stored = txn.records.get(&meta)?;
+                let index_entry = stored.and_then(|stored| counterpart(&(meta, stored)));
+                ensure(
+                    index_entry.as_ref() == Some(key),
+                    "it is an expiry index entry that no key has",
+                )
+            }
+            [layout::COUNTERS_TAG, number @ ..] => {
+                let is_listed = txn.catalog().counters.contains(&Reader(number).small_number()?);
+                ensure(is_listed, "it is a counters record that the catalog lacks")
+            }
+            layout::REPLICATION => ReplicationState::last(txn).map(drop),
+            layout::FORMAT | layout::CATALOG | layout::IMPORT => Ok(()),
+            _ => ensure(key.starts_with(layout::MEMBERS), "it is of no known kind"),
+        }
+    }
+}
+
+/// A key's entry in the expiry index, or such an entry's key.
+fn counterpart((key, value): &Record) -> Option<Key> {
+    if let [layout::EXPIRY_TAG, rest @ ..] = &key[..] {
+        let mut reader = Reader(rest);
+        reader.number().and_then(|_| reader.raw(1 + layout::TIME_BYTES)).ok()?;
+        return layout::split_meta(reader.0).is_ok().then(|| reader.0.into());
+    }
+    let (keyspace, _) = layout::split_meta(key).ok()?;
+    let (queue, time) = Meta::decode(value).ok()?.index_entry(keyspace)?;
+    layout::expiry_entry(queue, time, key).ok()
+}
+
+fn is_staged(db: Db) -> bool {
+    (FIRST_STAGED..SYSTEM_DB).contains(&db)
+}
+
+fn place(db: Option<Db>) -> String {
+    match db {
+        None => "a flushed database".into(),
+        Some(SYSTEM_DB) => "the system tables".into(),
+        Some(db) if is_staged(db) => "an import".into(),
+        Some(db) => format!("database {db}"),
+    }
+}
+
+fn describe(txn: &Txn, record: &[u8]) -> String {
+    let key = layout::split_meta(record).ok().and_then(|(keyspace, name)| {
+        let (name, db) = (layout::plain_name(name).ok()??, txn.catalog().db_of(keyspace));
+        Some(format!("key \"{}\" in {}", excerpt(name), place(db)))
+    });
+    key.unwrap_or_else(|| describe_record(record))
+}
+
+fn describe_record(record: &[u8]) -> String {
+    format!("record \"{}\"", excerpt(record))
+}

@@ -1,0 +1,183 @@
+//! The meta record: a key's type, expiry and stamp, and its whole value if that is small.
+
+use bytes::Bytes;
+use rutile_txn::{Error, Result};
+
+use crate::encoding::catalog::Counts;
+use crate::encoding::codec::{Put, Reader, flag};
+use crate::encoding::layout::{Id, Keyspace, PLACEHOLDER_INDEX};
+
+/// A data type's number in meta records, from 1 to 15. Each type's folder defines its constant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Kind(pub(crate) u8);
+
+/// The encoding that Redis would use. Clients see it in OBJECT ENCODING and, for collections, in
+/// the order of members. It says nothing of how the value is stored here.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Encoding {
+    Raw = 0,
+    Int = 1,
+    Embstr = 2,
+    Listpack = 3,
+    ListpackEx = 4,
+    Hashtable = 5,
+    Intset = 6,
+    Quicklist = 7,
+    Skiplist = 8,
+    Stream = 9,
+}
+
+impl Encoding {
+    const ALL: &[Self] = &[
+        Self::Raw,
+        Self::Int,
+        Self::Embstr,
+        Self::Listpack,
+        Self::ListpackEx,
+        Self::Hashtable,
+        Self::Intset,
+        Self::Quicklist,
+        Self::Skiplist,
+        Self::Stream,
+    ];
+
+    /// Of a whole new string, as SET stores it.
+    pub fn of_string(value: &[u8]) -> Self {
+        rutile_resp::parse_int(value).map_or_else(|| Self::of_text(value), |_| Self::Int)
+    }
+
+    /// Of a new string that is not taken for an integer.
+    pub fn of_text(value: &[u8]) -> Self {
+        const MAX_EMBSTR_BYTES: usize = 44;
+        if value.len() <= MAX_EMBSTR_BYTES { Self::Embstr } else { Self::Raw }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Raw => "raw",
+            Self::Int => "int",
+            Self::Embstr => "embstr",
+            Self::Listpack => "listpack",
+            Self::ListpackEx => "listpackex",
+            Self::Hashtable => "hashtable",
+            Self::Intset => "intset",
+            Self::Quicklist => "quicklist",
+            Self::Skiplist => "skiplist",
+            Self::Stream => "stream",
+        }
+    }
+}
+
+/// The records in which a large value lives. They are named by an id and not by their key, so that
+/// renaming the key moves none of them.
+#[derive(Clone, Copy)]
+pub struct Object {
+    pub id: Id,
+    /// Bytes in a string, or members in a collection.
+    pub len: u64,
+}
+
+impl Object {
+    pub fn encode(self, out: &mut Vec<u8>) {
+        self.id.encode(out);
+        out.number(self.len);
+    }
+
+    pub fn decode(reader: &mut Reader) -> Result<Self> {
+        Ok(Self { id: Id::decode(reader)?, len: reader.count()? })
+    }
+}
+
+/// What RENAME moves from one key to another.
+#[derive(Clone)]
+pub struct Value {
+    pub kind: Kind,
+    pub encoding: Encoding,
+    pub expires_at: Option<u64>,
+    /// No field expires before this.
+    pub fields_expire_at: Option<u64>,
+    pub object: Option<Object>,
+    /// The type's own data: the whole value if it is small, or else a description of the object.
+    pub body: Bytes,
+}
+
+/// A key that is watched while missing has a placeholder: a record with a stamp and no value.
+pub struct Meta {
+    /// New with every change to the key.
+    pub stamp: Id,
+    /// The time of the key's entry in the expiry index. Nothing in the key expires before it.
+    pub indexed_at: Option<u64>,
+    /// The key's name, when the record's key holds only its digest.
+    pub long_name: Option<Object>,
+    pub value: Option<Value>,
+}
+
+const EXPIRES: u8 = 1;
+const FIELDS_EXPIRE: u8 = 2;
+/// The time in the expiry index is not the key's expiry time.
+const INDEX_TIME: u8 = 4;
+const LONG_NAME: u8 = 8;
+const OBJECT: u8 = 16;
+/// Covers the usual header, so that encoding allocates once.
+const HEADER_BYTES: usize = 24;
+
+impl Meta {
+    pub fn counts(&self) -> Counts {
+        self.value.as_ref().map_or_else(Counts::default, |value| Counts {
+            keys: 1,
+            expiring: value.expires_at.is_some().into(),
+            indexed: self.indexed_at.is_some().into(),
+        })
+    }
+
+    /// For a key in `keyspace`: the keyspace whose expiry index lists it, and at what time.
+    pub fn index_entry(&self, keyspace: Keyspace) -> Option<(Keyspace, u64)> {
+        Some((if self.value.is_some() { keyspace } else { PLACEHOLDER_INDEX }, self.indexed_at?))
+    }
+
+    pub fn encode(&self) -> Bytes {
+        let value = self.value.as_ref();
+        let body = value.map_or(&[][..], |value| &value.body);
+        let expires_at = value.and_then(|value| value.expires_at);
+        let fields_expire_at = value.and_then(|value| value.fields_expire_at);
+        let object = value.and_then(|value| value.object);
+        let index_time = self.indexed_at.filter(|_| self.indexed_at != expires_at);
+
+        let mut out = Vec::with_capacity(HEADER_BYTES + body.len());
+        out.byte(value.map_or(0, |value| value.kind.0 << 4 | value.encoding as u8));
+        out.byte(
+            flag(expires_at.is_some(), EXPIRES)
+                | flag(fields_expire_at.is_some(), FIELDS_EXPIRE)
+                | flag(index_time.is_some(), INDEX_TIME)
+                | flag(self.long_name.is_some(), LONG_NAME)
+                | flag(object.is_some(), OBJECT),
+        );
+        self.stamp.encode(&mut out);
+        [expires_at, fields_expire_at, index_time].into_iter().for_each(|time| out.optional(time));
+        [self.long_name, object].into_iter().flatten().for_each(|object| object.encode(&mut out));
+        out.raw(body);
+        out.into()
+    }
+
+    /// The type may be one that this release lacks.
+    pub fn decode(record: &Bytes) -> Result<Self> {
+        let mut reader = Reader(record);
+        let (tag, flags, stamp) = (reader.byte()?, reader.byte()?, Id::decode(&mut reader)?);
+        let expires_at = reader.when(flags & EXPIRES != 0, Reader::number)?;
+        let fields_expire_at = reader.when(flags & FIELDS_EXPIRE != 0, Reader::number)?;
+        let indexed_at = reader.when(flags & INDEX_TIME != 0, Reader::number)?.or(expires_at);
+        let long_name = reader.when(flags & LONG_NAME != 0, Object::decode)?;
+        let object = reader.when(flags & OBJECT != 0, Object::decode)?;
+        let kind = Some(tag >> 4).filter(|number| *number != 0).map(Kind);
+        let encoding = Encoding::ALL.iter().find(|encoding| **encoding as u8 == tag & 0xf);
+        let value = match (kind, encoding) {
+            (Some(kind), Some(&encoding)) => {
+                let body = reader.rest_of(record);
+                Some(Value { kind, encoding, expires_at, fields_expire_at, object, body })
+            }
+            _ if tag == 0 => None,
+            _ => return Err(Error::Corrupt("a key has an unknown type")),
+        };
+        Ok(Self { stamp, indexed_at, long_name, value })
+    }
+}

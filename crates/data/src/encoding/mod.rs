@@ -1,0 +1,8 @@
+//! The bytes of records and of their keys. Nothing here knows a transaction or a data type.
+
+pub mod catalog;
+pub mod codec;
+pub mod format;
+pub mod glob;
+pub mod layout;
+pub mod meta;

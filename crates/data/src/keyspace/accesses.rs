@@ -1,0 +1,70 @@
+//! The reads and changes of keys that client-side caching needs to hear of, in order.
+
+use bytes::Bytes;
+
+/// Beyond either limit, telling clients to drop their whole caches is cheaper than listing keys.
+const MAX_ACCESSES: usize = 1_000_000;
+const MAX_KEY_BYTES: usize = 64 << 20;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// `client` may cache the key. `since` is the caller's own, to tell which changes the read has
+    /// seen.
+    Read { key: Bytes, client: u64, since: u64 },
+    /// `by` is the client that changed the key, or `None` if it or some of its fields expired.
+    Changed { key: Bytes, by: Option<u64> },
+    /// Any key may have changed.
+    Flushed,
+}
+
+impl Access {
+    fn key_bytes(&self) -> usize {
+        match self {
+            Self::Read { key, .. } | Self::Changed { key, .. } => key.len(),
+            Self::Flushed => 0,
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Accesses {
+    list: Vec<Access>,
+    key_bytes: usize,
+    /// The length of the list at the last savepoint.
+    saved_len: usize,
+    /// The list ends with a `Flushed` that stands for all further accesses. Those may include reads,
+    /// so no rollback removes it.
+    has_overflowed: bool,
+}
+
+impl Accesses {
+    pub fn as_slice(&self) -> &[Access] {
+        &self.list
+    }
+
+    pub fn note(&mut self, mut access: Access) {
+        if self.has_overflowed || self.list.last() == Some(&access) {
+            return;
+        }
+        if self.list.len() >= MAX_ACCESSES || self.key_bytes + access.key_bytes() > MAX_KEY_BYTES {
+            self.has_overflowed = true;
+            access = Access::Flushed;
+        }
+        self.key_bytes += access.key_bytes();
+        self.list.push(access);
+    }
+
+    pub fn savepoint(&mut self) {
+        self.saved_len = self.list.len();
+    }
+
+    /// Reads stay, since what was read may have reached a reply.
+    pub fn roll_back(&mut self) {
+        let end = self.list.len() - usize::from(self.has_overflowed);
+        let is_undone = |access: &mut Access| !matches!(access, Access::Read { .. });
+        for undone in self.list.extract_if(self.saved_len.min(end)..end, is_undone) {
+            self.key_bytes -= undone.key_bytes();
+        }
+        self.savepoint();
+    }
+}

@@ -1,0 +1,127 @@
+//! Operations on whole databases.
+//!
+//! Walks skip expired keys without deleting them: a walk that wrote would conflict with every
+//! other writer.
+
+use bytes::Bytes;
+use rutile_kv::Record;
+use rutile_txn::{Error, Result};
+
+use crate::encoding::catalog::{Counts, Db, FIRST_STAGED};
+use crate::encoding::layout;
+use crate::encoding::meta::{Kind, Meta, Value};
+use crate::keyspace::blob::Blob;
+use crate::keyspace::positions;
+use crate::keyspace::txn::Txn;
+
+/// The databases that hold keys, in order. This reads the counters records and scans nothing.
+pub fn counts(txn: &mut Txn) -> Result<Vec<(Db, Counts)>> {
+    let key_counts = txn.key_counts()?;
+    let in_use =
+        key_counts.iter().filter_map(|(keyspace, n)| Some((txn.catalog().db_of(keyspace)?, n)));
+    let mut counts: Vec<_> = in_use.filter(|(db, _)| *db < FIRST_STAGED).collect();
+    counts.sort_unstable_by_key(|(db, _)| *db);
+    Ok(counts)
+}
+
+/// The keys of all databases, with those that have expired and are still stored.
+pub fn total_keys(txn: &mut Txn) -> Result<u64> {
+    Ok(counts(txn)?.iter().map(|(_, counts)| counts.keys.max(0) as u64).sum())
+}
+
+/// A reading that moves with every change to the database, through any front end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Activity {
+    /// It only grows. A flush counts as one change.
+    pub changes: u64,
+    pub keys: u64,
+}
+
+impl Activity {
+    pub fn read(txn: &mut Txn) -> Result<Self> {
+        let changes = txn.issued_ids()?.wrapping_add(txn.catalog().rebindings());
+        Ok(Self { changes, keys: total_keys(txn)? })
+    }
+
+    /// About how many changes there have been since `earlier`. It is 0 only if there were none.
+    pub fn since(self, earlier: Self) -> u64 {
+        self.changes.abs_diff(earlier.changes).max(earlier.keys.saturating_sub(self.keys))
+    }
+}
+
+/// Empties one database, or all of them, by pointing it at a new keyspace.
+pub fn flush(txn: &mut Txn, only: Option<Db>) -> Result<()> {
+    for (db, n) in counts(txn)?.into_iter().filter(|(db, _)| only.is_none_or(|only| only == *db)) {
+        txn.events.stats.keys.changes += n.keys.unsigned_abs();
+        let catalog = txn.edit_catalog()?;
+        let (old, new) = (catalog.binding(db).keyspace, catalog.new_keyspace());
+        catalog.bind(db, new);
+        txn.discard(&layout::metas(old))?;
+        txn.discard(&layout::expiry_index(old))?;
+        txn.ready_keys.databases_changed = true;
+    }
+    txn.events.note_flush();
+    Ok(())
+}
+
+pub fn swap(txn: &mut Txn, first: Db, second: Db) -> Result<()> {
+    if first != second {
+        let catalog = txn.edit_catalog()?;
+        let keyspaces = [second, first].map(|db| catalog.binding(db).keyspace);
+        catalog.bind(first, keyspaces[0]);
+        catalog.bind(second, keyspaces[1]);
+        txn.ready_keys.databases_changed = true;
+        txn.events.note_flush();
+        for trigger in txn.registry.triggers {
+            (trigger.on_swap)(txn, first, second)?;
+        }
+    }
+    Ok(())
+}
+
+/// The live keys among about `count` records from `cursor` on, and the next cursor.
+pub fn scan(txn: &mut Txn, db: Db, cursor: u64, count: usize) -> Result<(Vec<(Bytes, Kind)>, u64)> {
+    txn.depend_on_everything();
+    let prefix = layout::metas(txn.catalog().binding(db).keyspace);
+    let (records, next) = positions::page(txn, &prefix, cursor, count)?;
+    let mut keys = Vec::with_capacity(records.len());
+    for record in records {
+        if let Some(key) = Live::of(record, txn.now_ms())? {
+            txn.data_type_if_known(key.value.kind)?;
+            keys.push((key.name(txn)?, key.value.kind));
+        }
+    }
+    Ok((keys, next))
+}
+
+pub fn random_key(txn: &mut Txn, db: Db) -> Result<Option<Bytes>> {
+    txn.depend_on_everything();
+    let (prefix, now) = (layout::metas(txn.catalog().binding(db).keyspace), txn.now_ms());
+    positions::pick(txn, &prefix, |record| Live::of(record, now))?
+        .map(|key| key.name(txn))
+        .transpose()
+}
+
+/// A key that a walk has met, and that has not expired.
+pub(crate) struct Live {
+    record: rutile_kv::Key,
+    long_name: Option<Blob>,
+    pub value: Value,
+}
+
+impl Live {
+    pub fn of((record, value): Record, now_ms: u64) -> Result<Option<Self>> {
+        let meta = Meta::decode(&value)?;
+        let value = meta.value.filter(|value| value.expires_at.is_none_or(|at| at >= now_ms));
+        let long_name = meta.long_name.map(Blob::of_object);
+        Ok(value.map(|value| Self { record, long_name, value }))
+    }
+
+    pub fn name(&self, txn: &mut Txn) -> Result<Bytes> {
+        match (layout::plain_name(layout::split_meta(&self.record)?.1)?, self.long_name) {
+            (Some(name), _) => Ok(Bytes::copy_from_slice(name)),
+            (None, Some(blob)) => blob.read_all(txn),
+            (None, None) => Err(Error::Corrupt("a key's long name is missing")),
+        }
+    }
+}

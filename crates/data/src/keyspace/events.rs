@@ -1,0 +1,215 @@
+//! Keyspace events and published messages. They are gathered with a transaction's writes, undone
+//! with them, and sent once those are durable.
+
+use std::fmt;
+
+use bytes::Bytes;
+use rutile_txn::Result;
+
+use crate::encoding::catalog::{Db, SYSTEM_DB};
+use crate::keyspace::accesses::{Access, Accesses};
+use crate::keyspace::stats::Stats;
+use crate::keyspace::txn::Txn;
+
+/// The memory that the messages of one command, transaction or script may hold.
+const MAX_MESSAGE_BYTES: usize = 2 << 30;
+
+bitflags::bitflags! {
+    /// The kinds of event that `notify-keyspace-events` chooses from, and where they go.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Class: u16 {
+        const GENERIC = 1;
+        const STRING = 1 << 1;
+        const LIST = 1 << 2;
+        const SET = 1 << 3;
+        const HASH = 1 << 4;
+        const SORTED_SET = 1 << 5;
+        const EXPIRED = 1 << 6;
+        const STREAM = 1 << 7;
+        const MISS = 1 << 8;
+        const NEW = 1 << 9;
+        /// This and the next are accepted, and never raised.
+        const EVICTED = 1 << 10;
+        const MODULE = 1 << 11;
+        /// The event's name goes to a channel named after the key.
+        const KEYSPACE = 1 << 12;
+        /// The key goes to a channel named after the event.
+        const KEYEVENT = 1 << 13;
+    }
+}
+
+impl Class {
+    const CHANNELS: Self = Self::KEYSPACE.union(Self::KEYEVENT);
+    /// What `A` stands for.
+    const USUAL: Self = Self::all().difference(Self::CHANNELS.union(Self::MISS).union(Self::NEW));
+    /// In the order in which Redis lists them.
+    const LETTERS: [(char, Self); 15] = [
+        ('A', Self::USUAL),
+        ('g', Self::GENERIC),
+        ('$', Self::STRING),
+        ('l', Self::LIST),
+        ('s', Self::SET),
+        ('h', Self::HASH),
+        ('z', Self::SORTED_SET),
+        ('x', Self::EXPIRED),
+        ('e', Self::EVICTED),
+        ('t', Self::STREAM),
+        ('d', Self::MODULE),
+        ('n', Self::NEW),
+        ('K', Self::KEYSPACE),
+        ('E', Self::KEYEVENT),
+        ('m', Self::MISS),
+    ];
+
+    pub fn parse(letters: &str) -> Option<Self> {
+        let class = |letter| Some(Self::LETTERS.iter().find(|(own, _)| *own == letter)?.1);
+        letters.chars().map(class).collect()
+    }
+}
+
+impl fmt::Display for Class {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let mut left = *self;
+        for (letter, class) in Self::LETTERS {
+            if left.contains(class) {
+                left.remove(class);
+                write!(f, "{letter}")?;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Message {
+    /// Shard channels have names of their own, and no pattern matches them.
+    pub is_sharded: bool,
+    pub channel: Bytes,
+    pub payload: Bytes,
+}
+
+/// What commands have to tell the world, once what they did is final.
+#[derive(Default)]
+pub struct Events {
+    pub stats: Stats,
+    /// The client whose command is running, and to whom changes are ascribed.
+    pub client: u64,
+    wanted: Class,
+    wants_changed_keys: bool,
+    /// Changes are being made because something has expired, and so are no client's.
+    is_expiring: bool,
+    accesses: Accesses,
+    messages: Vec<Message>,
+    /// How many messages a rollback keeps.
+    saved_len: usize,
+    unsaved_bytes: usize,
+}
+
+impl Events {
+    /// Events of other classes cost nothing, and are not kept.
+    pub fn want(&mut self, classes: Class) {
+        self.wanted = if classes.intersects(Class::CHANNELS) { classes } else { Class::empty() };
+    }
+
+    pub(crate) fn wants(&self, class: Class) -> bool {
+        self.wanted.contains(class)
+    }
+
+    pub fn raise(&mut self, class: Class, name: &'static str, db: Db, key: &Bytes) {
+        if !self.wants(class) || db == SYSTEM_DB {
+            return;
+        }
+        if self.wants(Class::KEYSPACE) {
+            let channel = [format!("__keyspace@{db}__:").as_bytes(), key].concat().into();
+            self.publish(Message { is_sharded: false, channel, payload: name.into() });
+        }
+        if self.wants(Class::KEYEVENT) {
+            let channel = format!("__keyevent@{db}__:{name}").into();
+            self.publish(Message { is_sharded: false, channel, payload: key.clone() });
+        }
+    }
+
+    pub fn publish(&mut self, message: Message) {
+        self.unsaved_bytes += size_of::<Message>() + message.channel.len() + message.payload.len();
+        self.messages.push(message);
+    }
+
+    /// Fails once too much has been gathered since the last savepoint.
+    pub fn check_size(&self) -> Result<()> {
+        if self.unsaved_bytes <= MAX_MESSAGE_BYTES {
+            return Ok(());
+        }
+        let cause = format!("the transaction's messages exceed {MAX_MESSAGE_BYTES} bytes");
+        Err(rutile_kv::Error::Failed(cause).into())
+    }
+
+    pub fn messages(&self) -> &[Message] {
+        &self.messages
+    }
+
+    /// Whether changes to keys are noted as [accesses](Self::accesses).
+    pub fn want_changed_keys(&mut self, wanted: bool) {
+        self.wants_changed_keys = wanted;
+    }
+
+    pub(crate) fn wants_changed_keys(&self) -> bool {
+        self.wants_changed_keys
+    }
+
+    /// An access that equals the last is dropped. Once there are too many, a final `Flushed` stands
+    /// for all the rest.
+    pub fn note_access(&mut self, access: Access) {
+        self.accesses.note(access);
+    }
+
+    pub(crate) fn note_change(&mut self, key: Bytes) {
+        self.note_access(Access::Changed { key, by: (!self.is_expiring).then_some(self.client) });
+    }
+
+    pub(crate) fn note_flush(&mut self) {
+        if self.wants_changed_keys {
+            self.note_access(Access::Flushed);
+        }
+    }
+
+    pub fn accesses(&self) -> &[Access] {
+        self.accesses.as_slice()
+    }
+
+    /// Whether there is any message, note or access to pass on.
+    pub fn has_announcements(&self) -> bool {
+        !self.messages.is_empty() || !self.stats.notes().is_empty() || !self.accesses().is_empty()
+    }
+
+    /// Forgets all that has been gathered, but not what is wanted.
+    pub fn clear(&mut self) {
+        self.accesses = Accesses::default();
+        self.is_expiring = false;
+        (self.messages, self.saved_len, self.unsaved_bytes) = (Vec::new(), 0, 0);
+        self.stats.clear();
+    }
+
+    pub(crate) fn savepoint(&mut self) {
+        (self.saved_len, self.unsaved_bytes) = (self.messages.len(), 0);
+        self.accesses.savepoint();
+        self.stats.savepoint();
+    }
+
+    pub(crate) fn roll_back(&mut self) {
+        self.messages.truncate(self.saved_len);
+        self.unsaved_bytes = 0;
+        self.is_expiring = false;
+        self.accesses.roll_back();
+        self.stats.roll_back();
+    }
+}
+
+impl Txn<'_> {
+    /// Runs `work`, which deletes what has expired, without ascribing its changes to the client.
+    pub(crate) fn expiring<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        let before = std::mem::replace(&mut self.events.is_expiring, true);
+        let result = work(self);
+        self.events.is_expiring = before;
+        result
+    }
+}

@@ -1,0 +1,101 @@
+//! Where an import builds its databases: under numbers that no client can select.
+//!
+//! Only one import can have staged databases, and the import record says which. A new import takes
+//! over, and the sweeper clears up after one whose lease has run out. Either way the old import
+//! fails at its next commit.
+
+use rutile_txn::Result;
+
+use crate::encoding::catalog::{Catalog, Db, FIRST_STAGED, SYSTEM_DB};
+use crate::encoding::codec::{Put, Reader};
+use crate::encoding::layout::{self, Keyspace};
+use crate::keyspace::databases;
+use crate::keyspace::txn::Txn;
+
+/// Each of an import's commits renews its lease for this long.
+const LEASE_MS: u64 = 5 * 60 * 1000;
+
+/// The import's token, and the end of its lease.
+fn holder(txn: &mut Txn) -> Result<Option<(u64, u64)>> {
+    let Some(record) = txn.records.get(layout::IMPORT)? else { return Ok(None) };
+    let mut reader = Reader(&record);
+    Ok(Some((reader.number()?, reader.number()?)))
+}
+
+fn staged(catalog: &Catalog) -> Vec<(Db, Keyspace)> {
+    catalog.moved().filter(|(db, _)| (FIRST_STAGED..SYSTEM_DB).contains(db)).collect()
+}
+
+pub fn is_held_by(txn: &mut Txn, token: u64) -> Result<bool> {
+    Ok(holder(txn)?.is_some_and(|(holder, _)| holder == token))
+}
+
+pub fn lease(txn: &mut Txn, token: u64) -> Result<()> {
+    let mut record = Vec::new();
+    record.number(token);
+    record.number(txn.now_ms() + LEASE_MS);
+    txn.records.put(layout::IMPORT.into(), record)
+}
+
+/// The number under which `db` is staged.
+pub fn place_of(txn: &mut Txn, db: Db) -> Result<Db> {
+    let place = FIRST_STAGED + db;
+    if txn.catalog().binding(place).epoch == 0 {
+        let catalog = txn.edit_catalog()?;
+        let keyspace = catalog.new_keyspace();
+        catalog.bind(place, keyspace);
+    }
+    Ok(place)
+}
+
+/// Leaves all that is staged to the sweeper.
+pub fn clear(txn: &mut Txn) -> Result<()> {
+    for (place, keyspace) in staged(txn.catalog()) {
+        txn.edit_catalog()?.unbind(place);
+        txn.discard(&layout::metas(keyspace))?;
+        txn.discard(&layout::expiry_index(keyspace))?;
+    }
+    txn.records.delete(layout::IMPORT.into(), 0)
+}
+
+/// Puts what is staged in the place of all databases.
+pub fn switch(txn: &mut Txn) -> Result<()> {
+    databases::flush(txn, None)?;
+    for (place, keyspace) in staged(txn.catalog()) {
+        let catalog = txn.edit_catalog()?;
+        catalog.unbind(place);
+        catalog.bind(place - FIRST_STAGED, keyspace);
+    }
+    txn.records.delete(layout::IMPORT.into(), 0)
+}
+
+/// The token of an import whose lease cannot be trusted, because the clock has been set back since
+/// or `has_leapt` ahead. It costs no read while nothing is staged.
+pub fn mistimed(txn: &mut Txn, has_leapt: bool) -> Result<Option<u64>> {
+    let holder = if staged(txn.catalog()).is_empty() { None } else { holder(txn)? };
+    let is_mistimed = |until| has_leapt || until > txn.now_ms() + LEASE_MS;
+    Ok(holder.filter(|(_, until)| is_mistimed(*until)).map(|(token, _)| token))
+}
+
+/// Whether there are staged databases whose import has lost its lease. It costs no read while
+/// nothing is staged.
+pub fn is_abandoned(txn: &mut Txn) -> Result<bool> {
+    Ok(!staged(txn.catalog()).is_empty()
+        && holder(txn)?.is_none_or(|(_, until)| until < txn.now_ms()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tests::Bench;
+
+    /// The databases in `tests/formats` have no import under way.
+    #[test]
+    fn an_import_in_format_1_is_read() {
+        let found = Bench::new().run(|txn| {
+            txn.records.put(b"I"[..].into(), b"\xac\x02\x07".to_vec())?;
+            holder(txn)
+        });
+        assert_eq!(found, Some((300, 7)));
+    }
+}

@@ -1,0 +1,191 @@
+//! Passes over all databases that trim the sorted sets which have grown too large.
+//!
+//! Finding such sets only reads, since a walk that wrote would conflict with every writer. Trimming
+//! one is an ordinary write that looks at its size again. When a pass runs, and how fast, is the
+//! server's business.
+
+mod status;
+
+use bytes::Bytes;
+use rutile_txn::Result;
+
+pub use self::status::{Finished, Pass, SPEED_FACTORS, ScanPosition, Status};
+use crate::encoding::catalog::{Db, MAX_DATABASES};
+use crate::encoding::layout::{self, KeyId};
+use crate::encoding::meta::Kind;
+use crate::keyspace::databases::Live;
+use crate::keyspace::entry::Entry;
+use crate::keyspace::events::Class;
+use crate::keyspace::txn::Txn;
+use crate::keyspace::{self, positions};
+use crate::system::caps::{self, Side};
+use crate::types::sorted_set::{self, SortedSet};
+
+/// A cursor is a database's number, followed by this many bits of a SCAN cursor in it.
+const POSITION_BITS: u32 = 32;
+/// No key is at this cursor or beyond.
+pub const END_CURSOR: u64 = (MAX_DATABASES as u64) << POSITION_BITS;
+/// The most members that one step removes, but for a threshold's headroom.
+const STEP_MEMBERS: u64 = 512;
+
+/// The limit on the sets that no rule governs.
+#[derive(Clone, Copy, Debug)]
+pub struct Threshold {
+    /// At least 1.
+    pub members: u64,
+    /// How far below that a trim goes, so that the set need not be trimmed again at once.
+    pub headroom: u64,
+    pub side: Side,
+}
+
+impl Threshold {
+    /// How many members a set of `len` loses in all.
+    fn removal(self, len: u64) -> u64 {
+        let headroom = self.headroom.min(self.members);
+        match len.saturating_sub(self.members) {
+            0 => 0,
+            excess if excess > headroom => (excess + headroom).min(len - 1),
+            _ => headroom,
+        }
+    }
+
+    /// How many it loses in the next step. Steps before the last leave an excess greater than the
+    /// headroom, so the last ends where a single one would have, and nothing need be remembered.
+    fn step(self, len: u64) -> u64 {
+        let (all, headroom) = (self.removal(len), self.headroom.min(self.members));
+        match len.saturating_sub(self.members).saturating_sub(headroom + 1) {
+            spare @ 1.. if all > STEP_MEMBERS => spare.min(STEP_MEMBERS),
+            _ => all,
+        }
+    }
+
+    /// The limit on one key. A rule has no headroom.
+    fn of_key(txn: &mut Txn, db: Db, name: &[u8], general: Option<Self>) -> Result<Option<Self>> {
+        let rules = caps::rules(txn)?;
+        let rule = rules.governing(txn, db, name)?;
+        Ok(rule.map(|rule| Self { members: rule.max, headroom: 0, side: rule.side }).or(general))
+    }
+}
+
+/// Whether a pass could trim anything. A follower never does, since its master's commands count on
+/// the members that the master has.
+pub fn has_something_to_enforce(txn: &mut Txn, threshold: Option<Threshold>) -> Result<bool> {
+    Ok(!txn.follows_master() && (threshold.is_some() || !caps::rules(txn)?.all().is_empty()))
+}
+
+/// A set that was too large when the walk came by.
+#[derive(Clone)]
+pub struct Oversized {
+    db: Db,
+    name: Bytes,
+    pub key_id: KeyId,
+    /// Where the walk was just before it.
+    pub mark: ScanPosition,
+    /// How many steps before the last its size calls for. It gets no more, or a busy writer could
+    /// keep the pass from ever moving on.
+    pub spare_steps: u64,
+}
+
+/// What a walk over some keys has found.
+pub struct Survey {
+    pub oversized: Vec<Oversized>,
+    pub keys: u64,
+    /// Its cursor is [`END_CURSOR`] after the last key of the last database.
+    pub end: ScanPosition,
+}
+
+/// Looks at about `count` keys of one database, from a mark on.
+pub fn survey(
+    txn: &mut Txn,
+    from: ScanPosition,
+    count: usize,
+    threshold: Option<Threshold>,
+) -> Result<Survey> {
+    let cursor = |db: Db, position: u64| u64::from(db) << POSITION_BITS | position;
+    let (db, position) = ((from.cursor >> POSITION_BITS) as Db, from.cursor % (1 << POSITION_BITS));
+    let prefix = layout::metas(txn.catalog().binding(db).keyspace);
+    let (records, next) = positions::page(txn, &prefix, position, count)?;
+    let mut survey = Survey { oversized: Vec::new(), keys: records.len() as u64, end: from };
+    for record in records {
+        let key = Live::of(record, txn.now_ms())?;
+        let Some(key) = key.filter(|key| key.value.kind == Kind::SORTED_SET) else { continue };
+        let (name, len) = (key.name(txn)?, sorted_set::len_of(&key.value)?);
+        let limit = Threshold::of_key(txn, db, &name, threshold)?;
+        if let removal @ 1.. = limit.map_or(0, |limit| limit.removal(len)) {
+            let key_id = txn.layout.key_id(&name);
+            let mark = ScanPosition { cursor: cursor(db, key_id.into()), ..survey.end };
+            let spare_steps = removal / STEP_MEMBERS + 1;
+            survey.oversized.push(Oversized { db, name, key_id, mark, spare_steps });
+        }
+        survey.end.examined += 1;
+    }
+    survey.end.cursor = match next {
+        0 => {
+            let later = keyspace::counts(txn)?.into_iter().find(|(other, _)| *other > db);
+            later.map_or(END_CURSOR, |(db, _)| cursor(db, 0))
+        }
+        next => cursor(db, next),
+    };
+    Ok(survey)
+}
+
+/// Does one step's worth of trimming on the first of `sets`, and counts it in `pass`. Returns how
+/// many of them are done with, which is 0 only if the first needs further steps.
+pub fn trim(
+    txn: &mut Txn,
+    sets: &[Oversized],
+    threshold: Option<Threshold>,
+    pass: &mut Pass,
+) -> Result<usize> {
+    for same_db in sets.chunk_by(|one, other| one.db == other.db) {
+        txn.prefetch(same_db[0].db, same_db.iter().map(|set| &set.name[..]))?;
+    }
+    let mut allowance = STEP_MEMBERS;
+    for (done, Oversized { db, name, spare_steps, .. }) in sets.iter().enumerate() {
+        let entry = Entry::open(txn, *db, name)?;
+        let limit = Threshold::of_key(txn, *db, name, threshold)?;
+        let Some(limit) = limit.filter(|_| entry.kind() == Some(Kind::SORTED_SET)) else {
+            continue;
+        };
+        let mut set = SortedSet::of(entry)?;
+        let (all, now) = (limit.removal(set.len()), limit.step(set.len()));
+        if all == 0 {
+            continue;
+        }
+        if done > 0 && all > allowance {
+            return Ok(done);
+        }
+        set.remove_ranks(txn, limit.side.ranks(set.len(), now))?;
+        set.save_trimmed(txn)?;
+        txn.events.raise(Class::SORTED_SET, caps::EVENT, *db, name);
+        pass.removed += now;
+        if now < all && *spare_steps > 0 {
+            return Ok(done);
+        }
+        pass.trimmed += 1;
+        allowance = allowance.saturating_sub(now);
+    }
+    Ok(sets.len())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn steps_are_bounded_and_end_where_one_removal_would() {
+        for (members, headroom) in [(1, 1), (100, 0), (100, 1), (100, 500), (3000, 700)] {
+            let limit = Threshold { members, headroom, side: Side::Head };
+            for len in 1..6000 {
+                let (mut left, mut spare_steps) = (len, limit.removal(len) / STEP_MEMBERS + 1);
+                while limit.step(left) < limit.removal(left) {
+                    assert!((1..=STEP_MEMBERS).contains(&limit.step(left)) && spare_steps > 0);
+                    (left, spare_steps) = (left - limit.step(left), spare_steps - 1);
+                }
+                assert!(limit.step(left) <= STEP_MEMBERS.max(2 * headroom + 1));
+                assert_eq!(left - limit.step(left), len - limit.removal(len), "{limit:?} {len}");
+                assert!((1..=members).contains(&(len - limit.removal(len))));
+            }
+        }
+    }
+}

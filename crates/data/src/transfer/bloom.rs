@@ -1,0 +1,82 @@
+//! Spares an import the reads of records that cannot exist.
+//!
+//! An import looks only at keys and objects that it has made itself, and nearly always to find that
+//! a name is new. A Bloom filter of what it has written answers that from memory, and a repeated
+//! name is still found. As the filter fills, more reads reach the store.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use fastbloom::BloomFilter;
+use rutile_kv::{Key, Record, Result, Snapshot, WriteBatch};
+
+use crate::encoding::layout::{META_TAG, OBJECT_TAG};
+
+/// 64 MiB. At 50 million records, 2 reads in 100 get through.
+const BITS: usize = 512 << 20;
+const HASHES: u32 = 3;
+
+pub struct WrittenKeys(BloomFilter<foldhash::quality::RandomState>);
+
+fn belongs_to_a_key(record: &[u8]) -> bool {
+    matches!(record.first(), Some(&(META_TAG | OBJECT_TAG)))
+}
+
+impl WrittenKeys {
+    pub fn new() -> Self {
+        Self(BloomFilter::with_num_bits(BITS).hasher(Default::default()).hashes(HASHES))
+    }
+
+    pub fn note(&mut self, batch: &WriteBatch) {
+        for (key, _) in batch.writes.iter().filter(|(key, _)| belongs_to_a_key(key)) {
+            self.0.insert(&key[..]);
+        }
+    }
+
+    fn passes(&self, key: &[u8]) -> bool {
+        !belongs_to_a_key(key) || self.0.contains(key)
+    }
+}
+
+/// A snapshot behind a Bloom filter, if there is one.
+pub struct FilteredSnapshot<'a>(pub &'a dyn Snapshot, pub Option<&'a WrittenKeys>);
+
+impl FilteredSnapshot<'_> {
+    fn passes(&self, key: &[u8]) -> bool {
+        self.1.is_none_or(|filter| filter.passes(key))
+    }
+}
+
+impl Snapshot for FilteredSnapshot<'_> {
+    fn now_ms(&self) -> u64 {
+        self.0.now_ms()
+    }
+
+    fn shared_time(&self) -> Duration {
+        self.0.shared_time()
+    }
+
+    fn round_trip_micros(&self) -> u64 {
+        self.0.round_trip_micros()
+    }
+
+    fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        if self.passes(key) { self.0.get(key) } else { Ok(None) }
+    }
+
+    fn get_many(&self, keys: &[Key]) -> Result<Vec<Option<Bytes>>> {
+        let (indexes, asked): (Vec<_>, Vec<_>) =
+            keys.iter().cloned().enumerate().filter(|(_, key)| self.passes(key)).unzip();
+        let mut values = vec![None; keys.len()];
+        if !asked.is_empty() {
+            for (index, value) in indexes.into_iter().zip(self.0.get_many(&asked)?) {
+                values[index] = value;
+            }
+        }
+        Ok(values)
+    }
+
+    fn scan(&self, start: &[u8], end: &[u8], limit: usize) -> Result<Vec<Record>> {
+        self.0.scan(start, end, limit)
+    }
+}

@@ -1,0 +1,98 @@
+//! Values and whole databases in Redis's serialization, in both directions.
+//!
+//! Each type writes itself out a member at a time, and takes itself back in pieces that may be in
+//! different transactions. Both happen [verbatim](Txn::verbatim): nothing expires on the way.
+
+mod bloom;
+mod export;
+mod header;
+mod import;
+mod restore;
+mod system_tables;
+
+use std::io::{self, Write};
+
+use bytes::Bytes;
+use rutile_rdb::payload::Payload;
+use rutile_rdb::{Part, Writer};
+
+pub use self::export::{Progress, Scope, export};
+pub use self::header::Header;
+pub use self::import::{Import, ImportOptions, last_import};
+use self::restore::{Restorer, Target};
+use crate::encoding::catalog::Db;
+use crate::keyspace::entry::Entry;
+pub use crate::keyspace::serialization::Fault;
+use crate::keyspace::serialization::Out;
+use crate::keyspace::txn::Txn;
+
+pub type Result<T> = std::result::Result<T, Fault>;
+
+/// Twice the longest argument, so that the longest string fits.
+const MAX_PAYLOAD_BYTES: usize = 1 << 30;
+/// How much of a payload is unpacked before it is stored.
+const PIECE_BYTES: usize = 1 << 20;
+
+/// The payload of DUMP, for a key that exists.
+pub fn dump(txn: &mut Txn, entry: Entry) -> Result<Vec<u8>> {
+    let mut payload = Bounded(Vec::new());
+    let mut out: Out = Writer::payload(&mut payload);
+    txn.verbatim(|txn| write_value(txn, entry, b"", &mut out))?;
+    out.finish()?;
+    Ok(payload.0)
+}
+
+/// Reads a payload through, and returns whether it holds a value.
+pub fn is_sound(txn: &mut Txn, payload: Payload) -> rutile_txn::Result<bool> {
+    let mut has_parts = false;
+    let read = payload.value(|_, part| {
+        has_parts = true;
+        Result::Ok(txn.records.charge_bytes(part.weight())?)
+    });
+    match read {
+        Err(Fault::Txn(error)) => Err(error),
+        read => Ok(read.is_ok() && has_parts),
+    }
+}
+
+/// Gives a missing key the value in a payload that [is sound](is_sound).
+pub fn restore(txn: &mut Txn, db: Db, name: &Bytes, payload: Payload) -> Result<()> {
+    let (mut restorer, mut parts, mut weight) = (Restorer::default(), Vec::<Part>::new(), 0);
+    let (mut target, mut is_first) = (None, true);
+    let mut store = |target: &Target, parts: Vec<Part>| {
+        txn.verbatim(|txn| restorer.add(txn, target, std::mem::take(&mut is_first), &parts))
+    };
+    payload.value(|kind, part| {
+        let target =
+            target.get_or_insert_with(|| Target { db, name: name.clone(), kind, expires_at: None });
+        if weight >= PIECE_BYTES {
+            store(target, std::mem::take(&mut parts))?;
+            weight = 0;
+        }
+        weight += part.weight();
+        parts.push(part);
+        Result::Ok(())
+    })?;
+    Ok(target.map_or(Ok(()), |target| store(&target, parts))?)
+}
+
+fn write_value(txn: &mut Txn, entry: Entry, name: &[u8], out: &mut Out) -> Result<()> {
+    let Some(kind) = entry.kind() else { return Ok(()) };
+    (txn.data_type(kind)?.dump)(txn, entry, name, out)
+}
+
+struct Bounded(Vec<u8>);
+
+impl Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > MAX_PAYLOAD_BYTES {
+            let text = format!("the value is over {MAX_PAYLOAD_BYTES} bytes when serialized");
+            return Err(io::Error::other(text));
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,109 @@
+//! System tables in a file: an AUX field for each of their fields, which Redis skips.
+//!
+//! They go by name and as they are stored, so a new system table travels without a change here.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+
+use super::{Fault, Out, Result};
+use crate::encoding::catalog::SYSTEM_DB;
+use crate::encoding::codec::{Put, Reader};
+use crate::encoding::format::FORMAT_VERSION;
+use crate::keyspace;
+use crate::keyspace::entry::Entry;
+use crate::keyspace::txn::Txn;
+use crate::system::table::{SystemTable, new_revision};
+use crate::types::hash::Hash;
+
+pub const AUX_NAME: &[u8] = b"rutile-shelf";
+const DEFAULT_USER: Bytes = Bytes::from_static(b"default");
+
+pub fn write(txn: &mut Txn, with_users: bool, out: &mut Out) -> Result<()> {
+    for (table, _) in keyspace::scan(txn, SYSTEM_DB, 0, usize::MAX)?.0 {
+        if !SystemTable::is_exported(&table) || (table == SystemTable::USERS.name() && !with_users)
+        {
+            continue;
+        }
+        for (field, value) in Hash::open(txn, SYSTEM_DB, &table)?.all(txn, true)? {
+            let mut aux = Vec::new();
+            aux.number(FORMAT_VERSION);
+            aux.sized(&table);
+            aux.sized(&field);
+            aux.raw(&value);
+            out.aux(AUX_NAME, &aux)?;
+        }
+    }
+    Ok(())
+}
+
+/// The fields that a file has brought, by system table.
+#[derive(Default)]
+pub struct Imported(BTreeMap<Bytes, Vec<(Bytes, Bytes)>>);
+
+impl Imported {
+    /// Returns false if the value is not one that this release writes.
+    pub fn add(&mut self, aux: &Bytes) -> bool {
+        let mut reader = Reader(aux);
+        let (Ok(FORMAT_VERSION), Ok(table), Ok(field)) =
+            (reader.number(), reader.sized(), reader.sized())
+        else {
+            return false;
+        };
+        if SystemTable::is_exported(table) {
+            let fields = self.0.entry(aux.slice_ref(table)).or_default();
+            fields.push((aux.slice_ref(field), reader.rest_of(aux)));
+        }
+        true
+    }
+
+    /// Returns whether the file had that field.
+    pub fn leave_out(&mut self, table: SystemTable, field: &[u8]) -> bool {
+        let fields = self.0.get_mut(table.name());
+        fields.is_some_and(|fields| fields.extract_if(.., |(own, _)| own == field).count() > 0)
+    }
+
+    /// With `replace` each of the file's system tables takes the place of the database's. Otherwise
+    /// its fields are added, and one that would change is refused.
+    pub fn store(&self, txn: &mut Txn, replace: bool) -> Result<()> {
+        for (name, fields) in &self.0 {
+            new_revision(txn)?;
+            let mut kept = None;
+            // A file that says nothing of the default user must not take its password away.
+            if replace && name == SystemTable::USERS.name() {
+                kept = Hash::open(txn, SYSTEM_DB, name)?.get(txn, &DEFAULT_USER)?;
+                SystemTable::GIVEN_USERS.clear(txn)?;
+                SystemTable::RETIRED_PASSWORDS.clear(txn)?;
+            }
+            let holds_options = name == SystemTable::OPTIONS.name();
+            if replace && holds_options {
+                SystemTable::IMPORTED_OPTIONS.clear(txn)?;
+            }
+            if replace {
+                Entry::open(txn, SYSTEM_DB, name)?.delete(txn)?;
+            }
+            let mut table = Hash::open(txn, SYSTEM_DB, name)?;
+            if let Some(rules) =
+                kept.filter(|_| fields.iter().all(|(field, _)| *field != DEFAULT_USER))
+            {
+                table.set(txn, DEFAULT_USER, rules, None)?;
+            }
+            for (field, value) in fields {
+                if table.get(txn, field)?.is_some_and(|old| old != value) {
+                    return Err(Fault::Refused(format!(
+                        "the file and the database differ on \"{}\" among their {}",
+                        field.escape_ascii(),
+                        name.escape_ascii()
+                    )));
+                }
+                if table.set(txn, field.clone(), value.clone(), None)? && holds_options {
+                    let mut imported = SystemTable::IMPORTED_OPTIONS.open(txn)?;
+                    imported.set(txn, field.clone(), Bytes::new(), None)?;
+                    imported.save(txn)?;
+                }
+            }
+            table.save(txn)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,18 @@
+//! The data types, each in a folder, and the structures that they share.
+//!
+//! To add a type, give it a folder with a `Kind` constant and a `DataType` value, as in
+//! `list/registration.rs`, and add that value to the list in `registry.rs`.
+
+pub mod hash;
+pub mod list;
+mod listpack;
+pub mod sample;
+pub mod set;
+mod size;
+pub mod sorted_set;
+pub mod stream;
+pub mod string;
+mod table;
+#[cfg(test)]
+mod tests;
+pub mod tree;

@@ -1,0 +1,15 @@
+//! Transactions over any store: a write buffer with savepoints, budgets for work and memory, reads
+//! that share round trips, and the loop that runs a transaction again after a conflict.
+
+mod buffer;
+mod error;
+mod memory;
+mod meter;
+pub mod retry;
+#[cfg(test)]
+mod retry_tests;
+
+pub use buffer::{Buffer, MAX_TRANSACTION_BYTES};
+pub use error::{Error, Result};
+pub use memory::{MemoryLimits, MemoryPool, TOO_MUCH_MEMORY};
+pub use meter::Meter;

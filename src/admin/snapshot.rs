@@ -1,0 +1,88 @@
+//! The whole database as an RDB file, on disk or over the connection.
+
+use super::prelude::*;
+use rutile_commands::args::int;
+use rutile_commands::session::Muting;
+
+pub const FAMILY: Family =
+    Family { group: "server", categories: Categories::empty(), commands: COMMANDS };
+
+pub const ADMIN: Flags = Flags::ADMIN.union(Flags::NOSCRIPT).union(Flags::NO_ASYNC_LOADING);
+const NO_STREAM: &str = "The connection closes after the file, and a replica is refused: there is no stream of commands to follow. The file holds the users only for a caller who may run ACL LIST.";
+
+const COMMANDS: &[Command] = &[
+    Command::new("bgsave", -1, Handler::Effect(bgsave)).flags(ADMIN)
+        .about("[SCHEDULE]", "Takes a snapshot, and writes it to `dbfilename` in the background."),
+    Command::local("lastsave", 1, |_, context, _| Ok(context.state().transfers.saves.lock().last_end.into())).flags(ANYTIME.union(FAST))
+        .categories(Categories::ADMIN.union(Categories::DANGEROUS)).tips(&[tip::VARIES])
+        .about("", "Tells when this front end last finished a save, in Unix seconds."),
+    Command::local("psync", -3, psync).flags(ADMIN.union(Flags::NO_MULTI)).alone()
+        .about("replicationid offset", "Sends a snapshot as an RDB file.")
+        .differs(NO_STREAM),
+    Command::local("replconf", -1, replconf)
+        .flags(ANYTIME.union(Flags::ADMIN).union(Flags::NOSCRIPT).union(Flags::ALLOW_BUSY))
+        .about("[option value [option value ...]]", "Says how the connection wants its snapshot."),
+    Command::new("save", 1, Handler::Effect(|_, context, _| context.services()?.save(false).map(|()| Reply::OK)))
+        .flags(ADMIN.union(Flags::NO_MULTI))
+        .about("", "Writes a snapshot to `dbfilename`.")
+        .differs("Other clients go on meanwhile. A start loads the file only into a new store, and a file that is not this database's is not replaced; see [backups.md](backups.md)."),
+    Command::local("sync", 1, |session, _, _| sync(session, false)).flags(ADMIN.union(Flags::NO_MULTI)).alone()
+        .about("", "Sends a snapshot as an RDB file, as `redis-cli --rdb` asks.")
+        .differs(NO_STREAM),
+];
+
+fn bgsave(_: &mut Session, context: Context, args: &mut Args) -> Result<Reply> {
+    let _scheduled = args.accept("schedule");
+    args.end()?;
+    context.services()?.save(true).map(|()| Reply::status("Background saving started"))
+}
+
+fn psync(session: &mut Session, _: Context, args: &mut Args) -> Result<Reply> {
+    let (_history, _offset) = (args.bytes()?, args.int()?);
+    sync(session, true)
+}
+
+/// A replica that got only a snapshot would serve it as if it were current.
+fn sync(session: &mut Session, is_psync: bool) -> Result<Reply> {
+    let listing = ["acl".into(), "list".into()];
+    let may_read_users =
+        session.refusal(rutile_commands::table::resolve(&listing)?, &listing).is_none();
+    let request = &mut session.snapshot;
+    request.may_read_users = may_read_users;
+    if request.is_replica && !request.wants_no_stream {
+        return Err(Error::other(
+            "Rutile cannot have replicas. `redis-cli --rdb` takes a snapshot",
+        ));
+    }
+    (request.is_made, request.is_psync) = (true, is_psync);
+    Err(Error::HangUp)
+}
+
+fn replconf(session: &mut Session, _: Context, args: &mut Args) -> Result<Reply> {
+    let request = &mut session.snapshot;
+    for [option, value] in args.pairs().map_err(|_| Error::SYNTAX)? {
+        match &*Word::new(option) {
+            b"listening-port" => request.is_replica = int(value).map(|_| true)?,
+            b"ip-address" => {}
+            b"capa" => request.takes_end_mark |= value.eq_ignore_ascii_case(b"eof"),
+            b"rdb-only" => {
+                let value = Args::new(args.command, std::slice::from_ref(value)).int_in(0..=1)?;
+                request.wants_no_stream = value == 1;
+            }
+            b"rdb-filter-only" if value.eq_ignore_ascii_case(b"functions") => {
+                request.only_functions = true;
+            }
+            b"rdb-filter-only" => {
+                return Err(Error::quoting("Unsupported rdb-filter-only option: ", value, ""));
+            }
+            b"ack" | b"getack" => {
+                if !session.is_muted() {
+                    session.muting = Muting::This;
+                }
+                break;
+            }
+            _ => return Err(Error::quoting("Unrecognized REPLCONF option: ", option, "")),
+        }
+    }
+    Ok(Reply::OK)
+}

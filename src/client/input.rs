@@ -1,0 +1,100 @@
+//! A connection's input buffer, and the parsing of it into requests.
+
+use std::io;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytes::BytesMut;
+use rutile_commands::executor::ClientBatch;
+use rutile_commands::{Context, Intake, Request};
+use rutile_resp::{Parser, Reply};
+
+use crate::state::{Services, State};
+
+/// A batch takes no further request once it has this many, or holds this much.
+const MAX_BATCH_REQUESTS: usize = 1024;
+const MAX_BATCH_BYTES: usize = 16 << 20;
+/// The most that an unfinished request, or unsent replies, may hold before the client has logged in.
+pub const MAX_UNAUTHENTICATED_BYTES: usize = 160 << 10;
+/// An empty buffer larger than this is freed.
+pub const MAX_IDLE_BUFFER_BYTES: usize = 64 << 10;
+const READ_BYTES: usize = 16 << 10;
+
+#[derive(Default)]
+pub struct Input {
+    pub buffer: BytesMut,
+    pub intake: Intake,
+    /// No further request is to be parsed.
+    pub finished: bool,
+    parser: Parser,
+    /// The buffer has held a large request.
+    swollen: bool,
+    /// The latest request can change how later requests are taken in, so they wait until it has run.
+    pauses_parsing: bool,
+}
+
+impl Input {
+    pub fn fill(&mut self, batch: &mut ClientBatch, services: &Services) {
+        let state = &services.state;
+        state.with_context(|context| self.parse(batch, state, context));
+        if !self.intake.events.stats.usages().is_empty() {
+            services.executor.report(&mut self.intake.events);
+        }
+    }
+
+    fn parse(&mut self, batch: &mut ClientBatch, state: &State, context: Context) {
+        self.pauses_parsing &= !batch.is_empty();
+        self.parser.max_bulk_bytes = Some(context.settings.max_string_bytes);
+        let mut bytes = batch.bytes();
+        while !self.finished
+            && !self.pauses_parsing
+            && batch.len() < MAX_BATCH_REQUESTS
+            && bytes < MAX_BATCH_BYTES
+        {
+            let request = match self.parser.next(&mut self.buffer) {
+                Ok(Some(words)) => self.intake.take(words, &batch.session, context),
+                Ok(None) if self.is_too_much_unauthenticated(batch, state) => Request::Close(Some(
+                    Reply::Error("ERR Protocol error: unauthenticated bulk length".into()),
+                )),
+                Ok(None) => break,
+                Err(error) => Request::Close(Some(Reply::Error(
+                    format!("ERR Protocol error: {error}").into(),
+                ))),
+            };
+            self.finished = matches!(request, Request::Close(_));
+            self.pauses_parsing = request.stands_alone();
+            bytes += request.bytes();
+            batch.push(request);
+        }
+    }
+
+    fn is_too_much_unauthenticated(&self, batch: &ClientBatch, state: &State) -> bool {
+        self.buffer.len() + self.parser.held_bytes() > MAX_UNAUTHENTICATED_BYTES
+            && batch.session.needs_auth(&state.shared.access)
+    }
+
+    /// The memory in requests that have yet to run, parsed or not.
+    pub fn bytes(&self, batch: &ClientBatch) -> usize {
+        self.buffer.len() + self.parser.held_bytes() + self.intake.queued_bytes() + batch.bytes()
+    }
+
+    /// Makes room for the next read, unless too much is waiting already.
+    pub fn reserve(&mut self, batch: &ClientBatch, state: &State) -> io::Result<()> {
+        let held = self.bytes(batch);
+        if held > MAX_IDLE_BUFFER_BYTES {
+            self.swollen = true;
+            if held as u64 > state.config.read().query_buffer_limit {
+                tracing::warn!(
+                    "closing a connection whose input exceeds client-query-buffer-limit"
+                );
+                state.counters.dropped_for_input.fetch_add(1, Relaxed);
+                return Err(io::ErrorKind::OutOfMemory.into());
+            }
+        } else if std::mem::take(&mut self.swollen) {
+            self.buffer = BytesMut::from(&self.buffer[..]);
+        }
+        if self.buffer.capacity() - self.buffer.len() < READ_BYTES / 4 {
+            self.buffer.reserve(READ_BYTES);
+        }
+        Ok(())
+    }
+}

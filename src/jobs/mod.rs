@@ -1,0 +1,4 @@
+//! Background work on the data, which one front end does for all.
+
+pub mod sweeper;
+pub mod trimmer;

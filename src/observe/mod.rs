@@ -1,0 +1,40 @@
+//! What the server shows of itself: INFO, metrics, the slow log, latencies, monitors and ACL LOG.
+
+pub mod acl_log;
+pub mod diagnostics;
+pub mod info;
+pub mod metrics;
+pub mod notes;
+pub mod statistics;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rutile_commands::executor::Listener;
+use rutile_data::Events;
+
+use crate::state::State;
+
+pub struct InfoSection {
+    pub title: &'static str,
+    pub fields: Vec<(String, String)>,
+}
+
+/// Counts what commands have done, and hands on their notes.
+pub struct Observer(pub Arc<State>);
+
+impl Listener for Observer {
+    fn after_commit(&self, events: &Events) {
+        self.0.statistics.add(&events.stats);
+        events.stats.notes().iter().for_each(|note| self.0.take_note(note));
+    }
+
+    fn commit_took(&self, time: Duration) {
+        self.0.note_commit(time);
+    }
+}
+
+/// The process's resident memory, or 0 where that cannot be told.
+pub fn resident_bytes() -> u64 {
+    memory_stats::memory_stats().map_or(0, |memory| memory.physical_mem as u64)
+}

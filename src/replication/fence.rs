@@ -1,0 +1,102 @@
+//! A fencing token: the right of one connection to the master to change the data.
+//!
+//! It is a random number in the stored replication state, which every transaction checks.
+
+use std::cell::Cell;
+
+use rutile_data::Txn;
+use rutile_data::replication::{Phase, ReplicationState};
+use tokio::runtime::Handle;
+
+use super::{Halt, Result};
+use crate::state::Services;
+
+pub struct Fence<'a> {
+    pub services: &'a Services,
+    pub owner: u64,
+    is_lost: Cell<bool>,
+    /// The master has begun to make a snapshot for this connection, which has not paid off yet.
+    pub has_cost_snapshot: Cell<bool>,
+}
+
+/// The replication state, if `owner` is still its fencing token.
+pub fn held(txn: &mut Txn, owner: u64) -> rutile_data::Result<Option<ReplicationState>> {
+    Ok(ReplicationState::current(txn)?.filter(|replication| replication.owner == owner))
+}
+
+impl<'a> Fence<'a> {
+    /// Stores a new fencing token, which shuts out any earlier connection. Returns `None` if there
+    /// is no master to follow.
+    pub fn take(services: &'a Services) -> Result<Option<(Self, ReplicationState)>> {
+        let owner = rand::random_range(1..u64::MAX);
+        let taking = services.executor.write(Vec::new(), move |txn| {
+            let replication = ReplicationState::current(txn)?
+                .filter(|replication| replication.phase != Phase::Stopped);
+            let replication = replication.map(|replication| ReplicationState {
+                owner,
+                phase: Phase::Connecting,
+                ..replication
+            });
+            replication
+                .as_ref()
+                .map(|replication| replication.save(txn))
+                .transpose()
+                .map(|_| replication)
+        });
+        let replication = Handle::current().block_on(taking).map_err(Halt::Lost)?;
+        Ok(replication.map(|replication| {
+            (
+                Self {
+                    services,
+                    owner,
+                    is_lost: Cell::new(false),
+                    has_cost_snapshot: Cell::new(false),
+                },
+                replication,
+            )
+        }))
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.is_lost.get()
+    }
+
+    pub fn check(&self) -> Result<()> {
+        let owner = self.owner;
+        self.wait(self.services.executor.read(move |txn| Ok(held(txn, owner)?.map(drop))))
+    }
+
+    /// Commits `work` together with its changes to the replication state, and returns once that is
+    /// durable.
+    pub fn write<T: Send + 'static>(
+        &self,
+        mut work: impl FnMut(&mut Txn, &mut ReplicationState) -> rutile_data::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let owner = self.owner;
+        self.wait(self.services.executor.write(Vec::new(), move |txn| {
+            let Some(mut replication) = held(txn, owner)? else { return Ok(None) };
+            let value = work(txn, &mut replication)?;
+            replication.save(txn).map(|()| Some(value))
+        }))
+    }
+
+    /// `change` is also given the time.
+    pub fn change(
+        &self,
+        change: impl Fn(&mut ReplicationState, u64) + Send + 'static,
+    ) -> Result<()> {
+        self.write(move |txn, replication| {
+            change(replication, txn.now_ms());
+            Ok(())
+        })
+    }
+
+    fn wait<T>(
+        &self,
+        job: impl Future<Output = std::result::Result<Option<T>, String>>,
+    ) -> Result<T> {
+        let value = Handle::current().block_on(job).map_err(Halt::Lost)?;
+        self.is_lost.set(value.is_none());
+        value.ok_or_else(|| Halt::Lost("the link has changed hands".into()))
+    }
+}
