@@ -1,6 +1,6 @@
 //! Stores with a fault planted in them, to show that tests notice and that guards hold.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
@@ -37,7 +37,7 @@ pub fn start(bug: Bug, options: &[&str]) -> Result<Server> {
 pub fn start_gated(bug: Bug, gate: Arc<Gate>, options: &[&str]) -> Result<Server> {
     let config = Config::from_args([&["--port", "0"], &super::with_workers(options)[..]].concat())?;
     Server::start_through(config, Clock::system(), |store| {
-        Arc::new(Planted { store, bug, gate, is_applying: Arc::default() })
+        Arc::new(Planted { store, bug, gate, unapplied: Arc::default() })
     })
 }
 
@@ -45,7 +45,8 @@ struct Planted {
     store: Arc<dyn Store>,
     bug: Bug,
     gate: Arc<Gate>,
-    is_applying: Arc<AtomicBool>,
+    /// Commits that have been acknowledged and not applied. Each worker can have one.
+    unapplied: Arc<AtomicUsize>,
 }
 
 impl Store for Planted {
@@ -74,7 +75,7 @@ impl Store for Planted {
         timeout: Duration,
     ) -> rutile_kv::Result<Box<dyn Transaction + '_>> {
         // Writers do wait, so that the only fault is what readers see.
-        while self.is_applying.load(Ordering::SeqCst) {
+        while self.unapplied.load(Ordering::SeqCst) > 0 {
             thread::sleep(Duration::from_millis(1));
         }
         Ok(Box::new(Writer {
@@ -129,12 +130,12 @@ impl Transaction for Writer<'_> {
                 inner.commit(batch).and(Err(CommitError::Conflict))
             }
             Bug::ReplyBeforeCommit => {
-                let (store, is_applying) = (planted.store.clone(), planted.is_applying.clone());
-                is_applying.store(true, Ordering::SeqCst);
+                let (store, unapplied) = (planted.store.clone(), planted.unapplied.clone());
+                unapplied.fetch_add(1, Ordering::SeqCst);
                 thread::spawn(move || {
                     thread::sleep(Duration::from_millis(10));
                     let _ = store.begin(&[]).map(|late| late.commit(batch));
-                    is_applying.store(false, Ordering::SeqCst);
+                    unapplied.fetch_sub(1, Ordering::SeqCst);
                 });
                 Ok(())
             }
