@@ -44,7 +44,9 @@ fn finds(bug: Bug, kind: Kind) -> Result<()> {
                 planted::start(bug, &cluster.options())?,
             ],
             _ => {
-                vec![planted::start(bug, &["--dir", folder.path().to_str().context("not UTF-8")?])?]
+                // A commit that is put off skips the check for conflicts, so writers must not overlap.
+                let dir = folder.path().to_str().context("not UTF-8")?;
+                vec![planted::start(bug, &["--dir", dir, "--workers", "1"])?]
             }
         };
         let addresses = || servers.iter().map(Server::address).collect();
