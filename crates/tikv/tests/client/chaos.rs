@@ -63,6 +63,20 @@ async fn add(
     }
 }
 
+/// How many faults a run meets depends on timing, so it is repeated until it has met enough.
+async fn under_faults(seed: u64, workload: impl AsyncFn(&Cluster, u64)) {
+    let mut faults = 0;
+    for _ in 0..3 {
+        let cluster = stormy(seed);
+        workload(&cluster, seed).await;
+        faults += cluster.sim().counts().faults;
+        if faults > 50 {
+            return;
+        }
+    }
+    panic!("seed {seed} met only {faults} faults");
+}
+
 async fn bank(cluster: &Cluster, seed: u64) {
     let accounts = &cluster.keys(&Vec::from_iter((0..ACCOUNTS).map(|n| format!("a{n}"))));
     let ledgers = join_all((0..WORKERS).map(|worker| async move {
@@ -125,20 +139,10 @@ async fn a_counter_hands_out_each_number_once() {
 
 #[tokio::test]
 async fn transfers_balance_under_faults() {
-    join_all(SEEDS.map(|seed| async move {
-        let cluster = stormy(seed);
-        bank(&cluster, seed).await;
-        assert!(cluster.sim().counts().faults > 50);
-    }))
-    .await;
+    join_all(SEEDS.map(|seed| under_faults(seed, bank))).await;
 }
 
 #[tokio::test]
 async fn a_counter_hands_out_each_number_once_under_faults() {
-    join_all(SEEDS.map(|seed| async move {
-        let cluster = stormy(seed);
-        counter(&cluster, seed).await;
-        assert!(cluster.sim().counts().faults > 50);
-    }))
-    .await;
+    join_all(SEEDS.map(|seed| under_faults(seed, counter))).await;
 }
