@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, ensure};
 use rutile_commands::acl::{ConfiguredUsers, Users, stored};
 
-use super::options::{Setting, plain};
+use super::options::{OptionSpec, plain};
 use super::values::{Choices, Parsed, YES_NO, choice, integer, name_of, path, port, yes_no};
 use super::{Config, file};
 
@@ -100,7 +100,7 @@ fn kept(text: &str) -> Parsed<usize> {
     integer(text, 0..=MAX_KEPT)
 }
 
-pub const OPTIONS: &[Setting] = &[
+pub const OPTIONS: &[OptionSpec] = &[
     plain!(
         "requirepass",
         users.password,
@@ -108,7 +108,7 @@ pub const OPTIONS: &[Setting] = &[
         "The default user's password. CONFIG SET stores its hash, for all front ends. See [users](operations.md#users)."
     )
     .live(),
-    Setting::new(
+    OptionSpec::new(
         "user",
         "A user's name and ACL rules. Give it once for each user.",
         |_| String::new(),
@@ -121,7 +121,7 @@ pub const OPTIONS: &[Setting] = &[
         path,
         "A file of `user` lines, in place of that option. A start and ACL LOAD make the users what it says, and ACL SAVE writes it."
     ),
-    Setting::new(
+    OptionSpec::new(
         "acl-pubsub-default",
         "The channels that a new user starts with: `resetchannels` or `allchannels`.",
         |config| name_of(config.users.all_channels, CHANNELS),
@@ -130,7 +130,7 @@ pub const OPTIONS: &[Setting] = &[
     .live(),
     plain!("acllog-max-len", watching.refusals_kept, kept, "How many entries ACL LOG keeps.")
         .live(),
-    Setting::new(
+    OptionSpec::new(
         "protected-mode",
         "With `yes`, only local clients may connect while the default user has no password.",
         |config| name_of(config.is_protected, YES_NO),
@@ -138,7 +138,7 @@ pub const OPTIONS: &[Setting] = &[
     )
     .live(),
     plain!("unixsocket", unix_socket, path, "The path of a Unix socket to listen on."),
-    Setting::new(
+    OptionSpec::new(
         "unixsocketperm",
         "That socket's permissions, in octal. With 0 they follow the umask.",
         |config| format!("{:o}", config.unix_socket_mode),

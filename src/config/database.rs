@@ -12,7 +12,7 @@ use bytes::Bytes;
 use rutile_data::{Cached, Class, Result, SystemTable, Txn};
 
 use super::Config;
-use super::options::{self, Setting};
+use super::options::{self, OptionSpec};
 use super::trimming::Trimming;
 
 /// The values of the options that the table marks with `of_database`. Those in [`Config`] are only
@@ -49,7 +49,7 @@ pub struct StoredOptions {
     keyspace_events: AtomicU64,
 }
 
-fn settings() -> impl Iterator<Item = &'static Setting> {
+fn database_options() -> impl Iterator<Item = &'static OptionSpec> {
     options::all().filter(|option| option.is_of_database)
 }
 
@@ -65,7 +65,7 @@ impl StoredOptions {
     }
 
     pub fn names() -> Vec<&'static str> {
-        settings().map(|option| option.name).collect()
+        database_options().map(|option| option.name).collect()
     }
 
     /// The values in force. This reads no record unless a system table has changed since the last
@@ -91,7 +91,9 @@ impl StoredOptions {
         let mut config = self.given.clone();
         for (name, value) in SystemTable::OPTIONS.open(txn)?.all(txn, true)? {
             // A newer version may have stored options, or values, that this one does not know.
-            let Some(option) = settings().find(|option| option.name == name) else { continue };
+            let Some(option) = database_options().find(|option| option.name == name) else {
+                continue;
+            };
             if self.given.disarming_options().any(|own| own == option.name)
                 && SystemTable::IMPORTED_OPTIONS.open(txn)?.get(txn, &name)?.is_some()
             {
@@ -127,7 +129,7 @@ impl StoredOptions {
     /// Logs each value in force that is not the one that the server was started with.
     pub fn log_differences(&self, current: &DatabaseOptions) {
         let current = self.given.with(current);
-        settings().for_each(|option| self.log_difference(option, &current));
+        database_options().for_each(|option| self.log_difference(option, &current));
     }
 
     /// The same for the options that CONFIG SET has just stored.
@@ -135,7 +137,7 @@ impl StoredOptions {
         named_in(changes).for_each(|option| self.log_difference(option, changed));
     }
 
-    fn log_difference(&self, option: &Setting, current: &Config) {
+    fn log_difference(&self, option: &OptionSpec, current: &Config) {
         let (name, stored, given) = (option.name, (option.get)(current), (option.get)(&self.given));
         if stored != given {
             tracing::warn!(
@@ -152,8 +154,8 @@ fn unmark_as_imported(txn: &mut Txn, name: &str) -> Result<()> {
     imported.save(txn)
 }
 
-fn named_in(changes: &[[Bytes; 2]]) -> impl Iterator<Item = &'static Setting> {
-    settings().filter(|option| {
+fn named_in(changes: &[[Bytes; 2]]) -> impl Iterator<Item = &'static OptionSpec> {
+    database_options().filter(|option| {
         changes.iter().any(|[name, _]| name.eq_ignore_ascii_case(option.name.as_bytes()))
     })
 }

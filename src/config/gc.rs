@@ -5,7 +5,7 @@ use std::time::Duration;
 pub use rutile_kv_tikv::gc::Settings as GcOptions;
 use rutile_kv_tikv::gc::{MIN_LIFE_TIME, Mode};
 
-use super::options::Setting;
+use super::options::OptionSpec;
 use super::values::{Choices, Parsed, choice, name_of};
 
 const MODES: Choices<Mode> = &[("auto", Mode::Auto), ("yes", Mode::Yes), ("no", Mode::No)];
@@ -15,15 +15,15 @@ const UNITS: Choices<u64> = &[("d", 86_400), ("h", 3600), ("m", 60), ("s", 1)];
 /// Anything longer is more likely a slip than a wish, and would fill the disks.
 const MAX_LIFE_TIME: Duration = Duration::from_secs(365 * 86_400);
 
-pub const OPTIONS: &[Setting] = &[
-    Setting::new(
+pub const OPTIONS: &[OptionSpec] = &[
+    OptionSpec::new(
         "tikv-gc",
         "Whether Rutile has the TiKV cluster drop old versions: `auto` only while no other program uses the cluster, `yes` always, and `no` never. `no` also stops `auto` in other namespaces.",
         |config| name_of(config.tikv_gc.mode, MODES),
         |config, text| choice(text, MODES).map(|mode| config.tikv_gc.mode = mode),
     )
     .live(),
-    Setting::new(
+    OptionSpec::new(
         "tikv-gc-life-time",
         "How long the TiKV cluster keeps old versions, whoever collects them: seconds, or a time such as `90m`, `1h30m` or `7d`. From `10m` to `365d`.",
         |config| show(config.tikv_gc.life_time),

@@ -1,6 +1,7 @@
 //! Options, from the command line, a config file and CONFIG SET. All go through one table.
 
 mod access;
+mod by_name;
 pub(crate) mod database;
 pub(crate) mod file;
 pub(crate) mod gc;
@@ -10,7 +11,6 @@ mod output_limits;
 mod process;
 mod reference;
 mod replication;
-mod setting;
 mod snapshots;
 mod tls;
 pub(crate) mod trimming;

@@ -17,7 +17,7 @@ use super::{Config, ConfigError};
 type Getter = fn(&Config) -> String;
 type Setter = fn(&mut Config, &str) -> Parsed<()>;
 
-pub struct Setting {
+pub struct OptionSpec {
     pub name: &'static str,
     pub help: &'static str,
     /// CONFIG SET may change it.
@@ -32,7 +32,7 @@ pub struct Setting {
     set: Setter,
 }
 
-impl Setting {
+impl OptionSpec {
     pub const fn new(name: &'static str, help: &'static str, get: Getter, set: Setter) -> Self {
         Self {
             name,
@@ -74,14 +74,14 @@ impl Setting {
 /// An option whose field shows as it is written, such as a path or a number.
 macro_rules! plain {
     ($name:literal, $($field:ident).+, $parse:expr, $help:literal) => {
-        $crate::config::options::Setting::new($name, $help, |config| config.$($field).+.to_string(), |config, text| $parse(text).map(|value| config.$($field).+ = value))
+        $crate::config::options::OptionSpec::new($name, $help, |config| config.$($field).+.to_string(), |config, text| $parse(text).map(|value| config.$($field).+ = value))
     };
 }
 
 /// An option that is `yes` or `no`.
 macro_rules! switch {
     ($name:literal, $($field:ident).+, $help:literal) => {
-        $crate::config::options::Setting::new(
+        $crate::config::options::OptionSpec::new(
             $name,
             $help,
             |config| $crate::config::values::name_of(config.$($field).+, $crate::config::values::YES_NO),
@@ -95,7 +95,7 @@ pub(super) use {plain, switch};
 /// An option for trimming sorted sets, whose field shows as it is written.
 macro_rules! trimming {
     ($name:literal, $field:ident, $parse:expr, $help:literal) => {
-        Setting::new(
+        OptionSpec::new(
             $name,
             $help,
             |config| config.database.trimming.$field.to_string(),
@@ -122,7 +122,7 @@ const LOG_LEVELS: Choices<LevelFilter> = &[
 pub const TIKV_TLS_OPTIONS: [&str; 3] = ["tikv-ca-cert-file", "tikv-cert-file", "tikv-key-file"];
 const MAX_SIZE: u64 = i64::MAX as u64;
 
-pub fn all() -> impl Iterator<Item = &'static Setting> {
+pub fn all() -> impl Iterator<Item = &'static OptionSpec> {
     use super::{access, gc, process, replication, snapshots, tls};
     let tables = [
         OPTIONS,
@@ -136,82 +136,82 @@ pub fn all() -> impl Iterator<Item = &'static Setting> {
     tables.into_iter().flatten()
 }
 
-const OPTIONS: &[Setting] = &[
-    Setting::new(
+const OPTIONS: &[OptionSpec] = &[
+    OptionSpec::new(
         "port",
         "The TCP port. With 0 the system picks one and the log names it, unless `tls-port` or `unixsocket` is set: then there is none.",
         |config| config.port.to_string(),
         |config, text| integer(text, 0..=65_535).map(|port| config.port = port),
     ),
-    Setting::new(
+    OptionSpec::new(
         "bind",
         "The IP addresses to listen on. One that starts with `-` is skipped if the machine lacks it.",
         |config| config.bind.iter().map(Bind::to_string).collect::<Vec<_>>().join(" "),
         |config, text| text.split_whitespace().map(Bind::parse).collect::<Parsed<_>>().map(|all| config.bind = all),
     )
     .list(),
-    Setting::new(
+    OptionSpec::new(
         "dir",
         "The folder that holds the data. It is created if need be.",
         |config| config.dir.display().to_string(),
         |config, text| (!text.is_empty()).then(|| config.dir = text.into()).ok_or("it is empty".into()),
     ),
-    Setting::new(
+    OptionSpec::new(
         "databases",
         "How many databases SELECT may choose from. A start is refused if there are keys beyond them.",
         |config| config.databases.to_string(),
         |config, text| integer(text, 1..=rutile_data::MAX_DATABASES.into()).map(|n| config.databases = n),
     ),
-    Setting::new(
+    OptionSpec::new(
         "appendfsync",
         "When the embedded store syncs: `always` before each reply, `everysec`, or `no`. With the last two a power cut can lose acknowledged writes; a killed process loses none. A file's line is passed over if the file has `appendonly no`.",
         |config| name_of(config.fsync, FSYNC),
         |config, text| choice(text, FSYNC).map(|fsync| config.fsync = fsync),
     )
     .live(),
-    Setting::new(
+    OptionSpec::new(
         "transaction-rollback",
         "With `yes`, an EXEC in which a command fails changes nothing and answers EXECABORT, and a script that raises an error changes nothing.",
         |config| name_of(config.transaction_rollback, YES_NO),
         |config, text| yes_no(text).map(|on| config.transaction_rollback = on),
     )
     .live(),
-    Setting::new(
+    OptionSpec::new(
         "hll-sparse-max-bytes",
         "A sparse HyperLogLog that would grow beyond this size turns into a dense one of 12,304 bytes.",
         |config| config.hll_sparse_max_bytes.to_string(),
         |config, text| size(text, 0..=MAX_SIZE).map(|n| config.hll_sparse_max_bytes = n),
     )
     .live(),
-    Setting::new(
+    OptionSpec::new(
         "script-time-limit",
         "After this many milliseconds a script or function is ended and undone. With 0 there is no limit.",
         |config| config.script_time_ms.to_string(),
         |config, text| integer(text, 0..=MAX_SIZE).map(|n| config.script_time_ms = n),
     )
     .live(),
-    Setting::new(
+    OptionSpec::new(
         "command-memory-limit",
         "A command or transaction is undone and refused if it holds more memory than this, or if its reply would be larger.",
         |config| config.command_memory_bytes.to_string(),
         |config, text| size(text, 16 << 20..=MAX_SIZE).map(|n| config.command_memory_bytes = n),
     )
     .live(),
-    Setting::new(
+    OptionSpec::new(
         "command-memory-total",
         "When all running commands together hold more than this, the largest is undone and refused. 0 is twice `command-memory-limit`.",
         |config| config.total_command_memory_bytes.to_string(),
         |config, text| size(text, 0..=MAX_SIZE).map(|n| config.total_command_memory_bytes = n),
     )
     .live(),
-    Setting::new(
+    OptionSpec::new(
         "tracking-table-max-keys",
         "How many keys a front end tracks for [clients' caches](client-side-caching.md). Beyond that it invalidates some. With 0 only its bound of 512 MiB holds.",
         |config| config.max_tracked_keys.to_string(),
         |config, text| integer(text, 0..=i64::MAX as u64).map(|n| config.max_tracked_keys = n),
     )
     .live(),
-    Setting::new(
+    OptionSpec::new(
         "workers",
         "How many groups of writes run side by side. With `auto` it is as many as the load needs: up to one for each core on the embedded store, and up to 32 on TiKV.",
         |config| config.workers.map_or("auto".into(), |workers| workers.to_string()),
@@ -221,42 +221,42 @@ const OPTIONS: &[Setting] = &[
             workers.map(|workers| config.workers = workers)
         },
     ),
-    Setting::new(
+    OptionSpec::new(
         "script-memory-limit",
         "A script or function that needs more memory is ended and undone.",
         |config| config.script_memory_bytes.to_string(),
         |config, text| size(text, 1 << 20..=MAX_SIZE).map(|n| config.script_memory_bytes = n),
     )
     .live(),
-    Setting::new(
+    OptionSpec::new(
         "script-state-check",
         "With `yes`, a script or function fails and is undone if it leaves Lua state that a later call could miss. With `no`, that state is dropped in silence.",
         |config| name_of(config.script_state_check, YES_NO),
         |config, text| yes_no(text).map(|on| config.script_state_check = on),
     )
     .live(),
-    Setting::new(
+    OptionSpec::new(
         "busy-reply-threshold",
         "A script that runs for this many milliseconds is logged. No client is ever told BUSY.",
         |config| config.slow_script_ms.to_string(),
         |config, text| integer(text, 0..=MAX_SIZE).map(|n| config.slow_script_ms = n),
     )
     .live(),
-    Setting::new(
+    OptionSpec::new(
         "lua-time-limit",
         "Another name for `busy-reply-threshold`.",
         |config| config.slow_script_ms.to_string(),
         |config, text| integer(text, 0..=MAX_SIZE).map(|n| config.slow_script_ms = n),
     )
     .live(),
-    Setting::new(
+    OptionSpec::new(
         "maxclients",
         "The most connections at a time. It is lowered to fit the limit on open files, of which up to 1,024 are kept for the store.",
         |config| config.max_clients.to_string(),
         |config, text| integer(text, 1..=u32::MAX.into()).and_then(|n| config.set_max_clients(n)),
     )
     .live(),
-    Setting::new(
+    OptionSpec::new(
         "client-query-buffer-limit",
         "A connection is closed when its input that has yet to run exceeds this size.",
         |config| config.query_buffer_limit.to_string(),
@@ -264,7 +264,7 @@ const OPTIONS: &[Setting] = &[
     )
     .live(),
     plain!("proto-max-bulk-len", max_bulk_bytes, |text| size(text, 1 << 20..=MAX_BULK_BYTES as u64), "The longest argument that a client may send, and the longest string that it may build: up to 512 MiB.").live(),
-    Setting::new(
+    OptionSpec::new(
         "maxmemory-clients",
         "While all connections' buffers together exceed this size, the largest is closed. With 0 there is no limit.",
         |config| config.client_memory_bytes.to_string(),
@@ -279,7 +279,7 @@ const OPTIONS: &[Setting] = &[
     trimming!("zset-auto-del-threshold", threshold, |text| at_least(text, 0), "A pass trims the sorted sets that have more members than this. 0 is off."),
     trimming!("zset-auto-del-direction", direction, |text| choice(text, DIRECTIONS), "The end that a pass removes from: 0 for the lowest ranks, -1 or 1 for the highest."),
     trimming!("zset-auto-del-num", headroom, |text| at_least(text, 1), "How far below the threshold a pass trims."),
-    Setting::new(
+    OptionSpec::new(
         "zset-auto-del-cron",
         "The hours in which scheduled passes run, such as `02-04` or `22-02`, in the server's time zone.",
         |config| config.database.trimming.window.map(|window| window.to_string()).unwrap_or_default(),
@@ -291,7 +291,7 @@ const OPTIONS: &[Setting] = &[
     trimming!("zset-auto-del-scan-round-num", round_keys, |text| at_least(text, 1), "The keys that a pass examines in one round, after which it stores its cursor."),
     trimming!("zset-compact-del-ratio", reclaim_ratio, |text| fraction(text, 0.0..=1.0), "Space is reclaimed after a whole pass only if it trimmed this share of the sorted sets: 0 to 1."),
     trimming!("zset-compact-del-num", reclaim_sets, |text| at_least(text, 0), "Space is reclaimed after a whole pass only if it trimmed this many sorted sets."),
-    Setting::new(
+    OptionSpec::new(
         "client-output-buffer-limit",
         "Groups of `class hard soft seconds`, for the classes `normal` and `pubsub`. A connection is closed when its unsent output reaches the hard size, or stays at the soft size for longer than the seconds. A size of 0 is no limit.",
         |config| config.output_limits.to_string(),
@@ -299,93 +299,93 @@ const OPTIONS: &[Setting] = &[
     )
     .list()
     .live(),
-    Setting::new(
+    OptionSpec::new(
         "timeout",
         "A connection that is idle for more seconds than this is closed, unless it is blocked or subscribed. With 0 none is.",
         |config| config.idle_seconds.to_string(),
         |config, text| integer(text, 0..=i32::MAX as u64).map(|n| config.idle_seconds = n),
     )
     .live(),
-    Setting::new(
+    OptionSpec::new(
         "notify-keyspace-events",
         "Which [keyspace events](pubsub.md#keyspace-events) are published, in Redis's letters.",
         |config| config.database.keyspace_events.to_string(),
         |config, text| Class::parse(text).map(|all| config.database.keyspace_events = all).ok_or("Invalid event class character. Use 'Ag$lshzxeKEtmdn'.".into()),
     )
     .of_database(),
-    Setting::new(
+    OptionSpec::new(
         "stream-node-max-entries",
         "The most entries in a stream's node, or 0 for no limit. Trimming with `~` removes whole nodes; they do not affect how entries are stored.",
         |config| config.stream_nodes.entries.to_string(),
         |config, text| integer(text, 0..=MAX_SIZE).map(|n| config.stream_nodes.entries = n),
     )
     .live(),
-    Setting::new(
+    OptionSpec::new(
         "stream-node-max-bytes",
         "The size at which a stream's node is full, measured as Redis would store it, or 0 for no limit.",
         |config| config.stream_nodes.bytes.to_string(),
         |config, text| size(text, 0..=MAX_SIZE).map(|n| config.stream_nodes.bytes = n),
     )
     .live(),
-    Setting::new(
+    OptionSpec::new(
         "cache-size",
         "The memory in which the embedded store caches records and disk blocks.",
         |config| config.cache_bytes.to_string(),
         |config, text| size(text, 64 << 10..=1 << 42).map(|n| config.cache_bytes = n),
     ),
-    Setting::new(
+    OptionSpec::new(
         "memtable-size",
         "How much the embedded store gathers in memory before it writes a table. Fixed when the folder is created.",
         |config| config.memtable_bytes.to_string(),
         |config, text| size(text, 16 << 10..=1 << 30).map(|n| config.memtable_bytes = n),
     ),
-    Setting::new(
+    OptionSpec::new(
         "commit-thread",
         "Whether the embedded store syncs a group on another thread, so that its worker can go on: `yes`, `no`, or `auto` for groups that ran long.",
         |config| name_of(config.commit_thread, AUTO_YES_NO),
         |config, text| choice(text, AUTO_YES_NO).map(|choice| config.commit_thread = choice),
     ),
-    Setting::new(
+    OptionSpec::new(
         "min-free-space",
         "While the embedded store's disk has less room than this, beyond what a compaction may need, commands that add data are refused.",
         |config| config.min_free_bytes.to_string(),
         |config, text| size(text, 0..=MAX_SIZE).map(|n| config.min_free_bytes = n),
     ),
-    Setting::new(
+    OptionSpec::new(
         "pd",
         "The addresses of a TiKV cluster's PD, as `host:port[,host:port]`. With it the data is kept in that cluster.",
         |config| config.pd.join(","),
         |config, text| endpoints(text).map(|all| config.pd = all),
     )
     .list(),
-    Setting::new(
+    OptionSpec::new(
         "namespace",
         "Which of the databases on the TiKV cluster to serve. Front ends with the same one act as one server.",
         |config| config.namespace.clone(),
         |config, text| identifier(text).map(|name| config.namespace = name),
     ),
-    Setting::new(
+    OptionSpec::new(
         "tikv-timeout",
         "How many seconds a command waits for TiKV before it fails. Keep it longer than a leader election.",
         |config| config.tikv_timeout_seconds.to_string(),
         |config, text| integer(text, 1..=120).map(|n| config.tikv_timeout_seconds = n),
     ),
-    Setting::new(TIKV_TLS_OPTIONS[0], "For mutual TLS to PD and TiKV: the PEM file of the authority that signed their certificates.", |config| config.tikv_tls[0].clone(), |config, text| path(text).map(|path| config.tikv_tls[0] = path)),
-    Setting::new(TIKV_TLS_OPTIONS[1], "For mutual TLS to PD and TiKV: the PEM file of this front end's certificate.", |config| config.tikv_tls[1].clone(), |config, text| path(text).map(|path| config.tikv_tls[1] = path)),
-    Setting::new(TIKV_TLS_OPTIONS[2], "For mutual TLS to PD and TiKV: the PEM file of that certificate's key.", |config| config.tikv_tls[2].clone(), |config, text| path(text).map(|path| config.tikv_tls[2] = path)),
-    Setting::new(
+    OptionSpec::new(TIKV_TLS_OPTIONS[0], "For mutual TLS to PD and TiKV: the PEM file of the authority that signed their certificates.", |config| config.tikv_tls[0].clone(), |config, text| path(text).map(|path| config.tikv_tls[0] = path)),
+    OptionSpec::new(TIKV_TLS_OPTIONS[1], "For mutual TLS to PD and TiKV: the PEM file of this front end's certificate.", |config| config.tikv_tls[1].clone(), |config, text| path(text).map(|path| config.tikv_tls[1] = path)),
+    OptionSpec::new(TIKV_TLS_OPTIONS[2], "For mutual TLS to PD and TiKV: the PEM file of that certificate's key.", |config| config.tikv_tls[2].clone(), |config, text| path(text).map(|path| config.tikv_tls[2] = path)),
+    OptionSpec::new(
         "link-port",
         "On TiKV, the port on the first `bind` address at which other front ends reach this one. With 0 the system picks one.",
         |config| config.link_port.to_string(),
         |config, text| integer(text, 0..=65_535).map(|port| config.link_port = port),
     ),
-    Setting::new(
+    OptionSpec::new(
         "link-address",
         "The `host:port` that other front ends are to dial, where address translation makes it differ from the one listened on.",
         |config| config.link_address.clone(),
         |config, text| endpoints(text).map(|mut all| config.link_address = all.pop().unwrap_or_default()),
     ),
-    Setting::new(
+    OptionSpec::new(
         "loglevel",
         "How much is logged: `debug`, `verbose`, `notice`, `warning` or `nothing`.",
         |config| name_of(config.log_level, LOG_LEVELS),

@@ -1,6 +1,6 @@
 //! The options about the process and its sockets.
 
-use super::options::{Setting, plain};
+use super::options::{OptionSpec, plain};
 use super::values::{Choices, choice, integer, name_of, path};
 
 #[derive(Clone, Debug)]
@@ -30,12 +30,12 @@ const SUPERVISORS: Choices<Option<bool>> =
 /// Linux takes no more.
 const MAX_KEEPALIVE_SECONDS: u64 = 32_767;
 
-pub const OPTIONS: &[Setting] = &[
+pub const OPTIONS: &[OptionSpec] = &[
     plain!("tcp-keepalive", process.keepalive_seconds, |text| integer(text, 0..=MAX_KEEPALIVE_SECONDS), "A new connection is probed when it has been silent for this many seconds, and closed if it is dead after as many again. 0 is off.").live(),
     plain!("tcp-backlog", process.backlog, |text| integer(text, 0..=i32::MAX as u64), "How many connections may wait to be accepted."),
     plain!("logfile", process.log_file, path, "A file to append the log to, in place of standard error. It may be rotated at any time."),
     plain!("pidfile", process.pid_file, path, "A file that holds the process's id while the server runs."),
-    Setting::new(
+    OptionSpec::new(
         "supervised",
         "With `systemd` or `auto`, the server tells systemd when it is ready, and when it is stopping.",
         |config| name_of(config.process.tells_systemd, SUPERVISORS),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rutile_commands::ReplicaOptions;
 
-use super::options::{Setting, plain, switch};
+use super::options::{OptionSpec, plain, switch};
 use super::values::{self, integer, port};
 
 #[derive(Clone)]
@@ -48,8 +48,8 @@ impl Default for Replication {
 
 const MAX_INTEGER: u64 = i32::MAX as u64;
 
-pub const OPTIONS: &[Setting] = &[
-    Setting::new(
+pub const OPTIONS: &[OptionSpec] = &[
+    OptionSpec::new(
         "replicaof",
         "The `host port` of a Redis to follow. It is ignored once the database has writes of its own, or has followed another or been cut over.",
         |config| config.replication.master.iter().map(|(host, port)| format!("{host} {port}")).collect(),
@@ -63,14 +63,14 @@ pub const OPTIONS: &[Setting] = &[
     switch!("replica-announced", replication.replica.is_announced, "With `no`, a Sentinel does not name this server to its clients as a replica.").live(),
     plain!("replica-announce-ip", replication.announced_ip, values::text, "The address that the master is to list for this server, in place of the one that it connects from.").live(),
     plain!("replica-announce-port", replication.announced_port, port, "The same for the port. With 0 it is the one listened on.").live(),
-    Setting::new(
+    OptionSpec::new(
         "repl-timeout",
         "After this many seconds of silence, the connection to the master is made anew.",
         |config| config.replication.replica.timeout.as_secs().to_string(),
         |config, text| integer(text, 1..=MAX_INTEGER).map(|n| config.replication.replica.timeout = Duration::from_secs(n)),
     )
     .live(),
-    Setting::new(
+    OptionSpec::new(
         "bind-source-addr",
         "The IP address from which to connect to a master, or to the target of MIGRATE.",
         |config| config.replication.source_address.iter().map(IpAddr::to_string).collect(),

@@ -2,7 +2,7 @@
 
 use crate::transfer::Shutdown;
 
-use super::options::{Setting, plain, switch};
+use super::options::{OptionSpec, plain, switch};
 use super::values::{Parsed, YES_NO, choice, file_name, name_of, yes_no};
 
 /// A save is due after this many seconds, if there have been this many changes.
@@ -73,9 +73,9 @@ fn shutdown_name(how: Shutdown) -> String {
     name_of(how.saves, &[("default", None), ("save", Some(true)), ("nosave", Some(false))])
 }
 
-pub const OPTIONS: &[Setting] = &[
+pub const OPTIONS: &[OptionSpec] = &[
     plain!("dbfilename", snapshots.file_name, file_name, "The RDB file in `dir` that saves write, and that [a new store loads](migration.md#starting-on-rediss-folder)."),
-    Setting::new(
+    OptionSpec::new(
         "save",
         "Pairs of `seconds changes`. [A snapshot is saved](backups.md#on-a-schedule) when both of a pair have been reached, and at a stop. With none there is no schedule.",
         |config| {
@@ -86,7 +86,7 @@ pub const OPTIONS: &[Setting] = &[
     )
     .adding_up()
     .live(),
-    Setting::new(
+    OptionSpec::new(
         "shutdown-on-sigint",
         "Whether Ctrl-C saves a snapshot: `save`, `nosave`, or `default` to leave it to `save`.",
         |config| shutdown_name(config.snapshots.on_sigint),
@@ -94,7 +94,7 @@ pub const OPTIONS: &[Setting] = &[
     )
     .list()
     .live(),
-    Setting::new(
+    OptionSpec::new(
         "shutdown-on-sigterm",
         "The same for SIGTERM.",
         |config| shutdown_name(config.snapshots.on_sigterm),
@@ -102,7 +102,7 @@ pub const OPTIONS: &[Setting] = &[
     )
     .list()
     .live(),
-    Setting::new(
+    OptionSpec::new(
         "appendonly",
         "Given as `yes`, it makes a new store load Redis's append-only files in place of `dbfilename`. Rutile logs every write whatever it says.",
         |config| name_of(config.snapshots.append_only.unwrap_or(true), YES_NO),

@@ -1,6 +1,6 @@
 //! The options for TLS to clients, to a master and to the target of MIGRATE.
 
-use super::options::{Setting, plain, switch};
+use super::options::{OptionSpec, plain, switch};
 use super::values::{Choices, Parsed, choice, integer, name_of, path, port};
 use crate::net::ciphers;
 
@@ -86,12 +86,12 @@ const CERTIFICATES: Choices<ClientCertificates> = &[
 ];
 const MAX_CACHED_SESSIONS: u64 = 1 << 20;
 
-pub const OPTIONS: &[Setting] = &[
+pub const OPTIONS: &[OptionSpec] = &[
     plain!("tls-port", tls.port, port, "The port for clients that use TLS. 0 is none."),
     plain!("tls-cert-file", tls.certificate_file, path, "The PEM file of the server's certificate chain.").live(),
     plain!("tls-key-file", tls.key_file, path, "The PEM file of that certificate's key.").live(),
     plain!("tls-ca-cert-file", tls.authority_file, path, "The PEM file of the authorities that sign the certificates of clients and of other servers.").live(),
-    Setting::new(
+    OptionSpec::new(
         "tls-auth-clients",
         "Whether a client must show a certificate: `yes`, `no` or `optional`.",
         |config| name_of(config.tls.client_certificates, CERTIFICATES),

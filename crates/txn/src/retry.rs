@@ -27,12 +27,12 @@ pub trait Work {
     fn attempt(&mut self, snapshot: &dyn Snapshot) -> Result<Option<WriteBatch>, Self::Error>;
 
     /// A record to lock whenever any is locked.
-    fn lock_gate(&self) -> Option<Key> {
+    fn writer_lock(&self) -> Option<Key> {
         None
     }
 
     /// Records of which every writer writes at least one. Locking all of them shuts the others out.
-    fn exclusive_locks(&self) -> Vec<Key> {
+    fn all_writer_locks(&self) -> Vec<Key> {
         Vec::new()
     }
 
@@ -78,7 +78,7 @@ pub fn run<W: Work>(
     let refused = |error: rutile_kv::Error| Failure::Refused(Error::from(error).into());
     for conflicts in 1..=MAX_ATTEMPTS {
         if !locks.is_empty() {
-            locks.extend(work.lock_gate());
+            locks.extend(work.writer_lock());
         }
         locks.sort_unstable();
         locks.dedup();
@@ -102,7 +102,7 @@ pub fn run<W: Work>(
             Err(CommitError::Unknown(cause)) => return Err(Failure::Unknown(cause)),
         }
         if conflicts >= ATTEMPTS_BEFORE_EXCLUSIVE {
-            locks.extend(work.exclusive_locks());
+            locks.extend(work.all_writer_locks());
         }
         work.conflicted(conflicts, &locks);
     }

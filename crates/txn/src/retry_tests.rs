@@ -48,7 +48,7 @@ impl Work for Job<'_> {
         Ok(Some(batch(&[&record])))
     }
 
-    fn exclusive_locks(&self) -> Vec<Key> {
+    fn all_writer_locks(&self) -> Vec<Key> {
         vec![key(COUNTER)]
     }
 

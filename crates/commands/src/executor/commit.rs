@@ -182,12 +182,12 @@ impl Work for Writing<'_> {
         Ok(Some(writes))
     }
 
-    fn lock_gate(&self) -> Option<Key> {
-        Some(Caches::lock_gate(counters_number(self.core.node_id.load(Relaxed), self.worker.id)))
+    fn writer_lock(&self) -> Option<Key> {
+        Some(Caches::writer_lock(counters_number(self.core.node_id.load(Relaxed), self.worker.id)))
     }
 
-    fn exclusive_locks(&self) -> Vec<Key> {
-        self.core.caches.exclusive_locks()
+    fn all_writer_locks(&self) -> Vec<Key> {
+        self.core.caches.all_writer_locks()
     }
 
     fn conflicted(&mut self, conflicts: usize, locks: &[Key]) {

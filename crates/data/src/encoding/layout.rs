@@ -145,7 +145,7 @@ pub fn counters(number: u32) -> Key {
 }
 
 /// The record that a writer locks before all others. It is never written.
-pub fn lock_gate(counters: u32) -> Key {
+pub fn writer_lock(counters: u32) -> Key {
     tagged(b'B', counters.into())
 }
 

@@ -81,20 +81,20 @@ fn expected_keys_come_with_the_catalog_unless_their_database_has_moved() {
 }
 
 #[test]
-fn exclusive_locks_cover_every_writer_that_has_been_seen() {
+fn the_writer_locks_cover_every_writer_that_has_been_seen() {
     let (bench, caches) = (Bench::new(), Arc::default());
     for number in [counters_number(257, 3), counters_number(0, 5)] {
         bench.prepare(number, |txn| set(txn, "k", None)).1().unwrap();
     }
     look_up(&bench, &caches, false);
     let expected = [
-        layout::lock_gate(5),
-        layout::lock_gate(67),
+        layout::writer_lock(5),
+        layout::writer_lock(67),
         layout::CATALOG.into(),
         layout::counters(5),
         layout::counters(67),
     ];
-    assert_eq!(caches.exclusive_locks(), expected);
+    assert_eq!(caches.all_writer_locks(), expected);
 }
 
 #[test]

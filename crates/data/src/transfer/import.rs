@@ -356,8 +356,8 @@ impl<F: FnMut(&mut Txn) -> Result<()>> Work for Commit<'_, '_, F> {
         Ok(batch)
     }
 
-    fn exclusive_locks(&self) -> Vec<Key> {
-        self.stage.caches.exclusive_locks()
+    fn all_writer_locks(&self) -> Vec<Key> {
+        self.stage.caches.all_writer_locks()
     }
 }
 

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use rutile_commands::acl::without_password;
 use rutile_kv_embedded::Fsync;
 
-use super::options::{self, Setting};
+use super::options::{self, OptionSpec};
 use super::{Config, ConfigError, file, inert};
 
 /// Other names that files use for an option.
@@ -21,7 +21,7 @@ const ALIASES: &[(&str, &str)] = &[
     ("commandlog-slow-execution-max-len", "slowlog-max-len"),
 ];
 
-fn find(name: &str) -> Option<&'static Setting> {
+fn find(name: &str) -> Option<&'static OptionSpec> {
     let name = name.to_ascii_lowercase().replace("slave", "replica");
     let name = ALIASES.iter().find(|(alias, _)| *alias == name).map_or(&*name, |(_, name)| name);
     options::all().find(|option| option.name == name)
