@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use rutile_data::{Layout, Txn};
 use rutile_kv::{Clock, Store};
-use rutile_kv_embedded::Embedded;
+use rutile_kv_embedded::{Access, Embedded, Options};
 use rutile_kv_tikv::Tikv;
 
 use crate::{Config, folder};
@@ -18,6 +18,10 @@ pub enum Backend {
 
 impl Backend {
     pub fn open(config: &Config, clock: &Clock) -> anyhow::Result<(Self, Layout)> {
+        Self::open_for(Access::ReadWrite, config, clock)
+    }
+
+    fn open_for(access: Access, config: &Config, clock: &Clock) -> anyhow::Result<(Self, Layout)> {
         let place = match config.pd.is_empty() {
             true => format!("{:?}", config.dir),
             false => format!(
@@ -30,7 +34,8 @@ impl Backend {
             let backend = match config.tikv() {
                 None => {
                     folder::create(config)?;
-                    Self::Embedded(Embedded::open(&config.embedded(), clock.clone())?.into())
+                    let options = Options { access, ..config.embedded() };
+                    Self::Embedded(Embedded::open(&options, clock.clone())?.into())
                 }
                 Some(options) => Self::Tikv(Tikv::connect(options, clock.clone())?.into()),
             };
@@ -47,7 +52,7 @@ impl Backend {
     pub fn open_existing(config: &Config) -> anyhow::Result<(Self, Layout)> {
         let has_data = config.tikv().is_some() || config.dir.join(folder::STORE).is_dir();
         ensure!(has_data, "there is no database in {:?}; name its folder with `--dir`", config.dir);
-        let (backend, layout) = Self::open(config, &Clock::system())?;
+        let (backend, layout) = Self::open_for(Access::ReadOnly, config, &Clock::system())?;
         let has_data = config.tikv().is_none() || Layout::is_in_use(&*backend.store())?;
         ensure!(has_data, "nothing was ever written to the namespace {:?}", config.namespace);
         Ok((backend, layout))

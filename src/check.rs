@@ -14,6 +14,14 @@ use crate::transfer::tool::progress_bar;
 /// Setting `stop` makes it give up.
 pub fn check(config: &Config, stop: &AtomicBool) -> Result<String> {
     let (backend, layout) = Backend::open_existing(config)?;
+    if let Backend::Embedded(store) = &backend {
+        let problems = store.verify_tables(&mut || !stop.load(Ordering::Relaxed));
+        ensure!(
+            problems.is_empty(),
+            "the store cannot be read whole; `rutile export --salvage` saves the rest\n{}",
+            problems.join("\n")
+        );
+    }
     let (store, bar) = (backend.store(), progress_bar("{human_pos}/{human_len} keys")?);
     let snapshot: Box<dyn Snapshot> = store.pinned_snapshot()?;
     let read = || {

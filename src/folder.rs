@@ -6,19 +6,18 @@
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use rustix::fs::Mode;
+use rutile_kv_embedded::MARK_FILE;
+pub use rutile_kv_embedded::{STORE_FOLDER as STORE, TEMP_PREFIX};
 
 use crate::Config;
 
-pub const STORE: &str = "store";
 pub const MASTER_KEY: &str = "masterauth.key";
 /// What Rutile keeps in `dir`, besides `dbfilename`.
-pub const OWN_NAMES: [&str; 3] = [STORE, "commits", MASTER_KEY];
-/// The prefix of the temporary files and folders that a kill can leave behind.
-pub const TEMP_PREFIX: &str = "rutile-temp-";
+pub const OWN_NAMES: [&str; 3] = [STORE, MARK_FILE, MASTER_KEY];
 /// The permissions of the group and of all others.
 const NOT_OWNER: u32 = 0o077;
 
@@ -79,11 +78,22 @@ pub fn create(config: &Config) -> io::Result<()> {
     }
 }
 
+/// The file that tells whether the snapshot at `path` is this server's last save.
+pub fn receipt_path(path: &Path) -> PathBuf {
+    path.with_file_name(format!(".{}.saved", path.file_name().unwrap_or_default().display()))
+}
+
+/// Where a snapshot at `path` is kept that is not to be overwritten.
+pub fn kept_path(path: &Path, suffix: &str) -> PathBuf {
+    path.with_added_extension(format!("kept-{suffix}"))
+}
+
 /// For the one server that has opened the embedded store. It removes what a kill has left, and
 /// closes Rutile's files to other users. It closes `dir` too, unless others have a use for it.
 pub fn tidy(config: &Config) -> io::Result<()> {
     let mut is_ours_alone = !holds_shared_files(config);
-    let receipt = format!(".{}.saved", config.snapshots.file_name);
+    let snapshot = Path::new(&config.snapshots.file_name);
+    let (receipt, kept_prefix) = (receipt_path(snapshot), kept_path(snapshot, ""));
     for entry in fs::read_dir(&config.dir)? {
         let entry = entry?;
         let (name, path) = (entry.file_name(), entry.path());
@@ -95,8 +105,9 @@ pub fn tidy(config: &Config) -> io::Result<()> {
             }?;
         } else if OWN_NAMES.iter().any(|own| name == *own) || name == *receipt {
             close_all(&path)?;
-        } else if !name.to_string_lossy().contains(&config.snapshots.file_name) {
-            // The name of a kept backup contains that of the snapshot.
+        } else if name != *snapshot
+            && !name.as_encoded_bytes().starts_with(kept_prefix.as_os_str().as_encoded_bytes())
+        {
             is_ours_alone = false;
         }
     }

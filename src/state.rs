@@ -10,7 +10,7 @@ use rutile_commands::{AnyServer, Context, Shared};
 use rutile_data::Layout;
 use rutile_data::membership::Membership;
 use rutile_kv::{Clock, Store};
-use rutile_kv_embedded::Embedded;
+use rutile_kv_embedded::{DiskStats, Embedded};
 use tokio::sync::{Notify, watch};
 
 use crate::Config;
@@ -154,9 +154,9 @@ impl State {
                 .is_none_or(|membership| !membership.others.is_empty())
     }
 
-    /// The embedded store's bytes in tables, and those that are free on its disk.
-    pub fn disk_space(&self) -> Option<(u64, u64)> {
-        self.embedded.upgrade().map(|store| store.space())
+    /// `None` on TiKV.
+    pub fn disk_stats(&self) -> Option<DiskStats> {
+        self.embedded.upgrade().map(|store| store.disk_stats())
     }
 
     /// Starts a compaction or a GC round, whether or not one is due.

@@ -335,7 +335,7 @@ const OPTIONS: &[OptionSpec] = &[
     ),
     OptionSpec::new(
         "memtable-size",
-        "How much the embedded store gathers in memory before it writes a table. Fixed when the folder is created.",
+        "The memory that the embedded store's changed records may take before a checkpoint writes them to a table. As much again may be written meanwhile.",
         |config| config.memtable_bytes.to_string(),
         |config, text| size(text, 16 << 10..=1 << 30).map(|n| config.memtable_bytes = n),
     ),
@@ -347,7 +347,7 @@ const OPTIONS: &[OptionSpec] = &[
     ),
     OptionSpec::new(
         "min-free-space",
-        "While the embedded store's disk has less room than this, beyond what a compaction may need, commands that add data are refused.",
+        "While the embedded store's disk has less room than this, beyond what checkpoints and compactions may need, commands that add data are refused.",
         |config| config.min_free_bytes.to_string(),
         |config, text| size(text, 0..=MAX_SIZE).map(|n| config.min_free_bytes = n),
     ),

@@ -166,10 +166,15 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
             "sweeper_backlog_seconds": read(&counters.sweeper_backlog_ms) / 1000,
         ),
     ];
-    if let (Some((tables, free)), Some(storage)) = (state.disk_space(), sections.last_mut()) {
-        storage
-            .fields
-            .extend(section!("", "disk_table_bytes": tables, "disk_free_bytes": free).fields);
+    if let (Some(disk), Some(storage)) = (state.disk_stats(), sections.last_mut()) {
+        let fields = section!("",
+            "disk_table_bytes": disk.table_bytes,
+            "disk_free_bytes": disk.free_bytes,
+            "disk_runs": disk.runs,
+            "disk_compacting": u8::from(disk.is_compacting),
+            "disk_damaged_tables": disk.damaged_tables,
+        );
+        storage.fields.extend(fields.fields);
     }
     if let Some(storage) = sections.last_mut().filter(|_| state.on_tikv) {
         storage.fields.extend(state.gc.info());

@@ -59,6 +59,8 @@ const FIELDS: &[(&str, &str, &str)] = &[
     ),
     ("disk_table_bytes", "disk_table_bytes", "The size of the embedded store's tables."),
     ("disk_free_bytes", "disk_free_bytes", "Room on the embedded store's disk."),
+    ("disk_runs", "disk_runs", "The sorted runs of tables that a lookup may have to ask."),
+    ("disk_damaged_tables", "disk_damaged_tables", "Tables in which damage has been met."),
     (
         "current_task_spend_time",
         "trim_pass_seconds",

@@ -62,9 +62,7 @@ pub fn stage<'a>(load: &Load<'a>, files: &[PathBuf], has_manifest: bool) -> Resu
         scratch.read(load, path, part).with_context(|| format!("in {path:?}"))?;
     }
     // A snapshot holds only commits that are durable, and the last may still be on its way.
-    let (durable, wait) = std::sync::mpsc::channel::<()>();
-    scratch.store.when_durable(Box::new(|| drop(durable)));
-    let _closed = wait.recv();
+    scratch.store.wait_until_durable();
     scratch.copy_out(load)
 }
 

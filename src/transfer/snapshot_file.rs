@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, BufReader, ErrorKind};
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use bytes::Bytes;
 use rutile_data::keyspace::Activity;
@@ -13,6 +13,7 @@ use rutile_kv::Store;
 use sha2::{Digest, Sha256};
 
 use crate::backend;
+use crate::folder::{kept_path, receipt_path};
 
 /// The start of an RDB file has the time at which it was made, and its end the checksum of all of it.
 const SAMPLE_BYTES: u64 = 64 << 10;
@@ -83,10 +84,6 @@ fn receipt(file: &File) -> io::Result<Vec<u8>> {
     Ok(format!("{} {}.{:09}\n", about.len(), about.mtime(), about.mtime_nsec()).into())
 }
 
-fn receipt_path(path: &Path) -> PathBuf {
-    path.with_file_name(format!(".{}.saved", path.file_name().unwrap_or_default().display()))
-}
-
 pub fn note_as_saved(path: &Path) -> io::Result<()> {
     fs::write(receipt_path(path), receipt(&File::open(path)?)?)
 }
@@ -104,7 +101,7 @@ pub fn keep_if_backup(path: &Path, store: &dyn Store, layout: Layout) -> Result<
         let path = fs::canonicalize(path)?;
         let digest = fingerprint(&File::open(&path)?)?;
         let suffix: String = digest[..4].iter().map(|byte| format!("{byte:02x}")).collect();
-        let kept = path.with_added_extension(format!("kept-{suffix}"));
+        let kept = kept_path(&path, &suffix);
         if !kept.try_exists()? {
             fs::hard_link(&path, &kept).or_else(|_| fs::copy(&path, &kept).map(drop))?;
         }

@@ -2,63 +2,59 @@
 //! conflict with. One mutex guards it all, so callers hash and encode before they take it.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
-use std::time::Instant;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
-use bytes::Bytes;
 use foldhash::HashSet;
-use rutile_kv::{Callback, Key, LockTable};
+use rutile_kv::{Callback, LockTable};
 
-use crate::Fsync;
-use crate::committer::Progress;
-use crate::disk::{CommitCount, Encoded};
+use crate::layers::{Layers, ReadPoint};
+use crate::log::Frame;
+use crate::{Fsync, Sequence};
 
 /// Written conflict keys that are remembered for open transactions, at 8 bytes each. A transaction
 /// that outlives them conflicts, unless it has locked all its own conflict keys.
 const MAX_HISTORY_KEYS: usize = 4 << 20;
 
-/// Numbers the commits since the store was opened.
-pub type Sequence = u64;
-/// In key order. `None` deletes.
-pub type Writes = Vec<(Key, Option<Bytes>)>;
-
-/// A commit that new transactions see, though it may not be on disk yet.
-pub struct Accepted {
-    pub sequence: Sequence,
-    pub writes: Writes,
-}
-
-/// The durable snapshot that readers use, and the last commit in it.
-pub struct Published {
-    pub sequence: Sequence,
-    pub snapshot: fjall::Snapshot,
-}
-
 pub struct CommitState {
     /// The last commit to pass its conflict check. Those after `last_accepted` are updating the
-    /// cache.
+    /// cache and the memtable.
     pub last_numbered: Sequence,
     pub last_accepted: Sequence,
     /// The last commit that has been picked up for writing.
     pub last_taken: Sequence,
     pub last_published: Sequence,
-    /// Accepted and not yet published, oldest first.
-    pub pending: Vec<Arc<Accepted>>,
-    /// The commits after `last_taken`, ready for fjall.
-    pub unwritten: Vec<Encoded>,
+    /// The commits after `last_taken`.
+    pub unwritten: Vec<Frame>,
     /// Some thread is writing commits, or running their callbacks.
     pub is_writing: bool,
-    /// When that thread called fjall, until the call returns.
-    pub writing_since: Option<Instant>,
-    pub progress: Progress,
-    pub count: CommitCount,
+    /// A moving average of the time that writing and syncing takes.
+    pub write_time: Duration,
     /// Bytes accepted since the store was opened.
-    pub written_bytes: u64,
+    pub logged_bytes: u64,
     pub fsync: Fsync,
     pub closed: bool,
+    /// A write or a sync has failed, so nothing more is published.
+    pub has_failed: bool,
+    /// Little has been written lately.
+    pub is_quiet: bool,
+    /// What the next commit goes into.
+    pub layers: Arc<Layers>,
+    /// Earlier layers, which views may still be using.
+    pub retired_layers: Vec<Arc<Layers>>,
+    /// Why the last checkpoint failed, if it did.
+    pub checkpoint_error: Option<String>,
+    pub checkpoint_is_wanted: bool,
+    /// A checkpoint and then a full merge have been asked for.
+    pub reclaim_wanted: bool,
+    pub full_merge_wanted: bool,
+    /// Some merge is under way.
+    pub is_compacting: bool,
     pub locks: LockTable,
     /// Each with the commit that must be published before it is called.
     callbacks: VecDeque<(Sequence, Callback)>,
+    /// Points that were published earlier, and that readers had then.
+    read_points: Vec<(Sequence, Weak<ReadPoint>)>,
     /// The id of each open transaction, and the last commit that it sees.
     open: Vec<(u64, Sequence)>,
     last_id: u64,
@@ -70,21 +66,29 @@ pub struct CommitState {
 }
 
 impl CommitState {
-    pub fn new(count: CommitCount, fsync: Fsync) -> Self {
+    /// `last` is the last commit in `layers`.
+    pub fn new(last: Sequence, layers: Arc<Layers>, fsync: Fsync) -> Self {
         Self {
-            last_numbered: 0,
-            last_accepted: 0,
-            last_taken: 0,
-            last_published: 0,
-            pending: Vec::new(),
+            last_numbered: last,
+            last_accepted: last,
+            last_taken: last,
+            last_published: last,
             unwritten: Vec::new(),
             is_writing: false,
-            writing_since: None,
-            progress: Progress::new(count),
-            count,
-            written_bytes: 0,
+            write_time: Duration::ZERO,
+            logged_bytes: 0,
             fsync,
             closed: false,
+            has_failed: false,
+            is_quiet: false,
+            layers,
+            retired_layers: Vec::new(),
+            checkpoint_error: None,
+            checkpoint_is_wanted: false,
+            reclaim_wanted: false,
+            full_merge_wanted: false,
+            is_compacting: false,
+            read_points: Vec::new(),
             locks: LockTable::default(),
             callbacks: VecDeque::new(),
             open: Vec::new(),
@@ -130,31 +134,41 @@ impl CommitState {
     }
 
     /// Makes the next commit in the order visible to new transactions.
-    pub fn accept(&mut self, accepted: Arc<Accepted>, encoded: Encoded, then: Option<Callback>) {
-        debug_assert_eq!(accepted.sequence, self.last_accepted + 1);
-        self.last_accepted = accepted.sequence;
-        self.written_bytes += encoded.data_bytes() as u64;
-        self.callbacks.extend(then.map(|then| (accepted.sequence, then)));
-        self.pending.push(accepted);
-        self.unwritten.push(encoded);
+    pub fn accept(&mut self, frame: Frame, then: Option<Callback>) {
+        debug_assert_eq!(frame.sequence, self.last_accepted + 1);
+        self.last_accepted = frame.sequence;
+        self.logged_bytes += frame.encoded_bytes() as u64;
+        self.callbacks.extend(then.map(|then| (frame.sequence, then)));
+        self.unwritten.push(frame);
         self.trim_history();
     }
 
     /// Queues `then` until all that is accepted now is published, and earlier callbacks have run.
     /// If that is so already it is handed back, for the caller to run.
     pub fn defer(&mut self, then: Callback) -> Option<Callback> {
-        if self.pending.is_empty() && !self.is_writing {
+        if self.last_published == self.last_accepted && !self.is_writing {
             return Some(then);
         }
         self.callbacks.push_back((self.last_accepted, then));
         None
     }
 
-    /// Returns the commits that are no longer pending, to be freed outside the mutex.
-    pub fn mark_published(&mut self, sequence: Sequence) -> Vec<Arc<Accepted>> {
+    /// `replaced` is the point that was published before.
+    pub fn mark_published(&mut self, sequence: Sequence, replaced: &Arc<ReadPoint>) {
         self.last_published = sequence;
-        let published = self.pending.partition_point(|accepted| accepted.sequence <= sequence);
-        self.pending.drain(..published).collect()
+        self.read_points.retain(|(_, point)| point.strong_count() > 0);
+        if Arc::strong_count(replaced) > 1 {
+            self.read_points.push((replaced.sequence, Arc::downgrade(replaced)));
+        }
+    }
+
+    /// The oldest commit as of which any view, now or later, may read the active memtable. Views
+    /// from before its start see nothing in it, so a slow reader keeps no old versions in later ones.
+    pub fn oldest_view(&self) -> Sequence {
+        let start = self.layers.active.start;
+        let readers = self.read_points.iter().map(|(sequence, _)| *sequence);
+        let views = readers.chain(self.open.iter().map(|(_, seen)| *seen));
+        views.filter(|seen| *seen > start).fold(self.last_published.max(start), u64::min)
     }
 
     /// Takes the callbacks whose commits have been published, oldest first.

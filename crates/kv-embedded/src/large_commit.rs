@@ -13,10 +13,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use rutile_kv::{CommitError, Key, WriteBatch};
+use parking_lot::MutexGuard;
+use rutile_kv::{CommitError, Key, Snapshot, WriteBatch};
 
-use crate::commit_state::Writes;
-use crate::transaction::{Prepared, Registration};
+use crate::commit_state::CommitState;
+use crate::transaction::{Prepared, Registration, Writes};
+use crate::view::{Kind, View};
+use crate::{LAST_KEY, Shared, checkpoint, successor};
 
 /// A marker's key is this, and then the prefix that it stands for.
 pub const MARKER_PREFIX: &[u8] = b"\0ahead";
@@ -25,6 +28,9 @@ pub const PIECE_RECORDS: usize = 1024;
 const PIECE_BYTES: usize = 1 << 20;
 /// Fewer pieces under one prefix are not worth their extra syncs.
 const MIN_PIECES: usize = 4;
+
+/// Their values are read too, which makes at most 64 MiB.
+const DELETED_AT_ONCE: usize = 256;
 
 type Write = (Key, Option<Bytes>);
 
@@ -88,10 +94,12 @@ impl<'a> LargeCommit<'a> {
 
         let id = registration.id;
         let mut state = registration.shared.state.lock();
+        let room = checkpoint::wait_for_room(registration.shared, &mut state);
         let keys = locks.iter().chain(batch.writes.iter().map(|(key, _)| key));
         if state.has_changed(id, &hashes) || state.locks.is_any_locked(id, keys) {
             return Err(CommitError::Conflict);
         }
+        room?;
         state.locks.seize(id, Arc::clone(&locks));
         state.close(id);
         drop(state);
@@ -102,7 +110,7 @@ impl<'a> LargeCommit<'a> {
     }
 
     /// Returns false if there was no piece left to write.
-    pub fn write_piece(&mut self) -> bool {
+    pub fn write_piece(&mut self) -> Result<bool, CommitError> {
         let (mut writes, mut bytes) = (std::mem::take(&mut self.markers), 0);
         for write in self.ahead.by_ref().take(PIECE_RECORDS) {
             bytes += size(&write);
@@ -112,21 +120,59 @@ impl<'a> LargeCommit<'a> {
             }
         }
         if writes.is_empty() {
-            return false;
+            return Ok(false);
         }
         let shared = self.registration.shared;
         let piece = WriteBatch { writes, covered: self.last.covered, ..WriteBatch::default() };
         let piece = Prepared::new(shared, piece);
-        piece.apply(shared, shared.state.lock(), Duration::ZERO);
-        true
+        piece.apply(shared, lock_with_room(shared), Duration::ZERO)?;
+        Ok(true)
     }
 
-    pub fn finish(mut self) {
-        while self.write_piece() {}
+    pub fn finish(mut self) -> Result<(), CommitError> {
+        while self.write_piece()? {}
         let shared = self.registration.shared;
         let last = Prepared::new(shared, self.last);
-        let mut state = shared.state.lock();
+        let mut state = lock_with_room(shared);
         self.registration.end(&mut state);
-        last.apply(shared, state, Duration::ZERO);
+        last.apply(shared, state, Duration::ZERO)
     }
+}
+
+/// A commit that has begun cannot be refused. If checkpoints are failing, it goes past the memtable's
+/// limit, with records that are in memory already.
+fn lock_with_room(shared: &Shared) -> MutexGuard<'_, CommitState> {
+    let mut state = shared.state.lock();
+    if shared.log.is_some() {
+        let _ = checkpoint::wait_for_room(shared, &mut state);
+    }
+    state
+}
+
+/// Deletes what large commits wrote ahead and never finished. A marker goes after its records, so a
+/// crash in here is made good by the next start.
+pub fn delete_unfinished(shared: &Shared) -> Result<(), CommitError> {
+    let first_under = |prefix: &[u8], from: &[u8], limit| {
+        let end = [prefix, &LAST_KEY].concat();
+        View::published(shared, Kind::Pinned).scan(from, &end, limit)
+    };
+    let delete = |keys: Vec<Key>, freed_bytes| {
+        let writes = keys.into_iter().map(|key| (key, None)).collect();
+        let batch =
+            Prepared::new(shared, WriteBatch { writes, freed_bytes, ..WriteBatch::default() });
+        batch.apply(shared, lock_with_room(shared), Duration::ZERO)
+    };
+    for (marker, _) in first_under(MARKER_PREFIX, MARKER_PREFIX, usize::MAX)? {
+        let prefix = &marker[MARKER_PREFIX.len()..];
+        let mut from = Key::from_slice(prefix);
+        while let records = first_under(prefix, &from, DELETED_AT_ONCE)?
+            && let Some((last, _)) = records.last()
+        {
+            from = successor(last);
+            let bytes = records.iter().map(|(key, value)| (key.len() + value.len()) as u64).sum();
+            delete(records.into_iter().map(|(key, _)| key).collect(), bytes)?;
+        }
+        delete(vec![marker], 0)?;
+    }
+    Ok(())
 }

@@ -2,8 +2,10 @@
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use arc_swap::Guard;
 use bytes::Bytes;
 use foldhash::HashSet;
 use parking_lot::MutexGuard;
@@ -11,11 +13,17 @@ use rutile_kv::{
     Callback, CommitError, Error, Key, Record, Result, Snapshot, Transaction, WriteBatch,
 };
 
-use crate::commit_state::{Accepted, CommitState, Writes};
-use crate::disk::Encoded;
+use crate::commit_state::CommitState;
 use crate::large_commit::{self, LargeCommit};
-use crate::view::View;
-use crate::{Shared, committer};
+use crate::layers::ReadPoint;
+use crate::log::changes::{Body, CHANGE_OVERHEAD_BYTES};
+use crate::log::{Frame, replay_cost};
+use crate::memtable::Memtable;
+use crate::view::{Kind, View};
+use crate::{Sequence, Shared, checkpoint, committer, compaction};
+
+/// In key order. `None` deletes.
+pub type Writes = Vec<(Key, Option<Bytes>)>;
 
 pub struct Writer<'a> {
     view: View<'a>,
@@ -79,9 +87,9 @@ impl<'a> Writer<'a> {
             shared.accepted.wait_while(&mut state, |state| state.last_accepted < numbered);
         }
         state.open(id);
-        let (base, pending) = (shared.published.load(), state.pending.clone());
+        let point = ReadPoint { sequence: state.last_accepted, layers: Arc::clone(&state.layers) };
         drop(state);
-        let view = View::with_pending(shared, base, pending);
+        let view = View::new(shared, Guard::from_inner(Arc::new(point)), Kind::Ordinary);
         Ok(Self { view, registration, began: Instant::now() })
     }
 
@@ -114,30 +122,32 @@ impl Transaction for Writer<'_> {
         batch.check_sizes()?;
         let run_time = self.began.elapsed();
         let mut registration = self.into_registration();
-        if large_commit::is_large(&batch) {
-            LargeCommit::start(registration, batch)?.finish();
-            return Ok(());
-        }
         let (shared, id) = (registration.shared, registration.id);
+        if shared.log.is_none() {
+            return Err(Error::Failed("the store is open only for reading".into()).into());
+        }
+        if large_commit::is_large(&batch) {
+            return LargeCommit::start(registration, batch)?.finish();
+        }
         let hashes = registration.unlocked_hashes(&batch);
         let prepared = Prepared::new(shared, batch);
 
         let mut state = shared.state.lock();
+        let room = checkpoint::wait_for_room(shared, &mut state);
         let conflicts = state.has_changed(id, &hashes)
             || state.locks.is_any_locked(id, prepared.writes.iter().map(|(key, _)| key));
         registration.end(&mut state);
         if conflicts {
             return Err(CommitError::Conflict);
         }
-        prepared.apply(shared, state, run_time);
-        Ok(())
+        room?;
+        prepared.apply(shared, state, run_time)
     }
 }
 
-/// A batch with all the work done that needs no mutex, so that writers do it side by side.
+/// A batch whose keys have been hashed, which writers do side by side.
 pub struct Prepared {
     writes: Writes,
-    encoded: Encoded,
     /// Of the conflict keys that it writes.
     written_hashes: Vec<u64>,
     freed_bytes: u64,
@@ -149,22 +159,61 @@ impl Prepared {
         let WriteBatch { writes, covered, freed_bytes, on_durable, .. } = batch;
         let keys = writes.iter().map(|(key, _)| key).filter(|key| key.first() != covered.as_ref());
         let written_hashes = keys.map(|key| shared.hasher.hash_one(key)).collect();
-        Self { encoded: Encoded::new(&writes), writes, written_hashes, freed_bytes, on_durable }
+        Self { writes, written_hashes, freed_bytes, on_durable }
     }
 
     /// Commits a batch that is known not to conflict. `run_time` is how long its transaction ran.
-    pub fn apply(self, shared: &Shared, mut state: MutexGuard<CommitState>, run_time: Duration) {
-        let sequence = state.number(self.written_hashes);
+    pub fn apply(
+        mut self,
+        shared: &Shared,
+        mut state: MutexGuard<CommitState>,
+        run_time: Duration,
+    ) -> std::result::Result<(), CommitError> {
+        let sequence = state.number(std::mem::take(&mut self.written_hashes));
+        let (memtable, oldest_view) = (Arc::clone(&state.layers.active), state.oldest_view());
         // Commits that are here together share no record, or one of them would have conflicted.
-        // No view uses their cache entries before they are accepted.
-        let accepted = MutexGuard::unlocked(&mut state, || {
-            self.writes.iter().for_each(|(key, value)| shared.cache.write(key, value, sequence));
-            Arc::new(Accepted { sequence, writes: self.writes })
+        // No view uses their versions before they are accepted.
+        let frame = MutexGuard::unlocked(&mut state, || {
+            self.write(shared, &memtable, sequence, oldest_view)
         });
-        shared.accepted.wait_while(&mut state, |state| state.last_accepted + 1 < sequence);
-        state.count.freed_bytes += self.freed_bytes;
-        state.accept(accepted, self.encoded, self.on_durable);
-        shared.accepted.notify_all();
-        committer::submit(shared, &mut state, sequence, run_time);
+        let delay = compaction::delay(state.layers.runs.len(), frame.encoded_bytes());
+        committer::submit(shared, &mut state, frame, self.on_durable, run_time);
+        if state.has_failed {
+            return Err(CommitError::Unknown("the log cannot be written".into()));
+        }
+        drop(state);
+        memtable.sort_if_due();
+        std::thread::sleep(delay);
+        Ok(())
+    }
+
+    /// Puts the writes into the cache and the memtable, and returns them as the log has them.
+    fn write(
+        &self,
+        shared: &Shared,
+        memtable: &Memtable,
+        sequence: Sequence,
+        oldest_view: Sequence,
+    ) -> Frame {
+        let size = |(key, value): &(Key, Option<Bytes>)| {
+            CHANGE_OVERHEAD_BYTES + key.len() + value.as_ref().map_or(0, Bytes::len)
+        };
+        let mut body = Body::with_capacity(self.writes.iter().map(size).sum());
+        let mut update = memtable.update(sequence, oldest_view);
+        let (mut cost, mut deletions, mut stored_deletions) = (0, 0, 0);
+        for (key, value) in &self.writes {
+            let was_absent = shared.cache.write(key, value, sequence);
+            let value = value.as_deref();
+            let may_be_stored = update.put(key, value, was_absent, |old| body.add(key, value, old));
+            cost += replay_cost(value);
+            deletions += u64::from(value.is_none());
+            stored_deletions += u64::from(value.is_none() && may_be_stored);
+        }
+        // What is deleted before it has reached a table frees nothing there.
+        let freed_bytes = self.freed_bytes.saturating_mul(stored_deletions) / deletions.max(1);
+        let frame = Frame::new(sequence, body.finish(freed_bytes));
+        memtable.totals.log_bytes.fetch_add(cost + frame.encoded_bytes() as u64, Relaxed);
+        memtable.totals.freed_bytes.fetch_add(freed_bytes, Relaxed);
+        frame
     }
 }

@@ -1,42 +1,95 @@
-//! Reading a snapshot: from the cache, from commits that are not yet published, or from fjall.
+//! Reading a snapshot: from the cache, from the memtables, or from the tables.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use arc_swap::Guard;
 use bytes::Bytes;
-use rutile_kv::{Error, Record, Result, Snapshot};
+use lsm_tree::Slice;
+use rutile_kv::{Error, Key, Record, Result, Snapshot};
 
-use crate::Shared;
-use crate::commit_state::{Accepted, Published, Sequence};
+use crate::layers::ReadPoint;
+use crate::merge::{Entry, Merge};
+use crate::tables::{self, Caching, Damage};
+use crate::{Shared, successor};
 
-/// The published snapshot, and for a transaction the accepted commits on top of it.
-pub struct View<'a> {
-    shared: &'a Shared,
-    base: Guard<Arc<Published>>,
-    /// Oldest first. The first few may be in `base` too.
-    pending: Vec<Arc<Accepted>>,
-    now_ms: u64,
-    may_block: bool,
+/// A scan that steps over fewer deletions than this is not worth a compaction's notice.
+const MIN_SKIPPED: u64 = 32;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Ordinary,
+    /// Fails with [`Error::NotCached`] where it would need the tables.
+    MemoryOnly,
+    /// For a pass over all data, which would empty the record cache of what clients use.
+    Pinned,
 }
 
+pub struct View<'a> {
+    shared: &'a Shared,
+    point: Guard<Arc<ReadPoint>>,
+    now_ms: u64,
+    kind: Kind,
+}
+
+type Entries<'a> =
+    Box<dyn Iterator<Item = std::result::Result<Entry<Key, Bytes>, Box<Damage>>> + 'a>;
+
 impl<'a> View<'a> {
-    pub fn published(shared: &'a Shared, may_block: bool) -> Self {
-        let base = shared.published.load();
-        Self { shared, base, pending: Vec::new(), now_ms: shared.clock.now_ms(), may_block }
+    pub fn new(shared: &'a Shared, point: Guard<Arc<ReadPoint>>, kind: Kind) -> Self {
+        Self { shared, point, now_ms: shared.clock.now_ms(), kind }
     }
 
-    pub fn with_pending(
-        shared: &'a Shared,
-        base: Guard<Arc<Published>>,
-        pending: Vec<Arc<Accepted>>,
-    ) -> Self {
-        Self { shared, base, pending, now_ms: shared.clock.now_ms(), may_block: true }
+    pub fn published(shared: &'a Shared, kind: Kind) -> Self {
+        Self::new(shared, shared.published.load(), kind)
     }
 
-    fn sequence(&self) -> Sequence {
-        self.pending.last().map_or(self.base.sequence, |accepted| accepted.sequence)
+    /// The records in a range. Deletions that it steps over are noted in `skipped`.
+    fn records<'s>(
+        &'s self,
+        start: &'s [u8],
+        end: &'s [u8],
+        skipped: &'s mut Skipped,
+    ) -> impl Iterator<Item = Result<Record>> + 's {
+        let ReadPoint { sequence, layers } = &**self.point;
+        let Skipped { in_memory, in_tables, between } = skipped;
+        let read = |part: &tables::Part| part.range(start, end, Caching::Cached);
+        let stored = tables::range(&layers.runs, (start, end), read).filter_map(|entry| {
+            Some(match entry {
+                // Copied, since a slice would pin its whole block.
+                Ok((key, Some(value))) => {
+                    Ok((key[..].into(), Some(Bytes::copy_from_slice(&value))))
+                }
+                Ok((key, None)) => {
+                    *in_tables += 1;
+                    between.get_or_insert_with(|| (key.clone(), key.clone())).1 = key.clone();
+                    return None;
+                }
+                Err(damage) => Err(damage),
+            })
+        });
+        let changed = layers
+            .memtables()
+            .map(|memtable| -> Entries { Box::new(memtable.range(start, end, *sequence).map(Ok)) });
+        let stored = (!layers.runs.is_empty()).then(|| -> Entries { Box::new(stored) });
+        Merge::new(changed.chain(stored)).filter_map(|entry| match entry {
+            Ok((key, value)) => {
+                *in_memory += u64::from(value.is_none());
+                value.map(|value| Ok((key, value)))
+            }
+            Err(damage) => Some(Err(self.shared.read_failed(&damage))),
+        })
     }
+}
+
+/// The deletions that a scan has stepped over.
+#[derive(Default)]
+struct Skipped {
+    in_memory: u64,
+    in_tables: u64,
+    /// The first and the last of those in the tables.
+    between: Option<(Slice, Slice)>,
 }
 
 impl Snapshot for View<'_> {
@@ -49,38 +102,40 @@ impl Snapshot for View<'_> {
     }
 
     fn version(&self) -> Option<u64> {
-        self.pending.is_empty().then_some(self.base.sequence)
+        Some(self.point.sequence)
     }
 
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
-        if let Some(value) = self.shared.cache.get(key, self.sequence()) {
+        let ReadPoint { sequence, layers } = &**self.point;
+        let cache = (self.kind != Kind::Pinned).then_some(&self.shared.cache);
+        if let Some(value) = cache.and_then(|cache| cache.get(key, *sequence)) {
             return Ok(value);
         }
-        if !self.may_block {
-            return Err(Error::NotCached);
-        }
-        for accepted in self.pending.iter().rev() {
-            if let Ok(index) = accepted.writes.binary_search_by(|(other, _)| other[..].cmp(key)) {
-                return Ok(accepted.writes[index].1.clone());
-            }
-        }
-        let value = self.shared.disk.get(&self.base.snapshot, key)?;
-        self.shared.cache.fill(key, &value, self.sequence());
+        let value = match layers.memtables().find_map(|memtable| memtable.get(key, *sequence)) {
+            Some(value) => value,
+            None if self.kind == Kind::MemoryOnly => return Err(Error::NotCached),
+            None => tables::get(&layers.runs, key)
+                .map_err(|damage| self.shared.read_failed(&damage))?
+                .map(|value| Bytes::copy_from_slice(&value)),
+        };
+        cache.inspect(|cache| cache.fill(key, &value, *sequence));
         Ok(value)
     }
 
     fn scan(&self, start: &[u8], end: &[u8], limit: usize) -> Result<Vec<Record>> {
-        if !self.may_block {
+        if self.kind == Kind::MemoryOnly {
             return Err(Error::NotCached);
         }
-        let mut records: Box<dyn Iterator<Item = Result<Record>>> =
-            Box::new(self.shared.disk.range(&self.base.snapshot, start, end));
-        for accepted in &self.pending {
-            let from = accepted.writes.partition_point(|(key, _)| key[..] < *start);
-            let in_range = accepted.writes[from..].iter().take_while(|(key, _)| key[..] < *end);
-            records =
-                Box::new(rutile_kv::overlay(records, in_range.map(|(key, value)| (key, value))));
+        let mut skipped = Skipped::default();
+        let records: Vec<_> =
+            self.records(start, end, &mut skipped).take(limit).collect::<Result<_>>()?;
+        let is_wasteful = |count: u64| count >= MIN_SKIPPED.max(records.len() as u64);
+        if is_wasteful(skipped.in_memory) {
+            self.point.layers.active.totals.skipped.fetch_add(skipped.in_memory, Relaxed);
         }
-        records.take(limit).collect()
+        if let Some((first, last)) = skipped.between.filter(|_| is_wasteful(skipped.in_tables)) {
+            self.shared.dead_ranges.lock().note(&first, &successor(&last), skipped.in_tables);
+        }
+        Ok(records)
     }
 }

@@ -40,15 +40,9 @@ fn batch(writes: &[(&str, &str)], read_set: &[&str]) -> WriteBatch {
     }
 }
 
-fn wait_until_durable(store: &dyn Store) {
-    let (done, wait) = channel();
-    store.when_durable(Box::new(move || done.send(()).unwrap()));
-    wait.recv().unwrap();
-}
-
 fn write(store: &dyn Store, writes: &[(&str, &str)]) {
     store.begin(&[]).unwrap().commit(batch(writes, &[])).unwrap();
-    wait_until_durable(store);
+    store.wait_until_durable();
 }
 
 fn read(view: &dyn Snapshot, name: &str) -> String {
@@ -105,7 +99,7 @@ fn the_second_writer_conflicts(store: &dyn Store) {
     let lost = second.commit(batch(&[("a", "second"), ("z", "second")], &[]));
     assert!(matches!(lost, Err(CommitError::Conflict)), "{lost:?}");
     unrelated.commit(batch(&[("b", "unrelated")], &["c"])).unwrap();
-    wait_until_durable(store);
+    store.wait_until_durable();
     let view = store.snapshot().unwrap();
     assert_eq!(["a", "b", "c", "z"].map(|name| read(&*view, name)), ["first", "unrelated", "", ""]);
 }
@@ -198,7 +192,7 @@ fn callbacks_follow_commit_order(store: &dyn Store) {
         }
     });
     assert!(matches!(commit(loser), Err(CommitError::Conflict)));
-    wait_until_durable(store);
+    store.wait_until_durable();
     assert_eq!(Vec::from_iter(calls.try_iter()), Vec::from_iter(1..=45));
 }
 

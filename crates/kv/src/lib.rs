@@ -205,6 +205,14 @@ pub trait Store: Send + Sync {
         then();
     }
 
+    /// Returns once all that this process has committed is durable.
+    fn wait_until_durable(&self) {
+        let (done, wait) = std::sync::mpsc::channel::<()>();
+        self.when_durable(Box::new(move || drop(done)));
+        // Nothing is sent: the wait ends when the sender has gone.
+        let _ = wait.recv();
+    }
+
     /// Whether space has run so low that only deletions should be let through.
     fn is_full(&self) -> bool {
         false

@@ -145,9 +145,7 @@ impl<'s> Import<'s> {
             also(txn, libraries)
         })?;
         stage.filter = None;
-        let (durable, wait) = std::sync::mpsc::channel::<()>();
-        stage.store.when_durable(Box::new(|| drop(durable)));
-        let _closed = wait.recv();
+        stage.store.wait_until_durable();
         Ok(())
     }
 

@@ -9,7 +9,7 @@
 
 use std::collections::VecDeque;
 
-use crate::commit_state::Sequence;
+use crate::Sequence;
 
 const HEADER_BYTES: usize = 15;
 const MAX_SEGMENT_BYTES: usize = 32 << 10;

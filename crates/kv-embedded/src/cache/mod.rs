@@ -20,7 +20,8 @@ use hashbrown::HashTable;
 use parking_lot::Mutex;
 
 use self::log::{Entry, Log, Place, Value};
-use crate::commit_state::Sequence;
+use crate::Sequence;
+use crate::memtable::widened;
 use rutile_kv::{Record, Result};
 
 const SHARDS: u64 = 32;
@@ -109,9 +110,10 @@ impl Cache {
         }
     }
 
-    pub fn write(&self, key: &[u8], value: &Option<Bytes>, since: Sequence) {
+    /// Returns whether the record is known to have been absent until now.
+    pub fn write(&self, key: &[u8], value: &Option<Bytes>, since: Sequence) -> bool {
         let (mut shard, hash) = self.locate(key);
-        shard.put(hash, key, cacheable(value.as_deref()), since);
+        shard.put(hash, key, cacheable(value.as_deref()), since)
     }
 
     fn locate(&self, key: &[u8]) -> (parking_lot::MutexGuard<'_, Shard>, u32) {
@@ -128,18 +130,14 @@ fn cacheable(value: Option<&[u8]>) -> Value<'_> {
     }
 }
 
-/// Repeats a hash in both halves, since the table takes bits from both ends.
-fn widened(hash: u32) -> u64 {
-    u64::from(hash) << 32 | u64::from(hash)
-}
-
 impl Shard {
     fn find(&self, hash: u32, key: &[u8]) -> Option<Place> {
         let is_it = |slot: &Slot| slot.hash == hash && self.log.entry(slot.place).key == key;
         self.index.find(widened(hash), is_it).map(|slot| slot.place)
     }
 
-    fn put(&mut self, hash: u32, key: &[u8], value: Value, since: Sequence) {
+    fn put(&mut self, hash: u32, key: &[u8], value: Value, since: Sequence) -> bool {
+        let mut was_absent = self.is_complete;
         let Self { index, log, .. } = self;
         let entry = Entry { key, value, since };
         self.live_bytes += entry.live_bytes();
@@ -147,7 +145,9 @@ impl Shard {
             .find_mut(widened(hash), |slot| slot.hash == hash && log.entry(slot.place).key == key)
         {
             Some(slot) => {
-                self.live_bytes -= log.entry(slot.place).live_bytes();
+                let old = log.entry(slot.place);
+                was_absent = matches!(old.value, Value::Absent);
+                self.live_bytes -= old.live_bytes();
                 slot.place = log.replace(slot.place, entry);
             }
             None => {
@@ -162,6 +162,7 @@ impl Shard {
             self.evict(second_chances > 0);
             second_chances = second_chances.saturating_sub(1);
         }
+        was_absent
     }
 
     /// Empties the oldest segment. If `may_keep`, entries that were read since they were put there

@@ -1,24 +1,11 @@
 //! Locks, versions and large commits.
 
-use std::path::Path;
-
-use rutile_kv::{CommitError, WriteBatch};
-
 use super::*;
 use crate::large_commit::{LargeCommit, MARKER_PREFIX, PIECE_RECORDS};
 
 const MEMBERS: usize = 5 * PIECE_RECORDS;
 
-fn open(dir: &Path) -> Embedded {
-    Embedded::open(&Options { commit_thread: Some(false), ..Options::new(dir) }, Clock::system())
-        .unwrap()
-}
-
-fn key(name: &str) -> Key {
-    Key::from_slice(name.as_bytes())
-}
-
-fn put(store: &Embedded, name: &str) -> std::result::Result<(), CommitError> {
+fn try_put(store: &Embedded, name: &str) -> std::result::Result<(), CommitError> {
     let writes = vec![(key(name), Some("other".into()))];
     store.begin(&[]).unwrap().commit(WriteBatch { writes, ..WriteBatch::default() })
 }
@@ -48,21 +35,21 @@ fn count(store: &Embedded, prefix: &[u8]) -> usize {
 
 #[test]
 fn others_commit_between_the_pieces_of_a_large_batch() {
-    let dir = tempfile::tempdir().unwrap();
+    let dir = temp_dir();
     let store = open(dir.path());
     let mut commit = start_copy(&store);
     for pieces in 1..=3 {
-        assert!(commit.write_piece());
-        put(&store, &format!("unrelated{pieces}")).unwrap();
+        assert!(commit.write_piece().unwrap());
+        try_put(&store, &format!("unrelated{pieces}")).unwrap();
         assert_eq!(count(&store, b"unrelated"), pieces);
         assert_eq!(count(&store, b"o1"), pieces * PIECE_RECORDS);
         assert_eq!(count(&store, b"meta") + count(&store, b"z"), 0);
         for locked in ["meta", "source"] {
-            assert!(matches!(put(&store, locked), Err(CommitError::Conflict)));
+            assert!(matches!(try_put(&store, locked), Err(CommitError::Conflict)));
         }
     }
-    commit.finish();
-    put(&store, "source").unwrap();
+    commit.finish().unwrap();
+    try_put(&store, "source").unwrap();
     drop(store);
     let store = open(dir.path());
     assert_eq!([&b"meta"[..], b"o1", b"z"].map(|prefix| count(&store, prefix)), [1, MEMBERS, 1]);
@@ -70,12 +57,12 @@ fn others_commit_between_the_pieces_of_a_large_batch() {
 
 #[test]
 fn a_large_batch_goes_in_pieces_unless_it_conflicts() {
-    let dir = tempfile::tempdir().unwrap();
+    let dir = temp_dir();
     let store = open(dir.path());
     let version = || store.snapshot().unwrap().version().unwrap();
     let stale = store.begin(&[]).unwrap();
     assert_eq!(stale.version(), None);
-    put(&store, "source").unwrap();
+    try_put(&store, "source").unwrap();
     assert!(matches!(stale.commit(copy()), Err(CommitError::Conflict)));
     let owner = store.begin(&[key("source")]).unwrap();
     assert!(matches!(store.begin(&[]).unwrap().commit(copy()), Err(CommitError::Conflict)));
@@ -88,11 +75,11 @@ fn a_large_batch_goes_in_pieces_unless_it_conflicts() {
 
 #[test]
 fn a_crash_between_pieces_leaves_nothing() {
-    let dir = tempfile::tempdir().unwrap();
+    let dir = temp_dir();
     let store = open(dir.path());
-    ["o0", "o2"].iter().for_each(|neighbour| put(&store, neighbour).unwrap());
+    ["o0", "o2"].iter().for_each(|neighbour| try_put(&store, neighbour).unwrap());
     let mut commit = start_copy(&store);
-    assert!(commit.write_piece() && commit.write_piece());
+    assert!(commit.write_piece().unwrap() && commit.write_piece().unwrap());
     // Dropping them deletes nothing, so the folder is as a crash would leave it.
     drop(commit);
     assert_eq!((count(&store, MARKER_PREFIX), count(&store, b"o1")), (1, 2 * PIECE_RECORDS));
@@ -106,7 +93,7 @@ fn a_crash_between_pieces_leaves_nothing() {
 
 #[test]
 fn a_waiter_for_locks_is_not_overtaken() {
-    let dir = tempfile::tempdir().unwrap();
+    let dir = temp_dir();
     let store = open(dir.path());
     let owner = store.begin(&[key("a")]).unwrap();
     std::thread::scope(|scope| {
@@ -126,9 +113,9 @@ fn a_waiter_for_locks_is_not_overtaken() {
 
 #[test]
 fn readers_do_not_need_the_commit_state() {
-    let dir = tempfile::tempdir().unwrap();
+    let dir = temp_dir();
     let store = open(dir.path());
-    put(&store, "a").unwrap();
+    try_put(&store, "a").unwrap();
     let (done, wait) = std::sync::mpsc::channel();
     std::thread::scope(|scope| {
         let _state = store.shared.state.lock();
@@ -144,7 +131,7 @@ fn readers_do_not_need_the_commit_state() {
 #[test]
 fn parallel_transfers_keep_their_total() {
     const ACCOUNTS: usize = 12;
-    let dir = tempfile::tempdir().unwrap();
+    let dir = temp_dir();
     let options = Options { fsync: Fsync::No, ..Options::new(dir.path()) };
     let store = Embedded::open(&options, Clock::system()).unwrap();
     let account = |n: usize| key(&format!("a{:02}", n % ACCOUNTS));

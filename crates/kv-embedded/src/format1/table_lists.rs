@@ -5,23 +5,28 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::Path;
 
-use crate::OpenError;
+use super::{KEYSPACES_FOLDER, UpgradeError};
 
 /// Names the list that is in force: its number, then its XXH3 checksum, both little-endian.
 const POINTER_FILE: &str = "current";
 
-pub fn verify(store: &Path) -> Result<(), OpenError> {
-    let trees = match fs::read_dir(store.join("keyspaces")) {
+pub fn verify(store: &Path) -> Result<(), UpgradeError> {
+    let trees = match fs::read_dir(store.join(KEYSPACES_FOLDER)) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
         trees => trees?,
     };
+    // Without its own first tree, fjall takes all others for leftovers.
+    let own = store.join(KEYSPACES_FOLDER).join("0").join(POINTER_FILE);
+    if !own.try_exists()? {
+        return Err(UpgradeError::Damaged(own));
+    }
     for tree in trees {
         let tree = tree?.path();
         // Without tables it is one whose creation was cut short, which fjall starts afresh.
         let has_tables =
             fs::read_dir(tree.join("tables")).is_ok_and(|mut all| all.next().is_some());
         if has_tables && is_sound(&tree) != Some(true) {
-            return Err(OpenError::DamagedManifest(tree));
+            return Err(UpgradeError::Damaged(tree.join(POINTER_FILE)));
         }
     }
     Ok(())

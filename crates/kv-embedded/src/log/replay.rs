@@ -1,0 +1,138 @@
+//! Reads the log into a memtable, and judges where it ends. It changes no file.
+//!
+//! The log ends at the first commit that is missing or fails its checksum. If anything shows that this
+//! commit had been synced, the log is damaged. Otherwise a crash tore it, and no client that asked for
+//! durability has heard of what follows.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::changes::{self, Change};
+use super::frame::{HEADER_BYTES, Header, Seed};
+use super::{EXTENSION, replay_cost, segment_path};
+use crate::Sequence;
+use crate::files::numbered;
+use crate::memtable::Memtable;
+
+const BUFFER_BYTES: usize = 1 << 20;
+
+pub struct Replayed {
+    /// The last commit that was applied.
+    pub last: Sequence,
+    /// The last commit that the frames behind the end say was synced, or 0.
+    pub synced: Sequence,
+    /// Whether there are traces of commits after `last`.
+    pub has_tail: bool,
+    /// The segments after the checkpoint, each by its first commit.
+    pub segments: Vec<Sequence>,
+}
+
+pub fn replay(folder: &Path, salt: u64, memtable: &Memtable) -> io::Result<Replayed> {
+    let mut segments = numbered(folder, EXTENSION)?;
+    segments.retain(|first| *first > memtable.start);
+    let (mut last, mut synced, mut has_tail) = (memtable.start, 0, false);
+    for (index, &first) in segments.iter().enumerate() {
+        let next = segments.get(index + 1).copied().unwrap_or(Sequence::MAX);
+        let mut reader = Reader::new(File::open(segment_path(folder, first))?, salt, first)?;
+        // A start begins a new segment, so what the one before has from there on is a torn tail.
+        if first == last + 1 {
+            last = reader.apply(first..next, memtable)? - 1;
+        }
+        if last + 1 != next {
+            reader.search(|header| (synced, has_tail) = (synced.max(header.synced), true))?;
+        }
+    }
+    Ok(Replayed { last, synced, has_tail, segments })
+}
+
+/// Reads one segment.
+pub struct Reader<R> {
+    input: BufReader<R>,
+    seed: Seed,
+    /// Just after the last frame that was applied.
+    position: u64,
+    len: u64,
+}
+
+impl<R: Read + Seek> Reader<R> {
+    pub fn new(mut input: R, salt: u64, first: Sequence) -> io::Result<Self> {
+        let len = input.seek(SeekFrom::End(0))?;
+        input.rewind()?;
+        let input = BufReader::with_capacity(BUFFER_BYTES, input);
+        Ok(Self { input, seed: Seed::new(salt, first), position: 0, len })
+    }
+
+    /// Applies the commits in `wanted`, in order, and returns the first that it could not.
+    pub fn apply(
+        &mut self,
+        wanted: std::ops::Range<Sequence>,
+        memtable: &Memtable,
+    ) -> io::Result<Sequence> {
+        let mut body = Vec::new();
+        for sequence in wanted.clone() {
+            if !self.read(sequence, &mut body)? {
+                return Ok(sequence);
+            }
+            // Its checksum is right, so no crash is to blame.
+            let cause = || format!("commit {sequence} in the log is malformed");
+            apply_body(sequence, &body, memtable)
+                .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, cause()))?;
+            self.position += (HEADER_BYTES + body.len()) as u64;
+        }
+        Ok(wanted.end)
+    }
+
+    /// Shows `found` each sound header in the rest of the segment.
+    pub fn search(&mut self, mut found: impl FnMut(Header)) -> io::Result<()> {
+        self.input.seek(SeekFrom::Start(self.position))?;
+        let (tag, mut window) = (self.seed.tag(), Vec::new());
+        while self.input.by_ref().take(BUFFER_BYTES as u64).read_to_end(&mut window)? > 0 {
+            let starts = memchr::memmem::find_iter(&window, &tag);
+            let headers = starts.filter_map(|at| window[at..].first_chunk());
+            headers.filter_map(|header| Header::decode(header, self.seed)).for_each(&mut found);
+            window.drain(..window.len().saturating_sub(HEADER_BYTES - 1));
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, sequence: Sequence, body: &mut Vec<u8>) -> io::Result<bool> {
+        let Some(room) = (self.len - self.position).checked_sub(HEADER_BYTES as u64) else {
+            return Ok(false);
+        };
+        let mut header = [0; HEADER_BYTES];
+        self.input.read_exact(&mut header)?;
+        let is_expected =
+            |header: &Header| header.sequence == sequence && header.body_bytes <= room;
+        let Some(header) = Header::decode(&header, self.seed).filter(is_expected) else {
+            return Ok(false);
+        };
+        body.resize(header.body_bytes as usize, 0);
+        self.input.read_exact(body)?;
+        Ok(header.matches(body))
+    }
+}
+
+pub fn apply_body(sequence: Sequence, body: &[u8], memtable: &Memtable) -> Option<()> {
+    let (freed_bytes, changes) = changes::decode(body)?;
+    let (mut update, mut patched) = (memtable.update(sequence, sequence), Vec::new());
+    let mut cost = (HEADER_BYTES + body.len()) as u64;
+    for (key, change) in changes {
+        let value = match change {
+            Change::Delete => None,
+            Change::Put(value) => Some(value),
+            Change::Patch { base, steps } => {
+                memtable.read(key, sequence, |written, old| {
+                    changes::apply_patch(old.filter(|_| written == base)?, steps, &mut patched)
+                })??;
+                Some(&patched[..])
+            }
+        };
+        cost += replay_cost(value);
+        update.put(key, value, false, |_| {});
+    }
+    memtable.totals.log_bytes.fetch_add(cost, Relaxed);
+    memtable.totals.freed_bytes.fetch_add(freed_bytes, Relaxed);
+    Some(())
+}

@@ -1,0 +1,322 @@
+//! One table: an immutable file of sorted records, with an index and a Bloom filter.
+//!
+//! lsm-tree writes and reads these files. Its documented `Tree` cannot compact a range, go on past a
+//! bad block, or open a folder without deleting from it. So the store keeps its own list of tables,
+//! and uses the library's table layer, which is public but hidden from its documentation. This is the
+//! only file that calls that layer, and its tests cover each call.
+
+use std::io::{self, ErrorKind};
+use std::ops::Bound;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+
+use lsm_tree::table::filter::standard_bloom;
+use lsm_tree::{
+    Cache, Checksum, CompressionType, DescriptorTable, InternalValue, SeqNo, Slice, ValueType,
+};
+use rutile_kv::Key;
+
+use crate::files::Files;
+use crate::successor;
+
+pub const EXTENSION: &str = "table";
+/// After this many bad blocks in a row, the rest of the range counts as damaged.
+const MAX_BAD_BLOCKS: usize = 1 << 16;
+/// A lookup steps through at most this many records of a block.
+const RESTART_INTERVAL: u8 = 8;
+
+pub type Entry = crate::merge::Entry<Slice, Slice>;
+pub type Entries = Box<dyn Iterator<Item = Result<Entry, Box<Damage>>>>;
+
+/// What all tables of a store share.
+pub struct TableFolder {
+    pub path: PathBuf,
+    pub files: Arc<dyn Files>,
+    pub next_id: AtomicU64,
+    blocks: Arc<Cache>,
+    descriptors: Arc<DescriptorTable>,
+}
+
+impl TableFolder {
+    pub fn new(path: PathBuf, files: Arc<dyn Files>, cache_bytes: u64, open_files: usize) -> Self {
+        let blocks = Arc::new(Cache::with_capacity_bytes(cache_bytes));
+        let descriptors = Arc::new(DescriptorTable::new(open_files));
+        Self { path, files, next_id: AtomicU64::new(1), blocks, descriptors }
+    }
+
+    pub fn path_of(&self, id: u64) -> PathBuf {
+        self.path.join(format!("{id}.{EXTENSION}"))
+    }
+}
+
+/// Records that cannot be read: those of `table` from `start` up to, and not including, `end`.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error(
+    "`{table}.{EXTENSION}` cannot be read from the record \"{}\" up to \"{}\": {cause}",
+    start.escape_ascii(),
+    end.escape_ascii()
+)]
+pub struct Damage {
+    pub table: u64,
+    pub start: Key,
+    pub end: Key,
+    pub cause: String,
+    /// False for a failure such as a lack of file descriptors, which may pass.
+    pub is_lasting: bool,
+}
+
+impl Damage {
+    fn new(table: u64, start: &[u8], end: &[u8], error: &lsm_tree::Error) -> Box<Self> {
+        let (cause, is_lasting) = match error {
+            lsm_tree::Error::Io(error) => {
+                use ErrorKind::{InvalidData, InvalidInput, NotFound, UnexpectedEof};
+                let is_lasting =
+                    matches!(error.kind(), InvalidData | InvalidInput | NotFound | UnexpectedEof)
+                        || error.raw_os_error() == Some(rustix::io::Errno::IO.raw_os_error());
+                (error.to_string(), is_lasting)
+            }
+            _ => ("it is damaged".into(), true),
+        };
+        Box::new(Self { table, start: start.into(), end: end.into(), cause, is_lasting })
+    }
+}
+
+/// What the manifest says of a table.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TableInfo {
+    pub id: u64,
+    pub file_bytes: u64,
+    /// Of the whole file.
+    pub checksum: u128,
+    /// The length of its keys and values together.
+    pub data_bytes: u64,
+    pub records: u64,
+    pub deletions: u64,
+    /// It was written by a checkpoint. There are few of these and every lookup asks them all, so
+    /// their filters stay in memory. They are soon merged, so they are not compressed.
+    pub is_fresh: bool,
+}
+
+/// Whether a read goes through the block cache. One pass over a table would only crowd it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Caching {
+    Cached,
+    Uncached,
+}
+
+/// A key's hash for the Bloom filters, which serves all tables.
+#[derive(Clone, Copy)]
+pub struct KeyHash(u64);
+
+impl KeyHash {
+    pub fn of(key: &[u8]) -> Self {
+        Self(standard_bloom::Builder::get_hash(key))
+    }
+}
+
+pub struct Table {
+    pub info: TableInfo,
+    folder: Arc<TableFolder>,
+    /// Opened by the first read, so that a start takes no longer with more tables.
+    opened: OnceLock<lsm_tree::Table>,
+    /// No manifest lists it, so its file goes with the last reference to it.
+    is_obsolete: AtomicBool,
+}
+
+impl Table {
+    pub fn new(folder: &Arc<TableFolder>, info: TableInfo) -> Arc<Self> {
+        let (folder, opened) = (Arc::clone(folder), OnceLock::new());
+        Arc::new(Self { info, folder, opened, is_obsolete: false.into() })
+    }
+
+    pub fn set_obsolete(&self, is_obsolete: bool) {
+        self.is_obsolete.store(is_obsolete, Relaxed);
+    }
+
+    /// The record's value or deletion, if this table has either.
+    pub fn get(&self, key: &[u8], hash: KeyHash) -> Result<Option<Option<Slice>>, Box<Damage>> {
+        match self.cached().and_then(|table| table.get(key, SeqNo::MAX, hash.0)) {
+            Ok(found) => Ok(found.map(|found| entry(found).1)),
+            // The damage may be in the filter, which a scan does without.
+            Err(_) => {
+                let found = self.range(key, &successor(key), Caching::Cached).next();
+                Ok(found.transpose()?.map(|(_, value)| value))
+            }
+        }
+    }
+
+    /// Ends after the first error, which tells how far the damage reaches.
+    pub fn range(&self, start: &[u8], end: &[u8], caching: Caching) -> Entries {
+        let id = self.info.id;
+        let bounds = (Bound::Included(Slice::from(start)), Bound::Excluded(Slice::from(end)));
+        let values = match caching {
+            Caching::Cached => self.cached().map(|table| table.range(bounds)),
+            Caching::Uncached => self.uncached().map(|table| table.range(bounds)),
+        };
+        let mut values = match values {
+            Ok(values) => Some(values),
+            Err(error) => return Box::new([Err(Damage::new(id, start, end, &error))].into_iter()),
+        };
+        let (start, end) = (Key::from_slice(start), Key::from_slice(end));
+        let mut last = None::<Slice>;
+        Box::new(std::iter::from_fn(move || match values.as_mut()?.next()? {
+            Ok(value) => {
+                last = Some(value.key.user_key.clone());
+                Some(Ok(entry(value)))
+            }
+            Err(error) => {
+                let from = last.as_deref().map_or_else(|| start.clone(), successor);
+                let next = values.take()?.take(MAX_BAD_BLOCKS).find_map(Result::ok);
+                let to = next.as_ref().map_or(&end[..], |next| &next.key.user_key);
+                // The library looks into one block more than it needs.
+                (from[..] < *to).then(|| Err(Damage::new(id, &from, to, &error)))
+            }
+        }))
+    }
+
+    /// Whether the file has the checksum that it was written with. Unlike reading its records, this
+    /// covers the filter.
+    pub fn matches_checksum(&self) -> io::Result<bool> {
+        let mut file = std::fs::File::open(self.folder.path_of(self.info.id))?;
+        let mut hasher = xxhash_rust::xxh3::Xxh3::new();
+        io::copy(&mut file, &mut hasher)?;
+        Ok(hasher.digest128() == self.info.checksum)
+    }
+
+    fn cached(&self) -> lsm_tree::Result<&lsm_tree::Table> {
+        if let Some(table) = self.opened.get() {
+            return Ok(table);
+        }
+        let TableFolder { blocks, descriptors, .. } = &*self.folder;
+        let open = |pins| self.open(Arc::clone(blocks), Some(Arc::clone(descriptors)), pins);
+        let table = open(self.info.is_fresh).or_else(|_damaged_filter| open(false))?;
+        Ok(self.opened.get_or_init(|| table))
+    }
+
+    fn uncached(&self) -> lsm_tree::Result<lsm_tree::Table> {
+        static NO_CACHE: OnceLock<Arc<Cache>> = OnceLock::new();
+        let cache = NO_CACHE.get_or_init(|| Arc::new(Cache::with_capacity_bytes(0)));
+        self.open(Arc::clone(cache), None, false)
+    }
+
+    fn open(
+        &self,
+        cache: Arc<Cache>,
+        descriptors: Option<Arc<DescriptorTable>>,
+        pins: bool,
+    ) -> lsm_tree::Result<lsm_tree::Table> {
+        let (path, unused) = (self.folder.path_of(self.info.id), Checksum::from_raw(0));
+        let table = lsm_tree::Table::recover(path, unused, 0, 0, cache, descriptors, pins, pins)?;
+        // The caches know a table by the id that is inside its file.
+        match table.id() == self.info.id {
+            true => Ok(table),
+            false => {
+                Err(io::Error::new(ErrorKind::InvalidData, "it is another table's file").into())
+            }
+        }
+    }
+}
+
+impl Drop for Table {
+    fn drop(&mut self) {
+        if *self.is_obsolete.get_mut() {
+            self.folder.descriptors.remove_for_table(&(0, self.info.id).into());
+            // A file that stays is removed by the next start.
+            let _ = self.folder.files.remove(&self.folder.path_of(self.info.id));
+        }
+    }
+}
+
+fn entry(value: InternalValue) -> Entry {
+    let is_deletion = value.is_tombstone();
+    (value.key.user_key, (!is_deletion).then_some(value.value))
+}
+
+/// Dropping it unfinished removes its file.
+pub struct TableWriter {
+    /// `None` until there is a record to write.
+    writer: Option<lsm_tree::table::Writer>,
+    folder: Arc<TableFolder>,
+    info: TableInfo,
+    bounds: Option<(Slice, Slice)>,
+    is_finished: bool,
+}
+
+/// A new table, its first key, and the key just after its last.
+pub type Written = (Arc<Table>, Key, Key);
+
+impl TableWriter {
+    pub fn new(folder: &Arc<TableFolder>, is_fresh: bool) -> Self {
+        let id = folder.next_id.fetch_add(1, Relaxed);
+        let info = TableInfo { id, is_fresh, ..TableInfo::default() };
+        Self { writer: None, folder: Arc::clone(folder), info, bounds: None, is_finished: false }
+    }
+
+    pub fn data_bytes(&self) -> u64 {
+        self.info.data_bytes
+    }
+
+    /// Keys must come in rising order.
+    pub fn write(&mut self, (key, value): Entry) -> io::Result<()> {
+        let writer = match &mut self.writer {
+            Some(writer) => writer,
+            None => self.writer.insert(self.create()?),
+        };
+        self.info.records += 1;
+        self.info.deletions += u64::from(value.is_none());
+        self.info.data_bytes += (key.len() + value.as_ref().map_or(0, |value| value.len())) as u64;
+        self.bounds.get_or_insert_with(|| (key.clone(), key.clone())).1 = key.clone();
+        let kind = if value.is_some() { ValueType::Value } else { ValueType::Tombstone };
+        // A table has one version of each record, so all get the same number.
+        let value = InternalValue::from_components(key, value.unwrap_or_default(), 0, kind);
+        writer.write(value).map_err(to_io)
+    }
+
+    /// Syncs the file and its name. The table starts out obsolete, as no manifest lists it yet.
+    pub fn finish(mut self) -> io::Result<Option<Written>> {
+        let (Some(writer), Some((first, last))) = (self.writer.take(), self.bounds.take()) else {
+            return Ok(None);
+        };
+        let checksum = writer.finish().map_err(to_io)?.map(|(_, checksum)| checksum.into_u128());
+        let path = self.folder.path_of(self.info.id);
+        self.folder.files.table_was_written(&path)?;
+        self.info.file_bytes = std::fs::metadata(path)?.len();
+        self.info.checksum = checksum.unwrap_or_default();
+        self.is_finished = true;
+        let table = Table::new(&self.folder, self.info);
+        table.set_obsolete(true);
+        Ok(Some((table, Key::from_slice(&first), successor(&last))))
+    }
+
+    fn create(&self) -> io::Result<lsm_tree::table::Writer> {
+        let TableInfo { id, is_fresh, .. } = self.info;
+        let writer = lsm_tree::table::Writer::new(self.folder.path_of(id), id, 0).map_err(to_io)?;
+        let writer = writer.use_data_block_restart_interval(RESTART_INTERVAL);
+        Ok(match is_fresh {
+            true => writer,
+            // Unless it is in parts, a filter or index is read whole for each lookup that finds it
+            // uncached.
+            false => writer
+                .use_partitioned_filter()
+                .use_partitioned_index()
+                .use_data_block_compression(CompressionType::Lz4),
+        })
+    }
+}
+
+impl Drop for TableWriter {
+    fn drop(&mut self) {
+        if !self.is_finished {
+            // There may be no file. One that stays is removed by the next start.
+            let _ = self.folder.files.remove(&self.folder.path_of(self.info.id));
+        }
+    }
+}
+
+fn to_io(error: lsm_tree::Error) -> io::Error {
+    match error {
+        lsm_tree::Error::Io(error) => error,
+        other => io::Error::other(other),
+    }
+}
