@@ -3,7 +3,7 @@
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-/// Descriptors reserved for tables, journals, peer connections and TiKV. Under a low limit they get
+/// Descriptors reserved for tables, the log, peer connections and TiKV. Under a low limit they get
 /// half of it.
 const RESERVED: u64 = 1024;
 /// The rest of the reserve is for files that the store opens outside its cache.

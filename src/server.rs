@@ -85,6 +85,8 @@ impl Server {
         wrap: impl FnOnce(Arc<dyn Store>) -> Arc<dyn Store>,
     ) -> anyhow::Result<Self> {
         let runtime = Builder::new_multi_thread()
+            // One may be lent to a group of commands, and another must be able to take over.
+            .worker_threads(std::thread::available_parallelism()?.get().max(2))
             .thread_stack_size(STACK_BYTES)
             .thread_name("sockets")
             .enable_all()
@@ -170,6 +172,7 @@ impl Server {
         tasks.spawn_on(trimmer, runtime.handle());
         tasks.spawn_on(saving::keep_schedule(services.clone()), runtime.handle());
         tasks.spawn_on(replication::run(services.clone()), runtime.handle());
+        runtime.spawn(executor.clone().lend_threads());
         let waker = executor.clone();
         runtime.spawn(async move { waker.wake_waiters().await });
         for listener in listeners {

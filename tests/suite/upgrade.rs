@@ -64,7 +64,6 @@ fn embedded(fixture: &Path) -> Result<()> {
     if is_to_be_recorded(&file) {
         let new = TempDir::new()?;
         drop(fill(fixture, &in_folder(&new)?)?);
-        // Opening it cuts the journal back to what has been written.
         check(Config::from_args(in_folder(&new)?)?)?;
         tar(&["--owner=0", "--group=0", "--numeric-owner", "-czf"], new.path(), &["."])?;
     }

@@ -11,7 +11,7 @@ pub mod scheduler;
 pub mod wait_queue;
 mod workers;
 
-pub use workers::{Worker, Workers};
+pub use workers::{AskForThread, Worker, Workers};
 
 /// A hash of a key's name. Names that share one are merely scheduled as if they were one key.
 pub type KeyId = u32;

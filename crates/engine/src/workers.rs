@@ -1,4 +1,7 @@
 //! The threads that carry out the scheduler's decisions. Each starts when it is first needed.
+//!
+//! Waking a thread can cost more than a small group's work. So such a wake-up may be *deferred*: the
+//! caller is asked to lend a thread of its own, which then plays that worker for one group.
 
 use std::io;
 use std::sync::Arc;
@@ -16,7 +19,29 @@ struct State<T> {
     scheduler: Scheduler<T>,
     /// By worker.
     threads: Vec<JoinHandle<()>>,
+    /// By worker: its thread is to wake up.
+    is_woken: Vec<bool>,
+    /// A worker that the scheduler has woken, and that a lent thread is to play.
+    deferred: Option<WorkerId>,
+    /// How to ask for a thread, while one is on offer.
+    ask_for_thread: Option<AskForThread>,
     is_closed: bool,
+}
+
+/// It is called with the scheduler locked, so it must do no more than signal.
+pub type AskForThread = Arc<dyn Fn() + Send + Sync>;
+
+impl<T> State<T> {
+    /// Leaves an awake worker's next group to a lent thread, if that is on offer and worth it.
+    fn try_defer(&mut self, worker: WorkerId) -> bool {
+        let ask = self.ask_for_thread.as_ref().filter(|_| self.deferred.is_none());
+        let Some(ask) = ask.filter(|_| self.scheduler.small_backlog().is_some()) else {
+            return false;
+        };
+        self.deferred = Some(worker);
+        ask();
+        true
+    }
 }
 
 struct Pool<T> {
@@ -45,8 +70,14 @@ impl<T: Send + 'static> Workers<T> {
         limits: Limits,
         run: impl Fn(&Worker<T>, Vec<T>) + Send + Sync + 'static,
     ) -> io::Result<Self> {
-        let state =
-            State { scheduler: Scheduler::new(limits), threads: Vec::new(), is_closed: false };
+        let state = State {
+            scheduler: Scheduler::new(limits),
+            threads: Vec::new(),
+            is_woken: vec![false; limits.workers()],
+            deferred: None,
+            ask_for_thread: None,
+            is_closed: false,
+        };
         let wakes = (0..limits.workers()).map(|_| Condvar::new()).collect();
         let pool = Arc::new(Pool {
             state: Mutex::new(state),
@@ -62,7 +93,57 @@ impl<T: Send + 'static> Workers<T> {
 
     pub fn submit(&self, task: Task<T>) {
         let mut state = self.0.state.lock();
-        let worker = state.scheduler.submit(task);
+        let worker = match state.scheduler.submit(task) {
+            Some(worker) => Some(worker).filter(|worker| !state.try_defer(*worker)),
+            None if state.deferred.is_some() && state.scheduler.small_backlog().is_none() => {
+                state.deferred.take()
+            }
+            None => None,
+        };
+        self.0.wake(state, worker);
+    }
+
+    /// Offers a thread for small groups, or with `None` takes the offer back. Whoever is asked must
+    /// soon call [`Self::run_deferred`] or [`Self::wake_deferred`].
+    pub fn offer_thread(&self, ask: Option<AskForThread>) {
+        self.0.state.lock().ask_for_thread = ask;
+        self.wake_deferred();
+    }
+
+    /// The cost of the work that waits for a lent thread.
+    pub fn deferred_cost(&self) -> Option<u64> {
+        let state = self.0.state.lock();
+        state.deferred.and(state.scheduler.small_backlog())
+    }
+
+    /// Runs the deferred group on this thread. It may block for as long as a worker may.
+    pub fn run_deferred(&self) {
+        let mut state = self.0.state.lock();
+        let Some(id) = state.deferred.take() else { return };
+        // Meanwhile nobody would answer a request for a thread.
+        let offer = state.ask_for_thread.take();
+        let Poll { group, wake } = state.scheduler.poll(id);
+        if group.is_empty() {
+            state.ask_for_thread = offer;
+            return self.0.wake(state, wake);
+        }
+        self.0.wake(state, wake);
+        (self.0.run)(&Worker { pool: Arc::clone(&self.0), id }, group);
+
+        let mut state = self.0.state.lock();
+        state.ask_for_thread = offer;
+        state.scheduler.finish(id);
+        if !state.scheduler.has_backlog() {
+            state.scheduler.cancel_wake(id);
+        } else if !state.try_defer(id) {
+            self.0.wake(state, Some(id));
+        }
+    }
+
+    /// Leaves the deferred group to a worker's own thread.
+    pub fn wake_deferred(&self) {
+        let mut state = self.0.state.lock();
+        let worker = state.deferred.take();
         self.0.wake(state, worker);
     }
 
@@ -85,13 +166,18 @@ impl<T: Send + 'static> Pool<T> {
         if state.is_closed {
             // Its thread may have ended. The caller is a worker, and will get to the work itself.
             state.scheduler.cancel_wake(worker);
-        } else if worker < state.threads.len() {
-            drop(state);
-            self.wakes[worker].notify_one();
-        } else if let Err(error) = self.spawn(&mut state) {
-            tracing::warn!("cannot start another worker: {error}");
-            state.scheduler.cancel_wake(worker);
+            return;
         }
+        while worker >= state.threads.len() {
+            if let Err(error) = self.spawn(&mut state) {
+                tracing::warn!("cannot start another worker: {error}");
+                state.scheduler.cancel_wake(worker);
+                return;
+            }
+        }
+        state.is_woken[worker] = true;
+        drop(state);
+        self.wakes[worker].notify_one();
     }
 }
 
@@ -118,7 +204,7 @@ impl<T: Send + 'static> Worker<T> {
 
     fn serve(&self) {
         while self.sleep() {
-            while let group = self.obey(|scheduler| scheduler.poll(self.id))
+            while let group = self.next_group()
                 && !group.is_empty()
             {
                 (self.pool.run)(self, group);
@@ -126,12 +212,23 @@ impl<T: Send + 'static> Worker<T> {
         }
     }
 
+    /// After one small group, the next goes back to a lent thread.
+    fn next_group(&self) -> Vec<T> {
+        let mut state = self.pool.state.lock();
+        if state.scheduler.finish(self.id) && state.try_defer(self.id) {
+            return Vec::new();
+        }
+        let Poll { group, wake } = state.scheduler.poll(self.id);
+        self.pool.wake(state, wake);
+        group
+    }
+
     /// Returns whether it has been woken for work, and not to end.
     fn sleep(&self) -> bool {
         let mut state = self.pool.state.lock();
-        let sleeps = |state: &mut State<T>| !state.scheduler.is_awake(self.id) && !state.is_closed;
+        let sleeps = |state: &mut State<T>| !state.is_woken[self.id] && !state.is_closed;
         self.pool.wakes[self.id].wait_while(&mut state, sleeps);
-        state.scheduler.is_awake(self.id)
+        std::mem::take(&mut state.is_woken[self.id])
     }
 }
 

@@ -14,6 +14,9 @@ use crate::commit_state::CommitState;
 use crate::log::{Frame, Log};
 use crate::{Fsync, Shared};
 
+/// Handing a commit over costs more than running a shorter transaction beside its sync would save.
+const MIN_OVERLAPPED_TIME: Duration = Duration::from_micros(400);
+
 pub fn run(shared: &Shared) {
     let mut state = shared.state.lock();
     loop {
@@ -41,7 +44,9 @@ pub fn submit(
     shared.accepted.notify_all();
     let is_waiting = |state: &CommitState| state.last_taken < sequence;
     // The committer thread ends when the store closes, which a checkpoint may outlast.
-    if !state.closed && shared.commit_thread.unwrap_or(run_time >= state.write_time / 2) {
+    if !state.closed
+        && shared.commit_thread.unwrap_or(run_time >= MIN_OVERLAPPED_TIME.max(state.write_time / 2))
+    {
         shared.committer_wanted.notify_one();
         shared.progress.wait_while(state, |state| is_waiting(state));
         return;

@@ -17,7 +17,7 @@ const KEYS: usize = 600;
 pub fn trials() -> Vec<Trial> {
     vec![
         trial("durability::a_damaged_table_gives_errors_and_fails_the_check", damaged_table),
-        trial("durability::a_damaged_journal_stops_the_start", damaged_journal),
+        trial("durability::a_damaged_log_stops_the_start", damaged_log),
     ]
 }
 
@@ -25,7 +25,7 @@ fn value(n: usize) -> String {
     format!("<{n:0500}>")
 }
 
-/// The last of the keys are only in the journal.
+/// The last of the keys are only in the log.
 fn filled_folder() -> Result<TempDir> {
     let folder = TempDir::new()?;
     let mut server = Rutile::start(folder.path(), &["--memtable-size", "256kb"])?;
@@ -51,9 +51,9 @@ fn damage(folder: &Path, n: usize) -> Result<()> {
 
 fn damaged_table() -> Result<()> {
     let folder = filled_folder()?;
-    damage(&folder.path().join("store/keyspaces/1/tables"), 7)?;
+    damage(&folder.path().join("store"), 7)?;
     let said = process::check(folder.path(), &[]).err().context("the check passed")?.to_string();
-    ensure!(said.contains("the store cannot be read"), "{said}");
+    ensure!(said.contains(".table` cannot be read from the record"), "{said}");
     let server = Rutile::start(folder.path(), &[])?;
     let gets: Vec<_> = (0..KEYS).map(|n| words(&format!("GET key:{n}"))).collect();
     let replies = server.connect()?.pipeline(&gets)?;
@@ -62,14 +62,19 @@ fn damaged_table() -> Result<()> {
         ensure!(is_reported || (n != 7 && *reply == Reply::bulk(value(n))), "key {n} gave {reply}");
     }
     ensure!(replies.iter().filter(|reply| reply.is_error()).count() < 20, "the damage has spread");
+    ensure!(server.connect()?.info("disk_damaged_tables")? == 1);
+    ensure!(server.child.log()?.matches("cannot be read (it is damaged)").count() == 1);
     Ok(())
 }
 
-fn damaged_journal() -> Result<()> {
+fn damaged_log() -> Result<()> {
     let folder = filled_folder()?;
     damage(&folder.path().join("store"), KEYS - 10)?;
     let mut server = process::spawn(folder.path(), &[])?;
     let (status, log) = (server.wait_for_exit()?, server.log()?);
-    ensure!(!status.success() && log.contains("journal"), "it ended with {status}:\n{log}");
+    ensure!(
+        !status.success() && log.contains(".log\" is damaged"),
+        "it ended with {status}:\n{log}"
+    );
     Ok(())
 }

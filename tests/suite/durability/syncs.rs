@@ -1,5 +1,5 @@
 //! A kill keeps the operating system's cache, so it cannot show what a power cut would take. The
-//! system calls do: nothing about a write may reach a socket until the journal that holds it is synced.
+//! system calls do: nothing about a write may reach a socket until the log that holds it is synced.
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
@@ -53,7 +53,7 @@ fn sent_early(options: &[&str]) -> Result<HashSet<String>> {
             "-s",
             "1000000",
             "-e",
-            "trace=write,writev,sendto,fsync,fdatasync",
+            "trace=write,pwrite64,writev,sendto,fsync,fdatasync",
             "-o",
         ])
         .arg(&log);
@@ -108,8 +108,8 @@ fn judge(calls: &str) -> Result<HashSet<String>> {
             }
         }
         let ended = under_way.get(thread).filter(|_| !rest.ends_with("<unfinished ...>"));
-        match ended.filter(|(call, _)| call.contains(".jnl>")) {
-            Some((call, _)) if call.starts_with("write") => written.extend(tokens(call)),
+        match ended.filter(|(call, _)| call.contains(".log>")) {
+            Some((call, _)) if call.starts_with("pwrite") => written.extend(tokens(call)),
             Some((_, before)) if rest.ends_with("= 0") => {
                 synced.extend(written[..*before].iter().cloned())
             }

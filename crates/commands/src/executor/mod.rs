@@ -9,6 +9,7 @@ mod batch;
 mod blocked;
 mod commit;
 mod group;
+mod lending;
 mod listener;
 mod prefetch;
 mod request;

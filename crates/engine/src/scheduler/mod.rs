@@ -160,12 +160,18 @@ impl<T> Scheduler<T> {
         if may_start { self.wake() } else { None }
     }
 
+    /// A worker has finished its group, and will poll. Returns whether the group was small.
+    pub fn finish(&mut self, worker: WorkerId) -> bool {
+        let before = std::mem::replace(&mut self.workers[worker], Status::Awake);
+        let Status::Running(finished) = before else { return false };
+        finished.keys.iter().for_each(|key| _ = self.owners.remove(key));
+        finished.cost < self.small_cost()
+    }
+
     /// A worker has woken up, or has finished its group.
     pub fn poll(&mut self, worker: WorkerId) -> Poll<T> {
-        let before = std::mem::replace(&mut self.workers[worker], Status::Asleep);
-        if let Status::Running(finished) = before {
-            finished.keys.iter().for_each(|key| _ = self.owners.remove(key));
-        }
+        self.finish(worker);
+        self.workers[worker] = Status::Asleep;
         let chosen = self.choose_group();
         let Some(&first) = chosen.first() else { return Poll { group: Vec::new(), wake: None } };
         let (arrival, Task { class, .. }) = self.waiting[first];
@@ -216,13 +222,21 @@ impl<T> Scheduler<T> {
         self.wake_if_useful()
     }
 
-    /// A worker that was to be woken could not be started.
+    /// An awake worker will not poll: its thread could not be started, or there is nothing to do.
     pub fn cancel_wake(&mut self, worker: WorkerId) {
         self.workers[worker] = Status::Asleep;
     }
 
-    pub fn is_awake(&self, worker: WorkerId) -> bool {
-        matches!(self.workers.get(worker), Some(Status::Awake))
+    pub fn has_backlog(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    /// The cost of the waiting tasks, if there are some and they would all go into one small group.
+    pub fn small_backlog(&self) -> Option<u64> {
+        let is_small = !self.waiting.is_empty()
+            && self.waiting_cost < self.small_cost()
+            && self.waiting.iter().all(|(_, task)| task.class == Class::Shared);
+        is_small.then_some(self.waiting_cost)
     }
 
     /// The keys of the slow tasks that are running.
@@ -240,6 +254,11 @@ impl<T> Scheduler<T> {
         false
     }
 
+    /// Work that costs less is not worth another thread.
+    fn small_cost(&self) -> u64 {
+        self.limits.group_cost / PARALLEL_SHARE
+    }
+
     fn max_group_cost(&self) -> u64 {
         self.limits.group_cost * MAX_GROUP_GROWTH
     }
@@ -253,7 +272,7 @@ impl<T> Scheduler<T> {
 
     /// How many more groups of a kind may start now.
     fn room(&self, pool: Pool) -> usize {
-        let worthwhile = self.limits.group_cost / PARALLEL_SHARE;
+        let worthwhile = self.small_cost();
         let limit = match pool {
             Pool::Slow => self.limits.slow,
             Pool::Job => self.limits.jobs,

@@ -181,8 +181,12 @@ impl Compactor {
                 outcome.into_iter().for_each(|outcome| outcome.apply(manifest));
             })?;
         }
-        if let Reason::DeadRange(start) = &merge.reason {
-            shared.dead_ranges.lock().forget(start, &next);
+        match &merge.reason {
+            Reason::DeadRange(start) => shared.dead_ranges.lock().forget(start, &next),
+            Reason::Full(_) if next == merge.end => {
+                tracing::info!("compacted the tables to {} bytes", shared.table_bytes.load(Relaxed))
+            }
+            _ => {}
         }
         merge.next = next;
         Ok(())

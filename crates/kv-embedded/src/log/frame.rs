@@ -1,4 +1,4 @@
-//! A frame: one commit in the log, behind a checksummed header. `docs/format.md` has the layout.
+//! A frame: one commit in the log, behind a checksummed header. `docs/storage.md` has the layout.
 
 use bytes::{Buf, BufMut};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};

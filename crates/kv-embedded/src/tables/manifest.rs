@@ -1,6 +1,6 @@
 //! The manifest: which parts of which tables make up the data, and up to which commit.
 //!
-//! It is one file that is replaced whole. `docs/format.md` has its layout.
+//! It is one file that is replaced whole. `docs/storage.md` has its layout.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
