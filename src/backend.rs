@@ -49,10 +49,10 @@ impl Backend {
 
     /// For tools that only read. Opening would make an empty database, and a backup or a check of
     /// that would pass for a good one.
-    pub fn open_existing(config: &Config) -> anyhow::Result<(Self, Layout)> {
+    pub fn open_existing(config: &Config, access: Access) -> anyhow::Result<(Self, Layout)> {
         let has_data = config.tikv().is_some() || config.dir.join(folder::STORE).is_dir();
         ensure!(has_data, "there is no database in {:?}; name its folder with `--dir`", config.dir);
-        let (backend, layout) = Self::open_for(Access::ReadOnly, config, &Clock::system())?;
+        let (backend, layout) = Self::open_for(access, config, &Clock::system())?;
         let has_data = config.tikv().is_none() || Layout::is_in_use(&*backend.store())?;
         ensure!(has_data, "nothing was ever written to the namespace {:?}", config.namespace);
         Ok((backend, layout))

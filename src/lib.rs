@@ -29,4 +29,4 @@ pub use rutile_kv::Clock;
 pub use server::{Server, Signal};
 #[doc(hidden)]
 pub use state::detached;
-pub use transfer::tool::{export, import};
+pub use transfer::tool::{export, import, salvage};

@@ -96,6 +96,7 @@ fn serve() -> anyhow::Result<()> {
 fn run_tool(tool: &str) -> anyhow::Result<()> {
     let mut args: Vec<_> = std::env::args_os().skip(2).collect();
     let replaces = tool == "import" && args.extract_if(.., |arg| arg == "--replace").count() > 0;
+    let salvages = tool == "export" && args.extract_if(.., |arg| arg == "--salvage").count() > 0;
     let has_file = args.first().is_some_and(|file| !file.as_encoded_bytes().starts_with(b"-"));
     let file = match tool {
         "check" => OsString::new(),
@@ -107,6 +108,9 @@ fn run_tool(tool: &str) -> anyhow::Result<()> {
     catch_signals(false)?;
     let summary = match tool {
         "import" => rutiledb::import(&config, file.as_ref(), replaces, &STOP)?,
+        "export" if salvages => {
+            rutiledb::salvage(&config, file.as_ref(), &STOP, &|line| println!("{line}"))?
+        }
         "export" => rutiledb::export(&config, file.as_ref(), &STOP)?,
         _ => rutiledb::check(&config, &STOP)?,
     };

@@ -1,4 +1,4 @@
-//! Starting and stopping: puts the store, the executor, the listeners and the jobs together.
+//! Starting and stopping: puts the store, the executor, the sockets and the jobs together.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use crate::client::{self, users};
 use crate::cluster::{self, Lease, peers};
 use crate::descriptors::Descriptors;
 use crate::jobs::{sweeper, trimmer};
-use crate::net::listener::{self, Listener};
+use crate::net::listener::{self, ListeningSocket};
 use crate::net::tls::{self, Contexts};
 use crate::observe::{Observer, metrics};
 use crate::process::Supervision;
@@ -97,12 +97,13 @@ impl Server {
         let (given_users, contexts) = (config.given_users()?, Contexts::load(&config)?);
         folder::prepare(&config).with_context(|| format!("cannot create {:?}", config.dir))?;
         let context = runtime.enter();
-        let listeners = listener::bind(&mut config)?;
+        let sockets = listener::bind(&mut config)?;
         let for_metrics = (config.metrics_port != 0)
             .then(|| listener::bind_all(&config, config.metrics_port))
             .transpose()?;
         drop(context);
-        let address = listeners.iter().find_map(Listener::address).unwrap_or(([0; 4], 0).into());
+        let address =
+            sockets.iter().find_map(ListeningSocket::address).unwrap_or(([0; 4], 0).into());
         let (backend, layout) = Backend::open(&config, &clock)?;
         let supervision = Supervision::start(&config);
         if config.pd.is_empty()
@@ -120,7 +121,7 @@ impl Server {
             shared: state.shared.clone(),
             server: state.clone(),
             waiters: state.waiters.clone(),
-            stats: state.executor.clone(),
+            stats: state.executor_stats.clone(),
             listeners: vec![
                 Box::new(Observer(state.clone())),
                 Box::new(Publisher(state.clone())),
@@ -160,12 +161,12 @@ impl Server {
         runtime.spawn(tls::reload_regularly(state.clone()));
         runtime.spawn(users::follow(state.clone(), executor.clone()));
         runtime.spawn(tracking::watch_for_silent_changes(state.clone(), executor.clone()));
-        if let Some(listeners) = for_metrics {
+        if let Some(sockets) = for_metrics {
             let stored = metrics::Stored::default();
             runtime.spawn(stored.clone().follow(state.clone(), executor.clone()));
-            for listener in listeners {
-                tracing::info!("serving metrics on {}", listener.local_addr()?);
-                runtime.spawn(metrics::serve(listener, state.clone(), stored.clone()));
+            for socket in sockets {
+                tracing::info!("serving metrics on {}", socket.local_addr()?);
+                runtime.spawn(metrics::serve(socket, state.clone(), stored.clone()));
             }
         }
         tasks.spawn_on(sweeper::run(state.clone(), executor.clone()), runtime.handle());
@@ -175,9 +176,9 @@ impl Server {
         runtime.spawn(executor.clone().lend_threads());
         let waker = executor.clone();
         runtime.spawn(async move { waker.wake_waiters().await });
-        for listener in listeners {
-            tracing::info!("listening on {}", listener.describe());
-            tasks.spawn_on(listener::accept(listener, services.clone()), runtime.handle());
+        for socket in sockets {
+            tracing::info!("listening on {}", socket.describe());
+            tasks.spawn_on(listener::accept(socket, services.clone()), runtime.handle());
         }
         supervision.ready();
         Ok(Self { supervision, address, state, parts: Some(Parts { tasks, runtime, services }) })

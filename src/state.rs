@@ -82,7 +82,7 @@ pub struct State {
     pub final_pause: Pause,
     pub broker: Broker,
     pub waiters: Arc<WaitQueues>,
-    pub executor: Arc<ExecutorStats>,
+    pub executor_stats: Arc<ExecutorStats>,
     /// On TiKV, the live front ends, unless the last attempt to read them failed.
     pub membership: watch::Sender<Option<Membership>>,
     /// Asks for the membership to be read again now.
@@ -121,7 +121,7 @@ impl State {
             pause: Pause::default(),
             broker: Broker::default(),
             waiters: Arc::default(),
-            executor: Arc::default(),
+            executor_stats: Arc::default(),
             membership: watch::Sender::new(None),
             membership_is_stale: Notify::new(),
             on_tikv: matches!(backend, Backend::Tikv(_)),
@@ -168,7 +168,7 @@ impl State {
     }
 
     /// Waits, and returns whether the server is still running.
-    pub async fn pause(&self, time: Duration) -> bool {
+    pub async fn sleep_unless_stopping(&self, time: Duration) -> bool {
         tokio::time::timeout(time, self.stopping()).await.is_err()
     }
 

@@ -2,6 +2,7 @@
 
 use bytes::{Bytes, BytesMut};
 use rutile_data::glob;
+use rutile_kv_embedded::fuzzing;
 use rutile_resp::{Parser, ProtocolError};
 use rutiledb::Config;
 
@@ -50,6 +51,18 @@ pub fn config_seeds() -> Vec<Vec<u8>> {
     ]);
     seeds.extend(defaults.map(|line| line.replace(" (default ", " ").into()));
     seeds
+}
+
+/// Frames with the right checksums are applied or called malformed, and nothing else goes wrong.
+pub fn log(input: &[u8]) {
+    if let Err(error) = fuzzing::replay(input) {
+        assert_eq!(error.kind(), std::io::ErrorKind::InvalidData);
+    }
+}
+
+pub fn log_seeds() -> Vec<Vec<u8>> {
+    assert_eq!(fuzzing::replay(&fuzzing::seed()).ok(), Some(2));
+    vec![fuzzing::seed()]
 }
 
 /// The input is a pattern, a zero byte and a text. Without classes, a plain matcher must agree.

@@ -19,7 +19,7 @@ const fn reads(name: &'static str, arity: i32, run: DataFn) -> Command {
 }
 
 const fn changes(name: &'static str, arity: i32, run: DataFn) -> Command {
-    Command::new(name, arity, Handler::Write(run)).flags(ADMIN).alone()
+    Command::new(name, arity, Handler::Write(run)).flags(ADMIN).pipeline_barrier()
 }
 
 const COMMANDS: &[Command] = &[

@@ -19,7 +19,7 @@ const HANDSHAKE: Flags = CLIENT.union(FAST).union(Flags::NO_AUTH).union(Flags::A
 const COMMANDS: &[Command] = &[
     Command::local("auth", -2, super::acl::auth)
         .flags(HANDSHAKE)
-        .alone()
+        .pipeline_barrier()
         .about("[username] password", "Logs in."),
     Command::new("client", -2, Handler::Container).about("", "Describes and controls connections."),
     Command::local("client|getname", 2, getname)
@@ -44,7 +44,7 @@ const COMMANDS: &[Command] = &[
     Command::local("echo", 2, |_, _, args| Ok(args.bytes()?.clone().into()))
         .flags(ANYTIME.union(FAST))
         .about("message", "Answers with the message."),
-    Command::local("hello", -1, hello).flags(HANDSHAKE).alone().about(
+    Command::local("hello", -1, hello).flags(HANDSHAKE).pipeline_barrier().about(
         "[protover [AUTH username password] [SETNAME clientname]]",
         "Chooses the protocol, and describes the server.",
     ),
@@ -57,7 +57,7 @@ const COMMANDS: &[Command] = &[
         .flags(HANDSHAKE)
         .about("", "Closes the connection."),
     Command::local("reset", 1, reset)
-        .alone()
+        .pipeline_barrier()
         .flags(HANDSHAKE)
         .about("", "Puts the connection back as it was when it opened."),
     Command::local("select", 2, select)

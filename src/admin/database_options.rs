@@ -15,7 +15,7 @@ pub const FAMILY: Family =
     Family { group: "server", categories: Categories::empty(), commands: COMMANDS };
 
 const COMMANDS: &[Command] = &[Command::new("config|unset", -3, Handler::Write(unset))
-    .alone()
+    .pipeline_barrier()
     .flags(ADMIN)
     .about(
         "parameter [parameter ...]",
@@ -29,7 +29,8 @@ const PASSWORD_OPTION: &str = "requirepass";
 /// These options show the stored replication state, which REPLICAOF changes.
 const MASTER_OPTIONS: [&str; 2] = ["replicaof", "slaveof"];
 
-static GET: Command = Command::new("config|get", -3, Handler::Read(get)).flags(ADMIN).alone();
+static GET: Command =
+    Command::new("config|get", -3, Handler::Read(get)).flags(ADMIN).pipeline_barrier();
 static SET: Command =
     Command::new("config|set", -4, Handler::Write(set)).flags(ADMIN).followed_by(&SET_THE_REST);
 static SET_THE_REST: Command =

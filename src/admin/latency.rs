@@ -15,7 +15,7 @@ pub const FAMILY: Family =
 const REPORT: &[&str] = &[tip::VARIES, tip::ALL_NODES, tip::SPECIAL_RESPONSE];
 
 const fn slowlog(name: &'static str, arity: i32, run: SessionFn) -> Command {
-    Command::local(name, arity, run).flags(ANYTIME.union(Flags::ADMIN)).alone()
+    Command::local(name, arity, run).flags(ANYTIME.union(Flags::ADMIN)).pipeline_barrier()
 }
 
 const fn latency(name: &'static str, arity: i32, run: SessionFn) -> Command {
@@ -40,7 +40,7 @@ const COMMANDS: &[Command] = &[
         .about("[event [event ...]]", "Forgets spikes."),
     Command::local("monitor", 1, monitor)
         .flags(ADMIN)
-        .alone()
+        .pipeline_barrier()
         .about("", "Sends each command that runs from now on.")
         .differs(
             "It shows one front end's commands, once they are durable, and none that was undone.",

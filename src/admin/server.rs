@@ -36,7 +36,7 @@ const COMMANDS: &[Command] = &[
         .flags(ADMIN)
         .tips(&[tip::ALL_NODES, tip::ALL_SUCCEEDED])
         .about("parameter value [parameter value ...]", "Changes all of the options, or none."),
-    Command::new("info", -1, Handler::Read(info)).alone()
+    Command::new("info", -1, Handler::Read(info)).pipeline_barrier()
         .flags(ANYTIME)
         .categories(Categories::DANGEROUS)
         .tips(&[tip::VARIES, tip::ALL_SHARDS, tip::SPECIAL_RESPONSE])

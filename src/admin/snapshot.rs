@@ -16,7 +16,7 @@ const COMMANDS: &[Command] = &[
     Command::local("lastsave", 1, |_, context, _| Ok(context.state().transfers.saves.lock().last_end.into())).flags(ANYTIME.union(FAST))
         .categories(Categories::ADMIN.union(Categories::DANGEROUS)).tips(&[tip::VARIES])
         .about("", "Tells when this front end last finished a save, in Unix seconds."),
-    Command::local("psync", -3, psync).flags(ADMIN.union(Flags::NO_MULTI)).alone()
+    Command::local("psync", -3, psync).flags(ADMIN.union(Flags::NO_MULTI)).pipeline_barrier()
         .about("replicationid offset", "Sends a snapshot as an RDB file.")
         .differs(NO_STREAM),
     Command::local("replconf", -1, replconf)
@@ -26,7 +26,7 @@ const COMMANDS: &[Command] = &[
         .flags(ADMIN.union(Flags::NO_MULTI))
         .about("", "Writes a snapshot to `dbfilename`.")
         .differs("Other clients go on meanwhile. A start loads the file only into a new store, and a file that is not this database's is not replaced; see [backups.md](backups.md)."),
-    Command::local("sync", 1, |session, _, _| sync(session, false)).flags(ADMIN.union(Flags::NO_MULTI)).alone()
+    Command::local("sync", 1, |session, _, _| sync(session, false)).flags(ADMIN.union(Flags::NO_MULTI)).pipeline_barrier()
         .about("", "Sends a snapshot as an RDB file, as `redis-cli --rdb` asks.")
         .differs(NO_STREAM),
 ];

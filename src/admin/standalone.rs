@@ -34,10 +34,10 @@ const COMMANDS: &[Command] = &[
         .differs("It draws nothing."),
     clustered("readonly", 1, "").flags(ANYTIME.union(FAST)).categories(Categories::CONNECTION),
     clustered("readwrite", 1, "").flags(ANYTIME.union(FAST)).categories(Categories::CONNECTION),
-    Command::local("wait", 3, wait).flags(Flags::BLOCKING).categories(Categories::CONNECTION).tips(WAIT_TIPS).alone()
+    Command::local("wait", 3, wait).flags(Flags::BLOCKING).categories(Categories::CONNECTION).tips(WAIT_TIPS).pipeline_barrier()
         .about("numreplicas timeout", "Counts no replicas, after the timeout if any are asked for.")
         .differs("TiKV's replicas are not counted: a majority has every write before it is acknowledged. CLIENT UNBLOCK does not end the wait."),
-    Command::local("waitaof", 4, waitaof).flags(Flags::BLOCKING).categories(Categories::CONNECTION).tips(WAIT_TIPS).alone()
+    Command::local("waitaof", 4, waitaof).flags(Flags::BLOCKING).categories(Categories::CONNECTION).tips(WAIT_TIPS).pipeline_barrier()
         .about("numlocal numreplicas timeout", "WAIT, also telling whether earlier writes are synced to disk.")
         .differs("On the embedded store, `numlocal` 1 needs `appendfsync always`."),
 ];

@@ -17,7 +17,7 @@ const COMMANDS: &[Command] = &[
         .about("<YES | NO>", "Says whether the keys that the next command reads are tracked."),
     Command::local("client|getredir", 2, |session, _, _| Ok(redirect(session).into())).flags(CLIENT)
         .about("", "Tells which client gets this one's invalidations."),
-    Command::local("client|tracking", -3, tracking).flags(CLIENT).alone()
+    Command::local("client|tracking", -3, tracking).flags(CLIENT).pipeline_barrier()
         .about(
             "<ON | OFF> [REDIRECT client-id] [PREFIX prefix [PREFIX prefix ...]] [BCAST] [OPTIN] [OPTOUT] [NOLOOP]",
             "Has the server tell when keys that the client may have cached change.",

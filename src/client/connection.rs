@@ -150,8 +150,8 @@ impl Connection<'_> {
             && batch.output.len() - self.sent < MAX_UNSENT_BYTES
     }
 
-    /// Runs some of the batch's requests. One that changes subscriptions or delays its reply runs
-    /// alone, so all that is added to the output is its own.
+    /// Runs some of the batch's requests. One that changes subscriptions or delays its reply is a
+    /// pipeline barrier, so all that is added to the output is its own.
     async fn advance(
         &mut self,
         mut batch: Box<ClientBatch>,

@@ -61,7 +61,7 @@ impl Input {
                 ))),
             };
             self.finished = matches!(request, Request::Close(_));
-            self.pauses_parsing = request.stands_alone();
+            self.pauses_parsing = request.is_pipeline_barrier();
             bytes += request.bytes();
             batch.push(request);
         }

@@ -118,7 +118,7 @@ impl State {
 /// command a timer.
 pub async fn enforce_limits(state: Arc<State>) {
     let mut earlier = VecDeque::new();
-    while state.pause(LIMIT_CHECK_INTERVAL).await {
+    while state.sleep_unless_stopping(LIMIT_CHECK_INTERVAL).await {
         let (now, commands) = (Instant::now(), state.statistics.total(Count::Commands));
         earlier.push_front((now, commands));
         earlier.truncate(RATE_SAMPLES);

@@ -118,7 +118,7 @@ pub async fn start(
 }
 
 pub async fn follow(state: Arc<State>, executor: Arc<Executor>) {
-    while state.pause(POLL_INTERVAL).await {
+    while state.sleep_unless_stopping(POLL_INTERVAL).await {
         // A failure has been logged by its worker, and the copy stays as it is.
         let _ = refresh(&state, &executor, None).await;
     }
@@ -139,7 +139,7 @@ pub async fn spread(state: &State, executor: &Executor, session: &mut Session) {
     let others = requests::ask_all(state, vec![requests::READ_USERS], IfDisconnected::Skip);
     // A front end that is not connected to this one finds the change when it next polls.
     if tokio::join!(own, others).1.contains(&None) {
-        state.pause(2 * POLL_INTERVAL).await;
+        state.sleep_unless_stopping(2 * POLL_INTERVAL).await;
     }
 }
 

@@ -127,7 +127,7 @@ impl StepInputs {
 
     /// Returns once the inputs have changed, or the server stops.
     async fn ended(self, state: &State) {
-        while state.pause(POLL_INTERVAL).await && Self::of(state) == self {}
+        while state.sleep_unless_stopping(POLL_INTERVAL).await && Self::of(state) == self {}
     }
 }
 
@@ -136,7 +136,7 @@ pub async fn run(store: Arc<Tikv>, state: Arc<State>) {
     let (mut collector, mut log) = (store.collector(), Log::default());
     // The inputs and the time of the last step that left nothing to do.
     let mut last: Option<(StepInputs, u64)> = None;
-    while state.pause(POLL_INTERVAL).await {
+    while state.sleep_unless_stopping(POLL_INTERVAL).await {
         let (inputs, now_ms) = (StepInputs::of(&state), state.clock.now_ms());
         let is_requested = state.gc.is_requested.swap(false, Relaxed);
         let is_resting = last.is_some_and(|(before, then_ms)| {

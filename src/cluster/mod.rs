@@ -52,7 +52,7 @@ impl Lease {
     pub async fn keep(self) {
         loop {
             tokio::select! {
-                running = self.state.pause(RENEW_INTERVAL) => if !running { break },
+                running = self.state.sleep_unless_stopping(RENEW_INTERVAL) => if !running { break },
                 () = self.state.membership_is_stale.notified() => {}
             }
             let this = self.clone();

@@ -128,7 +128,7 @@ pub const OPTIONS: &[OptionSpec] = &[
         |config, text| choice(text, CHANNELS).map(|all| config.users.all_channels = all),
     )
     .live(),
-    plain!("acllog-max-len", watching.refusals_kept, kept, "How many entries ACL LOG keeps.")
+    plain!("acllog-max-len", diagnostics.refusals_kept, kept, "How many entries ACL LOG keeps.")
         .live(),
     OptionSpec::new(
         "protected-mode",
@@ -156,15 +156,15 @@ pub const OPTIONS: &[OptionSpec] = &[
     ),
     plain!(
         "slowlog-log-slower-than",
-        watching.slow_micros,
+        diagnostics.slow_micros,
         |text: &str| if text == "-1" { Ok(-1) } else { integer(text, 0..=i64::MAX as u64) },
         "SLOWLOG records commands that take this many microseconds. -1 is off."
     )
     .live(),
-    plain!("slowlog-max-len", watching.slow_kept, kept, "How many entries SLOWLOG keeps.").live(),
+    plain!("slowlog-max-len", diagnostics.slow_kept, kept, "How many entries SLOWLOG keeps.").live(),
     plain!(
         "latency-monitor-threshold",
-        watching.spike_ms,
+        diagnostics.spike_ms,
         |text| integer(text, 0..=i64::MAX as u64),
         "LATENCY records events that take this many milliseconds. 0 is off."
     )

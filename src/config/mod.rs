@@ -42,7 +42,7 @@ use crate::descriptors::Descriptors;
 const USAGE: &str = "\
 Usage: rutile [CONFIG_FILE] [--name value]...
        rutile import FILE.rdb|AOF [--replace] [CONFIG_FILE] [--name value]...
-       rutile export FILE.rdb [CONFIG_FILE] [--name value]...
+       rutile export FILE.rdb [--salvage] [CONFIG_FILE] [--name value]...
        rutile check [CONFIG_FILE] [--name value]...
 ";
 const DEFAULT_NAMESPACE: &str = "default";
@@ -97,7 +97,7 @@ pub struct Config {
     pub(crate) unix_socket_mode: u32,
     pub(crate) tls: Tls,
     pub(crate) metrics_port: u16,
-    pub(crate) watching: DiagnosticsOptions,
+    pub(crate) diagnostics: DiagnosticsOptions,
     inert: Inert,
     /// The names that were given, and have no effect.
     passed_over: BTreeSet<String>,
@@ -167,7 +167,7 @@ impl Default for Config {
             unix_socket_mode: 0,
             tls: Tls::default(),
             metrics_port: 0,
-            watching: DiagnosticsOptions::default(),
+            diagnostics: DiagnosticsOptions::default(),
             inert: Inert::default(),
             passed_over: BTreeSet::new(),
             has_passed_over_fsync: false,

@@ -28,7 +28,7 @@ pub async fn run(state: Arc<State>, executor: Arc<Executor>) {
                 ERROR_PAUSE
             }
         };
-        if !state.pause(pause).await {
+        if !state.sleep_unless_stopping(pause).await {
             return;
         }
     }

@@ -33,7 +33,7 @@ const OUTDATED: &[u8] = b"-ERR the users have changed, and this front end cannot
 const PROTECTED: &[u8] = b"-DENIED Rutile is running in protected mode: the default user has no password, \
     so only local clients may connect. Set `requirepass`, or `protected-mode no` on a network that you trust.\r\n";
 
-pub enum Listener {
+pub enum ListeningSocket {
     Tcp(TcpListener),
     Tls(TcpListener),
     Unix(UnixListener, SocketFile),
@@ -56,16 +56,16 @@ enum Arrival {
 }
 
 /// Opens the sockets for clients, and gives `config` the port that the system has picked.
-pub fn bind(config: &mut Config) -> anyhow::Result<Vec<Listener>> {
+pub fn bind(config: &mut Config) -> anyhow::Result<Vec<ListeningSocket>> {
     let mut listeners = Vec::new();
     // In a file of Redis's, `port 0` turns plain TCP off.
     if config.port != 0 || (config.tls.port == 0 && config.unix_socket.is_empty()) {
         let plain = bind_all(config, config.port)?;
         config.port = plain[0].local_addr()?.port();
-        listeners.extend(plain.into_iter().map(Listener::Tcp));
+        listeners.extend(plain.into_iter().map(ListeningSocket::Tcp));
     }
     if config.tls.port != 0 {
-        listeners.extend(bind_all(config, config.tls.port)?.into_iter().map(Listener::Tls));
+        listeners.extend(bind_all(config, config.tls.port)?.into_iter().map(ListeningSocket::Tls));
     }
     if let Some(path) = config.output_path(&config.unix_socket) {
         let listener = listen_at(&path, config);
@@ -105,7 +105,7 @@ pub fn listen(address: SocketAddr, config: &Config) -> io::Result<TcpListener> {
     TcpListener::from_std(socket.into())
 }
 
-fn listen_at(path: &Path, config: &Config) -> io::Result<Listener> {
+fn listen_at(path: &Path, config: &Config) -> io::Result<ListeningSocket> {
     // Only a socket that a dead server has left is replaced.
     if fs::symlink_metadata(path).is_ok_and(|found| found.file_type().is_socket())
         && std::os::unix::net::UnixStream::connect(path)
@@ -122,7 +122,7 @@ fn listen_at(path: &Path, config: &Config) -> io::Result<Listener> {
         fs::set_permissions(path, Permissions::from_mode(mode))?;
     }
     socket.listen(config.process.backlog)?;
-    Ok(Listener::Unix(UnixListener::from_std(socket.into())?, file))
+    Ok(ListeningSocket::Unix(UnixListener::from_std(socket.into())?, file))
 }
 
 /// Also has silent peers probed, so that dead ones free their connections.
@@ -139,7 +139,7 @@ pub fn tune(socket: SockRef, state: &State) -> io::Result<()> {
     socket.set_tcp_keepalive(&keepalive)
 }
 
-impl Listener {
+impl ListeningSocket {
     pub fn address(&self) -> Option<SocketAddr> {
         let (Self::Tcp(socket) | Self::Tls(socket)) = self else { return None };
         socket.local_addr().ok()
@@ -196,7 +196,7 @@ impl Arrival {
 }
 
 /// Serves connections until the server stops and they have all finished.
-pub async fn accept(listener: Listener, services: Services) {
+pub async fn accept(listener: ListeningSocket, services: Services) {
     let state = &services.state;
     let (mut connections, mut refusals) = (JoinSet::new(), JoinSet::new());
     loop {

@@ -51,7 +51,7 @@ impl State {
 
 pub async fn reload_regularly(state: Arc<State>) {
     let mut last = Instant::now();
-    while state.pause(RELOAD_CHECK_INTERVAL).await {
+    while state.sleep_unless_stopping(RELOAD_CHECK_INTERVAL).await {
         let seconds = state.config.read().tls.reload_seconds;
         if seconds > 0 && last.elapsed().as_secs() >= seconds {
             state.reload_certificates();

@@ -111,7 +111,7 @@ impl Stored {
             if let Ok(reading) = reading.await {
                 *self.0.lock() = Some(reading);
             }
-            if !state.pause(READ_INTERVAL).await {
+            if !state.sleep_unless_stopping(READ_INTERVAL).await {
                 return *self.0.lock() = None;
             }
         }
@@ -259,7 +259,7 @@ fn page(state: &State, stored: &Stored) -> String {
             commands.iter().find(|(own, _)| *own == name).map_or(0, |(_, counts)| counts[1]);
         page.histogram(&label(name), &buckets, nanoseconds / 1000, 1e6);
     }
-    let stats = &state.executor;
+    let stats = &state.executor_stats;
     page.start("group_units", "histogram", "Commands, transactions and scripts in one commit.")
         .histogram("", &stats.group_requests.read(), read(&stats.committed_requests), 1.0);
     page.start(

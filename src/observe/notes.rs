@@ -32,7 +32,7 @@ impl State {
 
     /// Has commands leave a note only if something here will want it.
     pub fn choose_notes(&self) {
-        let options = self.config.read().watching;
+        let options = self.config.read().diagnostics;
         // The lock is held until the choice is stored, so that two threads do not undo each other's
         // choice.
         let monitors = self.monitors.0.write();
@@ -44,13 +44,13 @@ impl State {
     }
 
     pub fn note_commit(&self, time: Duration) {
-        if self.config.read().watching.spike_from().is_some_and(|least| time >= least) {
+        if self.config.read().diagnostics.spike_from().is_some_and(|least| time >= least) {
             self.diagnostics.add_spike("commit", time, self.clock.now());
         }
     }
 
     pub fn take_note(&self, note: &Note) {
-        let (options, now) = (self.config.read().watching, self.clock.now());
+        let (options, now) = (self.config.read().diagnostics, self.clock.now());
         let client = self.clients.get(note.client).map(|client| client.view(self.clock.now_ms()));
         let (command, words, db, in_script, time) = match &note.what {
             Noted::Refusal { reason, context, user, object } => {

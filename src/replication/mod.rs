@@ -142,7 +142,7 @@ pub async fn run(services: Services) {
     let mut connection: Option<JoinHandle<Ending>> = None;
     let (mut retry_at, mut snapshot_pause) = (Instant::now(), RETRY_PAUSE);
     let mut pause = Duration::ZERO;
-    while state.pause(std::mem::replace(&mut pause, interval)).await {
+    while state.sleep_unless_stopping(std::mem::replace(&mut pause, interval)).await {
         if let Some(ended) = connection.take_if(|connection| connection.is_finished()) {
             let (pause, next) = match ended.await.unwrap_or(Ending::Failed) {
                 Ending::Closed => (Duration::ZERO, RETRY_PAUSE),

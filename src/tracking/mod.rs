@@ -267,7 +267,7 @@ impl Tracker {
 /// Drops all caches after changes that nobody announces: those of `rutile import`, which writes to a
 /// shared store without joining the front ends, and those of a commit that takes effect late.
 pub async fn watch_for_silent_changes(state: Arc<State>, executor: Arc<Executor>) {
-    while state.pause(IMPORT_POLL_INTERVAL).await {
+    while state.sleep_unless_stopping(IMPORT_POLL_INTERVAL).await {
         let ended = state.trackers.registry.lock().doubt_ends.take_if(|end| *end <= Instant::now());
         if ended.is_some() {
             let mut events = Events::default();

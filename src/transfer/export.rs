@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 use rutile_data::keyspace::Activity;
-use rutile_data::transfer::{self, Progress, Result, Scope};
+use rutile_data::transfer::{self, LostKey, Progress, Result, Scope};
 use rutile_data::{Error, Layout, Txn};
 use rutile_kv::{Snapshot, Store};
 
@@ -19,6 +19,8 @@ pub struct Export<'a> {
     layout: Layout,
     /// Asked before each write and flush. An error from it ends the export.
     permit: &'a dyn Fn() -> io::Result<()>,
+    /// If it is set, a key that cannot be read is given to it and left out.
+    pub on_loss: Option<&'a dyn Fn(LostKey)>,
 }
 
 impl<'a> Export<'a> {
@@ -29,7 +31,7 @@ impl<'a> Export<'a> {
         permit: &'a dyn Fn() -> io::Result<()>,
     ) -> Result<Self> {
         let snapshot = store.pinned_snapshot().map_err(Error::from)?;
-        Ok(Self { snapshot, layout, permit })
+        Ok(Self { snapshot, layout, permit, on_loss: None })
     }
 
     fn txn(&self) -> Result<Txn<'_>> {
@@ -49,7 +51,9 @@ impl<'a> Export<'a> {
         let mut txn = self.txn()?;
         let libraries = functions::sources(&mut txn)?;
         let mut out = BufWriter::with_capacity(BUFFER_BYTES, CheckedWriter(out, self.permit));
-        transfer::export(&mut txn, scope, &libraries, &mut out, report)
+        let mut on_loss = self.on_loss;
+        let on_loss = on_loss.as_mut().map(|on_loss| on_loss as &mut dyn FnMut(LostKey));
+        transfer::export(&mut txn, scope, &libraries, &mut out, report, on_loss)
     }
 
     /// `path` keeps what it held until the new file is whole and on disk.

@@ -117,7 +117,7 @@ pub fn save(services: Services, in_background: bool) -> Result<()> {
 
 pub async fn keep_schedule(services: Services) {
     let Services { state, executor, .. } = &services;
-    while state.pause(SCHEDULE_INTERVAL).await {
+    while state.sleep_unless_stopping(SCHEDULE_INTERVAL).await {
         let points = state.config.read().snapshots.save_points.clone();
         let (saved, least_changes) = {
             let saves = state.transfers.saves.lock();

@@ -1,11 +1,15 @@
 //! `rutile import` and `rutile export`, which open the store themselves.
 
+use std::cell::Cell;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use rutile_data::Layout;
+use rutile_data::transfer::{LostKey, Progress};
 use rutile_kv::Clock;
+use rutile_kv_embedded::Access;
 
 use super::export::Export;
 use super::load::{Load, Loaded, permit};
@@ -40,7 +44,48 @@ pub fn import(config: &Config, path: &Path, replaces: bool, stop: &AtomicBool) -
 
 /// Writes an RDB file of one snapshot, and returns a line about it. Setting `stop` makes it give up.
 pub fn export(config: &Config, path: &Path, stop: &AtomicBool) -> Result<String> {
-    let (backend, layout) = Backend::open_existing(config)?;
+    let (backend, layout) = Backend::open_existing(config, Access::ReadOnly)?;
+    let written = write_file(config, (&backend, layout), path, stop, None)?;
+    Ok(format!("exported {} keys", written.keys))
+}
+
+/// Exports all that is sound in a damaged database, and gives `report` a line for each thing that is
+/// not. If there is any such, the file is written and the outcome is an error all the same.
+pub fn salvage(
+    config: &Config,
+    path: &Path,
+    stop: &AtomicBool,
+    report: &dyn Fn(&str),
+) -> Result<String> {
+    let (backend, layout) = Backend::open_existing(config, Access::Salvage)?;
+    let lost_keys = Cell::new(0);
+    let on_loss = |LostKey { db, name, cause }| {
+        let name = name.map_or("a key".into(), |name| format!("\"{}\"", name.escape_ascii()));
+        report(&format!("left out {name} of database {db}: {cause}"));
+        lost_keys.set(lost_keys.get() + 1);
+    };
+    let Progress { keys, total_keys } =
+        write_file(config, (&backend, layout), path, stop, Some(&on_loss))?;
+    let losses = match &backend {
+        Backend::Embedded(store) => store.losses(),
+        Backend::Tikv(_) => Vec::new(),
+    };
+    losses.iter().for_each(|loss| report(loss));
+    ensure!(
+        losses.is_empty() && lost_keys.get() == 0,
+        "the database is damaged. {path:?} has the {keys} keys that could be read, of {total_keys} \
+         that were counted"
+    );
+    Ok(format!("exported {keys} keys, and met no damage"))
+}
+
+fn write_file(
+    config: &Config,
+    (backend, layout): (&Backend, Layout),
+    path: &Path,
+    stop: &AtomicBool,
+    on_loss: Option<&dyn Fn(LostKey)>,
+) -> Result<Progress> {
     let (store, bar) = (backend.store(), progress_bar("{human_pos}/{human_len} keys")?);
     if path
         .canonicalize()
@@ -49,16 +94,14 @@ pub fn export(config: &Config, path: &Path, stop: &AtomicBool) -> Result<String>
         snapshot_file::check_replaceable(path, &*store, layout)?;
     }
     let permit = || permit(stop);
-    let written = Export::begin(&*store, layout, &permit).and_then(|export| {
+    let written = Export::begin(&*store, layout, &permit).and_then(|mut export| {
+        export.on_loss = on_loss;
         export.write_file(path, &mut |progress| {
             bar.set_length(progress.total_keys);
             bar.set_position(progress.keys);
         })
     });
-    Ok(format!(
-        "exported {} keys",
-        written.with_context(|| format!("cannot export to {path:?}"))?.keys
-    ))
+    written.with_context(|| format!("cannot export to {path:?}"))
 }
 
 /// A progress bar, which is drawn only on a terminal.

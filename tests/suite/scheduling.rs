@@ -1,14 +1,16 @@
 //! Every transaction finishes, and a slow or greedy one holds up only those that need its keys.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use libtest_mimic::Trial;
 
 use crate::support::backend::{Backend, Deployment, Time};
 use crate::support::client::{Client, Command, words};
+use crate::support::planted::{self, Bug, Gate};
 use crate::support::reply::Reply;
 use crate::support::{PATIENCE, in_parallel, trial, wait_for};
 
@@ -28,7 +30,8 @@ const SLOW_TURNS: u64 = 40_000_000;
 const MOMENT: Duration = Duration::from_millis(1);
 
 pub fn trials() -> Vec<Trial> {
-    let mut trials = Vec::new();
+    let name = "scheduling::embedded::a_stall_on_a_lent_thread_holds_up_no_reader";
+    let mut trials = vec![trial(name, a_stall_on_a_lent_thread)];
     for &backend in Backend::RUTILE {
         for &(name, test) in TESTS {
             let name = format!("scheduling::{}::{name}", backend.name());
@@ -317,4 +320,25 @@ fn the_memory_of_all_commands_is_bounded(backend: Backend) -> Result<()> {
     ))?;
     ensure!(reply == Reply::Nil, "afterwards, a script gave {reply}");
     Ok(())
+}
+
+/// Whether a thread is lent depends on timing, so this goes on until enough stalls have met one.
+fn a_stall_on_a_lent_thread() -> Result<()> {
+    let (folder, gate) = (tempfile::TempDir::new()?, Arc::new(Gate::default()));
+    let options = ["--appendfsync", "no", "--dir", folder.path().to_str().context("not UTF-8")?];
+    let server = planted::start_gated(Bug::StalledSync, gate.clone(), &options)?;
+    let connect = || Client::connect(server.address());
+    let (mut writer, mut reader, mut stalls) = (connect()?, connect()?, 0);
+    wait_for("enough stalls on a lent thread", || {
+        (0..20).try_for_each(|_| writer.run("SET other 1").map(drop))?;
+        let closed = gate.lock.lock().map_err(|_| anyhow!("a writer panicked"))?;
+        writer.send(&[words("SET stalled 1")])?;
+        let take_name = || Ok(gate.thread.lock().map_err(|_| anyhow!("a writer panicked"))?.take());
+        stalls += usize::from(wait_for("the commit", take_name)? == "sockets");
+        ensure!(reader.run("GET other")? == Reply::bulk("1"));
+        ensure!(connect()?.run("STRLEN other")? == Reply::Integer(1));
+        drop(closed);
+        writer.read()?;
+        Ok((stalls == 20).then_some(()))
+    })
 }

@@ -167,7 +167,7 @@ pub struct Command {
     /// The command's number, which the table assigns.
     pub(crate) id: Option<u16>,
     /// It runs once all that the client sent before it is final, and what follows waits for it.
-    pub stands_alone: bool,
+    pub is_pipeline_barrier: bool,
     /// Gives the entry that runs in this one's place, for requests that need another kind of handler.
     pub variant: Option<VariantFn>,
     /// An effect that runs on the same words if the handler succeeds, and gives the reply.
@@ -190,7 +190,7 @@ impl Command {
             summary: "",
             difference: "",
             id: None,
-            stands_alone: matches!(handler, Handler::Effect(_)),
+            is_pipeline_barrier: matches!(handler, Handler::Effect(_)),
             variant: None,
             sequel: None,
         }
@@ -234,8 +234,8 @@ impl Command {
         Self { difference, ..self }
     }
 
-    pub const fn alone(self) -> Self {
-        Self { stands_alone: true, ..self }
+    pub const fn pipeline_barrier(self) -> Self {
+        Self { is_pipeline_barrier: true, ..self }
     }
 
     /// Whether some argument is a key. A shard channel is described like one, but is none.
@@ -248,7 +248,7 @@ impl Command {
     }
 
     pub const fn followed_by(self, effect: &'static Self) -> Self {
-        Self { sequel: Some(effect), ..self.alone() }
+        Self { sequel: Some(effect), ..self.pipeline_barrier() }
     }
 
     /// The stated categories, and those that follow from the flags.

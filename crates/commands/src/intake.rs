@@ -53,8 +53,8 @@ impl Request {
         }
     }
 
-    pub fn stands_alone(&self) -> bool {
-        self.invocations().iter().any(|call| call.command.stands_alone)
+    pub fn is_pipeline_barrier(&self) -> bool {
+        self.invocations().iter().any(|call| call.command.is_pipeline_barrier)
     }
 
     /// The memory that its commands hold.

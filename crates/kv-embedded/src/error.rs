@@ -33,6 +33,11 @@ pub enum OpenError {
         mark::FILE
     )]
     DamagedMark,
+    #[error(
+        "what a crash has left of a large commit cannot be deleted: {0}. If a table is damaged, save \
+         the rest with `rutile export --salvage`"
+    )]
+    UnfinishedCommit(rutile_kv::CommitError),
     #[error("the folder is from Rutile 0.1, and cannot be upgraded: {0}")]
     Upgrade(#[from] crate::format1::UpgradeError),
     #[error(transparent)]

@@ -27,6 +27,7 @@ mod maintenance;
 mod memtable;
 mod merge;
 mod recovery;
+mod salvage;
 mod tables;
 #[cfg(test)]
 mod tests;
@@ -55,8 +56,11 @@ pub use self::error::OpenError;
 use self::files::{Files, RealFiles};
 use self::layers::{Layers, ReadPoint};
 use self::log::Log;
+#[doc(hidden)]
+pub use self::log::fuzzing;
 pub use self::log::mark::FILE as MARK_FILE;
 use self::recovery::Recovered;
+use self::salvage::Losses;
 use self::tables::{Manifest, TableFolder};
 use self::transaction::Writer;
 use self::view::{Kind, View};
@@ -85,6 +89,9 @@ pub enum Access {
     ReadWrite,
     /// No byte of the store's files changes, and commits are refused.
     ReadOnly,
+    /// The same, but it does without damaged commits and missing tables, and scans leave out the
+    /// records that cannot be read. [`Embedded::losses`] tells what that came to.
+    Salvage,
 }
 
 /// When commits are synced to disk. All three survive the death of the process.
@@ -180,6 +187,8 @@ struct Shared {
     dead_ranges: Mutex<DeadRanges>,
     /// The ids of the tables in which a read has met damage.
     damaged_tables: Mutex<BTreeSet<u64>>,
+    /// `None` unless the store is being salvaged.
+    losses: Option<Mutex<Losses>>,
     /// The length of the tables' files, and of the keys and values in them.
     table_bytes: AtomicU64,
     data_bytes: AtomicU64,
@@ -200,7 +209,7 @@ pub struct DiskStats {
 
 impl Shared {
     fn new(options: &Options, clock: Clock, recovered: Recovered) -> Self {
-        let Recovered { folder, manifest, memtable, replayed, log } = recovered;
+        let Recovered { folder, manifest, memtable, replayed, log, losses } = recovered;
         let layers = Layers { active: memtable.into(), frozen: None, runs: manifest.runs.clone() };
         let point = ReadPoint { sequence: replayed.last, layers: layers.into() };
         let mut state = CommitState::new(replayed.last, Arc::clone(&point.layers), options.fsync);
@@ -228,6 +237,7 @@ impl Shared {
             closing: Condvar::new(),
             dead_ranges: Mutex::default(),
             damaged_tables: Mutex::default(),
+            losses: losses.map(Mutex::new),
             table_bytes: AtomicU64::new(0),
             data_bytes: AtomicU64::new(0),
             full: AtomicBool::new(false),
@@ -250,7 +260,8 @@ impl Shared {
     /// Reads a small store into the cache, which then knows that all else is absent.
     fn load_cache(&self) {
         let view = View::published(self, Kind::Pinned);
-        let mut from = Some(Key::from_slice(&[1]));
+        // With the store's own records, which the cache would otherwise take to be absent.
+        let mut from = Some(Key::new());
         let pages = std::iter::from_fn(|| {
             let page = view.scan(&from.take()?, &LAST_KEY, LOADED_AT_ONCE);
             from = page.as_ref().ok().and_then(|page| Some(successor(&page.last()?.0)));
@@ -299,9 +310,11 @@ impl Embedded {
             store.spawn("compactor", |shared, _| compaction::run(shared))?;
             store.spawn("maintenance", move |shared, log| maintenance::run(shared, log, floor))?;
         }
-        // Nobody can reach those records, so all that a failure costs is their space.
-        if let Err(error) = large_commit::delete_unfinished(&store.shared) {
-            tracing::warn!("what an unfinished commit has left cannot be deleted: {error}");
+        // The next object may get the same prefix, so nothing may be written while a marker is left.
+        if let Err(error) = large_commit::delete_unfinished(&store.shared)
+            && store.shared.log.is_some()
+        {
+            return Err(OpenError::UnfinishedCommit(error));
         }
         store.wait_until_durable();
         Ok(store)
@@ -321,6 +334,11 @@ impl Embedded {
     /// Reads every table, for as long as `goes_on` says so, and describes what is wrong.
     pub fn verify_tables(&self, goes_on: &mut dyn FnMut() -> bool) -> Vec<String> {
         self.shared.verify_tables(goes_on)
+    }
+
+    /// What a salvage has had to do without so far.
+    pub fn losses(&self) -> Vec<String> {
+        self.shared.losses.as_ref().map_or_else(Vec::new, |losses| losses.lock().describe())
     }
 
     pub fn set_fsync(&self, fsync: Fsync) {

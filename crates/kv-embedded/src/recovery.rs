@@ -12,6 +12,7 @@ use crate::files::{Files, adopt_draft, numbered, write_draft};
 use crate::log::replay::{self, Replayed};
 use crate::log::{self, Log, mark};
 use crate::memtable::Memtable;
+use crate::salvage::Losses;
 use crate::tables::{self, Manifest, TableFolder, manifest};
 use crate::{Access, OpenError, Options, STORE_FOLDER, TEMP_PREFIX, format1};
 
@@ -26,6 +27,8 @@ pub struct Recovered {
     pub replayed: Replayed,
     /// `None` if the folder is not to be changed.
     pub log: Option<Log>,
+    /// `None` unless the store is being salvaged.
+    pub losses: Option<Losses>,
 }
 
 /// Also returns the locks that keep other processes out.
@@ -37,7 +40,11 @@ pub fn recover(
     let (mark_path, version_path) = (options.dir.join(mark::FILE), path.join(VERSION_FILE));
     let writes = options.access == Access::ReadWrite;
     let mark_lock = lock(&mark_path, writes)?;
-    let marked = mark_lock.as_ref().map(mark::read).transpose()?;
+    let mut losses = (options.access == Access::Salvage).then(Losses::default);
+    let marked = match mark_lock.as_ref().map(mark::read).transpose() {
+        Err(OpenError::DamagedMark) if losses.is_some() => None,
+        marked => marked?,
+    };
     let mut locks = Vec::from_iter(mark_lock);
     let cache_bytes = options.cache_bytes / 2;
     let folder = TableFolder::new(path, Arc::clone(files), cache_bytes, options.open_tables);
@@ -68,12 +75,18 @@ pub fn recover(
     // The mark is the usual lock, but an operator may have deleted it.
     locks.extend(lock(&version_path, writes)?);
 
-    let manifest = read_manifest(&folder)?;
+    let manifest = read_manifest(&folder, losses.as_mut())?;
     let memtable = Memtable::new(manifest.sequence);
-    let replayed = replay::replay(&folder.path, manifest.salt, &memtable)?;
+    let mut replayed = replay::replay(&folder.path, manifest.salt, &memtable)?;
     let (found, synced) = (replayed.last, replayed.synced.max(marked.unwrap_or(0)));
     let accepts_loss = marked.is_none() && writes;
-    if synced > found && !accepts_loss {
+    if let Some(losses) = losses.as_mut().filter(|_| synced > found) {
+        let mut note = |what: String| losses.note_lost_changes(&what);
+        replay::salvage(&folder.path, manifest.salt, &memtable, &mut replayed, &mut note)?;
+        if replayed.last < synced {
+            note(format!("the log has lost commits {} to {synced}", replayed.last + 1));
+        }
+    } else if synced > found && !accepts_loss {
         let holder = replayed.segments.iter().rfind(|first| **first <= found + 1);
         let file = log::segment_path(&folder.path, holder.copied().unwrap_or(found + 1));
         return Err(OpenError::DamagedLog { file, found, synced });
@@ -96,7 +109,7 @@ pub fn recover(
         files.sync_folder(&options.dir)?;
         files.sync_folder(&options.dir.join("..")).ok();
     }
-    Ok((Recovered { folder, manifest, memtable, replayed, log }, locks))
+    Ok((Recovered { folder, manifest, memtable, replayed, log, losses }, locks))
 }
 
 /// A store in format 1 cannot be read as it is. For those who must not change it, this converts it
@@ -159,14 +172,21 @@ fn replace(files: &dyn Files, path: &Path, bytes: &[u8]) -> io::Result<()> {
 }
 
 /// Also makes sure that each table is there. What is in a table is checked when it is read.
-fn read_manifest(folder: &Arc<TableFolder>) -> Result<Manifest, OpenError> {
+fn read_manifest(
+    folder: &Arc<TableFolder>,
+    mut losses: Option<&mut Losses>,
+) -> Result<Manifest, OpenError> {
     let path = folder.path.join(manifest::FILE);
     let manifest = read_if_present(&path)?.and_then(|bytes| Manifest::decode(&bytes, folder));
-    let manifest = manifest.ok_or(OpenError::DamagedManifest(path))?;
-    for (id, table) in manifest.tables() {
+    let mut manifest = manifest.ok_or(OpenError::DamagedManifest(path))?;
+    for (id, table) in manifest.clone().tables() {
         let path = folder.path_of(id);
         if !fs::metadata(&path).is_ok_and(|file| file.len() == table.info.file_bytes) {
-            return Err(OpenError::MissingTable(path));
+            let Some(losses) = &mut losses else { return Err(OpenError::MissingTable(path)) };
+            losses.note_lost_changes(&format!("{path:?} is missing or has the wrong length"));
+            for run in &mut manifest.runs {
+                Arc::make_mut(run).parts.retain(|part| part.table.info.id != id);
+            }
         }
     }
     // A run has the id of its first table, which may have gone.

@@ -12,7 +12,7 @@ use rutile_kv::{Error, Key, Record, Result, Snapshot};
 use crate::layers::ReadPoint;
 use crate::merge::{Entry, Merge};
 use crate::tables::{self, Caching, Damage};
-use crate::{Shared, successor};
+use crate::{Shared, salvage, successor};
 
 /// A scan that steps over fewer deletions than this is not worth a compaction's notice.
 const MIN_SKIPPED: u64 = 32;
@@ -55,7 +55,11 @@ impl<'a> View<'a> {
         let ReadPoint { sequence, layers } = &**self.point;
         let Skipped { in_memory, in_tables, between } = skipped;
         let read = |part: &tables::Part| part.range(start, end, Caching::Cached);
-        let stored = tables::range(&layers.runs, (start, end), read).filter_map(|entry| {
+        let stored: tables::Entries = match &self.shared.losses {
+            None => Box::new(tables::range(&layers.runs, (start, end), read)),
+            Some(losses) => Box::new(salvage::range(&layers.runs, (start, end), losses)),
+        };
+        let stored = stored.filter_map(|entry| {
             Some(match entry {
                 // Copied, since a slice would pin its whole block.
                 Ok((key, Some(value))) => {

@@ -32,7 +32,7 @@ pub trait Work {
     }
 
     /// Records of which every writer writes at least one. Locking all of them shuts the others out.
-    fn all_writer_locks(&self) -> Vec<Key> {
+    fn locks_against_all_writers(&self) -> Vec<Key> {
         Vec::new()
     }
 
@@ -102,7 +102,7 @@ pub fn run<W: Work>(
             Err(CommitError::Unknown(cause)) => return Err(Failure::Unknown(cause)),
         }
         if conflicts >= ATTEMPTS_BEFORE_EXCLUSIVE {
-            locks.extend(work.all_writer_locks());
+            locks.extend(work.locks_against_all_writers());
         }
         work.conflicted(conflicts, &locks);
     }

@@ -48,7 +48,7 @@ impl Work for Job<'_> {
         Ok(Some(batch(&[&record])))
     }
 
-    fn all_writer_locks(&self) -> Vec<Key> {
+    fn locks_against_all_writers(&self) -> Vec<Key> {
         vec![key(COUNTER)]
     }
 

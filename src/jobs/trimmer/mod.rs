@@ -52,7 +52,7 @@ pub async fn run(state: Arc<State>, executor: Arc<Executor>) {
     let poll_interval = if state.on_tikv { REMOTE_POLL_INTERVAL } else { POLL_INTERVAL };
     let mut trimmer = Trimmer { state, executor, poll_interval, rest_owed: Duration::ZERO };
     let (state, mut pause) = (Arc::clone(&trimmer.state), poll_interval);
-    while state.pause(pause).await {
+    while state.sleep_unless_stopping(pause).await {
         let outcome = tokio::select! {
             outcome = trimmer.work() => outcome,
             () = state.stopping() => return,

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use libtest_mimic::Trial;
@@ -18,6 +19,7 @@ pub fn trials() -> Vec<Trial> {
     vec![
         trial("durability::a_damaged_table_gives_errors_and_fails_the_check", damaged_table),
         trial("durability::a_damaged_log_stops_the_start", damaged_log),
+        trial("durability::salvage_saves_all_that_is_sound", salvage),
     ]
 }
 
@@ -76,5 +78,43 @@ fn damaged_log() -> Result<()> {
         !status.success() && log.contains(".log\" is damaged"),
         "it ended with {status}:\n{log}"
     );
+    Ok(())
+}
+
+/// A large hash loses a block in a table, so do some strings, and one write is lost from the log.
+fn salvage() -> Result<()> {
+    let (folder, restored) = (TempDir::new()?, TempDir::new()?);
+    let mut server = Rutile::start(folder.path(), &["--memtable-size", "256kb"])?;
+    let mut client = server.connect()?;
+    (KEYS..KEYS + 99)
+        .try_for_each(|n| client.run(&format!("HSET hash {n} {}", value(n))).map(drop))?;
+    (0..KEYS).try_for_each(|n| client.run(&format!("SET key:{n} {}", value(n))).map(drop))?;
+    server.child.signal(rustix::process::Signal::TERM)?;
+    server.child.wait_for_exit()?;
+    let store = folder.path().join("store");
+    [KEYS + 50, 7, KEYS - 10].into_iter().try_for_each(|n| damage(&store, n))?;
+
+    let files = || -> Result<Vec<_>> {
+        let paths = fs::read_dir(&store)?.flatten().map(|entry| entry.path());
+        paths.map(|path| Ok((fs::read(&path)?, path))).collect()
+    };
+    let (before, file) = (files()?, restored.path().join("dump.rdb"));
+    let mut tool = Command::new(env!("CARGO_BIN_EXE_rutile"));
+    let output =
+        tool.args(["export", "--salvage"]).arg(file).arg("--dir").arg(folder.path()).output()?;
+    let said = String::from_utf8([output.stdout, output.stderr].concat())?;
+    for part in
+        ["left out \"hash\" of database 0", "the log has lost commits", ".table` cannot be read"]
+    {
+        ensure!(said.contains(part), "{said}");
+    }
+    ensure!(!output.status.success() && files()? == before);
+
+    let server = Rutile::start(restored.path(), &[])?;
+    let gets: Vec<_> = (0..KEYS).map(|n| words(&format!("GET key:{n}"))).collect();
+    let replies = server.connect()?.pipeline(&gets)?;
+    let lost = Vec::from_iter((0..KEYS).filter(|n| replies[*n] != Reply::bulk(value(*n))));
+    ensure!(lost.contains(&7) && lost.contains(&(KEYS - 10)) && lost.len() < 30, "{lost:?}");
+    ensure!(server.connect()?.run("DBSIZE")? == Reply::Integer((KEYS - lost.len()) as i64));
     Ok(())
 }

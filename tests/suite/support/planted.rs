@@ -22,12 +22,16 @@ pub enum Bug {
     Panic,
     /// Outside transactions, reading a key whose name ends in `0:cold` has to pass the [`Gate`].
     SlowDisk,
+    /// The commit of a key whose name ends in `stalled` has to pass the [`Gate`].
+    StalledSync,
 }
 
 #[derive(Default)]
 pub struct Gate {
     pub lock: Mutex<()>,
     pub was_reached: AtomicBool,
+    /// The name of the thread whose commit has last reached it.
+    pub thread: Mutex<Option<String>>,
 }
 
 pub fn start(bug: Bug, options: &[&str]) -> Result<Server> {
@@ -139,7 +143,14 @@ impl Transaction for Writer<'_> {
                 });
                 Ok(())
             }
-            Bug::BlindRetry | Bug::Panic | Bug::SlowDisk => inner.commit(batch),
+            Bug::StalledSync if batch.writes.iter().any(|(key, _)| key.ends_with(b"stalled")) => {
+                if let Ok(mut name) = planted.gate.thread.lock() {
+                    *name = thread::current().name().map(String::from);
+                }
+                drop(planted.gate.lock.lock());
+                inner.commit(batch)
+            }
+            Bug::BlindRetry | Bug::Panic | Bug::SlowDisk | Bug::StalledSync => inner.commit(batch),
         }
     }
 }

@@ -186,8 +186,8 @@ impl Work for Writing<'_> {
         Some(Caches::writer_lock(counters_number(self.core.node_id.load(Relaxed), self.worker.id)))
     }
 
-    fn all_writer_locks(&self) -> Vec<Key> {
-        self.core.caches.all_writer_locks()
+    fn locks_against_all_writers(&self) -> Vec<Key> {
+        self.core.caches.locks_against_all_writers()
     }
 
     fn conflicted(&mut self, conflicts: usize, locks: &[Key]) {

@@ -12,6 +12,7 @@ use parking_lot::{Condvar, Mutex};
 use rutile_engine::{AskForThread, Workers};
 use tokio::sync::Notify;
 use tokio::task::yield_now;
+use tokio::time::timeout_at;
 
 use super::commit::Member;
 use super::{Executor, Route};
@@ -20,6 +21,8 @@ use super::{Executor, Route};
 const WATCH_INTERVAL: Duration = Duration::from_millis(2);
 /// It goes back to the runtime after this many intervals without a loan.
 const IDLE_INTERVALS: u32 = 5;
+/// And after this many in any case. A task that had yielded on its thread waits for that long.
+const MAX_INTERVALS: u32 = 20;
 /// What a loan may take on average: a fixed time, and this many times the guess at its work. Work that
 /// takes longer is waiting for a disk, and better spread over the workers.
 const COST_FACTOR: u64 = 8;
@@ -40,79 +43,109 @@ impl Executor {
     /// Lends the runtime's threads for as long as it is polled. The runtime needs at least two.
     pub async fn lend_threads(self: Arc<Self>) {
         // A store that answers nothing from memory always waits for a network.
-        if self.reads_in_place {
-            let (standby, executor) = (Arc::new(Standby::default()), Arc::clone(&self));
-            let for_reads = Arc::clone(&standby);
-            let mut tasks = tokio::task::JoinSet::new();
-            tasks.spawn(
-                async move { executor.lend(&executor.readers, READ_MICROS, &for_reads).await },
-            );
-            self.lend(&self.writers, WRITE_MICROS, &standby).await;
+        if !self.reads_in_place {
+            return;
         }
-    }
-
-    async fn lend(&self, workers: &Workers<Member>, fixed_micros: u64, standby: &Arc<Standby>) {
-        let wanted = Arc::new(Notify::new());
+        let (wanted, standby) = (Arc::new(Notify::new()), Arc::new(Standby::default()));
         let signal = Arc::clone(&wanted);
         let ask: AskForThread = Arc::new(move || signal.notify_one());
+        let mut writers = Borrower::new(&self.writers, WRITE_MICROS);
+        let mut readers = Borrower::new(&self.readers, READ_MICROS);
         let count = || [Route::InPlace, Route::Shared].map(|route| self.core.stats.requests(route));
         let mut counted = count();
         loop {
-            let offer = Offer::new(workers, &ask);
-            // A moving average of the loans' times, as shares of their allowances.
-            let mut share = 0.0;
-            let rest = loop {
-                wanted.notified().await;
-                let cost = run_dry(workers).await;
-                let before = std::mem::replace(&mut counted, count());
-                let [in_place, shared] = [0, 1].map(|n| counted[n].saturating_sub(before[n]));
-                if in_place > MAX_IN_PLACE_RATIO * (shared + 1) {
-                    break IN_PLACE_BREAK;
-                }
-                let Some(cost) = cost.filter(|_| standby.begin_loan()) else {
-                    workers.wake_deferred();
-                    continue;
-                };
-                let start = Instant::now();
-                workers.run_deferred();
-                standby.end_loan();
-                let allowance = Duration::from_micros(fixed_micros + COST_FACTOR * cost);
-                let sample = start.elapsed().div_duration_f64(allowance).min(MAX_SAMPLE);
-                share += (sample - share) / AVERAGED_LOANS;
-                if share >= 1.0 {
-                    break SLOW_BREAK;
-                }
+            let now = Instant::now();
+            [&mut writers, &mut readers].into_iter().for_each(|borrower| borrower.offer(&ask, now));
+            match writers.break_end.into_iter().chain(readers.break_end).min() {
+                Some(end) => _ = timeout_at(end.into(), wanted.notified()).await,
+                None => wanted.notified().await,
+            }
+            run_dry([&self.writers, &self.readers]).await;
+
+            let before = std::mem::replace(&mut counted, count());
+            let [in_place, shared] =
+                [0, 1].map(|route| counted[route].saturating_sub(before[route]));
+            if in_place > MAX_IN_PLACE_RATIO * (shared + 1) {
+                writers.take_break(IN_PLACE_BREAK);
+                readers.take_break(IN_PLACE_BREAK);
+                continue;
+            }
+            let (borrower, other) = match self.writers.deferred_cost() {
+                Some(_) => (&mut writers, &mut readers),
+                None => (&mut readers, &mut writers),
             };
-            drop(offer);
-            tokio::time::sleep(rest).await;
+            // Nobody would answer its request for a thread during the loan.
+            other.withdraw();
+            borrower.lend(&standby);
         }
     }
 }
 
-/// Lets the connections read until they bring no more work, and returns the cost of all of it.
-async fn run_dry(workers: &Workers<Member>) -> Option<u64> {
-    loop {
-        let before = workers.deferred_cost()?;
+/// Lets the connections read until they bring no more work.
+async fn run_dry(pools: [&Workers<Member>; 2]) {
+    let deferred = || pools.iter().filter_map(|workers| workers.deferred_cost()).sum::<u64>();
+    let mut before = 0;
+    while let cost = deferred()
+        && cost > before
+    {
+        before = cost;
         yield_now().await;
-        if workers.deferred_cost()? <= before {
-            return Some(before);
+    }
+}
+
+/// The readers or the writers. Dropping it leaves all their work to their own threads.
+struct Borrower<'a> {
+    workers: &'a Workers<Member>,
+    fixed_micros: u64,
+    has_offer: bool,
+    /// A moving average of its loans' times, as shares of their allowances.
+    share: f64,
+    break_end: Option<Instant>,
+}
+
+impl<'a> Borrower<'a> {
+    fn new(workers: &'a Workers<Member>, fixed_micros: u64) -> Self {
+        Self { workers, fixed_micros, has_offer: false, share: 0.0, break_end: None }
+    }
+
+    fn offer(&mut self, ask: &AskForThread, now: Instant) {
+        self.break_end.take_if(|end| *end <= now);
+        if !self.has_offer && self.break_end.is_none() {
+            self.workers.offer_thread(Some(Arc::clone(ask)));
+            self.has_offer = true;
+        }
+    }
+
+    fn withdraw(&mut self) {
+        self.workers.offer_thread(None);
+        self.has_offer = false;
+    }
+
+    fn take_break(&mut self, time: Duration) {
+        self.withdraw();
+        self.break_end = self.break_end.max(Some(Instant::now() + time));
+    }
+
+    fn lend(&mut self, standby: &Arc<Standby>) {
+        let Some(cost) = self.workers.deferred_cost().filter(|_| standby.begin_loan()) else {
+            return self.workers.wake_deferred();
+        };
+        let start = Instant::now();
+        self.workers.run_deferred();
+        standby.end_loan();
+        let allowance = Duration::from_micros(self.fixed_micros + COST_FACTOR * cost);
+        let sample = start.elapsed().div_duration_f64(allowance).min(MAX_SAMPLE);
+        self.share += (sample - self.share) / AVERAGED_LOANS;
+        if self.share >= 1.0 {
+            self.share = 0.0;
+            self.take_break(SLOW_BREAK);
         }
     }
 }
 
-/// Dropping it leaves all work to the workers' own threads.
-struct Offer<'a>(&'a Workers<Member>);
-
-impl<'a> Offer<'a> {
-    fn new(workers: &'a Workers<Member>, ask: &AskForThread) -> Self {
-        workers.offer_thread(Some(Arc::clone(ask)));
-        Self(workers)
-    }
-}
-
-impl Drop for Offer<'_> {
+impl Drop for Borrower<'_> {
     fn drop(&mut self) {
-        self.0.offer_thread(None);
+        self.withdraw();
     }
 }
 
@@ -141,16 +174,17 @@ enum Duty {
 }
 
 impl Standby {
-    /// Returns whether a thread may be lent: only one at a time, and only under watch.
+    /// Returns whether a thread may be lent: only under watch.
     fn begin_loan(self: &Arc<Self>) -> bool {
         let mut loans = self.state.lock();
-        if loans.is_out {
-            return false;
-        }
         if loans.duty == Duty::Off {
             loans.duty = Duty::Called;
             let standby = Arc::clone(self);
-            tokio::spawn(async move { standby.watch() });
+            tokio::spawn(async move {
+                // This wakes the tasks that have yielded on this thread, which no other could.
+                yield_now().await;
+                standby.watch();
+            });
         }
         loans.count += 1;
         loans.is_out = loans.duty == Duty::Watching;
@@ -162,16 +196,17 @@ impl Standby {
     }
 
     fn watch(&self) {
-        // Another thread must see to this one's other tasks, and to the sockets. The runtime wakes one
-        // only for a task that is not the next to run here, so it takes two.
+        // Another thread must take over this one's queue, and the sockets. Tokio wakes one for a new
+        // task unless that goes into this thread's LIFO slot, so the second of these does it.
         (0..2).for_each(|_| drop(tokio::spawn(async {})));
         let (mut loans, mut idle) = (self.state.lock(), 0);
         loans.duty = Duty::Watching;
-        while idle < IDLE_INTERVALS {
+        for _ in 0..MAX_INTERVALS {
             let before = *loans;
             self.sleep.wait_for(&mut loans, WATCH_INTERVAL);
             match (*loans == before, loans.is_out) {
                 (true, true) => break,
+                (true, false) if idle == IDLE_INTERVALS => break,
                 (true, false) => idle += 1,
                 (false, _) => idle = 0,
             }

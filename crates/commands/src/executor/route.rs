@@ -63,10 +63,10 @@ impl ClientBatch {
         for request in &self.requests {
             let forecast = request.forecast(history);
             let is_slow = forecast.work > Budget::SLOW_WORK;
-            let is_alone = is_slow || request.stands_alone();
+            let is_barrier = is_slow || request.is_pipeline_barrier();
             walks |= request.walks_keyspace();
             let ends_reads = splits_reads && needs_data && !writes && forecast.writes;
-            if self.span > 0 && (is_alone || ends_reads || walks && (writes || forecast.writes)) {
+            if self.span > 0 && (is_barrier || ends_reads || walks && (writes || forecast.writes)) {
                 break;
             }
             if forecast.writes {
@@ -80,7 +80,7 @@ impl ClientBatch {
             most_work = most_work.max(forecast.work);
             self.span += 1;
             self.escalation.alone |= is_slow;
-            if self.escalation.alone || is_alone {
+            if self.escalation.alone || is_barrier {
                 break;
             }
         }

@@ -8,8 +8,8 @@ const MAX_KEY_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Access {
-    /// `client` may cache the key. `since` is the caller's own, to tell which changes the read has
-    /// seen.
+    /// `client` may cache the key. `since` is how many invalidations the server had made before the
+    /// read began, so any later one may be of a change that the read has missed.
     Read { key: Bytes, client: u64, since: u64 },
     /// `by` is the client that changed the key, or `None` if it or some of its fields expired.
     Changed { key: Bytes, by: Option<u64> },

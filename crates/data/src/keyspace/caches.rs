@@ -55,14 +55,14 @@ impl Caches {
     /// What the writer with this counters record has to lock whenever it locks anything.
     ///
     /// A store may take locks one by one, in key order, and this one sorts first. So while someone has
-    /// the [locks of all writers](Self::all_writer_locks), waiting writers hold no key that it needs.
+    /// the [locks of all writers](Self::locks_against_all_writers), waiting writers hold no key that it needs.
     pub fn writer_lock(counters: u32) -> Key {
         layout::writer_lock(counters)
     }
 
     /// The catalog and the counters records that the last catalog lists. Every writer writes one of
     /// them, so locking them all shuts other writers out.
-    pub fn all_writer_locks(&self) -> Vec<Key> {
+    pub fn locks_against_all_writers(&self) -> Vec<Key> {
         let last = self.catalog.load();
         let of_writer = |number: &u32| [layout::writer_lock(*number), layout::counters(*number)];
         let counters = last.catalog.counters.iter().flat_map(of_writer);

@@ -232,7 +232,7 @@ impl Entry {
         self.meta.as_ref().map(|meta| meta.stamp)
     }
 
-    pub(crate) fn record(&self) -> &Key {
+    pub(crate) fn meta_key(&self) -> &Key {
         &self.record
     }
 
@@ -361,8 +361,8 @@ impl Entry {
         if self.is_filtered {
             return Ok(());
         }
-        // The ids issued are the database's count of changes, so one that needs no stamp takes one
-        // too.
+        // The number of ids issued serves as the database's count of changes. So a change that
+        // needs no new stamp uses up an id all the same.
         if self.exists() && new.as_ref().is_none_or(|new| Some(new.stamp) == self.stamp()) {
             txn.new_id()?;
         }

@@ -33,7 +33,7 @@ impl Watch {
             db,
             // A slice would pin the whole buffer that the request arrived in.
             name: Bytes::copy_from_slice(name),
-            record: entry.record().clone(),
+            record: entry.meta_key().clone(),
             epoch: txn.catalog().binding(db).epoch,
             stamp: entry.stamp(),
             existed: entry.exists(),

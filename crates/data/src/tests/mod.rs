@@ -201,7 +201,7 @@ fn a_damaged_key_does_not_stop_the_sweeping_of_others() {
     bench.run(|txn| {
         set(txn, "damaged", Some(txn.now_ms()))?;
         set(txn, "whole", Some(txn.now_ms()))?;
-        let record = Entry::open(txn, 0, &"damaged".into())?.record().clone();
+        let record = Entry::open(txn, 0, &"damaged".into())?.meta_key().clone();
         txn.records.put(record, vec![0xff; 3])
     });
     bench.clock.advance(Duration::from_millis(1));

@@ -94,7 +94,7 @@ fn the_writer_locks_cover_every_writer_that_has_been_seen() {
         layout::counters(5),
         layout::counters(67),
     ];
-    assert_eq!(caches.all_writer_locks(), expected);
+    assert_eq!(caches.locks_against_all_writers(), expected);
 }
 
 #[test]
@@ -159,7 +159,7 @@ fn an_import_brings_every_type_back_in_spite_of_conflicts() {
     bench.run(audit::tests::fill);
     let before = dumps(&bench);
     bench.run(|txn| {
-        transfer::export(txn, Scope::All, &[], &mut file, &mut |_| ()).unwrap();
+        transfer::export(txn, Scope::All, &[], &mut file, &mut |_| (), None).unwrap();
         keyspace::flush(txn, None)
     });
     let terms = ImportOptions { databases: 2, replaces: false, is_from_master: false };

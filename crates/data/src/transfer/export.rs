@@ -6,6 +6,7 @@ use bytes::Bytes;
 use rutile_kv::{Key, Record};
 use rutile_rdb::{Version, Writer};
 
+use super::salvage::{LostKey, examine};
 use super::{Out, Result, header, system_tables, write_value};
 use crate::encoding::catalog::Db;
 use crate::encoding::layout;
@@ -34,13 +35,15 @@ pub enum Scope {
     All,
 }
 
-/// `libraries` are the sources of the functions.
+/// `libraries` are the sources of the functions. With `on_loss`, a key that cannot be read is given to
+/// that and left out, and does not end the export.
 pub fn export(
     txn: &mut Txn,
     scope: Scope,
     libraries: &[Bytes],
     out: &mut dyn Write,
     report: &mut dyn FnMut(Progress),
+    mut on_loss: Option<&mut dyn FnMut(LostKey)>,
 ) -> Result<Progress> {
     let databases = if scope == Scope::Functions { Vec::new() } else { keyspace::counts(txn)? };
     let total_keys = databases.iter().map(|(_, counts)| counts.keys as u64).sum();
@@ -50,7 +53,10 @@ pub fn export(
 
     let mut version = if libraries.is_empty() { Version::Redis5 } else { Version::Redis7 };
     for (db, _) in &databases {
-        each_page(txn, *db, |txn, records| {
+        each_page(txn, *db, |txn, mut records| {
+            if on_loss.is_some() {
+                records.retain(|record| examine(txn, *db, record, horizon).is_none());
+            }
             version = version.max(oldest_version(txn, records, horizon)?);
             // Nothing is written for a while, and this lets the receiver end the export.
             out.flush()?;
@@ -66,7 +72,12 @@ pub fn export(
     }
     for (db, counts) in databases {
         out.database(db.into(), counts.keys as u64, counts.expiring as u64)?;
-        each_page(txn, db, |txn, records| {
+        each_page(txn, db, |txn, mut records| {
+            if let Some(on_loss) = &mut on_loss {
+                records.retain(|record| {
+                    examine(txn, db, record, horizon).map(&mut *on_loss).is_none()
+                });
+            }
             progress.keys += write_page(txn, records, horizon, &mut out)?;
             report(progress);
             Ok(true)

@@ -354,8 +354,8 @@ impl<F: FnMut(&mut Txn) -> Result<()>> Work for Commit<'_, '_, F> {
         Ok(batch)
     }
 
-    fn all_writer_locks(&self) -> Vec<Key> {
-        self.stage.caches.all_writer_locks()
+    fn locks_against_all_writers(&self) -> Vec<Key> {
+        self.stage.caches.locks_against_all_writers()
     }
 }
 

@@ -8,6 +8,7 @@ mod export;
 mod header;
 mod import;
 mod restore;
+mod salvage;
 mod system_tables;
 
 use std::io::{self, Write};
@@ -20,6 +21,7 @@ pub use self::export::{Progress, Scope, export};
 pub use self::header::Header;
 pub use self::import::{Import, ImportOptions, last_import};
 use self::restore::{Restorer, Target};
+pub use self::salvage::LostKey;
 use crate::encoding::catalog::Db;
 use crate::keyspace::entry::Entry;
 pub use crate::keyspace::serialization::Fault;

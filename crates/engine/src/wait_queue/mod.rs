@@ -265,8 +265,8 @@ impl<P> WaitQueues<P> {
         if self.is_occupied() { self.registry.lock().last_order } else { 0 }
     }
 
-    /// The first waiter in a queue whose order number is above `after`. If the key is missing, this
-    /// returns `None` unless that ends the wait of somebody in the queue.
+    /// The first waiter in a queue whose order number is above `after`. For a key that is missing
+    /// there is none, unless somebody in the queue stops waiting when the key goes.
     pub fn next_in_queue(
         &self,
         key: KeyId,

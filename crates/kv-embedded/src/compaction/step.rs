@@ -4,9 +4,10 @@
 //! The manifest changes after each step. So a merge needs room for one table, gives space back as it
 //! goes, and can be dropped at any point.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::io;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use rutile_kv::Key;
@@ -57,8 +58,8 @@ impl Step<'_> {
         let untouched = self.untouched_range()?;
         let end = untouched.as_ref().map_or(self.end, |(start, _)| start);
         let counters = RefCell::new(Vec::new());
-        let read = |part: &Part| -> tables::Entries {
-            let count = std::rc::Rc::new(std::cell::Cell::new((0, 0)));
+        let read = |part: &Part| -> tables::Entries<'static> {
+            let count = Rc::new(Cell::new((0, 0)));
             counters.borrow_mut().push(((part.table.info.id, part.start.clone()), count.clone()));
             Box::new(part.range(self.start, end, Caching::Uncached).inspect(move |entry| {
                 let (records, bytes) = count.get();

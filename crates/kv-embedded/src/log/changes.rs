@@ -91,8 +91,11 @@ pub enum Change<'a> {
     },
 }
 
+/// Each with its record's key.
+pub type Changes<'a> = Vec<(&'a [u8], Change<'a>)>;
+
 /// A commit's freed bytes and its changes, or `None` if the body is malformed.
-pub fn decode(mut body: &[u8]) -> Option<(u64, Vec<(&[u8], Change<'_>)>)> {
+pub fn decode(mut body: &[u8]) -> Option<(u64, Changes<'_>)> {
     let (freed_bytes, mut changes) = (body.try_get_u64().ok()?, Vec::new());
     while let Ok(kind) = body.try_get_u8() {
         let key_len = body.try_get_u16().ok()?.into();

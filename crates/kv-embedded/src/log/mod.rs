@@ -7,6 +7,7 @@
 
 pub mod changes;
 mod frame;
+pub mod fuzzing;
 pub mod mark;
 pub mod replay;
 #[cfg(test)]

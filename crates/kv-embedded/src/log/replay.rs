@@ -41,10 +41,26 @@ pub fn replay(folder: &Path, salt: u64, memtable: &Memtable) -> io::Result<Repla
             last = reader.apply(first..next, memtable)? - 1;
         }
         if last + 1 != next {
-            reader.search(|header| (synced, has_tail) = (synced.max(header.synced), true))?;
+            reader.search(|_, header| (synced, has_tail) = (synced.max(header.synced), true))?;
         }
     }
     Ok(Replayed { last, synced, has_tail, segments })
+}
+
+/// Applies the sound frames behind the end of a damaged log, and tells `note` what it cannot.
+pub fn salvage(
+    folder: &Path,
+    salt: u64,
+    memtable: &Memtable,
+    Replayed { last, segments, .. }: &mut Replayed,
+    note: &mut impl FnMut(String),
+) -> io::Result<()> {
+    for (index, &first) in segments.iter().enumerate() {
+        let next = segments.get(index + 1).copied().unwrap_or(Sequence::MAX);
+        let mut reader = Reader::new(File::open(segment_path(folder, first))?, salt, first)?;
+        *last = reader.salvage(*last, next, memtable, note)?;
+    }
+    Ok(())
 }
 
 /// Reads one segment.
@@ -77,22 +93,53 @@ impl<R: Read + Seek> Reader<R> {
             }
             // Its checksum is right, so no crash is to blame.
             let cause = || format!("commit {sequence} in the log is malformed");
-            apply_body(sequence, &body, memtable)
+            apply_body(sequence, &body, memtable, BadPatch::Fail)
                 .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, cause()))?;
             self.position += (HEADER_BYTES + body.len()) as u64;
         }
         Ok(wanted.end)
     }
 
-    /// Shows `found` each sound header in the rest of the segment.
-    pub fn search(&mut self, mut found: impl FnMut(Header)) -> io::Result<()> {
-        self.input.seek(SeekFrom::Start(self.position))?;
+    /// Applies each sound frame after `last` and before `next`, and returns the last that it did.
+    pub fn salvage(
+        &mut self,
+        mut last: Sequence,
+        next: Sequence,
+        memtable: &Memtable,
+        note: &mut impl FnMut(String),
+    ) -> io::Result<Sequence> {
+        let (mut frames, mut body) = (Vec::new(), Vec::new());
+        self.search(|position, header| frames.push((position, header.sequence)))?;
+        for (position, sequence) in frames {
+            self.position = position;
+            let here = self.input.stream_position()?;
+            self.input.seek_relative(position as i64 - here as i64)?;
+            if sequence <= last || sequence >= next || !self.read(sequence, &mut body)? {
+                continue;
+            }
+            if sequence > last + 1 {
+                note(format!("the log has lost commits {} to {}", last + 1, sequence - 1));
+            }
+            if apply_body(sequence, &body, memtable, BadPatch::Delete).is_none() {
+                note(format!("commit {sequence} in the log is malformed"));
+            }
+            last = sequence;
+        }
+        Ok(last)
+    }
+
+    /// Shows `found` each sound header in the rest of the segment, and its position.
+    pub fn search(&mut self, mut found: impl FnMut(u64, Header)) -> io::Result<()> {
+        let mut start = self.input.seek(SeekFrom::Start(self.position))?;
         let (tag, mut window) = (self.seed.tag(), Vec::new());
         while self.input.by_ref().take(BUFFER_BYTES as u64).read_to_end(&mut window)? > 0 {
-            let starts = memchr::memmem::find_iter(&window, &tag);
-            let headers = starts.filter_map(|at| window[at..].first_chunk());
-            headers.filter_map(|header| Header::decode(header, self.seed)).for_each(&mut found);
-            window.drain(..window.len().saturating_sub(HEADER_BYTES - 1));
+            for at in memchr::memmem::find_iter(&window, &tag) {
+                let header = window[at..].first_chunk();
+                if let Some(header) = header.and_then(|header| Header::decode(header, self.seed)) {
+                    found(start + at as u64, header);
+                }
+            }
+            start += window.drain(..window.len().saturating_sub(HEADER_BYTES - 1)).len() as u64;
         }
         Ok(())
     }
@@ -114,7 +161,20 @@ impl<R: Read + Seek> Reader<R> {
     }
 }
 
-pub fn apply_body(sequence: Sequence, body: &[u8], memtable: &Memtable) -> Option<()> {
+/// What to do about a patch that does not fit the record as it is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum BadPatch {
+    Fail,
+    /// Its base has been lost, so its value is unknown.
+    Delete,
+}
+
+fn apply_body(
+    sequence: Sequence,
+    body: &[u8],
+    memtable: &Memtable,
+    bad_patch: BadPatch,
+) -> Option<()> {
     let (freed_bytes, changes) = changes::decode(body)?;
     let (mut update, mut patched) = (memtable.update(sequence, sequence), Vec::new());
     let mut cost = (HEADER_BYTES + body.len()) as u64;
@@ -123,10 +183,13 @@ pub fn apply_body(sequence: Sequence, body: &[u8], memtable: &Memtable) -> Optio
             Change::Delete => None,
             Change::Put(value) => Some(value),
             Change::Patch { base, steps } => {
-                memtable.read(key, sequence, |written, old| {
+                let applied = memtable.read(key, sequence, |written, old| {
                     changes::apply_patch(old.filter(|_| written == base)?, steps, &mut patched)
-                })??;
-                Some(&patched[..])
+                });
+                match applied.flatten() {
+                    None if bad_patch == BadPatch::Fail => return None,
+                    applied => applied.map(|()| &patched[..]),
+                }
             }
         };
         cost += replay_cost(value);

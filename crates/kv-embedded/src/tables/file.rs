@@ -22,12 +22,12 @@ use crate::successor;
 
 pub const EXTENSION: &str = "table";
 /// After this many bad blocks in a row, the rest of the range counts as damaged.
-const MAX_BAD_BLOCKS: usize = 1 << 16;
+const MAX_BAD_BLOCKS: usize = 1 << 10;
 /// A lookup steps through at most this many records of a block.
 const RESTART_INTERVAL: u8 = 8;
 
 pub type Entry = crate::merge::Entry<Slice, Slice>;
-pub type Entries = Box<dyn Iterator<Item = Result<Entry, Box<Damage>>>>;
+pub type Entries<'a> = Box<dyn Iterator<Item = Result<Entry, Box<Damage>>> + 'a>;
 
 /// What all tables of a store share.
 pub struct TableFolder {
@@ -147,7 +147,7 @@ impl Table {
     }
 
     /// Ends after the first error, which tells how far the damage reaches.
-    pub fn range(&self, start: &[u8], end: &[u8], caching: Caching) -> Entries {
+    pub fn range(&self, start: &[u8], end: &[u8], caching: Caching) -> Entries<'static> {
         let id = self.info.id;
         let bounds = (Bound::Included(Slice::from(start)), Bound::Excluded(Slice::from(end)));
         let values = match caching {
@@ -167,10 +167,17 @@ impl Table {
             }
             Err(error) => {
                 let from = last.as_deref().map_or_else(|| start.clone(), successor);
-                let next = values.take()?.take(MAX_BAD_BLOCKS).find_map(Result::ok);
-                let to = next.as_ref().map_or(&end[..], |next| &next.key.user_key);
+                let mut values = values.take()?;
                 // The library looks into one block more than it needs.
-                (from[..] < *to).then(|| Err(Damage::new(id, &from, to, &error)))
+                if from >= end {
+                    return None;
+                }
+                let next = values.by_ref().take(MAX_BAD_BLOCKS).find_map(Result::ok);
+                let to = next.as_ref().map_or(&end[..], |next| &next.key.user_key);
+                let mut damage = Damage::new(id, &from, to, &error);
+                // If no key is left out, a second try may have worked.
+                damage.is_lasting &= from[..] < *to;
+                Some(Err(damage))
             }
         }))
     }
@@ -189,7 +196,8 @@ impl Table {
             return Ok(table);
         }
         let TableFolder { blocks, descriptors, .. } = &*self.folder;
-        let open = |pins| self.open(Arc::clone(blocks), Some(Arc::clone(descriptors)), pins);
+        let open =
+            |pins_filter| self.open(Arc::clone(blocks), Some(Arc::clone(descriptors)), pins_filter);
         let table = open(self.info.is_fresh).or_else(|_damaged_filter| open(false))?;
         Ok(self.opened.get_or_init(|| table))
     }
@@ -204,10 +212,12 @@ impl Table {
         &self,
         cache: Arc<Cache>,
         descriptors: Option<Arc<DescriptorTable>>,
-        pins: bool,
+        pins_filter: bool,
     ) -> lsm_tree::Result<lsm_tree::Table> {
         let (path, unused) = (self.folder.path_of(self.info.id), Checksum::from_raw(0));
-        let table = lsm_tree::Table::recover(path, unused, 0, 0, cache, descriptors, pins, pins)?;
+        // An index that is in one piece is read here, once, and so is any damage to it.
+        let table =
+            lsm_tree::Table::recover(path, unused, 0, 0, cache, descriptors, pins_filter, true)?;
         // The caches know a table by the id that is inside its file.
         match table.id() == self.info.id {
             true => Ok(table),

@@ -25,10 +25,10 @@ pub fn get(runs: &[Arc<Run>], key: &[u8]) -> Result<Option<Slice>, Box<Damage>> 
 }
 
 /// The newest entry for each key in a range, deletions included. `read` gives a part's entries.
-pub fn range<'a>(
+pub fn range<'a, 'e: 'a>(
     runs: &'a [Arc<Run>],
     (start, end): (&[u8], &[u8]),
-    read: impl Fn(&'a Part) -> Entries + Copy + 'a,
+    read: impl Fn(&'a Part) -> Entries<'e> + Copy + 'a,
 ) -> impl Iterator<Item = Result<Entry, Box<Damage>>> + 'a {
     let parts = runs.iter().map(|run| run.overlapping(start, end));
     Merge::new(parts.filter(|parts| !parts.is_empty()).map(|parts| parts.iter().flat_map(read)))

@@ -34,7 +34,7 @@ impl Part {
     }
 
     /// Its records in a range that overlaps it.
-    pub fn range(&self, start: &[u8], end: &[u8], caching: Caching) -> Entries {
+    pub fn range(&self, start: &[u8], end: &[u8], caching: Caching) -> Entries<'static> {
         self.table.range(start.max(&self.start), end.min(&self.end), caching)
     }
 }

@@ -25,7 +25,7 @@ fn write(dir: &tempfile::TempDir, is_fresh: bool) -> (Arc<TableFolder>, Part) {
     (folder, Part::whole(writer.finish().unwrap().unwrap()))
 }
 
-fn all(part: &Part, caching: Caching) -> Entries {
+fn all(part: &Part, caching: Caching) -> Entries<'static> {
     part.range(&[], b"l", caching)
 }
 

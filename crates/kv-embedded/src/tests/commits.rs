@@ -91,6 +91,21 @@ fn a_crash_between_pieces_leaves_nothing() {
     assert_eq!(store.snapshot().unwrap().get(b"o100000").unwrap(), None);
 }
 
+/// The next object may get the same prefix, and a marker that came back would have it deleted.
+#[test]
+fn a_marker_in_a_table_stays_deleted() {
+    let dir = temp_dir();
+    let store = open(dir.path());
+    assert!(start_copy(&store).write_piece().unwrap());
+    make_checkpoint(&store);
+    drop(store);
+    let store = open(dir.path());
+    put(&store, "o1 again", "kept");
+    make_checkpoint(&store);
+    drop(store);
+    assert_eq!(count(&open(dir.path()), b"o1"), 1);
+}
+
 #[test]
 fn a_waiter_for_locks_is_not_overtaken() {
     let dir = temp_dir();

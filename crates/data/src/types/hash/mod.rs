@@ -218,7 +218,7 @@ impl Hash {
         picks: Picks,
         with_values: bool,
     ) -> Result<Vec<(Bytes, Bytes)>> {
-        // Seeking needs every row to be live.
+        // Fields are picked at random among the stored rows, so none of those may have expired.
         if !txn.follows_master() && self.drop_expired(txn, usize::MAX)? {
             txn.expiring(|txn| self.save(txn))?;
         }
