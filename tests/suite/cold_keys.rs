@@ -19,7 +19,7 @@ pub fn trials() -> Vec<Trial> {
 fn others_write_meanwhile() -> Result<()> {
     let (folder, gate) = (TempDir::new()?, Arc::new(Gate::default()));
     let dir = folder.path().to_str().context("not UTF-8")?;
-    let options = ["--cache-size", "1mb", "--dir", dir];
+    let options = ["--cache-size", "1mb", "--memtable-size", "1mb", "--dir", dir];
     let server = planted::start_gated(Bug::SlowDisk, gate.clone(), &options)?;
     let (mut slow, mut other) =
         (Client::connect(server.address())?, Client::connect(server.address())?);
