@@ -97,11 +97,11 @@ class Simulator:
 
     def calls(self) -> int:
         def answers() -> list[str]:
-            return re.findall(r"calls so far: (\d+)\n", self.process.log.read_text())
+            return re.findall(r'"calls": (\d+),', self.process.log.read_text())
 
         before, pipe = len(answers()), self.process.popen.stdin
         assert pipe is not None
-        pipe.write(b"\n")
+        pipe.write(b"stats\n")
         pipe.flush()
         return int(self.process.wait_for(lambda: answers()[before:] or None)[0])
 

@@ -31,6 +31,7 @@ pub mod pdpb {
 }
 
 /// A store's service.
+#[allow(clippy::large_enum_variant, reason = "the messages are generated")]
 pub mod tikvpb {
     tonic::include_proto!("tikvpb");
 }

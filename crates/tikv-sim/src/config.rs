@@ -8,6 +8,9 @@ use crate::cluster::Clock;
 /// The most stores in a cluster. Each takes a port and a replica of every region.
 pub const MAX_STORES: u64 = 99;
 
+/// The most members of PD.
+pub const MAX_PD_MEMBERS: u64 = 7;
+
 /// The releases of PD whose calls for garbage collection differ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PdVersion {
@@ -20,8 +23,10 @@ pub enum PdVersion {
 /// How to start a [`Simulator`](crate::Simulator).
 #[derive(Clone)]
 pub struct Config {
-    /// PD's port on loopback, or zero for a free one. Stores always take free ports.
+    /// The port of PD's first member on loopback, or zero for a free one. All others take free ports.
     pub port: u16,
+    /// The number of PD's members, whose ids count from one. The first leads at the start.
+    pub pd_members: u64,
     /// Which calls for garbage collection PD has.
     pub pd_version: PdVersion,
     /// The number of stores, whose ids count from one.
@@ -32,10 +37,15 @@ pub struct Config {
     pub seed: u64,
     /// The random faults to begin with.
     pub faults: Faults,
-    /// The size above which a region splits.
+    /// The size above which a region splits. The new regions go to the stores that lead the fewest.
     pub region_split_bytes: usize,
-    /// How long a dead store's regions go without a leader.
+    /// How long the regions of a dead or frozen store go without a leader.
     pub election_delay: Duration,
+    /// Whether regions hibernate: one that loses its leader begins no election until a request
+    /// reaches one of its followers.
+    pub hibernate: bool,
+    /// Whether the stores are set to API version 2, and so refuse all keys without a keyspace.
+    pub api_v2: bool,
     /// PD's clock, if not the system's.
     pub clock: Option<Clock>,
 }
@@ -44,6 +54,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             port: 0,
+            pd_members: 1,
             pd_version: PdVersion::V8,
             stores: 3,
             latency: Duration::ZERO,
@@ -51,6 +62,8 @@ impl Default for Config {
             faults: Faults::default(),
             region_split_bytes: 256 << 20,
             election_delay: Duration::from_millis(100),
+            hibernate: false,
+            api_v2: false,
             clock: None,
         }
     }
@@ -90,7 +103,8 @@ pub struct Faults {
     /// The length of a random outage.
     pub outage: Duration,
     /// How long any lost call, scripted ones too, stays silent before it fails as unavailable.
-    /// Zero is like a broken connection; [`Duration::MAX`] leaves it to the caller's deadline.
+    /// Zero is like a broken connection; [`Duration::MAX`] leaves it to the caller's deadline. In a
+    /// stream of batches the failure is an empty response, so that it strikes no other call.
     pub silence: Duration,
 }
 

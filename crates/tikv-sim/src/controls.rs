@@ -9,7 +9,10 @@ use parking_lot::Mutex;
 use crate::config::Faults;
 use crate::mvcc::Contents;
 use crate::network::{Call, Counts, Trace, Verdict};
-use crate::world::{Health, World};
+use crate::world::{Health, NodeId, World};
+
+/// How far ahead of its clock PD's leader reserves timestamps. Its successor starts beyond them.
+const PD_RESERVATION: Duration = Duration::from_secs(5);
 
 /// A handle on a simulator, which other threads and hooks may keep. It does not keep the simulator
 /// running. Methods that take a store id panic if there is no such store.
@@ -20,9 +23,34 @@ pub struct Controls {
 
 /// The shape of the cluster.
 impl Controls {
-    /// PD's address, as `host:port`.
+    /// The address of PD's first member, as `host:port`.
     pub fn pd_address(&self) -> String {
-        self.world.pd.address.to_string()
+        self.world.node(NodeId::Pd(1)).address.to_string()
+    }
+
+    /// The number of stores.
+    pub fn store_count(&self) -> u64 {
+        self.world.stores.len() as u64
+    }
+
+    /// The member that leads PD.
+    pub fn pd_leader(&self) -> u64 {
+        self.world.cluster.lock().pd_leader
+    }
+
+    /// Has the next member lead PD, and returns it. PD's clock [jumps](Self::jump_clock) by 5 seconds.
+    pub fn move_pd_leader(&self) -> u64 {
+        let mut cluster = self.world.cluster.lock();
+        cluster.pd_leader = cluster.pd_leader % self.world.pd.len() as u64 + 1;
+        cluster.pd_reachable =
+            self.world.node(NodeId::Pd(cluster.pd_leader)).health() == Health::Up;
+        cluster.oracle.jump(PD_RESERVATION);
+        cluster.pd_leader
+    }
+
+    /// Gives every region a replica that cannot lead on this store, as TiFlash has.
+    pub fn make_learner(&self, store: u64) {
+        self.world.current().make_learner(store);
     }
 
     /// Makes `key` the first key of a region.
@@ -42,9 +70,9 @@ impl Controls {
 
     /// The store that leads the region of `key`, or `None` during an election.
     pub fn leader_of(&self, key: impl AsRef<[u8]>) -> Option<u64> {
-        let cluster = self.world.cluster.lock();
+        let cluster = self.world.current();
         let region = cluster.regions.containing(key.as_ref());
-        (!region.electing).then_some(region.leader)
+        region.election.is_none().then_some(region.leader)
     }
 
     /// Hands the region of `key` to the next live store and returns it, or `None` without a
@@ -65,26 +93,56 @@ impl Controls {
         self.set_store(store, Health::Down);
     }
 
-    /// Brings a dead store back on its old port.
+    /// Has a store keep its connections and answer nothing. Its regions fare as if it were dead.
+    pub fn freeze_store(&self, store: u64) {
+        self.set_store(store, Health::Frozen);
+    }
+
+    /// Brings a dead or frozen store back on its old port. It leads those of its regions again that
+    /// have not elected another.
     pub fn revive_store(&self, store: u64) {
         self.set_store(store, Health::Up);
     }
 
     fn set_store(&self, store: u64, health: Health) {
-        self.world.node(Some(store)).set_health(health);
-        self.world.cluster.lock().set_alive(store, health == Health::Up);
-        self.after(self.world.election_delay, Self::finish_elections);
+        let node = self.world.node(NodeId::Store(store));
+        self.world.current().set_alive(store, health == Health::Up);
+        node.set_health(health);
     }
 
-    /// Elects leaders now, without waiting out the election delay.
+    /// Elects leaders now, without waiting out the election delay. Hibernating regions sleep on.
     pub fn finish_elections(&self) {
-        self.world.cluster.lock().elect();
+        self.world.cluster.lock().end_elections();
     }
 
-    /// Takes PD down, freezes it, or brings it back.
+    /// Makes the stores' disks nearly full, or gives them room again. A nearly full store refuses
+    /// prewrites, except those that ask to be let through.
+    pub fn set_disks_full(&self, are_full: bool) {
+        self.world.cluster.lock().disks_are_full = are_full;
+    }
+
+    /// Plants a bug for a checker to find: a read that asks whether its key has changed is told no.
+    pub fn skip_read_checks(&self) {
+        self.world.cluster.lock().skips_read_checks = true;
+    }
+
+    /// Makes the stores belong to another cluster than PD's, as after a mix-up of addresses.
+    pub fn set_stores_foreign(&self, are_foreign: bool) {
+        self.world.cluster.lock().stores_are_foreign = are_foreign;
+    }
+
+    /// Takes all members of PD down, freezes them, or brings them back.
     pub fn set_pd(&self, health: Health) {
-        self.world.cluster.lock().pd_reachable = health == Health::Up;
-        self.world.pd.set_health(health);
+        (1..=self.world.pd.len() as u64).for_each(|member| self.set_pd_member(member, health));
+    }
+
+    /// The same for one member. If it leads, it does so until [`Self::move_pd_leader`].
+    pub fn set_pd_member(&self, member: u64, health: Health) {
+        let mut cluster = self.world.cluster.lock();
+        if cluster.pd_leader == member {
+            cluster.pd_reachable = health == Health::Up;
+        }
+        self.world.node(NodeId::Pd(member)).set_health(health);
     }
 
     /// Replaces the random faults. An outage under way still runs its course.
@@ -139,6 +197,22 @@ impl Controls {
     /// Moves PD's clock forward for good, which ages locks and service safe points.
     pub fn advance_clock(&self, by: Duration) {
         self.world.cluster.lock().oracle.advance(by);
+    }
+
+    /// Has PD's clock jump ahead, and then stand still until real time has caught up.
+    pub fn jump_clock(&self, by: Duration) {
+        self.world.cluster.lock().oracle.jump(by);
+    }
+
+    /// Stops PD's clock. From then on only [`Self::advance_clock`] moves it.
+    pub fn stop_clock(&self) {
+        self.world.cluster.lock().oracle.stop();
+    }
+
+    /// How often a store has had to ask PD, and wait, because a status check brought a timestamp
+    /// that was new to it.
+    pub fn timestamp_checks(&self) -> u64 {
+        self.world.cluster.lock().timestamp_checks
     }
 
     /// A fresh timestamp, taken without a call.

@@ -15,7 +15,7 @@
 //! |---|---|
 //! | `service` | sockets and gRPC |
 //! | `network` | latency, faults, the hook, measurement |
-//! | `cluster` | regions, leaders, timestamps, safe points, waiting for locks |
+//! | `cluster` | regions, elections, timestamps, safe points, waiting for locks |
 //! | `mvcc` | Percolator's rules and the data |
 //!
 //! Where TiKV has a choice, the simulator takes the one that is harder on a client: garbage goes as
@@ -33,7 +33,7 @@ mod simulator;
 mod world;
 
 pub use cluster::Clock;
-pub use config::{Config, Faults, MAX_STORES, PdVersion};
+pub use config::{Config, Faults, MAX_PD_MEMBERS, MAX_STORES, PdVersion};
 pub use controls::Controls;
 pub use mvcc::Contents;
 pub use neighbours::{LockKind, PlantedLock};

@@ -1,5 +1,6 @@
 //! Runs the simulator as a process, for tests that start servers of their own.
 
+use std::io::BufRead;
 use std::process::ExitCode;
 use std::str::FromStr;
 use std::time::Duration;
@@ -10,14 +11,25 @@ const USAGE: &str = "\
 Usage: tikv-sim [--name value]...
 
 A test double for PD and TiKV. It listens on loopback and keeps its data in memory.
-It answers each line of its standard input with the number of calls that it has had.
+It prints one line when it listens, and then answers each line of its standard input with one line.
 
-  --port N               PD's port, or 0 for a free one; stores take free ones [2379]
+  stats                  a JSON object with calls, raft_writes and regions
+  kill N, freeze N       store N, counted from 1, dies or stops answering
+  revive N               it comes back
+  clock-jump MS          PD's clock jumps ahead, and stands still until real time has caught up
+  move-pd-leader         the next member leads PD, and the clock jumps by 5 seconds
+  disk-full yes|no       the stores' disks are nearly full, or have room again
+
+Options:
+
+  --port N               PD's port, or 0 for a free one; all other ports are free ones [2379]
+  --pd-members N         number of PD's members [1]
   --pd-version N         8 or 9, which differ in their calls for garbage collection [8]
   --stores N             number of stores [3]
   --latency-ms MS        added to every call [0]
   --region-split-kib N   size above which a region splits [262144]
-  --election-ms MS       how long a dead store's regions have no leader [100]
+  --election-ms MS       how long a dead or frozen store's regions have no leader [100]
+  --hibernate yes|no     whether elections wait until a follower is asked [no]
   --seed N               seed of the random faults [0]
 
 Faults, each as a chance per call from 0 to 1. Later options override earlier ones.
@@ -42,8 +54,11 @@ fn main() -> ExitCode {
         Ok(simulator) => {
             println!("PD is listening on {}", simulator.pd_address());
             // The process runs on when its input ends.
-            for _ in std::io::stdin().lines().map_while(Result::ok) {
-                println!("calls so far: {}", simulator.counts().total());
+            for line in std::io::stdin().lock().split(b'\n').map_while(Result::ok) {
+                match obey(&simulator, &String::from_utf8_lossy(&line)) {
+                    Ok(answer) => println!("{answer}"),
+                    Err(why) => println!("error: the command {why}; see --help"),
+                }
             }
             loop {
                 std::thread::park();
@@ -54,6 +69,30 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+fn obey(simulator: &Simulator, line: &str) -> Result<String, &'static str> {
+    let store = |value: &str| {
+        let store = number(value).ok().filter(|id| (1..=simulator.store_count()).contains(id));
+        store.ok_or("needs the number of a store")
+    };
+    match line.split_whitespace().collect::<Vec<_>>()[..] {
+        ["stats"] => {
+            let (counts, regions) = (simulator.counts(), simulator.region_count());
+            let (calls, writes) = (counts.total(), counts.raft_writes);
+            return Ok(format!(
+                r#"{{"calls": {calls}, "raft_writes": {writes}, "regions": {regions}}}"#
+            ));
+        }
+        ["kill", id] => simulator.kill_store(store(id)?),
+        ["freeze", id] => simulator.freeze_store(store(id)?),
+        ["revive", id] => simulator.revive_store(store(id)?),
+        ["clock-jump", ms] => simulator.jump_clock(millis(ms)?),
+        ["move-pd-leader"] => return Ok(format!("member {} leads", simulator.move_pd_leader())),
+        ["disk-full", value] => simulator.set_disks_full(yes_or_no(value)?),
+        _ => return Err("is not known"),
+    }
+    Ok("ok".into())
 }
 
 fn start(config: Config) -> Result<Simulator, String> {
@@ -81,6 +120,8 @@ fn set(config: &mut Config, name: &str, value: &str) -> Result<(), &'static str>
                 _ => return Err("needs 8 or 9"),
             };
         }
+        "--pd-members" => config.pd_members = number(value)?,
+        "--hibernate" => config.hibernate = yes_or_no(value)?,
         "--stores" => config.stores = number(value)?,
         "--latency-ms" => config.latency = millis(value)?,
         "--region-split-kib" => {
@@ -111,6 +152,14 @@ fn set(config: &mut Config, name: &str, value: &str) -> Result<(), &'static str>
 
 fn number<T: FromStr>(value: &str) -> Result<T, &'static str> {
     value.parse().map_err(|_| "needs a whole number in range")
+}
+
+fn yes_or_no(value: &str) -> Result<bool, &'static str> {
+    match value {
+        "yes" => Ok(true),
+        "no" => Ok(false),
+        _ => Err("needs yes or no"),
+    }
 }
 
 fn millis(value: &str) -> Result<Duration, &'static str> {

@@ -2,14 +2,14 @@
 //! disturbs the runtime of the test that starts it.
 
 use std::io;
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::ops::Deref;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use tokio::sync::oneshot;
 
-use crate::config::{Config, MAX_STORES};
+use crate::config::{Config, MAX_PD_MEMBERS, MAX_STORES};
 use crate::controls::Controls;
 use crate::service;
 use crate::world::World;
@@ -24,17 +24,21 @@ pub struct Simulator {
 impl Simulator {
     /// Starts a cluster, which takes connections as soon as this returns.
     pub fn start(config: Config) -> io::Result<Self> {
-        if !(1..=MAX_STORES).contains(&config.stores) {
-            let message = format!("the number of stores must be from 1 to {MAX_STORES}");
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
+        for (what, count, max) in [
+            ("stores", config.stores, MAX_STORES),
+            ("PD members", config.pd_members, MAX_PD_MEMBERS),
+        ] {
+            if !(1..=max).contains(&count) {
+                let message = format!("the number of {what} must be from 1 to {max}");
+                return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
+            }
         }
-        let pd = listen(config.port)?;
-        let stores = (0..config.stores).map(|_| listen(0)).collect::<io::Result<Vec<_>>>()?;
-        let addresses = stores.iter().map(TcpListener::local_addr).collect::<io::Result<_>>()?;
-        let pd_address = pd.local_addr()?;
+        let pd = listen_all(config.port, config.pd_members)?;
+        let stores = listen_all(0, config.stores)?;
 
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let world = World::new(&config, pd_address, addresses, runtime.handle().clone());
+        let world =
+            World::new(&config, addresses(&pd)?, addresses(&stores)?, runtime.handle().clone());
         let controls = Controls { world: Arc::new(world) };
         if let Err(error) = service::spawn(&controls, pd, stores) {
             // A plain drop would panic inside an async test.
@@ -51,6 +55,15 @@ impl Simulator {
     pub fn controls(&self) -> Controls {
         self.controls.clone()
     }
+}
+
+/// All but the first take free ports.
+fn listen_all(first_port: u16, count: u64) -> io::Result<Vec<TcpListener>> {
+    (0..count).map(|index| listen(if index == 0 { first_port } else { 0 })).collect()
+}
+
+fn addresses(listeners: &[TcpListener]) -> io::Result<Vec<SocketAddr>> {
+    listeners.iter().map(TcpListener::local_addr).collect()
 }
 
 fn listen(port: u16) -> io::Result<TcpListener> {

@@ -3,9 +3,8 @@
 //! `chaos` may be held while taking `cluster`. No other two of the locks are ever held together.
 
 use std::net::SocketAddr;
-use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 
@@ -23,7 +22,14 @@ pub enum Health {
     Frozen,
 }
 
-/// PD or a store, as the network sees it.
+/// Ids count from one.
+#[derive(Clone, Copy)]
+pub enum NodeId {
+    Pd(u64),
+    Store(u64),
+}
+
+/// A member of PD or a store, as the network sees it.
 pub struct Node {
     pub address: SocketAddr,
     health: watch::Sender<Health>,
@@ -55,32 +61,44 @@ impl Node {
 }
 
 pub struct World {
-    pub pd: Node,
+    pub pd: Vec<Node>,
     pub stores: Vec<Node>,
     pub cluster: Mutex<Cluster>,
     pub script: Mutex<Script>,
     pub chaos: Mutex<Chaos>,
     pub meter: Mutex<Meter>,
-    pub election_delay: Duration,
     pub runtime: Handle,
 }
 
 impl World {
-    pub fn new(config: &Config, pd: SocketAddr, stores: Vec<SocketAddr>, runtime: Handle) -> Self {
+    pub fn new(
+        config: &Config,
+        pd: Vec<SocketAddr>,
+        stores: Vec<SocketAddr>,
+        runtime: Handle,
+    ) -> Self {
         Self {
-            pd: Node::new(pd),
+            pd: pd.into_iter().map(Node::new).collect(),
             stores: stores.into_iter().map(Node::new).collect(),
             cluster: Mutex::new(Cluster::new(config)),
             script: Mutex::new(Script { latency: config.latency, ..Default::default() }),
             chaos: Mutex::new(Chaos::new(config.seed, config.faults)),
             meter: Mutex::default(),
-            election_delay: config.election_delay,
             runtime,
         }
     }
 
-    /// A store by its id, or PD for `None`.
-    pub fn node(&self, store: Option<u64>) -> &Node {
-        store.map_or(&self.pd, |id| &self.stores[id as usize - 1])
+    pub fn node(&self, id: NodeId) -> &Node {
+        match id {
+            NodeId::Pd(id) => &self.pd[id as usize - 1],
+            NodeId::Store(id) => &self.stores[id as usize - 1],
+        }
+    }
+
+    /// The cluster, once the elections that are due have ended.
+    pub fn current(&self) -> MutexGuard<'_, Cluster> {
+        let mut cluster = self.cluster.lock();
+        cluster.end_due_elections();
+        cluster
     }
 }

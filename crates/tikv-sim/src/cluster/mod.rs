@@ -4,16 +4,18 @@
 //! stores, and takes entries of bounded size. A new leader lacks what the old one kept in memory,
 //! which is its pessimistic locks and its highest read timestamp.
 
+mod elections;
 mod oracle;
 mod regions;
 mod safe_points;
 mod waiters;
 
 use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use rutile_tikv_proto::errorpb;
-use rutile_tikv_proto::kvrpcpb::{Context, KeyError};
+use rutile_tikv_proto::kvrpcpb::{Context, DiskFullOpt, KeyError};
 
 use self::oracle::Oracle;
 pub use self::oracle::{Clock, MAX_BATCH_TIMESTAMPS};
@@ -22,7 +24,7 @@ pub use self::safe_points::COLLECTOR;
 use self::safe_points::SafePoints;
 use self::waiters::{Wait, Waiters};
 use crate::config::Config;
-use crate::mvcc::{self, Edit, Engine, Failure, Txn};
+use crate::mvcc::{self, Edit, Engine, Failure, Span, Txn};
 
 /// TiKV's default limit on a Raft entry, and so on what one request writes.
 const MAX_ENTRY_BYTES: usize = 8 << 20;
@@ -51,6 +53,8 @@ pub struct Lowest {
 struct Store {
     alive: bool,
     max_ts: u64,
+    /// The last timestamp that it has had from PD itself.
+    trusted_ts: u64,
 }
 
 pub struct Cluster {
@@ -58,12 +62,23 @@ pub struct Cluster {
     pub regions: Regions,
     pub oracle: Oracle,
     pub safe_points: SafePoints,
+    pub pd_leader: u64,
     pub pd_reachable: bool,
+    pub disks_are_full: bool,
+    pub skips_read_checks: bool,
+    pub stores_are_foreign: bool,
+    /// How often a store has asked PD whether a client's timestamp is real.
+    pub timestamp_checks: u64,
     /// The kinds of request that would have crashed a real store.
     pub crashes: BTreeSet<&'static str>,
     stores: Vec<Store>,
     waiters: Waiters,
     split_bytes: usize,
+    api_v2: bool,
+    hibernate: bool,
+    election_delay: Duration,
+    /// No election is due before this.
+    next_election: Option<Instant>,
 }
 
 impl Cluster {
@@ -74,10 +89,19 @@ impl Cluster {
             oracle: Oracle::new(config.clock.clone()),
             safe_points: SafePoints::new(config.pd_version),
             crashes: BTreeSet::new(),
+            pd_leader: 1,
             pd_reachable: true,
-            stores: vec![Store { alive: true, max_ts: 0 }; config.stores as usize],
+            disks_are_full: false,
+            skips_read_checks: false,
+            stores_are_foreign: false,
+            timestamp_checks: 0,
+            stores: vec![Store { alive: true, max_ts: 0, trusted_ts: 0 }; config.stores as usize],
             waiters: Waiters::default(),
             split_bytes: config.region_split_bytes,
+            api_v2: config.api_v2,
+            hibernate: config.hibernate,
+            election_delay: config.election_delay.min(elections::MAX_ELECTION_DELAY),
+            next_election: None,
         }
     }
 
@@ -91,15 +115,41 @@ impl Cluster {
         context: &Context,
         command: impl FnOnce(&mut Txn) -> mvcc::Result<R>,
     ) -> Result<Served<R>, Refusal> {
+        if self.api_v2 {
+            let abort = "Error(InvalidKeyMode { storage_api_version: V2 })".into();
+            return Err(Refusal::Key(Box::new(KeyError { abort, ..Default::default() })));
+        }
         let max_ts = self.store(store).max_ts;
-        let region = self.regions.route(store, context).map_err(Refusal::Region)?;
+        let region = match self.regions.route(store, context) {
+            Ok(region) => region,
+            Err(error) => {
+                if error.not_leader.is_some() {
+                    self.wake(context.region_id, store);
+                }
+                return Err(Refusal::Region(error));
+            }
+        };
         let region_id = region.id;
         let mut txn =
             Txn::new(&self.engine, &region.span, &region.bounds, max_ts, region.max_ts_synced);
+        txn.skips_read_checks = self.skips_read_checks;
         let result = command(&mut txn);
-        let Txn { max_ts, edits, entry_bytes, .. } = txn;
+        let Txn { max_ts, untrusted_ts, needs_space, edits, entry_bytes, .. } = txn;
         self.store(store).max_ts = max_ts;
+        if untrusted_ts > self.store(store).trusted_ts {
+            self.timestamp_checks += 1;
+            self.store(store).trusted_ts = self.oracle.allocate(1);
+        }
         let reply = result.map_err(|failure| self.refuse(region_id, failure))?;
+        let is_let_through = context.disk_full_opt() == DiskFullOpt::AllowedOnAlmostFull;
+        if self.disks_are_full && needs_space && !is_let_through {
+            let reason = "propose failed: tikv disk full".to_owned();
+            return Err(Refusal::Region(Box::new(errorpb::Error {
+                message: reason.clone(),
+                disk_full: Some(errorpb::DiskFull { store_id: vec![store], reason }),
+                ..Default::default()
+            })));
+        }
         if entry_bytes > MAX_ENTRY_BYTES {
             let entry_size = entry_bytes as u64;
             return Err(Refusal::Region(Box::new(errorpb::Error {
@@ -163,9 +213,23 @@ impl Cluster {
         if added_records && region.unmeasured_bytes >= self.split_bytes / 2 {
             region.unmeasured_bytes = 0;
             for key in self.engine.split_keys(&region.span, self.split_bytes) {
+                let first_key = self.regions.containing(&key).span.start.clone();
                 self.regions.split(&key);
+                self.balance(self.regions.containing(&first_key).id);
             }
         }
+    }
+
+    /// Removes every lock and version in `span`. The data is held once, so the first store that is
+    /// asked removes it for all.
+    pub fn destroy(&mut self, span: &Span) -> Result<(), String> {
+        if span.start.is_empty() || span.end.is_empty() {
+            let what = "the destruction of an open range";
+            self.crashes.insert(what);
+            return Err(format!("a real store would crash on {what}"));
+        }
+        self.engine.destroy(&Span::default().narrow(&span.start, &span.end));
+        Ok(())
     }
 
     /// Sets or withdraws a service's safe point, and returns the lowest of all with its service.
@@ -180,42 +244,5 @@ impl Cluster {
         let safe_point = self.safe_points.advance(safe_point)?;
         self.engine.collect(safe_point);
         Ok(safe_point)
-    }
-
-    /// The stores that could lead, which is none without a majority.
-    fn candidates(&self) -> Vec<u64> {
-        let alive = (1..).zip(&self.stores).filter(|(_, store)| store.alive);
-        let alive: Vec<_> = alive.map(|(id, _)| id).collect();
-        if alive.len() * 2 > self.stores.len() { alive } else { Vec::new() }
-    }
-
-    /// Hands a region to the next live store in turn, and returns that store.
-    pub fn move_leader(&mut self, region_id: u64) -> Option<u64> {
-        let candidates = self.candidates();
-        let region = self.regions.get_mut(region_id);
-        let next = candidates.iter().find(|&&store| store > region.leader);
-        region.leader = *next.or(candidates.first())?;
-        region.electing = false;
-        region.max_ts_synced = false;
-        self.engine.lose_pessimistic_locks(&region.span);
-        Some(region.leader)
-    }
-
-    /// Marks a store dead or alive. Regions that lose their leader by it wait for [`Self::elect`].
-    pub fn set_alive(&mut self, store: u64, alive: bool) {
-        self.store(store).alive = alive;
-        let candidates = self.candidates();
-        for id in self.regions.ids() {
-            let region = self.regions.get_mut(id);
-            region.electing |= !candidates.contains(&region.leader);
-        }
-    }
-
-    pub fn elect(&mut self) {
-        for id in self.regions.ids() {
-            if self.regions.get(id).electing {
-                self.move_leader(id);
-            }
-        }
     }
 }

@@ -1,4 +1,4 @@
-//! PD's timestamps. They follow the clock, and keep rising when it stands still or goes back.
+//! PD's timestamps. They follow the clock in steps, and keep rising when it stands still or goes back.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -7,6 +7,9 @@ use rutile_tikv_proto::timestamp::{LOGICAL_BITS, compose, logical, physical_ms};
 
 /// The most timestamps in one batch, which must share a millisecond.
 pub const MAX_BATCH_TIMESTAMPS: u32 = (1 << LOGICAL_BITS) - 1;
+
+/// How often PD looks at its clock.
+const STEP_MS: u64 = 50;
 
 /// A source of Unix milliseconds.
 pub type Clock = Arc<dyn Fn() -> u64 + Send + Sync>;
@@ -30,8 +33,17 @@ impl Oracle {
         self.ahead_ms += by.as_millis() as u64;
     }
 
+    pub fn jump(&mut self, by: Duration) {
+        self.last = self.last.max(compose(self.now_ms() + by.as_millis() as u64, 0));
+    }
+
+    pub fn stop(&mut self) {
+        let stopped_at = (self.clock)();
+        self.clock = Arc::new(move || stopped_at);
+    }
+
     pub fn now_ms(&self) -> u64 {
-        ((self.clock)() + self.ahead_ms).max(physical_ms(self.last))
+        ((self.clock)() / STEP_MS * STEP_MS + self.ahead_ms).max(physical_ms(self.last))
     }
 
     /// Hands out `count` consecutive timestamps and returns the highest.

@@ -3,15 +3,16 @@
 //! Regions tile the key space, and every store has a replica of each. A region's version grows
 //! whenever its bounds change, so a request that names the current version knows the bounds.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Bound;
 
 use bytes::Bytes;
 use rutile_tikv_proto::errorpb::{self, Error};
 use rutile_tikv_proto::key::{encode, encode_bound, first_from};
 use rutile_tikv_proto::kvrpcpb::Context;
-use rutile_tikv_proto::metapb::{self, Peer, RegionEpoch};
+use rutile_tikv_proto::metapb::{self, Peer, PeerRole, RegionEpoch};
 
+use super::elections::Election;
 use crate::config::MAX_STORES;
 use crate::mvcc::Span;
 
@@ -28,7 +29,7 @@ pub struct Region {
     version: u64,
     /// During an election this is the last leader, which PD goes on reporting.
     pub leader: u64,
-    pub electing: bool,
+    pub election: Option<Election>,
     /// Whether the leader knows a timestamp above all reads that its predecessors served.
     pub max_ts_synced: bool,
     /// Written since the region's size was last measured.
@@ -43,6 +44,8 @@ impl Region {
 
 pub struct Regions {
     stores: u64,
+    /// The stores whose replicas have no vote.
+    pub learners: BTreeSet<u64>,
     by_id: HashMap<u64, Region>,
     /// Keyed by the encoded start, as PD is asked with encoded keys.
     by_start: BTreeMap<Bytes, u64>,
@@ -53,6 +56,7 @@ impl Regions {
     pub fn new(stores: u64) -> Self {
         let mut regions = Self {
             stores,
+            learners: BTreeSet::new(),
             by_id: HashMap::new(),
             by_start: BTreeMap::new(),
             last_id: IDS_PER_REGION,
@@ -63,7 +67,7 @@ impl Regions {
             bounds: Span::default(),
             version: 1,
             leader: 1,
-            electing: false,
+            election: None,
             max_ts_synced: true,
             unmeasured_bytes: 0,
         });
@@ -98,6 +102,26 @@ impl Regions {
 
     pub fn containing_encoded(&self, key: &[u8]) -> &Region {
         self.last_starting(Bound::Included(key)).expect("the first region starts at the empty key")
+    }
+
+    /// The regions that overlap the encoded range, whose `end` is open if it is empty.
+    pub fn overlapping<'a>(
+        &'a self,
+        start: &[u8],
+        end: &'a [u8],
+    ) -> impl Iterator<Item = &'a Region> {
+        let first = self.containing_encoded(start).bounds.start.clone();
+        let regions = self.by_start.range(first..).map(|(_, id)| self.get(*id));
+        regions.take_while(move |region| end.is_empty() || region.bounds.start < end)
+    }
+
+    /// The number of regions that each store leads, if it leads any.
+    pub fn leader_counts(&self) -> HashMap<u64, usize> {
+        let mut counts = HashMap::new();
+        for region in self.by_id.values() {
+            *counts.entry(region.leader).or_default() += 1;
+        }
+        counts
     }
 
     fn before(&self, region: &Region) -> Option<&Region> {
@@ -144,12 +168,16 @@ impl Regions {
     }
 
     pub fn describe(&self, region: &Region) -> metapb::Region {
+        let peer = |store| match self.learners.contains(&store) {
+            true => Peer { role: PeerRole::Learner.into(), ..region.peer(store) },
+            false => region.peer(store),
+        };
         metapb::Region {
             id: region.id,
             start_key: region.bounds.start.clone(),
             end_key: region.bounds.end.clone(),
             region_epoch: Some(RegionEpoch { conf_ver: 1, version: region.version }),
-            peers: (1..=self.stores).map(|store| region.peer(store)).collect(),
+            peers: (1..=self.stores).map(peer).collect(),
         }
     }
 
@@ -169,8 +197,10 @@ impl Regions {
                 error.region_not_found = Some(errorpb::RegionNotFound { region_id });
                 format!("there is no region {region_id}")
             }
-            Some(region) if region.electing || region.leader != store => {
-                let leader = (!region.electing).then(|| region.peer(region.leader));
+            Some(region) if region.election.is_some() || region.leader != store => {
+                // A follower that hibernates has not noticed that its leader is gone.
+                let knows_leader = matches!(region.election, None | Some(Election::Hibernating));
+                let leader = knows_leader.then(|| region.peer(region.leader));
                 error.not_leader = Some(errorpb::NotLeader { region_id, leader });
                 format!("store {store} does not lead region {region_id}")
             }

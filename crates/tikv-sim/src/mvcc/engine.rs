@@ -166,6 +166,15 @@ impl Engine {
         }
     }
 
+    pub fn destroy(&mut self, span: &Span) {
+        self.locks.retain(|key, _| !span.contains(key));
+        self.shared.retain(|key, _| !span.contains(key));
+        let keys: Vec<_> = self.histories(span).map(|(key, _)| key.clone()).collect();
+        for key in keys {
+            self.shrink(&key, |history| *history = History::default());
+        }
+    }
+
     /// Pessimistic locks live only in the leader's memory, and go with it.
     pub fn lose_pessimistic_locks(&mut self, span: &Span) {
         let lost: Vec<_> = self

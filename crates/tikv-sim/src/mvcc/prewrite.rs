@@ -239,6 +239,7 @@ impl<'a> Prewrite<'a> {
     }
 
     fn write(self, txn: &mut Txn) {
+        txn.needs_space = !self.locks.is_empty();
         for Staged { key, lock, replaces_pessimistic } in self.locks {
             if let Intent::Put(value) = &lock.intent {
                 txn.weigh_value(key, value);

@@ -1,18 +1,21 @@
 //! Reads at a timestamp.
 //!
 //! A lock that may yet commit at or below the timestamp fails the read of its key. Nothing compares
-//! the timestamp with the safe point: a read that is too old gets whatever is left.
+//! the timestamp with the safe point: a read that is too old gets whatever is left. Other
+//! isolation levels than the default make a read ignore locks, or fail on anything newer.
 
 use std::cmp::Ordering;
 
 use bytes::Bytes;
 use rutile_tikv_proto::key::{encode, first_from};
+use rutile_tikv_proto::kvrpcpb::write_conflict::Reason;
 use rutile_tikv_proto::kvrpcpb::{
-    BatchGetRequest, BatchGetResponse, Context, GetRequest, GetResponse, KeyError, KvPair,
-    RawScanRequest, RawScanResponse, ScanLockRequest, ScanLockResponse, ScanRequest, ScanResponse,
+    BatchGetRequest, BatchGetResponse, Context, GetRequest, GetResponse, IsolationLevel, KeyError,
+    KvPair, RawScanRequest, RawScanResponse, ScanLockRequest, ScanLockResponse, ScanRequest,
+    ScanResponse, WriteConflict,
 };
 
-use super::failure::{Failure, Result, abort, fatal, locked};
+use super::failure::{Failure, Result, abort, conflict, fatal, locked};
 use super::record::{History, Intent, Lock, shared_info};
 use super::txn::Txn;
 
@@ -23,6 +26,7 @@ type Read = std::result::Result<Option<Bytes>, Box<KeyError>>;
 
 struct Reader<'a> {
     ts: u64,
+    isolation: IsolationLevel,
     resolved: &'a [u64],
     committed: &'a [u64],
 }
@@ -30,8 +34,13 @@ struct Reader<'a> {
 impl<'a> Reader<'a> {
     fn new(txn: &mut Txn, context: Option<&'a Context>, ts: u64) -> Self {
         txn.observe(ts);
+        let isolation = match context.map_or(IsolationLevel::Si, Context::isolation_level) {
+            IsolationLevel::RcCheckTs if txn.skips_read_checks => IsolationLevel::Rc,
+            isolation => isolation,
+        };
         Self {
             ts,
+            isolation,
             resolved: context.map_or(&[], |context| &context.resolved_locks),
             committed: context.map_or(&[], |context| &context.committed_locks),
         }
@@ -42,7 +51,11 @@ impl<'a> Reader<'a> {
     }
 
     fn read(&self, key: &Bytes, lock: Option<&Lock>, history: &History) -> Read {
-        match lock.filter(|lock| self.is_blocked_by(key, lock)) {
+        if self.isolation == IsolationLevel::RcCheckTs {
+            self.check_unchanged(key, lock, history)?;
+        }
+        let heeds_locks = self.isolation == IsolationLevel::Si;
+        match lock.filter(|lock| heeds_locks && self.is_blocked_by(key, lock)) {
             None => Ok(history.value_at(self.ts).cloned()),
             Some(lock) if self.committed.contains(&lock.start_ts) => match &lock.intent {
                 Intent::Put(value) => Ok(Some(value.clone())),
@@ -50,6 +63,37 @@ impl<'a> Reader<'a> {
             },
             Some(lock) => Err(Box::new(locked(lock.info(key)))),
         }
+    }
+
+    /// As in TiKV, even a newer record that changed nothing fails the check.
+    fn check_unchanged(
+        &self,
+        key: &Bytes,
+        lock: Option<&Lock>,
+        history: &History,
+    ) -> std::result::Result<(), Box<KeyError>> {
+        let writer = lock.filter(|lock| {
+            matches!(lock.intent, Intent::Put(_) | Intent::Delete)
+                && !self.resolved.contains(&lock.start_ts)
+        });
+        let newer = history.newest_until(u64::MAX).filter(|record| record.commit_ts > self.ts);
+        let details = match (writer, newer) {
+            (None, None) => return Ok(()),
+            (Some(lock), _) => WriteConflict {
+                conflict_ts: lock.start_ts,
+                key: key.clone(),
+                primary: lock.primary.clone(),
+                ..Default::default()
+            },
+            // TiKV names the record here, and not the key.
+            (None, Some(record)) => WriteConflict {
+                conflict_commit_ts: record.commit_ts,
+                key: [&encode(key)[..], &(!record.commit_ts).to_be_bytes()].concat().into(),
+                ..Default::default()
+            },
+        };
+        let reason = Reason::RcCheckTs.into();
+        Err(Box::new(conflict(WriteConflict { start_ts: self.ts, reason, ..details })))
     }
 
     fn is_blocked_by(&self, key: &Bytes, lock: &Lock) -> bool {

@@ -19,7 +19,7 @@ pub fn check_txn_status(
     request: &CheckTxnStatusRequest,
 ) -> Result<CheckTxnStatusResponse> {
     for ts in [request.lock_ts, request.current_ts, request.caller_start_ts] {
-        txn.observe(ts);
+        txn.observe_untrusted(ts);
     }
     let key = &request.primary_key;
     // A primary is never shared, so TiKV refuses to look further, even for a commit record.
@@ -109,7 +109,7 @@ pub fn check_secondary_locks(
     request: &CheckSecondaryLocksRequest,
 ) -> Result<CheckSecondaryLocksResponse> {
     let start_ts = request.start_version;
-    txn.observe(start_ts);
+    txn.observe_untrusted(start_ts);
     let mut locks = Vec::new();
     for key in &request.keys {
         match txn.own_lock(key, start_ts)? {

@@ -38,6 +38,11 @@ pub struct Txn<'a> {
     /// The highest timestamp at which this store has served a read.
     pub max_ts: u64,
     pub(super) max_ts_synced: bool,
+    /// A timestamp that the store takes only if it has had one as late from PD, and else asks PD.
+    pub untrusted_ts: u64,
+    /// Whether a nearly full disk is a reason to refuse the edits.
+    pub needs_space: bool,
+    pub skips_read_checks: bool,
     pub edits: Vec<Edit>,
     /// The estimated size of the Raft entry that carries the edits.
     pub entry_bytes: usize,
@@ -71,13 +76,32 @@ impl<'a> Txn<'a> {
         max_ts: u64,
         max_ts_synced: bool,
     ) -> Self {
-        Self { engine, span, bounds, max_ts, max_ts_synced, edits: Vec::new(), entry_bytes: 0 }
+        Self {
+            engine,
+            span,
+            bounds,
+            max_ts,
+            max_ts_synced,
+            untrusted_ts: 0,
+            needs_space: false,
+            skips_read_checks: false,
+            edits: Vec::new(),
+            entry_bytes: 0,
+        }
     }
 
     /// Keeps commit timestamps that this store chooses above a read at `ts`.
     pub(super) fn observe(&mut self, ts: u64) {
         if ts != u64::MAX {
             self.max_ts = self.max_ts.max(ts);
+        }
+    }
+
+    /// The same for the commands in which TiKV 8.5.7 and later distrust any client but TiDB.
+    pub(super) fn observe_untrusted(&mut self, ts: u64) {
+        self.observe(ts);
+        if ts != u64::MAX {
+            self.untrusted_ts = self.untrusted_ts.max(ts);
         }
     }
 

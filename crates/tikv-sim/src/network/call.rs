@@ -14,6 +14,7 @@ pub enum Method {
     /// One message of the stream, however many timestamps it asks for.
     Tso,
     GetRegion,
+    ScanRegions,
     GetStore,
     GetAllStores,
     GetGcSafePoint,
@@ -38,6 +39,7 @@ pub enum Method {
     ScanLock,
     ResolveLock,
     RawScan,
+    UnsafeDestroyRange,
 }
 
 /// A request that has reached the simulator.
@@ -52,6 +54,10 @@ pub struct Call {
     pub keys: Vec<Bytes>,
     /// The timestamp of the read, or the start of the transaction concerned. Zero for PD.
     pub start_ts: u64,
+    /// Whether it came in a stream of batches, and not as a gRPC call of its own.
+    pub is_batched: bool,
+    /// The time after which the store is asked to drop it, or zero. The simulator serves it anyway.
+    pub time_limit: Duration,
 }
 
 impl Call {
@@ -82,6 +88,9 @@ pub enum Verdict {
     Duplicate(Gate),
     /// Answer with a region error, unserved. A call to PD is lost instead.
     Refuse(Box<errorpb::Error>),
+    /// Answer that too many calls are coming, unserved, as PD does under a rate limit. A call in a
+    /// stream is lost instead.
+    RateLimit,
     /// Serve it, and answer that the result is undetermined. PD's reply is lost instead.
     Undetermined,
 }

@@ -74,7 +74,9 @@ impl Chaos {
     }
 
     fn disturb_pd(&mut self, controls: &Controls) {
-        if controls.world.pd.health() == Health::Up && self.draw(self.faults.pd_outage) {
+        if controls.world.pd.iter().all(|member| member.health() == Health::Up)
+            && self.draw(self.faults.pd_outage)
+        {
             controls.set_pd(if self.rng.random() { Health::Down } else { Health::Frozen });
             controls.after(self.faults.outage, |controls| controls.set_pd(Health::Up));
         }

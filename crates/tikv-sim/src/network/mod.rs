@@ -24,7 +24,7 @@ pub use self::gate::Gate;
 pub use self::meter::{Counts, Meter, Trace, Traced};
 use crate::cluster::Served;
 use crate::controls::Controls;
-use crate::world::World;
+use crate::world::{NodeId, World};
 
 pub type Hook = Arc<Mutex<dyn FnMut(&Call) -> Verdict + Send>>;
 
@@ -51,7 +51,7 @@ pub trait Rpc: Clone + Send + 'static {
 pub struct Transit {
     controls: Controls,
     client: String,
-    store: Option<u64>,
+    node: NodeId,
     arrived: u64,
     due: Option<Instant>,
     verdict: Verdict,
@@ -60,11 +60,15 @@ pub struct Transit {
 /// Carries a unary call, in a task of its own so that it outlives a caller that gives up.
 pub async fn deliver<R: Rpc>(
     controls: &Controls,
+    node: NodeId,
     call: Call,
     rpc: R,
 ) -> Result<Response<R::Reply>, Status> {
-    match tokio::spawn(Transit::admit(controls, call).complete(rpc)).await {
+    let transit = Transit::admit(controls, node, call);
+    let is_limited = matches!(transit.verdict, Verdict::RateLimit);
+    match tokio::spawn(transit.complete(rpc)).await {
         Ok(Some(reply)) => Ok(Response::new(reply)),
+        Ok(None) if is_limited => Err(Status::resource_exhausted("rate limit exceeded")),
         Ok(None) => Err(loss(controls).await),
         Err(panic) => Err(Status::internal(format!("the simulator failed: {panic}"))),
     }
@@ -80,7 +84,7 @@ pub async fn loss(controls: &Controls) -> Status {
 }
 
 impl Transit {
-    pub fn admit(controls: &Controls, call: Call) -> Self {
+    pub fn admit(controls: &Controls, node: NodeId, call: Call) -> Self {
         let world = &controls.world;
         let arrived = world.meter.lock().arrive(&call);
         let (latency, hook, cut_off) = {
@@ -99,8 +103,7 @@ impl Transit {
             world.meter.lock().counts.faults += faults;
         }
         let due = (!latency.is_zero()).then(|| Instant::now() + latency);
-        let Call { client, store, .. } = call;
-        Self { controls: controls.clone(), client, store, arrived, due, verdict }
+        Self { controls: controls.clone(), client: call.client, node, arrived, due, verdict }
     }
 
     /// The reply, unless the call is lost.
@@ -117,7 +120,7 @@ impl Transit {
     async fn carry_out<R: Rpc>(&self, rpc: R) -> Option<R::Reply> {
         match &self.verdict {
             Verdict::Pass => self.serve(rpc).await,
-            Verdict::DropRequest => None,
+            Verdict::DropRequest | Verdict::RateLimit => None,
             Verdict::DropReply => self.serve(rpc).await.and(None),
             Verdict::Delay(delay) => {
                 sleep(*delay).await;
@@ -150,7 +153,7 @@ impl Transit {
 
     async fn serve<R: Rpc>(&self, rpc: R) -> Option<R::Reply> {
         let world = &self.controls.world;
-        if !world.node(self.store).is_up_once_thawed().await {
+        if !world.node(self.node).is_up_once_thawed().await {
             return None;
         }
         let Served { reply, wrote } = rpc.serve(world).await;

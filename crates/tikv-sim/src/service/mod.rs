@@ -1,8 +1,9 @@
-//! The gRPC servers: one port for PD and one for each store.
+//! The gRPC servers: one port for each member of PD, and one for each store.
 //!
 //! Connections are served with hyper directly, so that a node's death can close them. A dead node
 //! keeps its port, or another test might take it before the node is revived.
 
+mod batch;
 mod gc;
 mod pd;
 mod store;
@@ -23,7 +24,9 @@ use tonic::body::Body;
 use tonic::codegen::Service;
 
 use crate::controls::Controls;
-use crate::world::Health;
+use crate::world::{Health, NodeId};
+
+const CLUSTER_ID: u64 = 0x7275_7469_6c65;
 
 /// TiKV's flow-control window for a stream.
 const STREAM_WINDOW_BYTES: u32 = 2 << 20;
@@ -40,17 +43,29 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 /// Starts all servers on the simulator's runtime.
 pub fn spawn(
     controls: &Controls,
-    pd: std::net::TcpListener,
+    pd: Vec<std::net::TcpListener>,
     stores: Vec<std::net::TcpListener>,
 ) -> io::Result<()> {
     let _runtime = controls.world.runtime.enter();
-    let service = PdServer::new(pd::PdService { controls: controls.clone() });
-    tokio::spawn(accept(controls.clone(), None, TcpListener::from_std(pd)?, service));
+    for (id, listener) in (1..).zip(pd) {
+        let service = PdServer::new(pd::PdService { controls: controls.clone(), id });
+        tokio::spawn(accept(
+            controls.clone(),
+            NodeId::Pd(id),
+            TcpListener::from_std(listener)?,
+            service,
+        ));
+    }
     for (id, listener) in (1..).zip(stores) {
         let service = TikvServer::new(store::StoreService { controls: controls.clone(), id });
         // TiKV limits Raft entries, not messages.
         let service = service.max_decoding_message_size(usize::MAX);
-        tokio::spawn(accept(controls.clone(), Some(id), TcpListener::from_std(listener)?, service));
+        tokio::spawn(accept(
+            controls.clone(),
+            NodeId::Store(id),
+            TcpListener::from_std(listener)?,
+            service,
+        ));
     }
     Ok(())
 }
@@ -70,19 +85,19 @@ trait Grpc:
 impl Grpc for PdServer<pd::PdService> {}
 impl Grpc for TikvServer<store::StoreService> {}
 
-async fn accept(controls: Controls, store: Option<u64>, listener: TcpListener, service: impl Grpc) {
+async fn accept(controls: Controls, id: NodeId, listener: TcpListener, service: impl Grpc) {
     loop {
         match listener.accept().await {
             Ok((stream, _)) => {
-                tokio::spawn(converse(controls.clone(), store, stream, service.clone()));
+                tokio::spawn(converse(controls.clone(), id, stream, service.clone()));
             }
             Err(_) => tokio::time::sleep(ACCEPT_RETRY).await,
         }
     }
 }
 
-async fn converse(controls: Controls, store: Option<u64>, stream: TcpStream, service: impl Grpc) {
-    let node = controls.world.node(store);
+async fn converse(controls: Controls, id: NodeId, stream: TcpStream, service: impl Grpc) {
+    let node = controls.world.node(id);
     // Taken before the check, so that a crash between the two is not missed.
     let crashed = node.crashed.notified();
     if node.health() == Health::Down || stream.set_nodelay(true).is_err() {

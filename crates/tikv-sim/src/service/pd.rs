@@ -1,6 +1,9 @@
-//! PD's service, with one member that is always the leader.
+//! The service of one member of PD.
 //!
-//! Every call but `GetMembers` must name the cluster. Other refusals come in the reply's header.
+//! Every call but `GetMembers` must go to the leader and name the cluster. Other refusals come in
+//! the reply's header.
+
+use std::time::Duration;
 
 use rutile_tikv_proto::pdpb::pd_server::Pd;
 use rutile_tikv_proto::pdpb::*;
@@ -9,14 +12,12 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{client_name, gc};
+use super::{CLUSTER_ID, client_name, gc};
 use crate::cluster::{MAX_BATCH_TIMESTAMPS, Served};
 use crate::config::PdVersion;
 use crate::controls::Controls;
 use crate::network::{Call, Method, Rpc, Transit, deliver, loss};
-use crate::world::World;
-
-const CLUSTER_ID: u64 = 0x7275_7469_6c65;
+use crate::world::{NodeId, World};
 
 /// The release whose behaviour the stores follow.
 const STORE_VERSION: &str = "8.5.1";
@@ -26,8 +27,10 @@ const MAX_PIPELINED_MESSAGES: usize = 1024;
 
 type Reply<T> = Result<Response<T>, Status>;
 
+#[derive(Clone)]
 pub struct PdService {
     pub controls: Controls,
+    pub id: u64,
 }
 
 /// A request and the function that answers it.
@@ -51,8 +54,37 @@ impl<Q: Clone + Send + 'static, R: Send + 'static> Rpc for Query<Q, R> {
     }
 }
 
+/// A query that this member answers only if it leads.
+#[derive(Clone)]
+struct ToLeader<Q>(u64, Q);
+
+impl<Q: Rpc> Rpc for ToLeader<Q> {
+    type Reply = Result<Q::Reply, Status>;
+
+    async fn serve(self, world: &World) -> Served<Self::Reply> {
+        let leads = world.cluster.lock().pd_leader == self.0;
+        let reply = match leads {
+            true => Ok(self.1.serve(world).await.reply),
+            false => Err(Status::unavailable("not leader")),
+        };
+        Served { reply, wrote: false }
+    }
+
+    fn refusal(_: errorpb::Error) -> Option<Self::Reply> {
+        None
+    }
+}
+
 fn call(method: Method, client: String) -> Call {
-    Call { method, client, store: None, keys: Vec::new(), start_ts: 0 }
+    Call {
+        method,
+        client,
+        store: None,
+        keys: Vec::new(),
+        start_ts: 0,
+        is_batched: false,
+        time_limit: Duration::ZERO,
+    }
 }
 
 fn check_cluster(header: Option<RequestHeader>) -> Result<(), Status> {
@@ -82,7 +114,12 @@ impl PdService {
         answer: fn(&World, Q) -> R,
     ) -> Reply<R> {
         let call = call(method, client_name(&request));
-        deliver(&self.controls, call, Query(request.into_inner(), answer)).await
+        let query = Query(request.into_inner(), answer);
+        if method == Method::GetMembers {
+            return deliver(&self.controls, NodeId::Pd(self.id), call, query).await;
+        }
+        let reply = deliver(&self.controls, NodeId::Pd(self.id), call, ToLeader(self.id, query));
+        reply.await?.into_inner().map(Response::new)
     }
 }
 
@@ -94,8 +131,8 @@ impl Pd for PdService {
         // Messages are admitted as they come and served in order, so their latencies overlap.
         let (admitted, pending) = mpsc::channel(MAX_PIPELINED_MESSAGES);
         let (replies, stream) = mpsc::channel(MAX_PIPELINED_MESSAGES);
-        tokio::spawn(admit_timestamps(self.controls.clone(), request, admitted));
-        tokio::spawn(serve_timestamps(self.controls.clone(), pending, replies));
+        tokio::spawn(admit_timestamps(self.clone(), request, admitted));
+        tokio::spawn(serve_timestamps(self.clone(), pending, replies));
         Ok(Response::new(ReceiverStream::new(stream)))
     }
 
@@ -106,6 +143,14 @@ impl Pd for PdService {
     async fn get_region(&self, request: Request<GetRegionRequest>) -> Reply<GetRegionResponse> {
         check_cluster(request.get_ref().header)?;
         self.answer(Method::GetRegion, request, region).await
+    }
+
+    async fn scan_regions(
+        &self,
+        request: Request<ScanRegionsRequest>,
+    ) -> Reply<ScanRegionsResponse> {
+        check_cluster(request.get_ref().header)?;
+        self.answer(Method::ScanRegions, request, scan_regions).await
     }
 
     async fn get_store(&self, request: Request<GetStoreRequest>) -> Reply<GetStoreResponse> {
@@ -184,7 +229,7 @@ impl Pd for PdService {
 }
 
 async fn admit_timestamps(
-    controls: Controls,
+    PdService { controls, id }: PdService,
     request: Request<Streaming<TsoRequest>>,
     admitted: mpsc::Sender<(Transit, TsoRequest)>,
 ) {
@@ -193,19 +238,22 @@ async fn admit_timestamps(
     while let Ok(Some(message)) = messages.message().await
         && let Ok(slot) = admitted.reserve().await
     {
-        slot.send((Transit::admit(&controls, call(Method::Tso, client.clone())), message));
+        slot.send((
+            Transit::admit(&controls, NodeId::Pd(id), call(Method::Tso, client.clone())),
+            message,
+        ));
     }
 }
 
 /// A stream cannot skip a message, so the first failure or loss ends it.
 async fn serve_timestamps(
-    controls: Controls,
+    PdService { controls, id }: PdService,
     mut pending: mpsc::Receiver<(Transit, TsoRequest)>,
     replies: mpsc::Sender<Result<TsoResponse, Status>>,
 ) {
     while let Some((transit, message)) = pending.recv().await {
-        let reply = match transit.complete(Query(message, timestamps)).await {
-            Some(reply) => reply,
+        let reply = match transit.complete(ToLeader(id, Query(message, timestamps))).await {
+            Some(reply) => reply.flatten(),
             None => tokio::select! {
                 status = loss(&controls) => Err(status),
                 () = replies.closed() => return,
@@ -229,16 +277,33 @@ fn timestamps(world: &World, request: TsoRequest) -> Result<TsoResponse, Status>
 }
 
 fn members(world: &World, _: GetMembersRequest) -> GetMembersResponse {
-    let client_urls = vec![format!("http://{}", world.pd.address)];
-    let member = Member { name: "tikv-sim".into(), member_id: 1, client_urls };
-    GetMembersResponse { header: header(None), members: vec![member.clone()], leader: Some(member) }
+    let member = |id| Member {
+        name: format!("tikv-sim-{id}"),
+        member_id: id,
+        client_urls: vec![format!("http://{}", world.node(NodeId::Pd(id)).address)],
+    };
+    let members = (1..=world.pd.len() as u64).map(member).collect();
+    let leader = Some(member(world.cluster.lock().pd_leader));
+    GetMembersResponse { header: header(None), members, leader }
 }
 
 fn region(world: &World, request: GetRegionRequest) -> GetRegionResponse {
-    let regions = &world.cluster.lock().regions;
+    let regions = &world.current().regions;
     let region = regions.containing_encoded(&request.region_key);
     let leader = Some(region.peer(region.leader));
     GetRegionResponse { header: header(None), region: Some(regions.describe(region)), leader }
+}
+
+fn scan_regions(world: &World, request: ScanRegionsRequest) -> ScanRegionsResponse {
+    let regions = &world.current().regions;
+    let limit = usize::try_from(request.limit).ok().filter(|limit| *limit > 0);
+    let found = regions.overlapping(&request.start_key, &request.end_key).map(|region| Region {
+        region: Some(regions.describe(region)),
+        leader: Some(region.peer(region.leader)),
+        down_peers: Vec::new(),
+    });
+    let regions = found.take(limit.unwrap_or(usize::MAX)).collect();
+    ScanRegionsResponse { header: header(None), regions }
 }
 
 /// Dead stores are listed as up: PD gives up on a store only when an operator removes it.
@@ -247,6 +312,7 @@ fn stores(world: &World) -> impl Iterator<Item = metapb::Store> {
         id,
         address: node.address.to_string(),
         state: metapb::StoreState::Up.into(),
+        labels: Vec::new(),
         version: STORE_VERSION.into(),
     })
 }

@@ -1,18 +1,24 @@
 //! A store's service: a table from each call to the rule that serves it.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use rutile_tikv_proto::errorpb;
 use rutile_tikv_proto::kvrpcpb::*;
+use rutile_tikv_proto::tikvpb::BatchCommandsRequest;
+use rutile_tikv_proto::tikvpb::batch_commands_request::request::Cmd as BatchedRequest;
+use rutile_tikv_proto::tikvpb::batch_commands_response::response::Cmd as BatchedReply;
 use rutile_tikv_proto::tikvpb::tikv_server::Tikv;
-use tonic::{Request, Response, Status};
+use tonic::{Code, Request, Response, Status, Streaming};
 
-use super::client_name;
+use super::{CLUSTER_ID, batch, client_name};
 use crate::cluster::{Refusal, Served};
 use crate::controls::Controls;
-use crate::mvcc::{self, Txn};
+use crate::mvcc::{self, Span, Txn};
 use crate::network::{Call, Method, Rpc, deliver};
-use crate::world::World;
+use crate::world::{NodeId, World};
 
+#[derive(Clone)]
 pub struct StoreService {
     pub controls: Controls,
     pub id: u64,
@@ -21,6 +27,10 @@ pub struct StoreService {
 trait Command: Clone + Send + 'static {
     type Reply: Send + 'static;
 
+    const METHOD: Method;
+
+    fn named_keys(&self) -> Vec<Bytes>;
+    fn start_ts(&self) -> u64;
     fn context(&self) -> Option<&Context>;
     fn run(&self, txn: &mut Txn) -> mvcc::Result<Self::Reply>;
     fn region_error(error: errorpb::Error) -> Self::Reply;
@@ -40,7 +50,7 @@ impl<C: Command> Rpc for Addressed<C> {
         let Self { store, command } = self;
         let no_context = Context::default();
         let context = command.context().unwrap_or(&no_context);
-        let result = world.cluster.lock().execute(store, context, |txn| command.run(txn));
+        let result = world.current().execute(store, context, |txn| command.run(txn));
         let reply = match result {
             Ok(served) => return served,
             Err(Refusal::Region(error)) => C::region_error(*error),
@@ -53,6 +63,102 @@ impl<C: Command> Rpc for Addressed<C> {
     fn refusal(error: errorpb::Error) -> Option<C::Reply> {
         Some(C::region_error(error))
     }
+}
+
+/// The one call that concerns a whole store, and no region.
+#[derive(Clone)]
+struct Destruction(Span);
+
+impl Rpc for Destruction {
+    type Reply = UnsafeDestroyRangeResponse;
+
+    async fn serve(self, world: &World) -> Served<Self::Reply> {
+        let error = world.cluster.lock().destroy(&self.0).err().unwrap_or_default();
+        Served { reply: UnsafeDestroyRangeResponse { region_error: None, error }, wrote: false }
+    }
+
+    fn refusal(_: errorpb::Error) -> Option<Self::Reply> {
+        None
+    }
+}
+
+impl StoreService {
+    async fn serve<C: Command>(
+        &self,
+        client: String,
+        is_batched: bool,
+        command: C,
+    ) -> Result<Response<C::Reply>, Status> {
+        let (cluster_id, limit_ms) =
+            command.context().map_or((0, 0), |it| (it.cluster_id, it.max_execution_duration_ms));
+        let own_id = CLUSTER_ID + u64::from(self.controls.world.cluster.lock().stores_are_foreign);
+        if cluster_id != 0 && cluster_id != own_id {
+            return Err(Status::invalid_argument(format!(
+                "cluster of request={cluster_id} does not match TiKV cluster id={own_id}"
+            )));
+        }
+        let call = Call {
+            method: C::METHOD,
+            client,
+            store: Some(self.id),
+            keys: command.named_keys(),
+            start_ts: command.start_ts(),
+            is_batched,
+            time_limit: Duration::from_millis(limit_ms),
+        };
+        let rpc = Addressed { store: self.id, command };
+        deliver(&self.controls, NodeId::Store(self.id), call, rpc).await
+    }
+
+    async fn destroy(
+        &self,
+        request: Request<UnsafeDestroyRangeRequest>,
+    ) -> Result<Response<UnsafeDestroyRangeResponse>, Status> {
+        let client = client_name(&request);
+        let UnsafeDestroyRangeRequest { start_key: start, end_key: end, .. } = request.into_inner();
+        let call = Call {
+            method: Method::UnsafeDestroyRange,
+            client,
+            store: Some(self.id),
+            keys: vec![start.clone()],
+            start_ts: 0,
+            is_batched: false,
+            time_limit: Duration::ZERO,
+        };
+        deliver(&self.controls, NodeId::Store(self.id), call, Destruction(Span { start, end }))
+            .await
+    }
+}
+
+/// Makes [`StoreService::serve_batched`] for the requests that a batch can hold.
+macro_rules! batched {
+    ($($name:ident),+) => {
+        impl StoreService {
+            /// A lost call has no reply. An error ends the stream.
+            pub async fn serve_batched(
+                &self,
+                client: String,
+                request: Option<BatchedRequest>,
+            ) -> Result<Option<BatchedReply>, Status> {
+                let reply = match request {
+                    None => return Ok(None),
+                    $(Some(BatchedRequest::$name(command)) => {
+                        let reply = self.serve(client, true, command).await;
+                        reply.map(|reply| BatchedReply::$name(reply.into_inner()))
+                    })+
+                };
+                match reply {
+                    Err(status) if status.code() == Code::InvalidArgument => Err(status),
+                    reply => Ok(reply.ok()),
+                }
+            }
+        }
+    };
+}
+
+batched! {
+    Get, BatchGet, Scan, Prewrite, Commit, BatchRollback, PessimisticLock, PessimisticRollback,
+    TxnHeartBeat, CheckTxnStatus, CheckSecondaryLocks, ScanLock, ResolveLock
 }
 
 /// A request's field that names keys.
@@ -110,6 +216,16 @@ macro_rules! commands {
         $(impl Command for $request {
             type Reply = $reply;
 
+            const METHOD: Method = Method::$method;
+
+            fn named_keys(&self) -> Vec<Bytes> {
+                self.$keys.keys()
+            }
+
+            fn start_ts(&self) -> u64 {
+                None$(.or(Some(self.$ts)))?.unwrap_or_default()
+            }
+
             fn context(&self) -> Option<&Context> {
                 self.context.as_ref()
             }
@@ -129,17 +245,25 @@ macro_rules! commands {
 
         #[tonic::async_trait]
         impl Tikv for StoreService {
+            type BatchCommandsStream = batch::Responses;
+
             $(async fn $call(&self, request: Request<$request>) -> Result<Response<$reply>, Status> {
-                let call = Call {
-                    method: Method::$method,
-                    client: client_name(&request),
-                    store: Some(self.id),
-                    keys: request.get_ref().$keys.keys(),
-                    start_ts: None$(.or(Some(request.get_ref().$ts)))?.unwrap_or_default(),
-                };
-                let rpc = Addressed { store: self.id, command: request.into_inner() };
-                deliver(&self.controls, call, rpc).await
+                self.serve(client_name(&request), false, request.into_inner()).await
             })+
+
+            async fn unsafe_destroy_range(
+                &self,
+                request: Request<UnsafeDestroyRangeRequest>,
+            ) -> Result<Response<UnsafeDestroyRangeResponse>, Status> {
+                self.destroy(request).await
+            }
+
+            async fn batch_commands(
+                &self,
+                request: Request<Streaming<BatchCommandsRequest>>,
+            ) -> Result<Response<batch::Responses>, Status> {
+                Ok(Response::new(batch::serve(self.clone(), request)))
+            }
         }
     };
 }

@@ -73,3 +73,18 @@ async fn timestamps_follow_the_clock_and_never_repeat() {
     assert_eq!(physical_ms(db.ts().await), 7000);
     assert!(db.timestamps(&[0]).await.is_err());
 }
+
+#[tokio::test]
+async fn the_clock_moves_in_steps_and_stands_still_after_a_jump() {
+    let now = Arc::new(AtomicU64::new(1000));
+    let clock = Arc::clone(&now);
+    let config = Config::default().with_clock(move || clock.load(Ordering::Relaxed));
+    let (sim, _) = simulated_with(config).await;
+    let shown_at = |ms| {
+        now.store(ms, Ordering::Relaxed);
+        physical_ms(sim.timestamp())
+    };
+    assert_eq!([1049, 1050, 1099].map(shown_at), [1000, 1050, 1050]);
+    sim.jump_clock(Duration::from_secs(5));
+    assert_eq!([1100, 6099, 6100].map(shown_at), [6050, 6050, 6100]);
+}

@@ -1,9 +1,11 @@
 //! Routing: splits, merges, leaders and dead stores.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use rutile_tikv_proto::key::encode;
 use rutile_tikv_proto::kvrpcpb::*;
+use rutile_tikv_proto::pdpb::GetMembersRequest;
 use tikv_sim::Config;
 
 use crate::raw::{simulated, simulated_with};
@@ -63,6 +65,43 @@ async fn regions_split_as_they_grow() {
     }
     assert_eq!(sim.region_count(), 5);
     assert_eq!(db.read("25").await, value);
+    let leaders = (0..50).filter_map(|index| sim.leader_of(format!("{index:02}")));
+    assert_eq!(BTreeSet::from_iter(leaders), BTreeSet::from([1, 2, 3]));
+}
+
+#[tokio::test]
+async fn a_hibernating_region_elects_nobody_until_a_follower_is_asked() {
+    let config = Config { hibernate: true, election_delay: Duration::ZERO, ..Config::default() };
+    let (sim, db) = simulated_with(config).await;
+    sim.move_leader("k");
+    let follower = db.route("k").await;
+    assert_eq!(sim.move_leader("k"), Some(3));
+    sim.freeze_store(3);
+    sim.finish_elections();
+    assert_eq!(sim.leader_of("k"), None);
+    let error = db.send_via(&follower, db.get("k", 1)).await.unwrap().region_error.unwrap();
+    assert_eq!(error.not_leader.unwrap().leader.unwrap().store_id, 3);
+    assert_eq!(sim.leader_of("k"), Some(1));
+}
+
+#[tokio::test]
+async fn only_pds_leader_gives_timestamps() {
+    let (sim, db) = simulated_with(Config { pd_members: 3, ..Config::default() }).await;
+    db.ts().await;
+    assert_eq!(sim.move_pd_leader(), 2);
+    assert_eq!(db.timestamps(&[1]).await.unwrap_err().message(), "not leader");
+    let members = db.pd.clone().get_members(GetMembersRequest::default()).await.unwrap();
+    let members = members.into_inner();
+    assert_eq!((members.members.len(), members.leader.unwrap().member_id), (3, 2));
+}
+
+#[tokio::test]
+async fn destroying_an_open_range_would_crash_a_store() {
+    let (sim, db) = simulated().await;
+    let request = UnsafeDestroyRangeRequest { start_key: "a".into(), ..Default::default() };
+    let reply = db.route("a").await.store.unsafe_destroy_range(request).await.unwrap();
+    assert!(reply.into_inner().error.contains("would crash"));
+    assert_eq!(sim.take_crashes().len(), 1);
 }
 
 #[tokio::test]

@@ -85,3 +85,30 @@ async fn a_lock_scan_honours_its_timestamp_range_and_limit() {
         assert_eq!(locks.into_iter().map(|lock| lock.key).collect::<Vec<_>>(), db.keys(names));
     }
 }
+
+#[tokio::test]
+async fn a_checking_read_fails_on_any_newer_record_and_on_any_prewritten_change() {
+    let db = Raw::any_cluster().await;
+    db.write(&["same=1", "rewritten=1"]).await;
+    let read_ts = db.ts().await;
+    for edit in ["rewritten=1", "brief=1", "-brief", "marked"] {
+        db.write(&[edit]).await;
+    }
+    db.begin(&["prewritten=1", "locked"]).await;
+    db.must_lock(db.lock(db.ts().await, "held")).await;
+    let isolation_level = IsolationLevel::RcCheckTs.into();
+    for (names, has_changed) in [
+        (["same", "missing", "locked", "held"], false),
+        (["rewritten", "brief", "marked", "prewritten"], true),
+    ] {
+        for name in names {
+            let context = Some(Context { isolation_level, ..Default::default() });
+            let reply = db.send(GetRequest { context, ..db.get(name, read_ts) }).await;
+            assert_eq!(
+                reply.error.map(|it| it.conflict.is_some()),
+                has_changed.then_some(true),
+                "{name}"
+            );
+        }
+    }
+}
