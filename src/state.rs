@@ -91,6 +91,7 @@ pub struct State {
     pub replica: crate::replication::Replica,
     pub on_tikv: bool,
     pub gc: crate::cluster::gc::Collector,
+    pub tikv_counters: Option<rutile_kv_tikv::Counters>,
     pub transfers: crate::transfer::Transfers,
     /// Weak, so that the store closes with the executor.
     pub embedded: Weak<Embedded>,
@@ -126,6 +127,10 @@ impl State {
             membership_is_stale: Notify::new(),
             on_tikv: matches!(backend, Backend::Tikv(_)),
             gc: Default::default(),
+            tikv_counters: match backend {
+                Backend::Embedded(_) => None,
+                Backend::Tikv(store) => Some(store.counters()),
+            },
             transfers: Default::default(),
             embedded: match backend {
                 Backend::Embedded(store) => Arc::downgrade(store),

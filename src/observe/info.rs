@@ -173,6 +173,8 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
     }
     if let Some(storage) = sections.last_mut().filter(|_| state.on_tikv) {
         storage.fields.extend(state.gc.info());
+        let counters = state.tikv_counters.iter().flat_map(|read| read().fields());
+        storage.fields.extend(counters.map(|(name, count)| (name.into(), count.to_string())));
     }
     sections
 }

@@ -206,8 +206,9 @@ fn page(state: &State, stored: &Stored) -> String {
     let (sections, reading) = (info::sections(state), stored.0.lock());
     let sections = sections.iter().chain(reading.as_ref().map(|reading| &reading.trimming));
     for (field, value) in sections.flat_map(|section| &section.fields) {
+        let metrics = [FIELDS, crate::cluster::gc::METRICS, rutile_kv_tikv::Stats::METRICS];
         if let Some((_, metric, help)) =
-            FIELDS.iter().chain(crate::cluster::gc::METRICS).find(|(name, ..)| name == field)
+            metrics.into_iter().flatten().find(|(name, ..)| name == field)
         {
             let kind = if metric.ends_with("_total") { "counter" } else { "gauge" };
             page.start(metric, kind, help).sample("", "", value);

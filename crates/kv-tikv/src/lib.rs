@@ -1,8 +1,9 @@
 //! The store on a TiKV cluster.
 //!
-//! TiKV's transactions keep the contract as they are: a record in the read set is a lock mutation,
-//! and a transaction that begins with locks is a pessimistic one. This crate adds the namespace's
-//! prefix and deadlines, and lets worker threads block on the asynchronous client.
+//! TiKV's transactions keep the contract as they are: a record in the read set is locked or
+//! validated at the commit, and a transaction that begins with locks is a pessimistic one. This
+//! crate adds the namespace's prefix and deadlines, and lets worker threads block on the
+//! asynchronous client.
 
 mod callback_order;
 pub mod gc;
@@ -12,8 +13,8 @@ use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
 use futures_util::future::try_join_all;
-use rutile_tikv::{Client, Mutation, PessimisticTxn, timestamp};
-pub use rutile_tikv::{Config as ClientConfig, Tls};
+use rutile_tikv::{Client, CommitOptions, Mutation, PessimisticTxn};
+pub use rutile_tikv::{Config as ClientConfig, ReadCheck, Stats, Tls};
 use tokio::runtime::Runtime;
 
 use self::callback_order::CallbackOrder;
@@ -38,6 +39,11 @@ const ROUND_TRIP_MICROS: u64 = 250;
 /// A pinned snapshot keeps the safe point back this long at a time, and renews that as it reads.
 const PIN_LIFE: Duration = Duration::from_secs(1800);
 const PIN_RENEWAL: Duration = Duration::from_secs(60);
+/// What a commit may store beyond what it deletes, and still count as making room. A deletion also
+/// updates the key counts, and may leave an entry in the garbage queue.
+const BOOKKEEPING_BYTES: u64 = 256;
+
+pub type Counters = Box<dyn Fn() -> Stats + Send + Sync>;
 
 pub struct Options {
     pub client: ClientConfig,
@@ -53,8 +59,9 @@ pub struct Tikv {
     namespace: String,
     prefix: Vec<u8>,
     timeout: Duration,
-    /// Used only if it is a manual clock. Otherwise the time is PD's, on which all front ends agree.
+    /// Used only if it is a manual clock. Otherwise the time is the cluster's.
     clock: Clock,
+    read_check: ReadCheck,
     callback_order: CallbackOrder,
     runtime: Runtime,
 }
@@ -75,6 +82,10 @@ impl Tikv {
         let deadline = Instant::now() + options.timeout.min(CONNECT_TIME);
         let client =
             runtime.block_on(Client::connect(&options.client, deadline)).map_err(store_error)?;
+        if clock.manual_ms().is_none() {
+            // The first reading takes a moment, which no command should have to wait for.
+            runtime.block_on(client.time(options.timeout)).map_err(store_error)?;
+        }
         let prefix = format!("{PREFIX}{}/", options.namespace).into_bytes();
         Ok(Self {
             client,
@@ -82,9 +93,22 @@ impl Tikv {
             prefix,
             timeout: options.timeout,
             clock,
+            read_check: ReadCheck::Adaptive,
             callback_order: CallbackOrder::default(),
             runtime,
         })
+    }
+
+    /// Has commits check their read sets in this way, and not choose for each record.
+    pub fn with_read_check(mut self, read_check: ReadCheck) -> Self {
+        self.read_check = read_check;
+        self
+    }
+
+    /// Reads the client's counters. Unlike the store, it may be used and dropped in async tasks.
+    pub fn counters(&self) -> Counters {
+        let client = self.client.clone();
+        Box::new(move || client.stats())
     }
 
     /// This front end's part in dropping old versions. Its methods are for async tasks.
@@ -113,7 +137,13 @@ impl Tikv {
                 self.runtime.block_on(self.client.lock(keys, deadline)).map_err(store_error)?;
             (locks.snapshot(), Some(locks))
         };
-        let now_ms = self.clock.manual_ms().unwrap_or(timestamp::physical_ms(snapshot.timestamp()));
+        let now_ms = match self.clock.manual_ms() {
+            Some(now_ms) => now_ms,
+            None => {
+                let time = self.runtime.block_on(self.client.time(timeout));
+                time.map_err(store_error)?.as_millis() as u64
+            }
+        };
         Ok(View {
             store: self,
             snapshot,
@@ -291,6 +321,18 @@ impl Snapshot for View<'_> {
     }
 }
 
+/// Whether a batch mostly deletes, and so should get through when the stores are nearly full.
+fn makes_room(batch: &WriteBatch) -> bool {
+    let (mut stored, mut deleted) = (0, 0);
+    for (key, value) in &batch.writes {
+        match value {
+            Some(value) => stored += (key.len() + value.len()) as u64,
+            None => deleted += key.len() as u64,
+        }
+    }
+    deleted > 0 && stored <= deleted.max(batch.freed_bytes) + BOOKKEEPING_BYTES
+}
+
 impl Transaction for View<'_> {
     fn commit(self: Box<Self>, mut batch: WriteBatch) -> std::result::Result<(), CommitError> {
         batch.check_sizes()?;
@@ -301,6 +343,11 @@ impl Transaction for View<'_> {
         });
         let bytes: usize =
             batch.writes.iter().map(|(_, value)| value.as_ref().map_or(0, Bytes::len)).sum();
+        let options = CommitOptions {
+            may_use_reserve: makes_room(&batch),
+            read_check: store.read_check,
+            ..CommitOptions::default()
+        };
         let writes = batch.writes.into_iter().map(|(key, value)| match value {
             Some(value) => Mutation::Put(store.key(&key), value),
             None => Mutation::Delete(store.key(&key)),
@@ -312,15 +359,18 @@ impl Transaction for View<'_> {
         let allowance = Duration::from_millis((mutations.len() + bytes / 1024) as u64);
         let deadline = Instant::now() + store.timeout + allowance.min(MAX_SNAPSHOT_AGE / 2);
         let outcome = match self.locks {
-            Some(locks) => store.runtime.block_on(locks.commit(mutations, deadline)),
-            None => store.runtime.block_on(store.client.commit(
+            Some(locks) => store.runtime.block_on(locks.commit_with(mutations, options, deadline)),
+            None => store.runtime.block_on(store.client.commit_with(
                 self.snapshot.timestamp(),
                 mutations,
+                options,
                 deadline,
             )),
         };
         outcome.map_err(|error| match error {
-            rutile_tikv::CommitError::Conflict { .. } => CommitError::Conflict,
+            rutile_tikv::CommitError::Conflict { .. } | rutile_tikv::CommitError::TooLate => {
+                CommitError::Conflict
+            }
             rutile_tikv::CommitError::NotApplied(error) => CommitError::Refused(store_error(error)),
             rutile_tikv::CommitError::Unknown(error) => CommitError::Unknown(error.to_string()),
         })?;

@@ -28,6 +28,11 @@ impl Controls {
         self.world.node(NodeId::Pd(1)).address.to_string()
     }
 
+    /// The addresses of all of PD's members.
+    pub fn pd_addresses(&self) -> Vec<String> {
+        self.world.pd.iter().map(|member| member.address.to_string()).collect()
+    }
+
     /// The number of stores.
     pub fn store_count(&self) -> u64 {
         self.world.stores.len() as u64

@@ -1,5 +1,6 @@
 //! The public face of the crate.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,8 @@ use bytes::Bytes;
 use crate::error::{CommitError, Error, Result};
 use crate::txn::{self, Cluster};
 use crate::{
-    Config, Mutation, PessimisticTxn, Round, SafePoints, Snapshot, Stats, Timestamp, Walk,
+    CommitOptions, Config, Mutation, PessimisticTxn, Placement, Round, SafePoints, Snapshot, Stats,
+    Timestamp, Walk,
 };
 
 /// A connection to a cluster. Clones share it, and are cheap.
@@ -29,6 +31,29 @@ impl Client {
     /// A new timestamp, at which every commit acknowledged before this call is visible.
     pub async fn timestamp(&self, deadline: Instant) -> Result<Timestamp> {
         self.cluster.oracle.fresh(deadline).await
+    }
+
+    /// The time since the Unix epoch, as PD's leader has it. Unlike a timestamp's, it moves evenly,
+    /// also when PD changes its leader, and it owes nothing to how this machine's clock is set.
+    ///
+    /// Call it just after taking a timestamp. It then answers at once, unless it has to watch PD's
+    /// clock: for a tenth of a second the first time, or until that clock runs if it stands still
+    /// then, and for a fifth of a second after a jump. `timeout` bounds each call to PD.
+    pub async fn time(&self, timeout: Duration) -> Result<Duration> {
+        self.cluster.oracle.time(timeout).await
+    }
+
+    /// Where `key` was last known to be, or `None` if its region is not cached. It asks nobody.
+    ///
+    /// The answer changes only as requests find things out. A caller that holds back its requests
+    /// for a leaderless region has [`await_leader`](Self::await_leader) look for the new leader.
+    pub fn placement(&self, key: &[u8]) -> Option<Placement> {
+        self.cluster.router.placement(key)
+    }
+
+    /// Returns once the region of `key` is cached, and its leader has answered.
+    pub async fn await_leader(&self, key: &[u8], deadline: Instant) -> Result<()> {
+        self.cluster.router.await_leader(key, deadline).await
     }
 
     /// The data as of `timestamp`, which must not lie in PD's future.
@@ -54,7 +79,18 @@ impl Client {
         mutations: Vec<Mutation>,
         deadline: Instant,
     ) -> Result<Timestamp, CommitError> {
-        txn::commit_optimistic(&self.cluster, start_ts, mutations, deadline).await
+        self.commit_with(start_ts, mutations, CommitOptions::default(), deadline).await
+    }
+
+    /// The same with options.
+    pub async fn commit_with(
+        &self,
+        start_ts: Timestamp,
+        mutations: Vec<Mutation>,
+        options: CommitOptions,
+        deadline: Instant,
+    ) -> Result<Timestamp, CommitError> {
+        txn::commit_optimistic(&self.cluster, start_ts, mutations, options, deadline).await
     }
 
     /// Waits its turn for each of `keys`, and begins a transaction that holds them.
@@ -79,6 +115,13 @@ impl Client {
     /// [hold](Self::hold) what PD has granted, but nothing is dropped until the round is finished.
     pub async fn begin_round(&self, target: Timestamp, deadline: Instant) -> Result<Round> {
         Round::begin(self.cluster.clone(), target, deadline).await
+    }
+
+    /// Removes every version of the keys in `range` from every store, at once and outside any
+    /// transaction. Snapshots lose them too, so the range must be one that nothing at or after the
+    /// safe point reads, and that is never written again. After a failure, call it again.
+    pub async fn destroy_range(&self, range: Range<Bytes>, deadline: Instant) -> Result<()> {
+        self.cluster.router.destroy(range, deadline).await
     }
 
     /// Up to eight leading bytes of some key in the cluster that does not start with `prefix`,

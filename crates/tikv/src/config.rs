@@ -31,7 +31,7 @@ impl Config {
     }
 }
 
-/// The PEM files for mutual TLS. They are read once, on connecting.
+/// The PEM files for mutual TLS. They are read again for each new connection.
 #[derive(Clone, Debug)]
 pub struct Tls {
     /// The authority that signed the servers' certificates.

@@ -1,6 +1,7 @@
 //! Failures, sorted by what the caller does next.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use bytes::Bytes;
 use rutile_tikv_proto::kvrpcpb::KeyError;
@@ -38,6 +39,10 @@ pub enum CommitError {
         /// The contested key, if known.
         key: Option<Bytes>,
     },
+    /// It could not commit by [`max_commit_ts`](crate::CommitOptions::max_commit_ts). Nothing was
+    /// applied, and nothing ever will be.
+    #[error("not committed: its latest commit timestamp has passed")]
+    TooLate,
     /// Nothing was applied, and nothing ever will be.
     #[error("not committed: {0}")]
     NotApplied(#[from] Error),
@@ -60,6 +65,15 @@ impl Error {
 
 impl From<KeyError> for Error {
     fn from(error: KeyError) -> Self {
+        // These errors have no fields of their own in the protocol.
+        let names = ["InvalidKeyMode", "InvalidKeyRangeMode", "ApiVersionNotMatched"];
+        if names.iter().any(|name| error.abort.contains(name)) {
+            return Self::Config(
+                "the cluster uses API version 2 or `storage.enable-ttl`, and Rutile needs plain \
+                 API version 1 (`storage.api-version = 1`)"
+                    .into(),
+            );
+        }
         Self::Rejected(if error.abort.is_empty() { format!("{error:?}") } else { error.abort })
     }
 }
@@ -76,6 +90,15 @@ pub(crate) enum Failure<E = Error> {
 pub(crate) struct Setback {
     pub cause: String,
     pub reach: Reach,
+    pub strain: Option<Strain>,
+}
+
+/// What a server that is up and in charge is short of. Trying again at once would make it worse.
+#[derive(Clone, Copy)]
+pub(crate) enum Strain {
+    /// It has too much to do, and may have suggested a pause.
+    Busy(Duration),
+    DiskFull,
 }
 
 /// How far a failed request got.
@@ -91,7 +114,27 @@ pub(crate) enum Reach {
 
 impl Failure {
     pub fn retry(reach: Reach, cause: impl Into<String>) -> Self {
-        Self::Retry(Setback { cause: cause.into(), reach })
+        Self::Retry(Setback { cause: cause.into(), reach, strain: None })
+    }
+
+    pub fn strained(strain: Strain, cause: String) -> Self {
+        Self::Retry(Setback { cause, reach: Reach::Sent, strain: Some(strain) })
+    }
+
+    /// The same failure, as it concerns a request that had not been sent yet.
+    pub fn before_sending(self) -> Self {
+        match self {
+            Self::Retry(setback) => Self::Retry(Setback { reach: Reach::Unsent, ..setback }),
+            stop => stop,
+        }
+    }
+
+    pub fn is_unanswered(&self) -> bool {
+        matches!(self, Self::Retry(Setback { reach: Reach::Unanswered, .. }))
+    }
+
+    pub fn is_strain(&self) -> bool {
+        matches!(self, Self::Retry(Setback { strain: Some(_), .. }))
     }
 
     pub fn rejected(cause: impl Into<String>) -> Self {

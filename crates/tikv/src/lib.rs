@@ -11,7 +11,7 @@
 //! |---|---|
 //! | `txn` | reads, commits, locks and garbage collection |
 //! | `route` | gets a request to the leader of the right region |
-//! | `pd` | the placement driver: its leader, the cluster's map, timestamps, safe points |
+//! | `pd` | the placement driver: its leader, the cluster's map, timestamps, the time, safe points |
 //! | `transport` | gRPC channels and TLS |
 
 mod backoff;
@@ -29,10 +29,11 @@ pub use client::Client;
 pub use config::{Config, Tls};
 pub use error::{CommitError, Error};
 pub use pd::SafePoints;
+pub use route::Placement;
 pub use rutile_tikv_proto::key::MAX_RAW_BYTES as MAX_KEY_BYTES;
 pub use rutile_tikv_proto::timestamp;
 pub use stats::Stats;
-pub use txn::{Mutation, PessimisticTxn, Round, Snapshot, Walk};
+pub use txn::{CommitOptions, Mutation, PessimisticTxn, ReadCheck, Round, Snapshot, Walk};
 
 /// A point in the cluster's order of events. The [`timestamp`] module relates it to the clock.
 pub type Timestamp = u64;

@@ -12,12 +12,26 @@ impl Counter {
 }
 
 macro_rules! counters {
-    ($($(#[$doc:meta])* $name:ident,)*) => {
+    ($($name:ident: $meaning:literal,)*) => {
         /// What a client and its clones have done since connecting.
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
         #[non_exhaustive]
         pub struct Stats {
-            $($(#[$doc])* pub $name: u64,)*
+            $(#[doc = $meaning] pub $name: u64,)*
+        }
+
+        impl Stats {
+            /// For each counter: its name as a field of a report, its name as a metric, and its meaning.
+            pub const METRICS: &[(&str, &str, &str)] = &[$((
+                concat!("tikv_", stringify!($name)),
+                concat!("tikv_", stringify!($name), "_total"),
+                $meaning,
+            ),)*];
+
+            /// Each counter's field and value.
+            pub fn fields(&self) -> Vec<(&'static str, u64)> {
+                vec![$((concat!("tikv_", stringify!($name)), self.$name),)*]
+            }
         }
 
         #[derive(Default)]
@@ -34,24 +48,19 @@ macro_rules! counters {
 }
 
 counters! {
-    /// Requests to stores.
-    store_requests,
-    /// Requests to PD, other than for timestamps.
-    pd_requests,
-    /// Requests for timestamps, each of which serves all who were waiting.
-    timestamp_requests,
-    /// Attempts that failed for want of a server, or with a region error.
-    retries,
-    /// Pauses for another transaction's lock.
-    lock_waits,
-    /// Questions about a transaction's fate.
-    status_checks,
-    /// Locks that this client met and removed.
-    resolved_locks,
-    /// Transactions committed in one phase.
-    one_phase_commits,
-    /// Transactions committed by async commit.
-    async_commits,
-    /// Transactions committed in two phases, or found committed after a doubt.
-    two_phase_commits,
+    store_requests: "Requests to stores.",
+    store_batches: "Messages that carried one or more of those requests to a store.",
+    pd_requests: "Requests to PD, other than for timestamps.",
+    timestamp_requests: "Requests for timestamps, each of which serves all who were waiting.",
+    retries: "Attempts that failed for want of a server, or with a region error.",
+    busy_replies: "Requests that a store turned away because it was busy.",
+    disk_full_replies: "Requests that a store turned away because a disk was full.",
+    leader_searches: "Times that a region's followers were asked whether one of them leads.",
+    lock_waits: "Pauses for another transaction's lock.",
+    status_checks: "Questions about a transaction's fate.",
+    resolved_locks: "Locks that this client met and removed.",
+    validated_keys: "Keys that a commit had only read, and checked without locking them.",
+    one_phase_commits: "Transactions committed in one phase.",
+    async_commits: "Transactions committed by async commit.",
+    two_phase_commits: "Transactions committed in two phases, or found committed after a doubt.",
 }

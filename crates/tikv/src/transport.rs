@@ -1,12 +1,15 @@
 //! gRPC channels, and what their failures say about a request.
 //!
 //! Channels connect on first use. Whoever sees one fail forgets it, so a connection that has gone
-//! silent is replaced without keep-alive pings.
+//! silent is replaced without keep-alive pings. Each new channel reads the TLS files, so that renewed
+//! certificates are in use by the time that they are needed.
 
 use std::error::Error as _;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rustls_pki_types::pem::{self, PemObject};
 use rustls_pki_types::{CertificateDer, PrivateKeyDer};
 use rutile_tikv_proto::CLIENT_NAME_HEADER;
@@ -15,7 +18,7 @@ use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity
 use tonic::{Code, ConnectError, Request, Response, Status};
 
 use crate::config::{Config, Tls};
-use crate::error::{Error, Failure, Reach, Result};
+use crate::error::{Error, Failure, Reach, Result, Strain};
 
 /// Flow-control windows that let a whole batch travel without waiting for credit.
 const STREAM_WINDOW_BYTES: u32 = 4 << 20;
@@ -23,9 +26,29 @@ const CONNECTION_WINDOW_BYTES: u32 = 32 << 20;
 
 #[derive(Clone)]
 pub(crate) struct Transport {
-    tls: Option<ClientTlsConfig>,
+    tls: Option<Arc<Credentials>>,
     name: Option<AsciiMetadataValue>,
     pub request_timeout: Duration,
+}
+
+struct Credentials {
+    files: Tls,
+    last_good: Mutex<ClientTlsConfig>,
+}
+
+impl Credentials {
+    fn load(files: &Tls) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { last_good: load_tls(files)?.into(), files: files.clone() }))
+    }
+
+    /// Files that are being replaced may not fit together for a moment.
+    fn reload(&self) -> ClientTlsConfig {
+        match load_tls(&self.files) {
+            Ok(tls) => *self.last_good.lock() = tls,
+            Err(error) => tracing::warn!("keeping the earlier certificates for TiKV: {error}"),
+        }
+        self.last_good.lock().clone()
+    }
 }
 
 impl Transport {
@@ -36,7 +59,7 @@ impl Transport {
         let name = config.name.as_deref().map(str::parse).transpose();
         Ok(Self {
             name: name.map_err(|_| Error::Config("the client name is not printable".into()))?,
-            tls: config.tls.as_ref().map(load_tls).transpose()?,
+            tls: config.tls.as_ref().map(Credentials::load).transpose()?,
             request_timeout: config.request_timeout,
         })
     }
@@ -55,7 +78,7 @@ impl Transport {
         if let Some(tls) = &self.tls {
             // A certificate names an IPv6 address without the brackets of a URL.
             let host = endpoint.uri().host().unwrap_or_default().trim_matches(['[', ']']);
-            let tls = tls.clone().domain_name(host);
+            let tls = tls.reload().domain_name(host);
             endpoint = endpoint.tls_config(tls).map_err(invalid)?;
         }
         Ok(endpoint.connect_lazy())
@@ -83,8 +106,12 @@ pub(crate) async fn reply<T>(
     match tokio::time::timeout_at(until.into(), call).await {
         Ok(Ok(response)) => Ok(response.into_inner()),
         Ok(Err(status)) => Err(classify(server, &status)),
-        Err(_) => Err(Failure::retry(Reach::Unanswered, format!("{server}: no reply in time"))),
+        Err(_) => Err(silence(server)),
     }
+}
+
+pub(crate) fn silence(server: &str) -> Failure {
+    Failure::retry(Reach::Unanswered, format!("{server}: no reply in time"))
 }
 
 pub(crate) fn classify(server: &str, status: &Status) -> Failure {
@@ -94,6 +121,14 @@ pub(crate) fn classify(server: &str, status: &Status) -> Failure {
     };
     let mut sources = std::iter::successors(status.source(), |&error| error.source());
     match status.code() {
+        // A store of another cluster has the address, perhaps only until PD knows the new one.
+        Code::InvalidArgument if status.message().contains("cluster id") => {
+            Failure::retry(Reach::Sent, cause)
+        }
+        // With a source, the code is tonic's word for a connection that was closed.
+        Code::ResourceExhausted if status.source().is_none() => {
+            Failure::strained(Strain::Busy(Duration::ZERO), cause)
+        }
         Code::InvalidArgument
         | Code::OutOfRange
         | Code::PermissionDenied

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
-use rutiledb::Clock;
 use tempfile::TempDir;
 use tikv_sim::{Config, Faults, Gate, Health, Method, Verdict};
 
@@ -101,11 +100,11 @@ fn killed_mid_commit() -> Result<()> {
         (600, Method::Commit, Verdict::HoldReply),
     ];
     for (step, (keys, method, verdict)) in steps.into_iter().enumerate() {
-        let start_ms = Clock::system().now_ms();
-        let cluster = Cluster::simulated(Config::default().with_clock(move || start_ms))?;
+        let cluster = Cluster::simulated(Config::default())?;
         let (simulator, folder) = (cluster.simulator()?, TempDir::new()?);
         let (_survivor, mut survivor) = serve(&cluster, &[])?;
         let mut victim = Rutile::start(folder.path(), &cluster.options())?;
+        simulator.stop_clock();
 
         let (gate, name, seats) =
             (Gate::new(), format!("rutile-{}", victim.address.port()), cluster.key("R"));

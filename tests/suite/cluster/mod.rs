@@ -3,18 +3,17 @@
 //! A test that needs the simulator's controls always uses the simulator. The others run on the
 //! cluster that `PD` names, if it is set.
 
+mod conditions;
 mod costs;
 mod faults;
 mod link;
 mod messages;
 mod sharing;
 
-use std::time::Duration;
-
 use anyhow::{Result, ensure};
 use libtest_mimic::Trial;
 use rutile_kv::conformance;
-use rutile_kv_tikv::{ClientConfig, Options, Tikv};
+use rutile_kv_tikv::ReadCheck;
 use rutiledb::{Clock, Server};
 
 use crate::support::client::{Client, words};
@@ -24,20 +23,25 @@ use crate::support::{text, trial};
 type Test = (&'static str, fn() -> Result<()>);
 
 pub fn trials() -> Vec<Trial> {
-    let tests =
-        [faults::TESTS, sharing::TESTS, link::TESTS, messages::TESTS, costs::TESTS].concat();
+    let tests = [
+        faults::TESTS,
+        conditions::TESTS,
+        sharing::TESTS,
+        link::TESTS,
+        messages::TESTS,
+        costs::TESTS,
+    ]
+    .concat();
     let mut trials: Vec<_> =
         tests.into_iter().map(|(name, test)| trial(format!("tikv::{name}"), test)).collect();
-    for (name, check) in conformance::CHECKS {
-        trials.push(trial(format!("tikv::conformance::{name}"), move || {
-            let cluster = Cluster::any()?;
-            let (client, namespace) = (ClientConfig::new([&cluster.pd]), cluster.namespace.clone());
-            check(&Tikv::connect(
-                Options { client, namespace, timeout: Duration::from_secs(30) },
-                Clock::system(),
-            )?);
-            Ok(())
-        }));
+    for (suffix, read_check) in [("", ReadCheck::Adaptive), ("_validating", ReadCheck::Validate)] {
+        for (name, check) in conformance::CHECKS {
+            trials.push(trial(format!("tikv::conformance{suffix}::{name}"), move || {
+                let cluster = Cluster::any()?;
+                check(&cluster.store(read_check)?);
+                Ok(())
+            }));
+        }
     }
     trials
 }

@@ -3,6 +3,7 @@
 mod checker;
 mod history;
 mod self_test;
+mod validation;
 mod workload;
 
 use std::sync::RwLock;
@@ -23,6 +24,7 @@ use crate::support::{scaled, seeds, trial, workers};
 
 pub fn trials() -> Result<Vec<Trial>> {
     let mut trials = self_test::trials();
+    trials.extend(validation::trials()?);
     let counts = workers().map_or(vec!["1", "8"], |count| vec![count]);
     for seed in seeds(1)? {
         for &count in &counts {

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use rutile_kv_tikv::{ClientConfig, Options, ReadCheck, Tikv};
 use rutiledb::{Clock, Config, Server};
 use tikv_sim::Simulator;
 
@@ -65,6 +66,13 @@ impl Cluster {
             let snapshot = client.snapshot(client.timestamp(deadline).await?);
             Ok(snapshot.get(self.key(key).into(), deadline).await?.unwrap_or_default().into())
         })
+    }
+
+    /// The namespace's store, with no server on top.
+    pub fn store(&self, read_check: ReadCheck) -> Result<Tikv> {
+        let (client, namespace) = (ClientConfig::new([&self.pd]), self.namespace.clone());
+        let options = Options { client, namespace, timeout: Duration::from_secs(30) };
+        Ok(Tikv::connect(options, Clock::system())?.with_read_check(read_check))
     }
 
     pub fn options(&self) -> [&str; 4] {

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use rutile_kv::{Error, Result};
-use rutile_tikv::{CommitError, Mutation, Snapshot, Timestamp};
+use rutile_tikv::{CommitError, CommitOptions, Mutation, Snapshot, Timestamp};
 
 use super::{Collector, MIN_LIFE_TIME, Mode, Settings, before, between};
 use crate::store_error;
@@ -107,9 +107,11 @@ impl Collector {
 
     /// Returns false if another front end wrote one of the records first.
     pub(super) async fn commit(&self, start: Timestamp, writes: Vec<Mutation>) -> Result<bool> {
-        match self.client.commit(start, writes, self.deadline()).await {
+        // Only collection gives a full cluster its space back.
+        let options = CommitOptions { may_use_reserve: true, ..CommitOptions::default() };
+        match self.client.commit_with(start, writes, options, self.deadline()).await {
             Ok(_) => Ok(true),
-            Err(CommitError::Conflict { .. }) => Ok(false),
+            Err(CommitError::Conflict { .. } | CommitError::TooLate) => Ok(false),
             Err(CommitError::NotApplied(error) | CommitError::Unknown(error)) => {
                 Err(store_error(error))
             }

@@ -1,12 +1,15 @@
 //! The placement driver.
 //!
-//! Only PD's leader answers. After any failure the leader is forgotten, and the next caller asks
-//! all known members at once who leads, so a frozen member delays nobody. The cluster's id is fixed
-//! by the first answer: a different cluster that appears at the same address is refused.
+//! Only PD's leader answers. After a failure that puts it in doubt the leader is forgotten, and the
+//! next caller asks all known members at once who leads, so a frozen member delays nobody. The
+//! cluster's id is fixed by the first answer: a different cluster that appears at the same address
+//! is refused.
 
+mod clock;
 mod oracle;
 mod safe_points;
 
+use std::collections::HashMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
@@ -15,6 +18,7 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
+use rutile_tikv_proto::metapb;
 use rutile_tikv_proto::pdpb::pd_client::PdClient;
 use rutile_tikv_proto::pdpb::{self, ErrorType, RequestHeader, ResponseHeader};
 use tokio::time::timeout_at;
@@ -36,6 +40,8 @@ pub(crate) struct Pd {
     counters: Arc<Counters>,
     configured: Vec<String>,
     learned: Mutex<Vec<String>>,
+    /// By address. A channel is kept until a call on it fails.
+    channels: Mutex<HashMap<String, Channel>>,
     cluster_id: OnceLock<u64>,
     leader: Mutex<Option<Arc<Leader>>>,
     /// Held during a search for the leader, so that one search serves all callers.
@@ -43,6 +49,7 @@ pub(crate) struct Pd {
 }
 
 struct Leader {
+    address: String,
     label: String,
     stub: PdClient<Channel>,
     header: Option<RequestHeader>,
@@ -60,10 +67,9 @@ macro_rules! ask {
             let call = stub.$method($pd.transport.request(request));
             $pd.counters.pd_requests.add(1);
             let until = within($pd.transport.request_timeout, $deadline);
-            transport::reply(&leader.label, until, call)
-                .await
-                .and_then(|reply| check(&leader.label, reply.header.as_ref()).map(|()| reply))
-                .inspect_err(|_| $pd.forget(&leader))
+            let reply = transport::reply(&leader.label, until, call).await;
+            let reply = reply.inspect_err(|failure| $pd.blame(&leader, failure))?;
+            $pd.check_reply(&leader, reply.header.as_ref()).map(|()| reply)
         }
     };
 }
@@ -87,6 +93,7 @@ impl Pd {
             counters,
             configured: addresses.iter().map(|address| host_port(address).into()).collect(),
             learned: Mutex::default(),
+            channels: Mutex::default(),
             cluster_id: OnceLock::new(),
             leader: Mutex::default(),
             search: tokio::sync::Mutex::default(),
@@ -95,13 +102,34 @@ impl Pd {
         Ok(pd)
     }
 
-    /// One attempt to find the region of a key in encoded form.
-    pub async fn region(
+    pub fn cluster_id(&self) -> u64 {
+        self.cluster_id.get().copied().unwrap_or(0)
+    }
+
+    /// One attempt to list the first regions of a range of encoded keys. An empty end is open.
+    pub async fn regions(
         &self,
-        region_key: Bytes,
+        start_key: Bytes,
+        end_key: Bytes,
+        limit: i32,
         deadline: Instant,
-    ) -> Result<pdpb::GetRegionResponse, Failure> {
-        ask!(self, deadline, get_region, GetRegionRequest { region_key }).await
+    ) -> Result<Vec<pdpb::Region>, Failure> {
+        let scan =
+            ask!(self, deadline, scan_regions, ScanRegionsRequest { start_key, end_key, limit });
+        Ok(scan.await?.regions)
+    }
+
+    /// The stores that have not been removed for good.
+    pub async fn stores(&self, deadline: Instant) -> Result<Vec<metapb::Store>> {
+        let attempt = || {
+            ask!(
+                self,
+                deadline,
+                get_all_stores,
+                GetAllStoresRequest { exclude_tombstone_stores: true }
+            )
+        };
+        Ok(self.persist(deadline, attempt).await?.stores)
     }
 
     /// One attempt to find where a store listens.
@@ -150,11 +178,12 @@ impl Pd {
     async fn ask_who_leads(&self, member: &str, deadline: Instant) -> Result<Leader, Failure> {
         let label = format!("PD at {member}");
         let odd = |what| Failure::retry(Reach::Sent, format!("{label} {what}"));
-        let mut stub = PdClient::new(self.transport.channel(member)?);
+        let mut stub = PdClient::new(self.channel(member)?);
         let call = stub.get_members(self.transport.request(pdpb::GetMembersRequest::default()));
         self.counters.pd_requests.add(1);
         let until = within(self.transport.request_timeout, deadline);
-        let reply = transport::reply(&label, until, call).await?;
+        let reply = transport::reply(&label, until, call).await;
+        let reply = reply.inspect_err(|_| drop(self.channels.lock().remove(member)))?;
         let cluster_id = check(&label, reply.header.as_ref())
             .map(|()| reply.header.as_ref().map_or(0, |header| header.cluster_id))?;
         if cluster_id != *self.cluster_id.get_or_init(|| cluster_id) {
@@ -162,14 +191,26 @@ impl Pd {
         }
         let url = reply.leader.as_ref().and_then(|leader| leader.client_urls.first());
         let address = host_port(url.ok_or_else(|| odd("has no leader"))?);
-        if address != member {
-            stub = PdClient::new(self.transport.channel(address)?);
-        }
+        let stub = PdClient::new(self.channel(address)?);
         let urls = reply.members.iter().flat_map(|member| member.client_urls.first());
         *self.learned.lock() =
             urls.take(MAX_LEARNED_MEMBERS).map(|url| host_port(url).into()).collect();
         let header = Some(RequestHeader { cluster_id });
-        Ok(Leader { label: format!("PD at {address}"), stub, header, lacks_gc_state: false.into() })
+        let label = format!("PD at {address}");
+        Ok(Leader { address: address.into(), label, stub, header, lacks_gc_state: false.into() })
+    }
+
+    fn channel(&self, address: &str) -> Result<Channel> {
+        let mut channels = self.channels.lock();
+        if let Some(channel) = channels.get(address) {
+            return Ok(channel.clone());
+        }
+        // Only members that have left can fill it.
+        if channels.len() > self.configured.len() + MAX_LEARNED_MEMBERS {
+            channels.clear();
+        }
+        let channel = self.transport.channel(address)?;
+        Ok(channels.entry(address.into()).or_insert(channel).clone())
     }
 
     fn members(&self) -> Vec<String> {
@@ -179,13 +220,36 @@ impl Pd {
         members
     }
 
-    fn silence(&self) -> Failure {
+    pub fn silence(&self) -> Failure {
         let members = self.members().join(", ");
         Failure::retry(Reach::Unsent, format!("PD at {members}: no reply in time"))
     }
 
-    fn forget(&self, failed: &Arc<Leader>) {
-        self.leader.lock().take_if(|leader| Arc::ptr_eq(leader, failed));
+    /// Takes note that a call to `leader` has failed. A rate limit is no reason to look for another.
+    fn blame(&self, leader: &Arc<Leader>, failure: &Failure) {
+        if !failure.is_strain() && self.forget(leader) {
+            self.channels.lock().remove(&leader.address);
+        }
+    }
+
+    /// Returns false if another caller has done it already.
+    fn forget(&self, failed: &Arc<Leader>) -> bool {
+        self.leader.lock().take_if(|leader| Arc::ptr_eq(leader, failed)).is_some()
+    }
+
+    /// Most errors in a header are about the request, and say nothing against the leader.
+    fn check_reply(
+        &self,
+        leader: &Arc<Leader>,
+        header: Option<&ResponseHeader>,
+    ) -> Result<(), Failure> {
+        let may_have_resigned = |error: &pdpb::Error| {
+            error.r#type == ErrorType::NotBootstrapped as i32 || error.message.contains("leader")
+        };
+        if header.is_none_or(|header| header.error.as_ref().is_some_and(may_have_resigned)) {
+            self.forget(leader);
+        }
+        check(&leader.label, header)
     }
 }
 

@@ -16,6 +16,7 @@ use rutile_tikv_proto::timestamp::{LOGICAL_BITS, compose, physical_ms};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout_at;
 
+use super::clock::Clock;
 use super::{Leader, Pd, check};
 use crate::Timestamp;
 use crate::backoff::within;
@@ -34,6 +35,9 @@ const RECENT: Duration = Duration::from_millis(100);
 /// Ends a search for the leader however long the request timeout is.
 const MAX_WAIT: Duration = Duration::from_secs(600);
 
+/// The pause between timestamps while waiting for PD's clock to take a step.
+const WATCH_PAUSE: Duration = Duration::from_millis(1);
+
 type Waiter = oneshot::Sender<Result<Timestamp, Failure>>;
 
 pub(crate) struct Oracle {
@@ -41,10 +45,12 @@ pub(crate) struct Oracle {
     queue: mpsc::Sender<Waiter>,
     /// The highest timestamp so far, and when it came.
     latest: Mutex<Option<(Timestamp, Instant)>>,
+    clock: Arc<Mutex<Clock>>,
 }
 
 struct Batch {
     waiters: Vec<Waiter>,
+    sent: Instant,
     due: Instant,
 }
 
@@ -52,8 +58,9 @@ impl Oracle {
     /// Starts the stream's task, which ends with the oracle.
     pub fn start(pd: Arc<Pd>) -> Self {
         let (queue, waiters) = mpsc::channel(MAX_WAITERS);
-        tokio::spawn(serve(pd.clone(), waiters));
-        Self { pd, queue, latest: Mutex::default() }
+        let clock = Arc::new(Mutex::new(Clock::new(Instant::now())));
+        tokio::spawn(serve(pd.clone(), clock.clone(), waiters));
+        Self { pd, queue, latest: Mutex::default(), clock }
     }
 
     pub async fn fresh(&self, deadline: Instant) -> Result<Timestamp> {
@@ -81,6 +88,22 @@ impl Oracle {
         }
     }
 
+    /// The time of day. It waits for PD only while the [clock](Clock) is in doubt, and then at most
+    /// `timeout` for each timestamp.
+    pub async fn time(&self, timeout: Duration) -> Result<Duration> {
+        let began = Instant::now();
+        while began.elapsed() < self.clock.lock().doubt() {
+            self.fresh(within(timeout, Instant::now() + MAX_WAIT)).await?;
+            tokio::time::sleep(WATCH_PAUSE).await;
+        }
+        Ok(self.clock.lock().tell(Instant::now()))
+    }
+
+    /// Whether PD issued `timestamp` less than about `age` ago, in real time.
+    pub fn is_younger(&self, timestamp: Timestamp, age: Duration) -> bool {
+        self.clock.lock().age(physical_ms(timestamp), Instant::now()) < age
+    }
+
     /// Estimates the milliseconds since `timestamp` on PD's clock, without asking PD.
     pub fn age_ms(&self, timestamp: Timestamp) -> u64 {
         let Some((latest, seen)) = *self.latest.lock() else { return 0 };
@@ -89,17 +112,17 @@ impl Oracle {
     }
 }
 
-async fn serve(pd: Arc<Pd>, mut queue: mpsc::Receiver<Waiter>) {
+async fn serve(pd: Arc<Pd>, clock: Arc<Mutex<Clock>>, mut queue: mpsc::Receiver<Waiter>) {
     let mut gathered = Vec::new();
     while queue.recv_many(&mut gathered, MAX_WAITERS).await > 0 {
         let mut in_flight = VecDeque::new();
         let failure = match pd.leader(Instant::now() + MAX_WAIT).await {
             Err(failure) => failure,
             Ok(leader) => {
-                match relay(&pd, &leader, &mut queue, &mut gathered, &mut in_flight).await {
+                match relay(&pd, &leader, &clock, &mut queue, &mut gathered, &mut in_flight).await {
                     Ok(()) => return,
                     Err(failure) => {
-                        pd.forget(&leader);
+                        pd.blame(&leader, &failure);
                         failure
                     }
                 }
@@ -116,6 +139,7 @@ async fn serve(pd: Arc<Pd>, mut queue: mpsc::Receiver<Waiter>) {
 async fn relay(
     pd: &Pd,
     leader: &Leader,
+    clock: &Mutex<Clock>,
     queue: &mut mpsc::Receiver<Waiter>,
     gathered: &mut Vec<Waiter>,
     in_flight: &mut VecDeque<Batch>,
@@ -129,11 +153,12 @@ async fn relay(
     let mut replies = pin!(stream::once(open).try_flatten());
     loop {
         if !gathered.is_empty() {
+            let sent = Instant::now();
             let request = TsoRequest { header: leader.header, count: gathered.len() as u32 };
             requests.try_send(request).map_err(|_| broken(Reach::Unsent, "the stream closed"))?;
             pd.counters.timestamp_requests.add(1);
-            let due = within(pd.transport.request_timeout, Instant::now() + MAX_WAIT);
-            in_flight.push_back(Batch { waiters: std::mem::take(gathered), due });
+            let due = within(pd.transport.request_timeout, sent + MAX_WAIT);
+            in_flight.push_back(Batch { waiters: std::mem::take(gathered), sent, due });
         }
         let due = in_flight.front().map(|batch| batch.due);
         let overdue = async {
@@ -147,7 +172,7 @@ async fn relay(
                 let reply = reply.ok_or_else(|| broken(Reach::Sent, "the stream closed"))?;
                 let reply = reply.map_err(|status| classify(&leader.label, &status))?;
                 check(&leader.label, reply.header.as_ref())?;
-                deliver(&reply, in_flight)
+                deliver(&reply, clock, in_flight)
                     .ok_or_else(|| broken(Reach::Sent, "timestamps that were not asked for"))?;
             }
             Some(_) = overdue => return Err(broken(Reach::Unanswered, "no reply in time")),
@@ -161,7 +186,11 @@ async fn relay(
 }
 
 /// Shares a reply out among the oldest batch. The reply holds the last of its timestamps.
-fn deliver(reply: &TsoResponse, in_flight: &mut VecDeque<Batch>) -> Option<()> {
+fn deliver(
+    reply: &TsoResponse,
+    clock: &Mutex<Clock>,
+    in_flight: &mut VecDeque<Batch>,
+) -> Option<()> {
     let last = reply.timestamp?;
     let physical = u64::try_from(last.physical).ok()?;
     let logical = u64::try_from(last.logical).ok()?;
@@ -170,7 +199,9 @@ fn deliver(reply: &TsoResponse, in_flight: &mut VecDeque<Batch>) -> Option<()> {
     if !fits || in_flight.front()?.waiters.len() != reply.count as usize {
         return None;
     }
-    for (waiter, logical) in in_flight.pop_front()?.waiters.into_iter().zip(first..) {
+    let batch = in_flight.pop_front()?;
+    clock.lock().observe(physical, batch.sent, Instant::now());
+    for (waiter, logical) in batch.waiters.into_iter().zip(first..) {
         waiter.send(Ok(compose(physical, logical))).ok();
     }
     Some(())

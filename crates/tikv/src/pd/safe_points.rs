@@ -19,7 +19,7 @@ use std::time::Instant;
 use rutile_tikv_proto::pdpb::{self, GcState, UpdateServiceGcSafePointResponse};
 use tonic::{Code, Response};
 
-use super::{Pd, ask, check};
+use super::{Pd, ask};
 use crate::Timestamp;
 use crate::backoff::within;
 use crate::error::{Failure, Result};
@@ -174,11 +174,11 @@ impl Pd {
         self.counters.pd_requests.add(1);
         let until = within(self.transport.request_timeout, deadline);
         let reply = transport::reply(&leader.label, until, call).await;
-        let Some(reply) = reply.inspect_err(|_| self.forget(&leader))? else {
+        let Some(reply) = reply.inspect_err(|failure| self.blame(&leader, failure))? else {
             leader.lacks_gc_state.store(true, Relaxed);
             return Ok(None);
         };
-        check(&leader.label, reply.header.as_ref()).inspect_err(|_| self.forget(&leader))?;
+        self.check_reply(&leader, reply.header.as_ref())?;
         reply.gc_state.map(Some).ok_or_else(|| Failure::rejected("PD's reply has no GC state"))
     }
 

@@ -4,66 +4,124 @@
 //! [`Router::with_region`] and [`Router::scatter`] repeat attempts until the deadline, and build
 //! the request anew each time, because the region's bounds may have moved. Every request may
 //! therefore reach a store more than once, and out of order.
+//!
+//! | module | job |
+//! |---|---|
+//! | `region` | the cache of regions |
+//! | `search` | finds a new leader when the last one is silent |
+//! | `store`, `batch` | the connection to a store, and its stream of batches |
+//! | `scatter` | spreads many keys over their regions |
+//! | `destroy` | the one request that goes to every store |
 
+mod batch;
+mod destroy;
 mod region;
 mod rpc;
 mod scatter;
+mod search;
+mod store;
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use parking_lot::Mutex;
-use rutile_tikv_proto::tikvpb::tikv_client::TikvClient;
+use rutile_tikv_proto::metapb::Peer;
 use rutile_tikv_proto::{errorpb, key};
-use tonic::transport::Channel;
+use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
+use tokio::time::timeout_at;
 
-use crate::backoff::{Backoff, within};
-use crate::error::{Error, Failure, Reach, Result, Setback};
+use crate::backoff::Backoff;
+use crate::error::{Error, Failure, Reach, Result, Strain};
 use crate::pd::Pd;
 use crate::stats::Counters;
-use crate::transport::{self, Transport};
+use crate::transport::Transport;
 use region::{Region, RegionCache};
 use rpc::Rpc;
+use store::Store;
 
 pub(crate) use scatter::{Item, Limits};
 
-/// Four times a full page of 256 KiB values.
-const MAX_REPLY_BYTES: usize = 256 << 20;
+/// How many regions PD is asked for at once, so that a cold cache fills in a few calls.
+const REGIONS_PER_LOOKUP: i32 = 256;
 
-/// Open connections to stores. Far more than a cluster has, so only retired stores can fill it.
-const MAX_STORES: usize = 4096;
+/// Callers beyond these wait, and mostly find that the answers have brought their regions too.
+const MAX_LOOKUPS: usize = 4;
 
 pub(crate) struct Router {
+    /// For the tasks that look for leaders.
+    this: Weak<Self>,
+    runtime: Handle,
     pd: Arc<Pd>,
     transport: Transport,
     counters: Arc<Counters>,
     regions: RegionCache,
     stores: Mutex<HashMap<u64, Arc<Store>>>,
+    lookups: Semaphore,
+    questions: Arc<Semaphore>,
 }
 
-struct Store {
-    label: String,
-    stub: TikvClient<Channel>,
+/// What a client has cached about the region of a key. It may be out of date.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Placement {
+    /// The region's id.
+    pub region: u64,
+    /// Its first key.
+    pub start: Bytes,
+    /// The first key beyond it, or `None` in the last region.
+    pub end: Option<Bytes>,
+    /// The store that last led it.
+    pub store: u64,
+    /// Whether that store has stopped answering or stepped down, and no other is known to lead.
+    pub is_leaderless: bool,
 }
 
 /// Where one attempt goes, and how long it may take.
 pub(crate) struct Route {
     pub region: Arc<Region>,
     timeout: Duration,
+    /// How long the request asks the store to wait, which is added to `timeout`.
+    wait: Duration,
     deadline: Instant,
 }
 
 impl Route {
     /// For a request that asks the store to wait.
     pub fn allowing(self, wait: Duration) -> Self {
-        Self { timeout: self.timeout.saturating_add(wait), ..self }
+        Self { wait, ..self }
     }
 }
 
 impl Router {
-    pub fn new(pd: Arc<Pd>, transport: Transport, counters: Arc<Counters>) -> Self {
-        Self { pd, transport, counters, regions: RegionCache::default(), stores: Mutex::default() }
+    pub fn new(pd: Arc<Pd>, transport: Transport, counters: Arc<Counters>) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            runtime: Handle::current(),
+            pd,
+            transport,
+            counters,
+            regions: RegionCache::default(),
+            stores: Mutex::default(),
+            lookups: Semaphore::new(MAX_LOOKUPS),
+            questions: Arc::new(Semaphore::new(search::MAX_QUESTIONS)),
+        })
+    }
+
+    pub fn placement(&self, key: &[u8]) -> Option<Placement> {
+        let region = self.regions.find(key)?;
+        let store = region.leader.store_id;
+        let is_leaderless = region.search.is_leaderless() || self.store(store).is_down();
+        let (start, end) = (region.start.clone(), region.end.clone());
+        Some(Placement { region: region.id, start, end, store, is_leaderless })
+    }
+
+    /// Returns once a leader of `key`'s region has served a read.
+    pub async fn await_leader(&self, key: &[u8], deadline: Instant) -> Result<()> {
+        let ask =
+            |route: Route| async move { self.send(&route, search::probe(&route.region)).await };
+        self.with_region(key, deadline, ask).await.map(drop)
     }
 
     /// Sends a request about one key until a store answers it.
@@ -93,10 +151,12 @@ impl Router {
             let timeout = backoff.stretch(self.transport.request_timeout);
             let failure = match self.locate(key, deadline).await {
                 Err(failure) => failure.widen(),
-                Ok(region) => match attempt(Route { region, timeout, deadline }).await {
-                    Ok(value) => return Ok(value),
-                    Err(failure) => failure,
-                },
+                Ok(region) => {
+                    match attempt(Route { region, timeout, wait: Duration::ZERO, deadline }).await {
+                        Ok(value) => return Ok(value),
+                        Err(failure) => failure,
+                    }
+                }
             };
             backoff.absorb(failure).await?;
         }
@@ -107,96 +167,97 @@ impl Router {
         if Instant::now() >= route.deadline {
             return Err(Failure::retry(Reach::Unsent, "the deadline passed"));
         }
-        let store =
-            self.store(region.leader.store_id, route.deadline).await.map_err(|failure| {
-                self.regions.evict(region);
-                match failure {
-                    Failure::Retry(Setback { cause, .. }) => Failure::retry(Reach::Unsent, cause),
-                    stop => stop,
-                }
-            })?;
-        let context = request.context();
-        context.region_id = region.id;
-        context.region_epoch = Some(region.epoch);
-        context.peer = Some(region.leader);
-        self.counters.store_requests.add(1);
-        let call = R::call(store.stub.clone(), self.transport.request(request));
-        let until = within(route.timeout, route.deadline);
-        let mut reply = transport::reply(&store.label, until, call)
-            .await
-            .inspect_err(|_| self.forget(region, &store))?;
+        region.address(request.context(), region.leader);
+        let (store_id, timeout) =
+            (region.leader.store_id, route.timeout.saturating_add(route.wait));
+        let reply = tokio::select! {
+            biased;
+            reply = self.exchange(store_id, request, timeout, route.deadline) => reply,
+            failure = self.watch(region, route.wait) => return Err(failure),
+        };
+        let mut reply = reply.inspect_err(|_| self.search(region))?;
         match R::region_error(&mut reply) {
-            None => Ok(reply),
-            Some(error) => Err(self.learn(region, &store, error)),
+            None => {
+                region.search.set_leaderless(false);
+                Ok(reply)
+            }
+            Some(error) => Err(self.learn(region, &error)),
         }
     }
 
     /// No region error is taken as proof that the request had no effect: some come after the
     /// write was proposed, and newer stores may have kinds that this client does not know.
-    fn learn(&self, region: &Arc<Region>, store: &Arc<Store>, error: errorpb::Error) -> Failure {
+    fn learn(&self, region: &Arc<Region>, error: &errorpb::Error) -> Failure {
         let detail = match error.message.is_empty() {
             true => format!("{error:?}"),
-            false => error.message,
+            false => error.message.clone(),
         };
-        let cause = format!("{}, region {}: {detail}", store.label, region.id);
+        let cause = format!("store {}, region {}: {detail}", region.leader.store_id, region.id);
         if error.raft_entry_too_large.is_some() {
             return Failure::rejected(cause);
         }
-        if error.store_not_match.is_some() {
-            self.forget(region, store);
-        } else if error.server_is_busy.is_none() && error.max_timestamp_not_synced.is_none() {
+        if let Some(busy) = &error.server_is_busy {
+            self.counters.busy_replies.add(1);
+            return Failure::strained(Strain::Busy(Duration::from_millis(busy.backoff_ms)), cause);
+        }
+        if error.disk_full.is_some() {
+            self.counters.disk_full_replies.add(1);
+            return Failure::strained(Strain::DiskFull, cause);
+        }
+        if let Some(news) = &error.not_leader {
+            match news.leader.filter(|leader| leader.store_id != 0) {
+                Some(leader) => self.regions.set_leader(region, leader),
+                None => {
+                    region.search.set_leaderless(true);
+                    self.search(region);
+                }
+            }
+        } else if error.max_timestamp_not_synced.is_none() {
             self.regions.evict(region);
+            self.learn_shapes(region, region.leader, error);
         }
-        if let Some(leader) = error.not_leader.and_then(|hint| hint.leader)
-            && leader.store_id != 0
-            && self.regions.find(&region.start).is_none()
-        {
-            self.regions.insert(Region { leader, ..Region::clone(region) });
+        if error.store_not_match.is_some() {
+            self.stores.lock().remove(&region.leader.store_id);
         }
-        // A store learns of a split before PD does, and usually leads both halves.
+        Failure::retry(Reach::Sent, cause)
+    }
+
+    /// A store learns of a split before PD does, and usually leads both halves.
+    fn learn_shapes(&self, region: &Region, asked: Peer, error: &errorpb::Error) {
         for current in error.epoch_not_match.iter().flat_map(|news| &news.current_regions) {
-            let here = current.peers.iter().find(|peer| peer.store_id == region.leader.store_id);
+            let here = current.peers.iter().find(|peer| peer.store_id == asked.store_id);
             if let Some(current) = Region::decode(current, here.copied())
                 && current.epoch.version >= region.epoch.version
             {
                 self.regions.insert(current);
             }
         }
-        Failure::retry(Reach::Sent, cause)
     }
 
     async fn locate(&self, key: &[u8], deadline: Instant) -> Result<Arc<Region>, Failure> {
+        match self.regions.find(key) {
+            Some(region) => Ok(region),
+            None => Box::pin(self.look_up(key, deadline)).await,
+        }
+    }
+
+    /// Asks PD for the region of `key`, and for those that follow it up to the next cached one.
+    async fn look_up(&self, key: &[u8], deadline: Instant) -> Result<Arc<Region>, Failure> {
+        let turn = timeout_at(deadline.into(), self.lookups.acquire()).await;
+        let _turn = turn.map_err(|_| self.pd.silence())?;
         if let Some(region) = self.regions.find(key) {
             return Ok(region);
         }
-        let reply = Box::pin(self.pd.region(key::encode(key), deadline)).await?;
-        match reply.region.and_then(|region| Region::decode(&region, reply.leader)) {
-            Some(region) if region.contains(key) => Ok(self.regions.insert(region)),
-            _ => Err(Failure::retry(Reach::Unsent, "PD knows no region for the key")),
+        let end = self.regions.next_start(key).map(|end| key::encode(&end)).unwrap_or_default();
+        let found = self.pd.regions(key::encode(key), end, REGIONS_PER_LOOKUP, deadline).await?;
+        let mut wanted = None;
+        for region in found.iter().filter_map(Region::from_pd) {
+            if region.contains(key) {
+                wanted = Some(self.regions.insert(region));
+            } else if self.regions.find(&region.start).is_none() {
+                self.regions.insert(region);
+            }
         }
-    }
-
-    async fn store(&self, id: u64, deadline: Instant) -> Result<Arc<Store>, Failure> {
-        if let Some(store) = self.stores.lock().get(&id) {
-            return Ok(store.clone());
-        }
-        let address = Box::pin(self.pd.store_address(id, deadline)).await?;
-        let stub = TikvClient::new(self.transport.channel(&address)?)
-            .max_decoding_message_size(MAX_REPLY_BYTES);
-        let store = Arc::new(Store { label: format!("store at {address}"), stub });
-        let mut stores = self.stores.lock();
-        if stores.len() >= MAX_STORES {
-            stores.clear();
-        }
-        Ok(stores.entry(id).or_insert(store).clone())
-    }
-
-    /// The store may have died or moved, and the region may have elected another leader.
-    fn forget(&self, region: &Arc<Region>, failed: &Arc<Store>) {
-        self.regions.evict(region);
-        let mut stores = self.stores.lock();
-        if stores.get(&region.leader.store_id).is_some_and(|store| Arc::ptr_eq(store, failed)) {
-            stores.remove(&region.leader.store_id);
-        }
+        wanted.ok_or_else(|| Failure::retry(Reach::Unsent, "PD knows no region for the key"))
     }
 }

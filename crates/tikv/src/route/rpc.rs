@@ -1,11 +1,18 @@
 //! What every request to a store has in common, so that one function can send them all.
 
+use rutile_tikv_proto::tikvpb::batch_commands_request::request::Cmd as BatchedRequest;
+use rutile_tikv_proto::tikvpb::batch_commands_response::response::Cmd as BatchedReply;
 use rutile_tikv_proto::tikvpb::tikv_client::TikvClient;
 use rutile_tikv_proto::{errorpb, kvrpcpb};
 use tonic::transport::Channel;
 use tonic::{Request, Response, Status};
 
-pub(crate) trait Rpc: Sized + Send {
+/// A request that is larger than this, or that may bring more rows, gets a gRPC call of its own.
+/// In the stream of batches it would hold up all the others.
+const MAX_BATCHED_BYTES: usize = 64 << 10;
+const MAX_BATCHED_ROWS: usize = 16;
+
+pub(crate) trait Rpc: prost::Message + Sized {
     type Reply: Send;
 
     fn context(&mut self) -> &mut kvrpcpb::Context;
@@ -16,10 +23,22 @@ pub(crate) trait Rpc: Sized + Send {
         stub: TikvClient<Channel>,
         request: Request<Self>,
     ) -> impl Future<Output = Result<Response<Self::Reply>, Status>> + Send;
+
+    /// The request as part of a batch, or else the request itself if it must go alone.
+    fn batched(self) -> Result<BatchedRequest, Self> {
+        Err(self)
+    }
+
+    /// Returns `None` if `reply` is of another kind.
+    fn unbatched(_reply: BatchedReply) -> Option<Self::Reply> {
+        None
+    }
 }
 
+/// Each row gives the call, its request and reply, and its name in a batch. A read also says how
+/// many rows it may bring.
 macro_rules! rpcs {
-    ($($method:ident: $request:ident -> $reply:ident,)*) => {$(
+    ($($method:ident: $request:ident -> $reply:ident $(, $name:ident $(, $rows:expr)?)?;)*) => {$(
         impl Rpc for kvrpcpb::$request {
             type Reply = kvrpcpb::$reply;
 
@@ -38,23 +57,42 @@ macro_rules! rpcs {
                 // Boxed, or every future that retries a request would be kilobytes larger.
                 Box::pin(stub.$method(request)).await
             }
+
+            $(
+                fn batched(self) -> Result<BatchedRequest, Self> {
+                    let is_small = prost::Message::encoded_len(&self) <= MAX_BATCHED_BYTES
+                        $(&& has_few_rows(&self, $rows))?;
+                    if is_small { Ok(BatchedRequest::$name(self)) } else { Err(self) }
+                }
+
+                fn unbatched(reply: BatchedReply) -> Option<Self::Reply> {
+                    if let BatchedReply::$name(reply) = reply { Some(reply) } else { None }
+                }
+            )?
         }
     )*};
 }
 
+fn has_few_rows<R>(request: &R, rows: fn(&R) -> usize) -> bool {
+    rows(request) <= MAX_BATCHED_ROWS
+}
+
 rpcs! {
-    kv_get: GetRequest -> GetResponse,
-    kv_batch_get: BatchGetRequest -> BatchGetResponse,
-    kv_scan: ScanRequest -> ScanResponse,
-    kv_prewrite: PrewriteRequest -> PrewriteResponse,
-    kv_commit: CommitRequest -> CommitResponse,
-    kv_batch_rollback: BatchRollbackRequest -> BatchRollbackResponse,
-    kv_pessimistic_lock: PessimisticLockRequest -> PessimisticLockResponse,
+    kv_get: GetRequest -> GetResponse, Get;
+    kv_batch_get: BatchGetRequest -> BatchGetResponse, BatchGet, |it| it.keys.len();
+    kv_scan: ScanRequest -> ScanResponse, Scan, |it| it.limit as usize;
+    kv_prewrite: PrewriteRequest -> PrewriteResponse, Prewrite;
+    kv_commit: CommitRequest -> CommitResponse, Commit;
+    kv_batch_rollback: BatchRollbackRequest -> BatchRollbackResponse, BatchRollback;
+    kv_pessimistic_lock: PessimisticLockRequest -> PessimisticLockResponse, PessimisticLock;
     kv_pessimistic_rollback: PessimisticRollbackRequest -> PessimisticRollbackResponse,
-    kv_txn_heart_beat: TxnHeartBeatRequest -> TxnHeartBeatResponse,
-    kv_check_txn_status: CheckTxnStatusRequest -> CheckTxnStatusResponse,
+        PessimisticRollback;
+    kv_txn_heart_beat: TxnHeartBeatRequest -> TxnHeartBeatResponse, TxnHeartBeat;
+    kv_check_txn_status: CheckTxnStatusRequest -> CheckTxnStatusResponse, CheckTxnStatus;
     kv_check_secondary_locks: CheckSecondaryLocksRequest -> CheckSecondaryLocksResponse,
-    kv_scan_lock: ScanLockRequest -> ScanLockResponse,
-    kv_resolve_lock: ResolveLockRequest -> ResolveLockResponse,
-    raw_scan: RawScanRequest -> RawScanResponse,
+        CheckSecondaryLocks;
+    kv_resolve_lock: ResolveLockRequest -> ResolveLockResponse, ResolveLock;
+    kv_scan_lock: ScanLockRequest -> ScanLockResponse;
+    raw_scan: RawScanRequest -> RawScanResponse;
+    unsafe_destroy_range: UnsafeDestroyRangeRequest -> UnsafeDestroyRangeResponse;
 }

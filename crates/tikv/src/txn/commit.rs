@@ -15,7 +15,7 @@ use tokio::sync::oneshot;
 
 use super::mutation::normalize;
 use super::prewrite::{Halt, Prewrite, Prewritten};
-use super::{Cluster, KEY_BATCHES, Mutation, Outcome, cleanup_deadline};
+use super::{Cluster, CommitOptions, KEY_BATCHES, Mutation, Outcome, ReadCheck, cleanup_deadline};
 use crate::Timestamp;
 use crate::error::{CommitError, Error, Failure, Result, refuse};
 use crate::route::Item;
@@ -42,6 +42,9 @@ pub(super) struct Txn {
     pub mutations: Vec<Mutation>,
     pub keys: Arc<[Bytes]>,
     pub primary: Bytes,
+    /// The keys that it has only read, and validates instead of locking. Sorted, and not in `keys`.
+    pub validated: Vec<Bytes>,
+    pub options: CommitOptions,
     /// Whether it may use async commit.
     pub is_small: bool,
     /// Its pessimistic locks in key order, with the `for_update_ts` of each.
@@ -51,6 +54,8 @@ pub(super) struct Txn {
 impl Txn {
     /// Returns `None` if there is nothing to commit.
     pub fn new(
+        cluster: &Cluster,
+        options: CommitOptions,
         start_ts: Timestamp,
         read_ts: Timestamp,
         mut mutations: Vec<Mutation>,
@@ -58,16 +63,53 @@ impl Txn {
     ) -> Option<Self> {
         // Every held key takes part, so that a lost lock is noticed and the rest are released.
         mutations.extend(held.iter().map(|(key, _)| Mutation::Lock(key.clone())));
-        let mutations = normalize(mutations);
+        let mut mutations = normalize(mutations);
+        let is_brief = mutations.len() <= MAX_ASYNC_KEYS
+            && mutations.iter().map(|it| it.key().len()).sum::<usize>() <= MAX_ASYNC_KEY_BYTES
+            && mutations.iter().map(Item::weight).sum::<usize>() <= MAX_ASYNC_BYTES;
+        let mut validated = match options.read_check {
+            ReadCheck::Validate => {
+                let reads = mutations.iter().filter(|it| matches!(it, Mutation::Lock(_)));
+                reads.map(|read| read.key().clone()).collect()
+            }
+            // Readers wait for a commit that validates, so a long one must not.
+            ReadCheck::Adaptive if is_brief => cluster.shared_keys.among(&mutations),
+            ReadCheck::Adaptive | ReadCheck::Lock => Vec::new(),
+        };
+        // The primary must be prewritten. Held locks already point to theirs.
+        if let Some((primary, _)) = held.first() {
+            validated.retain(|key| key != primary);
+        } else if validated.len() == mutations.len() {
+            validated.pop();
+        }
+        mutations.retain(|mutation| validated.binary_search(mutation.key()).is_err());
         let keys: Arc<[Bytes]> = mutations.iter().map(|mutation| mutation.key().clone()).collect();
         let primary = held.first().map(|(key, _)| key).or(keys.first())?.clone();
         // On a key that a pessimistic transaction does not hold, a store can overlook the rollback
         // record by which recovery refuses a late prewrite. Async commit depends on that record.
-        let is_small = (held.is_empty() || held.len() == keys.len())
-            && keys.len() <= MAX_ASYNC_KEYS
-            && keys.iter().map(Bytes::len).sum::<usize>() <= MAX_ASYNC_KEY_BYTES
-            && mutations.iter().map(Item::weight).sum::<usize>() <= MAX_ASYNC_BYTES;
-        Some(Self { start_ts, read_ts, mutations, keys, primary, is_small, held })
+        let is_small =
+            is_brief && validated.is_empty() && (held.is_empty() || held.len() == keys.len());
+        Some(Self {
+            start_ts,
+            read_ts,
+            mutations,
+            keys,
+            primary,
+            validated,
+            options,
+            is_small,
+            held,
+        })
+    }
+
+    pub fn is_too_late(&self, commit_ts: Timestamp) -> bool {
+        self.options.max_commit_ts.is_some_and(|max| commit_ts > max)
+    }
+
+    /// Whether it locks `key` without writing it.
+    pub fn only_locks(&self, key: &Bytes) -> bool {
+        let index = self.keys.binary_search(key);
+        index.is_ok_and(|index| matches!(self.mutations[index], Mutation::Lock(_)))
     }
 
     pub fn is_pessimistic(&self) -> bool {
@@ -84,9 +126,10 @@ pub(crate) async fn commit_optimistic(
     cluster: &Arc<Cluster>,
     start_ts: Timestamp,
     mutations: Vec<Mutation>,
+    options: CommitOptions,
     deadline: Instant,
 ) -> Answer {
-    let Some(txn) = Txn::new(start_ts, start_ts, mutations, Vec::new()) else {
+    let Some(txn) = Txn::new(cluster, options, start_ts, start_ts, mutations, Vec::new()) else {
         return Ok(start_ts);
     };
     let permit = cluster.tasks.admit_transaction(deadline).await?;
@@ -129,7 +172,8 @@ enum Decision {
 impl Commit<'_> {
     async fn run(self, caller: oneshot::Sender<Answer>, deadline: Instant) {
         let Self { cluster, txn, .. } = self;
-        let Some(enrolment) = cluster.own.enrol(txn.start_ts, txn.keys.clone(), txn.is_small)
+        let holds_up_readers = txn.is_small || !txn.validated.is_empty();
+        let Some(enrolment) = cluster.own.enrol(txn.start_ts, txn.keys.clone(), holds_up_readers)
         else {
             let reused = Error::Rejected("another commit has the same start timestamp".into());
             caller.send(Err(reused.into())).ok();
@@ -163,7 +207,8 @@ impl Commit<'_> {
         cluster.outcomes.insert(txn.start_ts, outcome);
         enrolment.decide(outcome);
         caller.send(answer).ok();
-        if let Err(error) = self.remove_locks(outcome).await {
+        let (prewritten, held) = tokio::join!(self.remove_locks(outcome), self.release_validated());
+        if let Err(error) = prewritten.and(held) {
             tracing::warn!(start_ts = txn.start_ts, %error, "leaving locks for others to resolve");
         }
     }
@@ -200,6 +245,13 @@ impl Commit<'_> {
                 Ok(commit_ts) => commit_ts,
                 Err(error) => return self.give_up(error.into()),
             };
+            if txn.is_too_late(commit_ts) {
+                return self.give_up(CommitError::TooLate);
+            }
+            let validation = cluster.validate(&txn.validated, txn.read_ts, commit_ts, deadline);
+            if let Err(error) = Box::pin(validation).await {
+                return self.give_up(error);
+            }
             let request = self.commit_request(vec![txn.primary.clone()], commit_ts);
             let reply = match cluster.router.call(&txn.primary, &request, deadline).await {
                 Ok(reply) => reply,
@@ -258,6 +310,15 @@ impl Commit<'_> {
             Ok::<_, Failure>(refuse(error)?)
         };
         router.scatter(keys, KEY_BATCHES, cleanup_deadline(keys.len()), remove).await.map(drop)
+    }
+
+    /// Frees the pessimistic locks on validated keys. Committing them would leave records, which
+    /// others who validate those keys would take for changes.
+    async fn release_validated(&self) -> Result<()> {
+        let txn = self.txn;
+        let held: Vec<_> =
+            txn.validated.iter().filter(|key| txn.held_at(key).is_some()).cloned().collect();
+        self.cluster.unlock(txn.start_ts, &held, cleanup_deadline(held.len())).await
     }
 
     fn commit_request(&self, keys: Vec<Bytes>, commit_version: Timestamp) -> CommitRequest {

@@ -8,20 +8,23 @@
 //! |---|---|---|
 //! | one phase | the only prewrite is applied | all fits one request to one region |
 //! | async commit | every key is prewritten | the primary's lock can list the other keys |
-//! | two phases | the primary is committed | otherwise, or a store declines the others |
+//! | two phases | the primary is committed | otherwise, or a store declines the others, or reads are validated |
 
 mod commit;
 mod gc;
 mod heartbeat;
 mod mutation;
+mod options;
 mod own;
 mod pessimistic;
 mod prewrite;
 mod resolve;
 mod scan;
+mod shared;
 mod snapshot;
 mod status;
 mod survey;
+mod validate;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -37,6 +40,7 @@ use crate::{Config, Timestamp};
 pub(crate) use commit::commit_optimistic;
 pub use gc::{Round, Walk};
 pub use mutation::Mutation;
+pub use options::{CommitOptions, ReadCheck};
 pub use pessimistic::PessimisticTxn;
 pub use snapshot::Snapshot;
 
@@ -54,9 +58,10 @@ pub(crate) struct Cluster {
     pub oracle: Oracle,
     pub counters: Arc<Counters>,
     pub tasks: Tasks,
-    router: Router,
+    pub router: Arc<Router>,
     outcomes: status::OutcomeCache,
     own: own::OwnCommits,
+    shared_keys: shared::SharedKeys,
 }
 
 /// How a transaction ended. It never changes.
@@ -84,6 +89,7 @@ impl Cluster {
             tasks: Tasks::new(),
             outcomes: status::OutcomeCache::default(),
             own: own::OwnCommits::default(),
+            shared_keys: shared::SharedKeys::default(),
             pd,
             counters,
         })

@@ -12,7 +12,8 @@ pub enum Mutation {
     Put(Bytes, Bytes),
     /// Removes a key, if it exists.
     Delete(Bytes),
-    /// Changes nothing, but conflicts as a write does, also on a missing key.
+    /// Changes nothing, but fails the commit if the key has changed, also if it is missing.
+    /// [`ReadCheck`](crate::ReadCheck) says how.
     Lock(Bytes),
 }
 

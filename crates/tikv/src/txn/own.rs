@@ -30,8 +30,8 @@ pub(super) struct OwnCommits {
 struct Progress {
     /// Sorted.
     keys: Arc<[Bytes]>,
-    /// Whether one round of requests should decide it.
-    is_small: bool,
+    /// Whether readers must wait for its outcome, since they cannot push it past their snapshots.
+    holds_up_readers: bool,
     /// Closed when the locks are gone.
     outcome: watch::Receiver<Option<Outcome>>,
 }
@@ -49,12 +49,12 @@ impl OwnCommits {
         &self,
         start_ts: Timestamp,
         keys: Arc<[Bytes]>,
-        is_small: bool,
+        holds_up_readers: bool,
     ) -> Option<Enrolment<'_>> {
         let mut commits = self.by_start_ts.lock();
         let Entry::Vacant(place) = commits.entry(start_ts) else { return None };
         let (sender, outcome) = watch::channel(None);
-        place.insert(Progress { keys, is_small, outcome });
+        place.insert(Progress { keys, holds_up_readers, outcome });
         Some(Enrolment { table: self, start_ts, outcome: sender })
     }
 
@@ -73,10 +73,10 @@ impl OwnCommits {
         decided.collect()
     }
 
-    /// If a small commit of this client is undecided, waits and returns whether it has ended.
+    /// If a commit of this client holds up readers, waits and returns whether it has ended.
     pub async fn await_decision(&self, start_ts: Timestamp, deadline: Instant) -> bool {
         let mut outcome = match self.by_start_ts.lock().get(&start_ts) {
-            Some(commit) if commit.is_small && commit.outcome.borrow().is_none() => {
+            Some(commit) if commit.holds_up_readers && commit.outcome.borrow().is_none() => {
                 commit.outcome.clone()
             }
             _ => return false,

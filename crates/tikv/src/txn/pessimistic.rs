@@ -18,7 +18,7 @@ use tokio::task::AbortHandle;
 use super::commit::{Txn, commit};
 use super::resolve::for_each_blocker;
 use super::status::Asker;
-use super::{Cluster, KEY_BATCHES, Mutation, Snapshot, cleanup_deadline};
+use super::{Cluster, CommitOptions, KEY_BATCHES, Mutation, Snapshot, cleanup_deadline};
 use crate::Timestamp;
 use crate::backoff::Backoff;
 use crate::error::{CommitError, Failure, Result};
@@ -89,10 +89,21 @@ impl PessimisticTxn {
         mutations: Vec<Mutation>,
         deadline: Instant,
     ) -> Result<Timestamp, CommitError> {
+        self.commit_with(mutations, CommitOptions::default(), deadline).await
+    }
+
+    /// The same with options.
+    pub async fn commit_with(
+        self,
+        mutations: Vec<Mutation>,
+        options: CommitOptions,
+        deadline: Instant,
+    ) -> Result<Timestamp, CommitError> {
         let Self { mut locks, locked_at, read_ts } = self;
         let held = locks.keys.iter().cloned().zip(locked_at).collect();
         if !mutations.is_empty()
-            && let Some(txn) = Txn::new(locks.start_ts, read_ts, mutations, held)
+            && let Some(txn) =
+                Txn::new(&locks.cluster, options, locks.start_ts, read_ts, mutations, held)
             && let Some(permit) = locks.permit.take()
         {
             return commit(&locks.cluster, txn, permit, deadline).await;
@@ -219,7 +230,6 @@ impl Locks {
                 start_version: self.start_ts,
                 lock_ttl: self.cluster.lock_ttl_ms(self.start_ts),
                 for_update_ts,
-                min_commit_ts: for_update_ts.saturating_add(1),
                 is_first_lock: keys[0] == primary,
                 wait_timeout: NO_WAIT,
                 ..Default::default()

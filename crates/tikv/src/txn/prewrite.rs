@@ -14,14 +14,14 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use rutile_tikv_proto::kvrpcpb::prewrite_request::PessimisticAction;
 use rutile_tikv_proto::kvrpcpb::{
-    Context, ForUpdateTsConstraint, KeyError, LockInfo, PrewriteRequest, PrewriteResponse,
+    DiskFullOpt, ForUpdateTsConstraint, KeyError, LockInfo, PrewriteRequest, PrewriteResponse,
 };
 use rutile_tikv_proto::timestamp::compose;
 
 use super::commit::Txn;
 use super::resolve::{Blocker, for_each_blocker, locks_in};
 use super::status::{Asker, is_pessimistic};
-use super::{Cluster, Mutation};
+use super::{Cluster, Mutation, ReadCheck};
 use crate::Timestamp;
 use crate::backoff::Backoff;
 use crate::error::{CommitError, Error, Failure, Reach, Result, Setback};
@@ -119,13 +119,17 @@ impl<'a> Prewrite<'a> {
         let (cluster, txn) = (self.cluster, self.txn);
         // Without a fresh timestamp, a store could choose a commit timestamp inside a snapshot
         // that was taken, on other stores, before this commit began.
-        let (now, ()) = tokio::join!(
+        let (now, (), ()) = tokio::join!(
             cluster.oracle.fresh(deadline),
+            cluster.own.await_cleanup(&txn.validated, deadline),
             cluster.own.await_cleanup(&txn.keys, deadline)
         );
         let now = now?;
         if !(1..now).contains(&txn.start_ts) {
             return Err(Error::Rejected("the start timestamp is not from PD".into()).into());
+        }
+        if txn.is_too_late(now + 1) {
+            return Err(Halt::GaveUp(CommitError::TooLate));
         }
         let limits = Limits {
             batch_items: BATCH_KEYS,
@@ -154,7 +158,7 @@ impl<'a> Prewrite<'a> {
     ) -> Result<Prewritten, Failure<Halt>> {
         // Once any part has gone alone, it may have left locks that one phase would not remove.
         self.was_split.fetch_or(batch.len() < self.txn.keys.len(), Relaxed);
-        let one_phase = !self.was_split.load(Relaxed);
+        let one_phase = !self.was_split.load(Relaxed) && self.txn.validated.is_empty();
         self.tried_one_phase.fetch_or(one_phase, Relaxed);
         let mut backoff = Backoff::for_locks(&self.cluster.counters, deadline);
         loop {
@@ -169,6 +173,7 @@ impl<'a> Prewrite<'a> {
                     _ => Prewritten::TwoPhase,
                 });
             }
+            self.note_shared_keys(&reply.errors);
             if let Some(halt) = reply.errors.iter().find_map(conflict) {
                 return Err(Failure::Stop(halt));
             }
@@ -185,6 +190,19 @@ impl<'a> Prewrite<'a> {
                 backoff.pause(&blocker.cause()).await?;
             }
         }
+    }
+
+    /// Has later commits validate the keys on which this one, as a mere reader, has met others.
+    fn note_shared_keys(&self, errors: &[KeyError]) {
+        if self.txn.options.read_check != ReadCheck::Adaptive {
+            return;
+        }
+        let keys = errors.iter().filter_map(|error| match (&error.locked, &error.conflict) {
+            (Some(lock), _) => Some(&lock.key),
+            (_, conflict) => Some(&conflict.as_ref()?.key),
+        });
+        keys.filter(|key| self.txn.only_locks(key))
+            .for_each(|key| self.cluster.shared_keys.add(key));
     }
 
     /// Takes note before sending, since this future is dropped if another batch fails.
@@ -222,18 +240,27 @@ impl<'a> Prewrite<'a> {
     ) -> PrewriteRequest {
         let txn = self.txn;
         let use_async_commit = txn.is_small && !one_phase;
+        let window_end = min_commit_ts.saturating_add(compose(COMMIT_WINDOW_MS, 0));
         let mut request = PrewriteRequest {
             mutations: txn.mutations[batch.clone()].iter().map(Mutation::to_wire).collect(),
             primary_lock: txn.primary.clone(),
             start_version: txn.start_ts,
             lock_ttl: self.cluster.lock_ttl_ms(txn.start_ts),
             txn_size: txn.keys.len() as u64,
-            min_commit_ts,
-            max_commit_ts: min_commit_ts.saturating_add(compose(COMMIT_WINDOW_MS, 0)),
+            // Readers cannot push a lock that has no minimum. A push takes less time than
+            // validating, so a steady stream of them would keep the transaction from committing.
+            min_commit_ts: if txn.validated.is_empty() { min_commit_ts } else { 0 },
+            max_commit_ts: txn.options.max_commit_ts.map_or(window_end, |max| max.min(window_end)),
             try_one_pc: one_phase,
             use_async_commit,
             ..Default::default()
         };
+        if txn.options.may_use_reserve {
+            request
+                .context
+                .get_or_insert_default()
+                .set_disk_full_opt(DiskFullOpt::AllowedOnAlmostFull);
+        }
         let keys = &txn.keys[batch];
         if use_async_commit && keys.contains(&txn.primary) {
             request.secondaries =
@@ -253,7 +280,7 @@ impl<'a> Prewrite<'a> {
     /// for an unchecked key whenever the request is marked as a retry.
     fn add_pessimistic_checks(&self, request: &mut PrewriteRequest, keys: &[Bytes]) {
         request.for_update_ts = self.txn.read_ts;
-        request.context = Some(Context { is_retry_request: true, ..Default::default() });
+        request.context.get_or_insert_default().is_retry_request = true;
         for (index, key) in (0..).zip(keys) {
             let action = match self.txn.held_at(key) {
                 None => PessimisticAction::SkipPessimisticCheck,

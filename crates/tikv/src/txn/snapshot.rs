@@ -26,7 +26,7 @@ use crate::route::{Limits, Route};
 /// Rows in one reply. A store has no limit in bytes, and allocates for the limit that it is given.
 pub(super) const PAGE_ROWS: usize = 256;
 
-const READ_BATCHES: Limits = Limits {
+pub(super) const READ_BATCHES: Limits = Limits {
     batch_items: PAGE_ROWS,
     batch_bytes: 1 << 20,
     overhead_bytes: 0,

@@ -3,10 +3,14 @@
 //! Asking is never passive: wherever a store finds no lock and reports a rollback, it first writes
 //! a record that refuses any late prewrite. So an outcome, once learned, is final, and sealing a
 //! live transaction is unkind but safe.
+//!
+//! Asking is not cheap either. From TiKV 8.5.7 on, a question that names a timestamp which is new to
+//! the store blocks one of its scheduler threads for a call to PD. So nobody asks about a lock that
+//! will most likely be gone in a moment, and a question names no later timestamp than it needs.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -20,6 +24,9 @@ use crate::Timestamp;
 use crate::error::{Error, Failure, Result, refuse};
 
 const MAX_CACHED_OUTCOMES: usize = 4096;
+
+/// A transaction that began less than this long ago is taken to be alive without asking.
+const YOUNG: Duration = Duration::from_millis(150);
 
 /// As the present, it makes every lock expired. Stores know not to take it for a real timestamp.
 const END_OF_TIME: Timestamp = Timestamp::MAX;
@@ -85,11 +92,21 @@ impl Cluster {
         if let Some(outcome) = self.outcomes.get(lock.lock_version) {
             return Ok(Status::Ended(outcome));
         }
-        let (caller_start_ts, current_ts) = match asker {
-            Asker::Reader(read_ts) => (read_ts, self.oracle.recent(deadline).await?.max(read_ts)),
+        let is_enforcer = matches!(asker, Asker::Enforcer);
+        if !is_enforcer && self.oracle.is_younger(lock.lock_version, YOUNG) {
+            return Ok(Status::Alive { min_commit_ts: 0 });
+        }
+        let (caller_start_ts, now) = match asker {
+            Asker::Reader(read_ts) => {
+                // An async commit cannot be pushed.
+                let push_beyond = if lock.use_async_commit { 0 } else { read_ts };
+                (push_beyond, self.oracle.recent(deadline).await?.max(read_ts))
+            }
             Asker::Writer => (0, self.oracle.recent(deadline).await?),
             Asker::Enforcer => (0, END_OF_TIME),
         };
+        // The present matters only for ending a transaction, and this lock says that it is too soon.
+        let current_ts = if is_expired(lock, now) { now } else { lock.lock_version };
         let request = CheckTxnStatusRequest {
             primary_key: lock.primary_lock.clone(),
             lock_ts: lock.lock_version,

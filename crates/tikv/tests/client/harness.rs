@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use rutile_tikv::{Client, CommitError, Config, Mutation, Snapshot, Timestamp};
+use rutile_tikv::{Client, CommitError, CommitOptions, Config, Mutation, Snapshot, Timestamp};
 use tikv_sim::{Call, Method, Simulator};
 
 use crate::raw::Raw;
@@ -170,4 +170,14 @@ impl Protocol {
             }
         }
     }
+}
+
+/// Commits at `start_ts` with options.
+pub async fn commit_with(
+    client: &Client,
+    start_ts: Timestamp,
+    mutations: Vec<Mutation>,
+    options: CommitOptions,
+) -> Result<Timestamp, CommitError> {
+    client.commit_with(start_ts, mutations, options, eventually()).await
 }

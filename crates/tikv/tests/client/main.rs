@@ -8,12 +8,16 @@
 #![allow(clippy::unwrap_used)]
 
 mod chaos;
+mod clock;
 mod commits;
 mod costs;
 mod crashes;
 mod doubts;
+mod elections;
 mod gc;
 mod harness;
+mod load;
+mod options;
 mod orphans;
 mod outages;
 mod pessimistic;
@@ -23,3 +27,4 @@ mod reads;
 mod rounds;
 mod shared_locks;
 mod tls;
+mod validation;

@@ -1,5 +1,8 @@
 //! Locks that another client left, planted one by one so that a real cluster can confirm the rules.
 
+use std::time::Duration;
+
+use rutile_tikv::timestamp::physical_ms;
 use rutile_tikv_proto::kvrpcpb::PrewriteRequest;
 
 use crate::harness::*;
@@ -44,6 +47,10 @@ async fn a_reader_pushes_past_a_live_two_phase_commit() {
     let live = PrewriteRequest { lock_ttl: hour, ..two_phase(now(&client).await, &keys[0]) };
     for key in &keys {
         raw.prewrite(key, 1, &live).await;
+    }
+    // Nobody asks about a lock that is only moments old.
+    while physical_ms(now(&client).await) < physical_ms(live.start_version) + 200 {
+        tokio::time::sleep(Duration::from_millis(10)).await;
     }
     let reader = snapshot(&client).await;
     let range = cluster.key("a")..cluster.key("c");

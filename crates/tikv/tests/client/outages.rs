@@ -89,10 +89,10 @@ async fn splits_merges_and_new_leaders_are_followed() {
     sim.split_at("c");
     set(&client, &keys, 2).await;
 
-    let lookups = sim.counts().of(Method::GetRegion);
+    let lookups = sim.counts().of(Method::ScanRegions);
     sim.move_leader("b").unwrap();
     set(&client, &keys, 3).await;
-    assert_eq!(sim.counts().of(Method::GetRegion), lookups, "the store names the new leader");
+    assert_eq!(sim.counts().of(Method::ScanRegions), lookups, "the store names the new leader");
 
     sim.merge_at("c");
     sim.merge_at("b");

@@ -147,3 +147,29 @@ async fn a_bad_file_is_named() {
         );
     }
 }
+
+#[tokio::test]
+async fn renewed_files_serve_the_next_connection_and_broken_ones_do_not() {
+    let cluster = Cluster::simulated(SPLITS);
+    let (old, new) = (Authority::new("127.0.0.1"), Authority::new("127.0.0.1"));
+    // PD and the second store have the old authority, and the first store has the new one.
+    let (renames, mut proxies) = (Renames::default(), Vec::new());
+    let servers = [vec![cluster.pd.clone()], cluster.raw().await.store_addresses().await].concat();
+    for (server, authority) in servers.into_iter().zip([&old, &new, &old, &old]) {
+        let proxy = Proxy::start(&server, Some(authority.server.clone()), renames.clone()).await;
+        renames.lock().insert(server, proxy.address.clone());
+        proxies.push(proxy);
+    }
+    assert_eq!(cluster.sim().move_leader("b"), Some(2));
+    let config = config(&proxies[0].address, Some(old.client.clone()));
+    let client = Client::connect(&config, eventually()).await.unwrap();
+
+    std::fs::write(&old.client.key, "half written").unwrap();
+    set(&client, &cluster.keys(&["b"]), 1).await;
+
+    let files = |tls: &Tls| [tls.ca.clone(), tls.certificate.clone(), tls.key.clone()];
+    for (from, to) in files(&new.client).into_iter().zip(files(&old.client)) {
+        std::fs::copy(from, to).unwrap();
+    }
+    set(&client, &cluster.keys(&["a"]), 1).await;
+}
