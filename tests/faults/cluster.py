@@ -14,7 +14,6 @@ import http.client
 import itertools
 import json
 import os
-import random
 import signal
 import socket
 import subprocess
@@ -101,6 +100,7 @@ class Cluster:
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cluster-")))
         self.stack = stack
         self.nodes: dict[str, Node] = {}
+        self.store_names: dict[str, str] = {}
         addresses = iter(free_addresses(2 * (MEMBERS + STORES)))
         members = {f"pd{n + 1}": (next(addresses), next(addresses)) for n in range(MEMBERS)}
         self.pd = members["pd1"][0]
@@ -118,9 +118,11 @@ class Cluster:
         config = self.write("tikv.toml", STORE_CONFIG.format(**sizes))
         endpoints = ",".join(client for client, _ in members.values())
         for n in range(STORES):
-            listen = ["--addr", next(addresses), "--status-addr", next(addresses)]
+            name, address = f"store{n + 1}", next(addresses)
+            self.store_names[address] = name
+            listen = ["--addr", address, "--status-addr", next(addresses)]
             options = ["--pd-endpoints", endpoints, "--config", config]
-            self.add(f"store{n + 1}", [args.tikv_server, *listen, *options])
+            self.add(name, [args.tikv_server, *listen, *options])
         self.wait_for("every region to have three replicas", self.is_replicated)
 
     def write(self, name: str, text: str) -> str:
@@ -175,13 +177,15 @@ class Cluster:
         for node in self.nodes.values():
             node.check()
 
-    def victim(self, fault: str, dice: random.Random) -> Node:
-        """For a fault of PD it is the leader, and the first member hands over if it leads."""
+    def victim(self, fault: str) -> Node:
+        """The store that leads the most regions, or PD's leader once it is not the first member."""
         if fault.endswith("store"):
-            return self.nodes[f"store{dice.randint(1, STORES)}"]
+            stores = self.ask("stores")["stores"]
+            busiest = max(stores, key=lambda store: store["status"].get("leader_count", 0))
+            return self.nodes[self.store_names[busiest["store"]["address"]]]
         name = self.pd_leader()
         if name not in self.nodes or name == "pd1":
-            name = f"pd{dice.randint(2, MEMBERS)}"
+            name = "pd2"
             self.wait_for(f"{name} to lead PD", lambda: self.make_leader(name))
         return self.nodes[name]
 
@@ -194,11 +198,11 @@ def ends_within(command: subprocess.Popen[bytes], seconds: float) -> bool:
 
 def disturb(cluster: Cluster, command: subprocess.Popen[bytes], args: argparse.Namespace) -> None:
     """Strikes one node at a time, with each of the faults in turn, until the command ends."""
-    dice = random.Random(args.seed)
     for fault in itertools.cycle(args.faults):
         if ends_within(command, args.calm_seconds):
             return
-        node = cluster.victim(fault, dice)
+        cluster.wait_for("PD to answer", lambda: bool(cluster.pd_leader()))
+        node = cluster.victim(fault)
         cluster.check()
         say(f"{fault}: {node.name}")
         if fault.startswith("kill"):
@@ -231,7 +235,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--calm-seconds", type=float, default=10, help="before each fault [10]")
     add("--shuffle", action="store_true", help="have PD keep moving the regions' leaders")
     add("--region-kib", type=int, default=1024, help="the size at which regions split [1024]")
-    add("--seed", type=int, default=1, help="for the choice of victims [1]")
     add("command", nargs="+", help="after --")
     return parser.parse_args()
 
@@ -250,9 +253,9 @@ def run(args: argparse.Namespace) -> int:
             disturb(cluster, command, args)
             command.wait()
         finally:
-            if command.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
                 os.killpg(command.pid, signal.SIGKILL)
-                command.wait()
+            command.wait()
         cluster.check()
         with contextlib.suppress(OSError, http.client.HTTPException):
             say(f"it ends with {cluster.ask('regions/count')['count']} regions")
