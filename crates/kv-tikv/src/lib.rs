@@ -7,6 +7,7 @@
 
 mod callback_order;
 pub mod gc;
+mod reserve;
 
 use std::cell::Cell;
 use std::time::{Duration, Instant, SystemTime};
@@ -39,9 +40,6 @@ const ROUND_TRIP_MICROS: u64 = 250;
 /// A pinned snapshot keeps the safe point back this long at a time, and renews that as it reads.
 const PIN_LIFE: Duration = Duration::from_secs(1800);
 const PIN_RENEWAL: Duration = Duration::from_secs(60);
-/// What a commit may store beyond what it deletes, and still count as making room. A deletion also
-/// updates the key counts, and may leave an entry in the garbage queue.
-const BOOKKEEPING_BYTES: u64 = 256;
 
 pub type Counters = Box<dyn Fn() -> Stats + Send + Sync>;
 
@@ -151,6 +149,7 @@ impl Tikv {
             timeout,
             valid_at: valid_at.into(),
             is_pinned: false,
+            may_use_reserve: false,
             now_ms,
         })
     }
@@ -203,6 +202,8 @@ struct View<'a> {
     /// When it was last known to be above the safe point.
     valid_at: Cell<(Instant, SystemTime)>,
     is_pinned: bool,
+    /// Whether it may commit on nearly full stores, whatever it writes.
+    may_use_reserve: bool,
     now_ms: u64,
 }
 
@@ -321,18 +322,6 @@ impl Snapshot for View<'_> {
     }
 }
 
-/// Whether a batch mostly deletes, and so should get through when the stores are nearly full.
-fn makes_room(batch: &WriteBatch) -> bool {
-    let (mut stored, mut deleted) = (0, 0);
-    for (key, value) in &batch.writes {
-        match value {
-            Some(value) => stored += (key.len() + value.len()) as u64,
-            None => deleted += key.len() as u64,
-        }
-    }
-    deleted > 0 && stored <= deleted.max(batch.freed_bytes) + BOOKKEEPING_BYTES
-}
-
 impl Transaction for View<'_> {
     fn commit(self: Box<Self>, mut batch: WriteBatch) -> std::result::Result<(), CommitError> {
         batch.check_sizes()?;
@@ -344,7 +333,7 @@ impl Transaction for View<'_> {
         let bytes: usize =
             batch.writes.iter().map(|(_, value)| value.as_ref().map_or(0, Bytes::len)).sum();
         let options = CommitOptions {
-            may_use_reserve: makes_room(&batch),
+            may_use_reserve: self.may_use_reserve || reserve::makes_room(&batch),
             read_check: store.read_check,
             ..CommitOptions::default()
         };

@@ -5,6 +5,8 @@ use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use rutile_kv::{Key, Store, WriteBatch};
+use rutile_kv_tikv::ReadCheck;
 use rutiledb::Clock;
 use tikv_sim::{Config, Health};
 
@@ -17,6 +19,7 @@ pub const TESTS: &[Test] = &[
     ("conditions::lifetimes_hold_when_pds_leader_changes", lifetimes_hold),
     ("conditions::a_frozen_stores_hibernating_regions_are_served", a_store_freezes),
     ("conditions::a_full_cluster_still_deletes", a_full_cluster_still_deletes),
+    ("conditions::a_full_cluster_takes_what_is_meant_for_its_reserve", the_reserve_can_be_used),
     ("conditions::api_version_2_is_named_at_the_start", api_version_2_is_named),
     ("conditions::the_clients_counters_are_shown", the_clients_counters_are_shown),
     ("conditions::writers_that_read_one_key_stop_conflicting", writers_share_a_read),
@@ -79,6 +82,22 @@ fn a_full_cluster_still_deletes() -> Result<()> {
     expect(&mut client, "DEL large", "(integer) 1")?;
     cluster.simulator()?.set_disks_full(false);
     expect(&mut client, "DBSIZE", "(integer) 0")
+}
+
+fn the_reserve_can_be_used() -> Result<()> {
+    let cluster = Cluster::simulated(Config::default())?;
+    let store = cluster.store(ReadCheck::Adaptive)?;
+    cluster.simulator()?.set_disks_full(true);
+    let commit = |store: &dyn Store, writes: &[(&str, usize)]| {
+        let write = |&(key, bytes): &(&str, usize)| {
+            (Key::from_slice(key.as_bytes()), (bytes > 0).then(|| vec![1; bytes].into()))
+        };
+        let batch = WriteBatch { writes: writes.iter().map(write).collect(), ..Default::default() };
+        anyhow::Ok(store.begin(&[])?.commit(batch).is_ok())
+    };
+    ensure!(!commit(&store, &[("lease", 1)])? && commit(&store.using_reserve(), &[("lease", 1)])?);
+    ensure!(commit(&store, &[("a", 0), ("b", 256)])? && !commit(&store, &[("a", 0), ("b", 257)])?);
+    Ok(())
 }
 
 fn api_version_2_is_named() -> Result<()> {

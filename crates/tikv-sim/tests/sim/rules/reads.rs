@@ -112,3 +112,14 @@ async fn a_checking_read_fails_on_any_newer_record_and_on_any_prewritten_change(
         }
     }
 }
+
+#[tokio::test]
+async fn a_read_that_ignores_locks_still_keeps_later_commits_above_it() {
+    let db = Raw::any_cluster().await;
+    db.begin(&["locked=1"]).await;
+    let (start_ts, read_ts) = (db.ts().await, db.ts().await);
+    let context =
+        Some(Context { isolation_level: IsolationLevel::Rc.into(), ..Default::default() });
+    assert!(db.send(GetRequest { context, ..db.get("locked", read_ts) }).await.not_found);
+    assert!(db.must_prewrite(db.one_pc(start_ts, &["other=1"])).await.one_pc_commit_ts > read_ts);
+}
