@@ -88,6 +88,11 @@ impl Oracle {
         }
     }
 
+    /// Whether this client has had `timestamp`, or a later one, from PD.
+    pub fn has_issued(&self, timestamp: Timestamp) -> bool {
+        self.latest.lock().is_some_and(|(latest, _)| latest >= timestamp)
+    }
+
     /// The time of day. It waits for PD only while the [clock](Clock) is in doubt, and then at most
     /// `timeout` for each timestamp.
     pub async fn time(&self, timeout: Duration) -> Result<Duration> {

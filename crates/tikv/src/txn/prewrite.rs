@@ -117,10 +117,8 @@ impl<'a> Prewrite<'a> {
 
     pub async fn run(&self, deadline: Instant) -> Result<Prewritten, Halt> {
         let (cluster, txn) = (self.cluster, self.txn);
-        // Without a fresh timestamp, a store could choose a commit timestamp inside a snapshot
-        // that was taken, on other stores, before this commit began.
         let (now, (), ()) = tokio::join!(
-            cluster.oracle.fresh(deadline),
+            self.present(deadline),
             cluster.own.await_cleanup(&txn.validated, deadline),
             cluster.own.await_cleanup(&txn.keys, deadline)
         );
@@ -147,6 +145,18 @@ impl<'a> Prewrite<'a> {
             _ => Prewritten::TwoPhase,
         });
         Ok(whole.unwrap_or(Prewritten::TwoPhase))
+    }
+
+    /// A timestamp after the transaction's start, below which it must not commit.
+    async fn present(&self, deadline: Instant) -> Result<Timestamp> {
+        let (oracle, txn) = (&self.cluster.oracle, self.txn);
+        // One that validates takes its commit timestamp from PD, later on.
+        if !txn.validated.is_empty() && oracle.has_issued(txn.start_ts) {
+            return Ok(txn.start_ts + 1);
+        }
+        // Without a fresh timestamp, a store could choose a commit timestamp inside a snapshot
+        // that was taken, on other stores, before this commit began.
+        oracle.fresh(deadline).await
     }
 
     async fn batch(

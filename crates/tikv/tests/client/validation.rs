@@ -41,6 +41,21 @@ async fn readers_of_one_key_do_not_conflict() {
 }
 
 #[tokio::test]
+async fn a_validating_commit_takes_five_round_trips() {
+    let cluster = Cluster::simulated(&[]);
+    let (client, keys) = (cluster.client("one").await, cluster.keys(&["a", "b"]));
+    set(&client, &keys, 1).await;
+    let start_ts = now(&client).await;
+    cluster.sim().reset_trace();
+    validating(&client, start_ts, &keys[0], &keys[1]).await.unwrap();
+    // A slow machine adds heartbeats, and a search for another leader.
+    let is_needed = |call: &tikv_sim::Call| call.store.is_none_or(|store| store == 1);
+    let expected = [Method::Prewrite, Method::Tso, Method::Get, Method::BatchGet, Method::Commit];
+    let calls = cluster.sim().trace().filter(is_needed).methods();
+    assert_eq!(Vec::from_iter(calls.into_iter().filter(|it| expected.contains(it))), expected);
+}
+
+#[tokio::test]
 async fn any_change_to_a_read_key_is_a_conflict() {
     let cluster = Cluster::any(SPLITS).await;
     let client = cluster.client("one").await;
