@@ -1,19 +1,21 @@
 //! The store on a TiKV cluster.
 //!
-//! TiKV's transactions keep the contract as they are: a record in the read set is a lock mutation,
-//! and a transaction that begins with locks is a pessimistic one. This crate adds the namespace's
-//! prefix and deadlines, and lets worker threads block on the asynchronous client.
+//! TiKV's transactions keep the contract as they are: a record in the read set is locked or
+//! validated at the commit, and a transaction that begins with locks is a pessimistic one. This
+//! crate adds the namespace's prefix and deadlines, and lets worker threads block on the
+//! asynchronous client.
 
 mod callback_order;
 pub mod gc;
+mod reserve;
 
 use std::cell::Cell;
 use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
 use futures_util::future::try_join_all;
-use rutile_tikv::{Client, Mutation, PessimisticTxn, timestamp};
-pub use rutile_tikv::{Config as ClientConfig, Tls};
+use rutile_tikv::{Client, CommitOptions, Mutation, PessimisticTxn};
+pub use rutile_tikv::{Config as ClientConfig, ReadCheck, Stats, Tls};
 use tokio::runtime::Runtime;
 
 use self::callback_order::CallbackOrder;
@@ -39,6 +41,8 @@ const ROUND_TRIP_MICROS: u64 = 250;
 const PIN_LIFE: Duration = Duration::from_secs(1800);
 const PIN_RENEWAL: Duration = Duration::from_secs(60);
 
+pub type Counters = Box<dyn Fn() -> Stats + Send + Sync>;
+
 pub struct Options {
     pub client: ClientConfig,
     /// Must not be empty or contain `/`.
@@ -53,8 +57,9 @@ pub struct Tikv {
     namespace: String,
     prefix: Vec<u8>,
     timeout: Duration,
-    /// Used only if it is a manual clock. Otherwise the time is PD's, on which all front ends agree.
+    /// Used only if it is a manual clock. Otherwise the time is the cluster's.
     clock: Clock,
+    read_check: ReadCheck,
     callback_order: CallbackOrder,
     runtime: Runtime,
 }
@@ -75,6 +80,10 @@ impl Tikv {
         let deadline = Instant::now() + options.timeout.min(CONNECT_TIME);
         let client =
             runtime.block_on(Client::connect(&options.client, deadline)).map_err(store_error)?;
+        if clock.manual_ms().is_none() {
+            // The first reading takes a moment, which no command should have to wait for.
+            runtime.block_on(client.time(options.timeout)).map_err(store_error)?;
+        }
         let prefix = format!("{PREFIX}{}/", options.namespace).into_bytes();
         Ok(Self {
             client,
@@ -82,9 +91,22 @@ impl Tikv {
             prefix,
             timeout: options.timeout,
             clock,
+            read_check: ReadCheck::Adaptive,
             callback_order: CallbackOrder::default(),
             runtime,
         })
+    }
+
+    /// Has commits check their read sets in this way, and not choose for each record.
+    pub fn with_read_check(mut self, read_check: ReadCheck) -> Self {
+        self.read_check = read_check;
+        self
+    }
+
+    /// Reads the client's counters. Unlike the store, it may be used and dropped in async tasks.
+    pub fn counters(&self) -> Counters {
+        let client = self.client.clone();
+        Box::new(move || client.stats())
     }
 
     /// This front end's part in dropping old versions. Its methods are for async tasks.
@@ -113,7 +135,13 @@ impl Tikv {
                 self.runtime.block_on(self.client.lock(keys, deadline)).map_err(store_error)?;
             (locks.snapshot(), Some(locks))
         };
-        let now_ms = self.clock.manual_ms().unwrap_or(timestamp::physical_ms(snapshot.timestamp()));
+        let now_ms = match self.clock.manual_ms() {
+            Some(now_ms) => now_ms,
+            None => {
+                let time = self.runtime.block_on(self.client.time(timeout));
+                time.map_err(store_error)?.as_millis() as u64
+            }
+        };
         Ok(View {
             store: self,
             snapshot,
@@ -121,6 +149,7 @@ impl Tikv {
             timeout,
             valid_at: valid_at.into(),
             is_pinned: false,
+            may_use_reserve: false,
             now_ms,
         })
     }
@@ -173,6 +202,8 @@ struct View<'a> {
     /// When it was last known to be above the safe point.
     valid_at: Cell<(Instant, SystemTime)>,
     is_pinned: bool,
+    /// Whether it may commit on nearly full stores, whatever it writes.
+    may_use_reserve: bool,
     now_ms: u64,
 }
 
@@ -301,6 +332,11 @@ impl Transaction for View<'_> {
         });
         let bytes: usize =
             batch.writes.iter().map(|(_, value)| value.as_ref().map_or(0, Bytes::len)).sum();
+        let options = CommitOptions {
+            may_use_reserve: self.may_use_reserve || reserve::makes_room(&batch),
+            read_check: store.read_check,
+            ..CommitOptions::default()
+        };
         let writes = batch.writes.into_iter().map(|(key, value)| match value {
             Some(value) => Mutation::Put(store.key(&key), value),
             None => Mutation::Delete(store.key(&key)),
@@ -312,15 +348,18 @@ impl Transaction for View<'_> {
         let allowance = Duration::from_millis((mutations.len() + bytes / 1024) as u64);
         let deadline = Instant::now() + store.timeout + allowance.min(MAX_SNAPSHOT_AGE / 2);
         let outcome = match self.locks {
-            Some(locks) => store.runtime.block_on(locks.commit(mutations, deadline)),
-            None => store.runtime.block_on(store.client.commit(
+            Some(locks) => store.runtime.block_on(locks.commit_with(mutations, options, deadline)),
+            None => store.runtime.block_on(store.client.commit_with(
                 self.snapshot.timestamp(),
                 mutations,
+                options,
                 deadline,
             )),
         };
         outcome.map_err(|error| match error {
-            rutile_tikv::CommitError::Conflict { .. } => CommitError::Conflict,
+            rutile_tikv::CommitError::Conflict { .. } | rutile_tikv::CommitError::TooLate => {
+                CommitError::Conflict
+            }
             rutile_tikv::CommitError::NotApplied(error) => CommitError::Refused(store_error(error)),
             rutile_tikv::CommitError::Unknown(error) => CommitError::Unknown(error.to_string()),
         })?;
