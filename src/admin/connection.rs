@@ -89,7 +89,7 @@ fn select(session: &mut Session, context: Context, args: &mut Args) -> Result<Re
 fn reset(session: &mut Session, context: Context, _: &mut Args) -> Result<Reply> {
     // The connection ends the subscriptions and the tracking.
     session.reset();
-    session.log_out(&context.shared.access);
+    session.reset_to_default_user(&context.shared.access);
     Ok(Reply::status("RESET"))
 }
 

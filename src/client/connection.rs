@@ -56,7 +56,7 @@ pub async fn serve(mut reader: Wire, services: &Services) -> io::Result<()> {
     let (has_left, watched) = (reader.watcher(), client.clone());
     batch.is_gone = Some(Arc::new(move || watched.is_killed() || has_left()));
     let labels = batch.session.labels.clone();
-    batch.session.log_out(&state.shared.access);
+    batch.session.reset_to_default_user(&state.shared.access);
     let mut own = Connection {
         state,
         client,

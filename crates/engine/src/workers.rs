@@ -187,11 +187,11 @@ impl<T: Send + 'static> Worker<T> {
         self.obey(|scheduler| scheduler.top_up(self.id))
     }
 
-    /// See [`Scheduler::await_locks`].
-    pub fn await_locks(&self, keys: &[KeyId]) {
+    /// See [`Scheduler::note_lock_wait`].
+    pub fn note_lock_wait(&self, keys: &[KeyId]) {
         self.obey(|scheduler| Poll {
             group: Vec::new(),
-            wake: scheduler.await_locks(self.id, keys),
+            wake: scheduler.note_lock_wait(self.id, keys),
         });
     }
 

@@ -310,7 +310,8 @@ impl Embedded {
             store.spawn("compactor", |shared, _| compaction::run(shared))?;
             store.spawn("maintenance", move |shared, log| maintenance::run(shared, log, floor))?;
         }
-        // The next object may get the same prefix, so nothing may be written while a marker is left.
+        // A crash in a large commit leaves records under a prefix that a later commit may use again.
+        // So nothing may be written until they have gone.
         if let Err(error) = large_commit::delete_unfinished(&store.shared)
             && store.shared.log.is_some()
         {

@@ -219,7 +219,7 @@ impl Access {
 
 /// A session that has never been logged out is the server's own, and may do anything.
 impl Session {
-    pub fn log_out(&mut self, access: &Access) {
+    pub fn reset_to_default_user(&mut self, access: &Access) {
         self.is_unauthenticated = !access.is_open();
         Arc::make_mut(&mut self.labels).account = access.account(&DEFAULT_USER);
     }

@@ -201,7 +201,7 @@ impl Work for Writing<'_> {
         }
         if !locks.is_empty() {
             let keys = locks.iter().filter_map(|record| Layout::key_id_of_record(record));
-            self.worker.await_locks(&Vec::from_iter(keys));
+            self.worker.note_lock_wait(&Vec::from_iter(keys));
         }
         self.group.changes.epoch = self.core.waiters.epoch();
     }
@@ -247,7 +247,8 @@ pub fn write(core: &Core, worker: &Worker<Member>, members: Vec<Member>) {
             stats.count_commit(&group.batches, time);
             listeners.0.iter().for_each(|listener| listener.commit_took(time));
         }
-        // A client has begun to cache while the group ran, or the outcome is unknown.
+        // The changed keys are not known, because a client began to cache while the group ran or the
+        // outcome is unknown. So every client's cache is dropped, as after a flush.
         if has_unlisted_keys && listeners.want_changed_keys() {
             let mut events = Events::default();
             events.note_access(Access::Flushed);

@@ -21,7 +21,8 @@ use super::{Executor, Route};
 const WATCH_INTERVAL: Duration = Duration::from_millis(2);
 /// It goes back to the runtime after this many intervals without a loan.
 const IDLE_INTERVALS: u32 = 5;
-/// And after this many in any case. A task that had yielded on its thread waits for that long.
+/// It also goes back after this many, loans or not. Tokio keeps a task that has yielded on the thread
+/// where it did, so one may be waiting for the thread that the standby holds.
 const MAX_INTERVALS: u32 = 20;
 /// What a loan may take on average: a fixed time, and this many times the guess at its work. Work that
 /// takes longer is waiting for a disk, and better spread over the workers.

@@ -30,7 +30,7 @@ impl Runner<'_> {
             Request::Call(invocation) => match self.call(txn, invocation) {
                 Ok(Some(_)) if invocation.runs_script() && self.context.settings.rolls_back => {
                     txn.roll_back();
-                    txn.keep_expiries()
+                    txn.delete_expired_again()
                 }
                 result => result.map(drop),
             },
@@ -161,7 +161,7 @@ impl Runner<'_> {
             match self.call(txn, invocation) {
                 Ok(Some(cause)) if rolls_back => {
                     txn.roll_back();
-                    txn.keep_expiries()?;
+                    txn.delete_expired_again()?;
                     *self.session = start.0;
                     self.output.truncate(start.1);
                     self.progress.effects.truncate(start.2);

@@ -262,7 +262,7 @@ impl<'a> Txn<'a> {
 
     /// After a rollback, deletes again what was found expired. If a reply has shown it gone, a
     /// concurrent writer must not be able to bring it back.
-    pub fn keep_expiries(&mut self) -> Result<()> {
+    pub fn delete_expired_again(&mut self) -> Result<()> {
         std::mem::take(&mut self.expired)
             .into_iter()
             .try_for_each(|key| Entry::at(self, key).map(drop))

@@ -210,7 +210,7 @@ impl<T> Scheduler<T> {
 
     /// A group is about to wait for locks on `keys`, so another may take its place meanwhile.
     #[must_use]
-    pub fn await_locks(&mut self, worker: WorkerId, keys: &[KeyId]) -> Option<WorkerId> {
+    pub fn note_lock_wait(&mut self, worker: WorkerId, keys: &[KeyId]) -> Option<WorkerId> {
         let has_room = self.room(Pool::AwaitingLocks) > 0;
         self.take_keys(worker, keys);
         if let Status::Running(running) = &mut self.workers[worker]

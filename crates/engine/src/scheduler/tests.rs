@@ -71,7 +71,7 @@ impl Simulation {
                 self.take(worker, poll);
             }
             (9, Some(worker)) if self.rng.random() => {
-                self.woken.extend(self.scheduler.await_locks(worker, &[]));
+                self.woken.extend(self.scheduler.note_lock_wait(worker, &[]));
             }
             (9, Some(worker)) => {
                 let poll = self.scheduler.top_up(worker);
