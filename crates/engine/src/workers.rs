@@ -245,3 +245,63 @@ impl<T> Drop for Workers<T> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+    use std::sync::mpsc::{Sender, channel};
+    use std::time::Duration;
+
+    use super::*;
+    use crate::scheduler::Class;
+
+    /// The lender runs, declines and withdraws in turn, while tasks of every size and class arrive.
+    #[test]
+    fn every_task_runs_with_its_key_to_itself_whatever_the_lender_does() {
+        let limits =
+            Limits { eager: 1, quick: 3, slow: 1, jobs: 1, awaiting_locks: 0, group_cost: 100 };
+        let (is_taken, lent_groups) = (<[AtomicBool; 4]>::default(), Arc::new(AtomicUsize::new(0)));
+        let counted = Arc::clone(&lent_groups);
+        let run = move |_: &Worker<_>, group: Vec<(usize, Sender<bool>)>| {
+            let keys = HashSet::from_iter(group.iter().map(|(key, _)| *key));
+            let clashes = keys.iter().filter(|key| is_taken[**key].swap(true, SeqCst)).count();
+            std::thread::yield_now();
+            keys.iter().for_each(|key| is_taken[*key].store(false, SeqCst));
+            counted.fetch_add(usize::from(std::thread::current().name() != Some("own")), SeqCst);
+            group.iter().for_each(|(_, done)| done.send(clashes == 0).unwrap());
+        };
+        let workers = &Workers::start("own", 1 << 20, limits, run).unwrap();
+        let (requests, asked) = channel();
+        let signal = requests.clone();
+        let ask: AskForThread = Arc::new(move || _ = signal.send(true));
+        std::thread::scope(|scope| {
+            scope.spawn(move || {
+                workers.offer_thread(Some(Arc::clone(&ask)));
+                for (turn, _) in asked.iter().take_while(|goes_on| *goes_on).enumerate() {
+                    match turn % 7 {
+                        0 => workers.wake_deferred(),
+                        1 => [None, Some(Arc::clone(&ask))]
+                            .into_iter()
+                            .for_each(|ask| workers.offer_thread(ask)),
+                        _ => workers.run_deferred(),
+                    }
+                }
+            });
+            let client = |client: usize| {
+                let (done, wait) = channel();
+                (0..3000).all(|n| {
+                    let class = [Class::Job, Class::Slow].get(n % 50).unwrap_or(&Class::Shared);
+                    let (key, cost) = ((client + n) % 4, if n % 23 == 0 { 90 } else { 4 });
+                    let payload = (key, done.clone());
+                    workers.submit(Task { class: *class, keys: vec![key as KeyId], cost, payload });
+                    wait.recv_timeout(Duration::from_secs(60)) == Ok(true)
+                })
+            };
+            let clients = [0, 1, 2].map(|n| scope.spawn(move || client(n)));
+            let outcomes = clients.map(|client| client.join().unwrap());
+            requests.send(false).unwrap();
+            assert_eq!(outcomes, [true; 3]);
+        });
+        assert!(lent_groups.load(SeqCst) > 0);
+    }
+}

@@ -313,7 +313,7 @@ impl Entry {
     /// that.
     pub(crate) fn hold_place(&mut self, txn: &mut Txn, life_ms: u64) -> Result<()> {
         let until = txn.now_ms() + life_ms;
-        // A later time than these is from before the clock was set back.
+        // A placeholder that lasts longer still was made before the clock was set back.
         let is_fitting = |at| (until..=until + life_ms).contains(&at);
         if self.exists()
             || self.meta.as_ref().and_then(|meta| meta.indexed_at).is_some_and(is_fitting)
