@@ -51,7 +51,7 @@ def fill(client: Client, numbers: range) -> None:
 
 
 def is_table(file: Path) -> bool:
-    return file.suffix == ".sst" or file.parent.name == "tables"
+    return file.suffix in (".table", ".sst")
 
 
 def read_tables(db: Database) -> None:

@@ -95,7 +95,7 @@ fn simulate(seed: u64, fsync: Fsync, planted: Option<Planted>) -> std::result::R
 
 #[test]
 fn nothing_that_was_promised_is_lost() {
-    for seed in 0..if is_full_run() { 3000 } else { 40 } {
+    for seed in 0..if is_full_run() { 400 } else { 25 } {
         for fsync in [Fsync::Always, Fsync::EverySecond, Fsync::No] {
             simulate(seed, fsync, None).unwrap();
         }

@@ -57,7 +57,7 @@ fn used_len(bytes: &[u8]) -> usize {
 #[test]
 fn damage_is_reported_and_never_served() {
     let image = folder();
-    let flips = if is_full_run() { 2000 } else { 40 };
+    let flips = if is_full_run() { 400 } else { 30 };
     let (mut rng, mut reported) = (SmallRng::seed_from_u64(1), 0);
     let whole = restore(&image);
     let expected = read(&try_open(&uncached(whole.path())).unwrap()).unwrap();

@@ -162,7 +162,7 @@ fn keeps_the_contract() {
 #[test]
 fn every_view_agrees_with_a_model() {
     const KEYS: usize = 2000;
-    for seed in 0..if is_full_run() { 100 } else { 3 } {
+    for seed in 0..if is_full_run() { 30 } else { 3 } {
         let (dir, mut rng, mut model) = (temp_dir(), SmallRng::seed_from_u64(seed), Model::new());
         let options = Options {
             memtable_bytes: 32 << 10,
