@@ -1,9 +1,10 @@
 //! Opening the store that the options choose.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, ensure};
-use rutile_data::{Layout, Txn};
+use rutile_data::{Layout, Txn, migration};
 use rutile_kv::{Clock, Store};
 use rutile_kv_embedded::Embedded;
 use rutile_kv_tikv::Tikv;
@@ -18,6 +19,23 @@ pub enum Backend {
 
 impl Backend {
     pub fn open(config: &Config, clock: &Clock) -> anyhow::Result<(Self, Layout)> {
+        Self::open_unless(config, clock, &AtomicBool::new(false))
+    }
+
+    /// Data in an earlier format is migrated first. Setting `stop` breaks that off, until the next start.
+    pub fn open_unless(
+        config: &Config,
+        clock: &Clock,
+        stop: &AtomicBool,
+    ) -> anyhow::Result<(Self, Layout)> {
+        Self::open_after(config, clock, |store| Ok(migration::run(store, stop)?))
+    }
+
+    fn open_after(
+        config: &Config,
+        clock: &Clock,
+        prepare: impl Fn(&dyn Store) -> anyhow::Result<()>,
+    ) -> anyhow::Result<(Self, Layout)> {
         let place = match config.pd.is_empty() {
             true => format!("{:?}", config.dir),
             false => format!(
@@ -34,6 +52,7 @@ impl Backend {
                 }
                 Some(options) => Self::Tikv(Tikv::connect(options, clock.clone())?.into()),
             };
+            prepare(&*backend.store())?;
             let layout = Layout::open(&*backend.store())?;
             anyhow::Ok((backend, layout))
         };
@@ -43,11 +62,11 @@ impl Backend {
     }
 
     /// For tools that only read. Opening would make an empty database, and a backup or a check of
-    /// that would pass for a good one.
+    /// that would pass for a good one. Data in an earlier format is refused, and not migrated.
     pub fn open_existing(config: &Config) -> anyhow::Result<(Self, Layout)> {
         let has_data = config.tikv().is_some() || config.dir.join(folder::STORE).is_dir();
         ensure!(has_data, "there is no database in {:?}; name its folder with `--dir`", config.dir);
-        let (backend, layout) = Self::open(config, &Clock::system())?;
+        let (backend, layout) = Self::open_after(config, &Clock::system(), |_| Ok(()))?;
         let has_data = config.tikv().is_none() || Layout::is_in_use(&*backend.store())?;
         ensure!(has_data, "nothing was ever written to the namespace {:?}", config.namespace);
         Ok((backend, layout))

@@ -101,7 +101,7 @@ impl Server {
             .transpose()?;
         drop(context);
         let address = listeners.iter().find_map(Listener::address).unwrap_or(([0; 4], 0).into());
-        let (backend, layout) = Backend::open(&config, &clock)?;
+        let (backend, layout) = Backend::open_unless(&config, &clock, stop)?;
         let supervision = Supervision::start(&config);
         if config.pd.is_empty()
             && let Err(error) = folder::tidy(&config)

@@ -8,6 +8,7 @@ use parking_lot::RwLock;
 use rutile_commands::executor::{Executor, ExecutorStats, WaitQueues};
 use rutile_commands::{AnyServer, Context, Shared};
 use rutile_data::Layout;
+use rutile_data::keyspace::RecentCounts;
 use rutile_data::membership::Membership;
 use rutile_kv::{Clock, Store};
 use rutile_kv_embedded::Embedded;
@@ -68,6 +69,7 @@ pub struct State {
     /// Tells this run of the server from any other.
     pub run_id: String,
     pub counters: Counters,
+    pub key_counts: RecentCounts,
     pub statistics: Statistics,
     pub clients: ClientRegistry,
     pub shared: Arc<Shared>,
@@ -107,6 +109,7 @@ impl State {
             started: Instant::now(),
             run_id: random_id(),
             counters: Counters::default(),
+            key_counts: RecentCounts::default(),
             statistics: Statistics::default(),
             clients: ClientRegistry::default(),
             acl_log: Default::default(),

@@ -1,7 +1,5 @@
 //! Commands about the server.
 
-use rutile_data::keyspace;
-
 use super::prelude::*;
 use super::{database_options, help};
 use crate::jobs::trimmer::TrimState;
@@ -88,12 +86,13 @@ fn info(call: &mut Call, args: &mut Args) -> Result<Reply> {
         memory.fields.extend(counts.map(|(name, count)| (name.into(), count.to_string())));
     }
     if everything || is_asked("keyspace") {
-        let fields = keyspace::counts(call.txn)?.into_iter().map(|(db, counts)| {
-            (
-                format!("db{db}"),
-                format!("keys={},expires={},avg_ttl=0", counts.keys, counts.expiring),
-            )
-        });
+        let fields =
+            call.context.state().key_counts.get(call.txn)?.into_iter().map(|(db, counts)| {
+                (
+                    format!("db{db}"),
+                    format!("keys={},expires={},avg_ttl=0", counts.keys, counts.expiring),
+                )
+            });
         sections.push(InfoSection { title: "Keyspace", fields: fields.collect() });
     }
     let texts =

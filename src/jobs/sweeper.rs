@@ -1,11 +1,12 @@
-//! The background job that deletes expired keys and garbage, in small transactions.
+//! The background job that deletes expired keys and garbage, in small transactions. Every front
+//! end runs it, for its own share.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use rutile_commands::executor::Executor;
-use rutile_data::sweep::Sweeper;
+use rutile_data::sweep::{Duty, Sweeper};
 
 use crate::state::State;
 
@@ -17,13 +18,12 @@ const ERROR_PAUSE: Duration = Duration::from_secs(1);
 pub async fn run(state: Arc<State>, executor: Arc<Executor>) {
     let mut sweeper = Arc::new(Sweeper::default());
     loop {
-        let stepped =
-            if state.runs_jobs() { step(&state, &executor, &mut sweeper).await } else { Ok(None) };
-        let pause = match stepped {
+        let pause = match step(&state, &executor, &mut sweeper).await {
             Ok(Some(rest)) => rest,
             Ok(None) if state.on_tikv => REMOTE_IDLE_PAUSE,
             Ok(None) => IDLE_PAUSE,
             Err(error) => {
+                executor.pacing().lift();
                 tracing::warn!("sweeping failed, and will be tried again: {error}");
                 ERROR_PAUSE
             }
@@ -34,6 +34,15 @@ pub async fn run(state: Arc<State>, executor: Arc<Executor>) {
     }
 }
 
+/// This front end's share of the sweeping, if it knows the membership.
+fn duty(state: &State) -> Option<Duty> {
+    state.membership.borrow().as_ref().map(|membership| Duty {
+        node_id: membership.own.node_id,
+        runs_jobs: membership.runs_jobs(),
+        others: membership.others.iter().map(|other| other.node_id).collect(),
+    })
+}
+
 /// Returns how long to rest, if there was anything to do.
 async fn step(
     state: &State,
@@ -41,16 +50,25 @@ async fn step(
     sweeper: &mut Arc<Sweeper>,
 ) -> Result<Option<Duration>, String> {
     let started = Instant::now();
+    let duty = duty(state)
+        .unwrap_or_else(|| Duty { runs_jobs: state.runs_jobs(), ..sweeper.duty().clone() });
+    Arc::make_mut(sweeper).update(executor.take_queued(), duty);
     let current = Arc::clone(sweeper);
     let (mut step, next) = executor.read(move |txn| current.look(txn)).await?;
     state.counters.sweeper_backlog_ms.store(step.backlog_ms, Relaxed);
     let held = executor.slow_keys();
     step.leave_out(|key| held.contains(&key));
-    let (busy, is_behind) = (!step.is_empty(), step.is_behind);
-    if busy {
+    let (busy, is_behind) = (!step.is_empty() || step.is_searching, step.is_behind);
+    let expiries = step.expiries();
+    let expiry_is_behind = step.is_expiry_behind;
+    if !step.is_empty() {
         executor.write(step.key_ids(), move |txn| step.run(txn)).await?;
     }
     *sweeper = Arc::new(next);
+    match expiry_is_behind {
+        true => executor.pacing().grant(expiries),
+        false => executor.pacing().lift(),
+    }
     // Resting as long as the step took leaves at least half of the store's time to clients.
     Ok(busy.then(|| if is_behind { Duration::ZERO } else { started.elapsed() }))
 }

@@ -16,7 +16,7 @@ use rutile_commands::executor::Executor;
 use rutile_commands::executor::{Buckets, cumulative};
 use rutile_commands::staleness;
 use rutile_data::replication::{Phase, ReplicationState};
-use rutile_data::{Counts, Db, keyspace};
+use rutile_data::{Counts, Db};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
@@ -91,7 +91,8 @@ impl Stored {
             let own = state.clone();
             let reading = executor.read(move |txn| {
                 let trimming = TrimState::read(&own, txn)?.info();
-                let (keys, replication) = (keyspace::counts(txn)?, ReplicationState::current(txn)?);
+                let (keys, replication) =
+                    (own.key_counts.get(txn)?, ReplicationState::current(txn)?);
                 let timeout_ms = own.shared.settings.load().replica.timeout.as_millis() as u64;
                 let is_replication_up = replication
                     .as_ref()

@@ -21,6 +21,8 @@ const SCHEDULE_INTERVAL: Duration = Duration::from_millis(250);
 /// The schedule rests this many times as long as the last save took, so that saving takes no more
 /// than a fifth of the time, however large the database is.
 const REST_FACTOR: u32 = 4;
+/// It rests this many times as long as it took to learn that no save is due.
+const POLL_REST_FACTOR: u32 = 20;
 /// It rests at least this long after a failure.
 const RETRY_PAUSE: Duration = Duration::from_secs(5);
 const CANCEL_POLL_INTERVAL: Duration = Duration::from_millis(5);
@@ -127,11 +129,15 @@ pub async fn keep_schedule(services: Services) {
             (saves.saved, due.map(|point| point.changes).min())
         };
         let Some(least_changes) = least_changes else { continue };
-        if executor.read(Activity::read).await.is_ok_and(|now| now.since(saved) >= least_changes)
+        let (asked_at, activity) = (Instant::now(), executor.read(Activity::read).await);
+        if activity.is_ok_and(|now| now.since(saved) >= least_changes)
             && let Some(running) = Running::begin(services.clone(), false)
         {
             // The outcome is logged, and shown by INFO.
             let _ = tokio::task::spawn_blocking(move || running.finish(|| {})).await;
+        } else {
+            // On a large database the question reads a record in every slot.
+            state.pause((asked_at.elapsed() * POLL_REST_FACTOR).min(RETRY_PAUSE)).await;
         }
     }
 }

@@ -20,7 +20,7 @@ use crate::state::State;
 pub fn import(config: &Config, path: &Path, replaces: bool, stop: &AtomicBool) -> Result<String> {
     let failure = || format!("cannot import {path:?}");
     let source = Source::named(path, config).with_context(failure)?;
-    let (backend, layout) = Backend::open(config, &Clock::system())?;
+    let (backend, layout) = Backend::open_unless(config, &Clock::system(), stop)?;
     let (state, store) = (State::new(config.clone(), Clock::system(), &backend), backend.store());
     let bar = progress_bar("{bytes}/{total_bytes}")?;
     bar.set_length(source.bytes());

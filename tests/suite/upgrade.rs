@@ -6,6 +6,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -155,7 +156,22 @@ fn read(server: &Server) -> Result<Contents> {
     Ok(all)
 }
 
+/// The export would succeed if the check had migrated the data, and so would the second check.
+fn tools_leave_it_alone(options: &[&str]) -> Result<()> {
+    let (config, folder) = (Config::from_args(options)?, TempDir::new()?);
+    let (file, stop) = (folder.path().join("dump.rdb"), AtomicBool::new(false));
+    let check = || rutiledb::check(&config, &stop);
+    for outcome in [check(), rutiledb::export(&config, &file, &stop), check()] {
+        let said = outcome.unwrap_or_else(|error| format!("{error:#}"));
+        ensure!(said.contains("Start this release's server on it"), "a tool said: {said}");
+    }
+    Ok(())
+}
+
 fn opens_whole(fixture: &Path, options: &[&str]) -> Result<()> {
+    if !fixture.ends_with(rutile_data::FORMAT_VERSION.to_string()) {
+        tools_leave_it_alone(options)?;
+    }
     let new_folder = TempDir::new()?;
     let (new, old) = (fill(fixture, &in_folder(&new_folder)?)?, serve(options)?);
     compare(&read(&new)?, &read(&old)?)?;

@@ -12,17 +12,19 @@
 //! | `registry` | the lists of data types and triggers, which every transaction is given |
 //! | `transfer` | DUMP, RESTORE and RDB files |
 //! | `audit` | the consistency check |
+//! | `migration` | the conversion of data in an earlier format, which nothing else knows |
 //!
 //! Two rules turn the store's snapshot isolation into serializability:
 //!
 //! - Every change to a key rewrites its meta record, and the meta record of every key that a writer
 //!   looks up is in its read set. So a key's other records need no check for conflicts.
-//! - Every writer rewrites its counters record. One that reads a whole database has all counters
-//!   records in its read set, and one that changes the catalog rewrites them all.
+//! - Every writer rewrites a counters record. One that reads a whole database has all that cover it
+//!   in its read set, and one that changes the catalog rewrites all that the change concerns.
 
 pub mod audit;
 mod encoding;
 pub mod keyspace;
+pub mod migration;
 mod registry;
 mod system;
 #[cfg(test)]
@@ -30,13 +32,16 @@ mod tests;
 pub mod transfer;
 mod types;
 
-pub use encoding::catalog::{Counts, Db, MAX_DATABASES, Origin, counters_number};
+pub use encoding::catalog::{Db, MAX_DATABASES, Origin};
+pub use encoding::counters::{Counts, counters_number};
 pub use encoding::format::{FORMAT_VERSION, FormatError};
 pub use encoding::glob;
 pub use encoding::layout::{KeyId, Layout};
 pub use encoding::meta::{Encoding, Kind};
+pub use encoding::slot::{SLOTS, Slot, slot_of};
 pub use keyspace::accesses::Access;
-pub use keyspace::caches::{Cached, Caches};
+pub use keyspace::caches::{Cached, Caches, Footprint, Queued};
+pub use keyspace::counters::SPREAD_KEYS;
 pub use keyspace::entry::Entry;
 pub use keyspace::events::{Class, Events, Message};
 pub use keyspace::stats::{KeyCounts, Note, Noted, Stats, Usage};

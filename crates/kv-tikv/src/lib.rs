@@ -264,6 +264,10 @@ impl Snapshot for View<'_> {
         ROUND_TRIP_MICROS
     }
 
+    fn is_partitioned(&self) -> bool {
+        true
+    }
+
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
         self.read(|deadline| self.snapshot.get(self.store.key(key), deadline))
     }

@@ -121,6 +121,12 @@ pub trait Snapshot {
         0
     }
 
+    /// Whether the records are divided by key into regions that commit and fail separately. It then
+    /// pays to keep the records of one transaction next to each other.
+    fn is_partitioned(&self) -> bool {
+        false
+    }
+
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>>;
 
     /// The values of `keys`, in the same order.

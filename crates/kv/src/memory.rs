@@ -30,6 +30,7 @@ pub enum Fault {
 pub struct Memory {
     clock: Clock,
     round_trip_micros: u64,
+    is_partitioned: bool,
     state: Mutex<State>,
     unlocked: Condvar,
     /// Held from a commit's conflict check to the end of its callback, to keep callbacks in order.
@@ -52,6 +53,7 @@ impl Memory {
         Self {
             clock,
             round_trip_micros: 0,
+            is_partitioned: false,
             state: Mutex::default(),
             unlocked: Condvar::new(),
             commit_order: ReentrantMutex::new(()),
@@ -61,6 +63,11 @@ impl Memory {
     /// Has snapshots claim this cost for a call, as a remote store's do. No call gets slower.
     pub fn with_round_trip_micros(self, round_trip_micros: u64) -> Self {
         Self { round_trip_micros, ..self }
+    }
+
+    /// Has snapshots claim that the store is divided into regions.
+    pub fn partitioned(self) -> Self {
+        Self { is_partitioned: true, ..self }
     }
 
     /// Queues a fault. Each commit takes the oldest one.
@@ -163,6 +170,10 @@ impl Snapshot for View<'_> {
 
     fn round_trip_micros(&self) -> u64 {
         self.store.round_trip_micros
+    }
+
+    fn is_partitioned(&self) -> bool {
+        self.store.is_partitioned
     }
 
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {

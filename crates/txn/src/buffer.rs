@@ -2,7 +2,8 @@
 //!
 //! However often a record changes, it is committed once. Where a read is a round trip, reads are remembered,
 //! and can be *deferred*: a read that would cost a round trip fails instead and is noted, so that
-//! the reads of many commands can be fetched together before they run again.
+//! the reads of many commands can be fetched together before they run again. A read that is likely
+//! to find nothing can go on with that guess instead, and so note the reads that depend on it too.
 
 use std::collections::BTreeSet;
 use std::ops::Bound;
@@ -20,6 +21,9 @@ pub const MAX_TRANSACTION_BYTES: usize = 2 << 30;
 const MAX_REMEMBERED_BYTES: usize = 64 << 20;
 /// The most records asked of the store in one scan.
 const MAX_SCAN_RECORDS: usize = 1024;
+/// Bounds on the deferred scans that are fetched together, and on the records of each.
+const MAX_DEFERRED_SCANS: usize = 128;
+const MAX_DEFERRED_SCAN_RECORDS: usize = 64;
 /// What a buffered record costs beyond its bytes.
 const RECORD_OVERHEAD_BYTES: usize = 100;
 /// A unit of work is one record touched, or this many bytes moved: about a microsecond.
@@ -92,6 +96,20 @@ impl ReadCache {
     }
 }
 
+/// The reads that have been put off.
+#[derive(Default)]
+pub struct Deferred {
+    keys: Vec<Key>,
+    /// The starts and ends of scans.
+    ranges: Vec<(Key, Key)>,
+}
+
+impl Deferred {
+    fn len(&self) -> usize {
+        self.keys.len() + self.ranges.len()
+    }
+}
+
 pub struct Buffer<'a> {
     snapshot: &'a dyn Snapshot,
     /// What a call to the store counts as, in units of work.
@@ -108,7 +126,7 @@ pub struct Buffer<'a> {
     sizes: Sizes,
     saved_sizes: Sizes,
     read_cache: Option<ReadCache>,
-    deferred: Option<Vec<Key>>,
+    deferred: Option<Deferred>,
     pub meter: Meter,
 }
 
@@ -136,7 +154,7 @@ impl<'a> Buffer<'a> {
         let value = match (self.known(key), &mut self.deferred) {
             (Some(value), _) => value,
             (None, Some(deferred)) => {
-                deferred.push(Key::from_slice(key));
+                deferred.keys.push(Key::from_slice(key));
                 return Err(rutile_kv::Error::NotCached.into());
             }
             (None, None) => {
@@ -150,6 +168,17 @@ impl<'a> Buffer<'a> {
         };
         self.charge_record(&value)?;
         Ok(value)
+    }
+
+    /// Like [`Self::get`], but a read that is deferred is answered with `None` and does not fail.
+    /// Either way all the work has to be done again.
+    pub fn get_or_guess(&mut self, key: &[u8]) -> Result<Value> {
+        match self.get(key) {
+            Err(Error::Store(rutile_kv::Error::NotCached)) if self.is_deferring() => {
+                self.charge_record(&None).map(|()| None)
+            }
+            value => value,
+        }
     }
 
     /// Reads a record that cannot be in the snapshot, which saves asking the store.
@@ -169,7 +198,7 @@ impl<'a> Buffer<'a> {
             return Ok(());
         }
         if let Some(deferred) = &mut self.deferred {
-            deferred.append(&mut keys);
+            deferred.keys.append(&mut keys);
             return Err(rutile_kv::Error::NotCached.into());
         }
         keys.sort_unstable();
@@ -183,18 +212,27 @@ impl<'a> Buffer<'a> {
     }
 
     /// Turns deferring on or off, and returns the reads deferred so far.
-    pub fn set_deferring(&mut self, on: bool) -> Vec<Key> {
-        let next = (on && self.read_cache.is_some()).then(Vec::new);
+    pub fn set_deferring(&mut self, on: bool) -> Deferred {
+        let next = (on && self.read_cache.is_some()).then(Deferred::default);
         std::mem::replace(&mut self.deferred, next).unwrap_or_default()
     }
 
+    /// Fetches reads that were deferred: the records in one round trip, and the scans in another.
+    pub fn fetch(&mut self, deferred: Deferred) -> Result<()> {
+        let Deferred { keys, mut ranges } = deferred;
+        ranges.sort_unstable();
+        ranges.dedup();
+        self.prefetch(keys)?;
+        self.prefetch_scans(ranges, MAX_DEFERRED_SCAN_RECORDS)
+    }
+
     pub fn has_deferred(&self) -> bool {
-        self.deferred.as_ref().is_some_and(|keys| !keys.is_empty())
+        self.deferred.as_ref().is_some_and(|deferred| deferred.len() > 0)
     }
 
     /// Whether starting over costs less than the round trips that it would save.
     pub fn restart_pays(&self) -> bool {
-        let saved = self.deferred.as_ref().map_or(0, Vec::len).saturating_sub(1);
+        let saved = self.deferred.as_ref().map_or(0, Deferred::len).saturating_sub(1);
         saved as u64 * self.round_trip > self.meter.work
     }
 
@@ -216,8 +254,15 @@ impl<'a> Buffer<'a> {
     pub fn scan(&mut self, start: &[u8], end: &[u8], limit: usize) -> Result<Vec<Record>> {
         let (mut found, mut start) = (Vec::new(), Key::from_slice(start));
         let mut page_len = limit.min(MAX_SCAN_RECORDS);
+        let mut fetched = self.deferred_page(&start, end, page_len)?;
         while found.len() < limit && start[..] < *end {
-            let page = self.scan_snapshot(&start, end, page_len)?;
+            let page = match fetched.take() {
+                Some(page) => {
+                    page_len = MAX_DEFERRED_SCAN_RECORDS;
+                    page
+                }
+                None => self.scan_snapshot(&start, end, page_len)?,
+            };
             self.charge(page.len() as u64)?;
             let stop = match page.last() {
                 Some((last, _)) if page.len() == page_len => after(last),
@@ -233,9 +278,36 @@ impl<'a> Buffer<'a> {
             self.charge_bytes(merged.iter().map(|(_, value)| value.len()).sum())?;
             found.extend(merged);
             // A short result means that this transaction has deleted part of the page.
-            (start, page_len) = (stop, (page_len * 2).min(MAX_SCAN_RECORDS));
+            (start, page_len) =
+                (stop, (page_len * 2).max(limit - found.len()).min(MAX_SCAN_RECORDS));
         }
         Ok(found)
+    }
+
+    /// A scan's first page, if it was deferred and has been fetched. This is where it is deferred.
+    fn deferred_page(
+        &mut self,
+        start: &[u8],
+        end: &[u8],
+        limit: usize,
+    ) -> Result<Option<Vec<Record>>> {
+        let Some(read_cache) = self.read_cache.as_ref().filter(|_| start < end && limit > 0) else {
+            return Ok(None);
+        };
+        let mut query = (Key::from_slice(start), Key::from_slice(end), limit);
+        if read_cache.scans.contains_key(&query) {
+            return Ok(None);
+        }
+        query.2 = MAX_DEFERRED_SCAN_RECORDS;
+        match (read_cache.scans.get(&query), &mut self.deferred) {
+            (None, Some(deferred)) => {
+                if deferred.ranges.len() < MAX_DEFERRED_SCANS {
+                    deferred.ranges.push((query.0, query.1));
+                }
+                Err(rutile_kv::Error::NotCached.into())
+            }
+            (page, _) => Ok(page.cloned()),
+        }
     }
 
     fn scan_snapshot(&mut self, start: &[u8], end: &[u8], limit: usize) -> Result<Vec<Record>> {
@@ -252,7 +324,7 @@ impl<'a> Buffer<'a> {
         Ok(page)
     }
 
-    /// Fetches what scans with this limit are about to read, in one round trip.
+    /// Fetches what scans with this limit are about to read, in one round trip. It is never deferred.
     pub fn prefetch_scans(&mut self, ranges: Vec<(Key, Key)>, limit: usize) -> Result<()> {
         let Some(read_cache) = self.read_cache.as_mut().filter(|_| !ranges.is_empty()) else {
             return Ok(());

@@ -9,7 +9,7 @@ pub mod retry;
 #[cfg(test)]
 mod retry_tests;
 
-pub use buffer::{Buffer, MAX_TRANSACTION_BYTES};
+pub use buffer::{Buffer, Deferred, MAX_TRANSACTION_BYTES};
 pub use error::{Error, Result};
 pub use memory::{MemoryLimits, MemoryPool, TOO_MUCH_MEMORY};
 pub use meter::Meter;

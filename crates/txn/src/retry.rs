@@ -15,6 +15,8 @@ use crate::Error;
 
 /// After this many conflicts a transaction locks its records before it reads them.
 pub const OPTIMISTIC_ATTEMPTS: usize = 2;
+/// One that depends on this many records does so after the first, as it would likely lose again.
+const MANY_RECORDS: usize = 1 << 14;
 /// After this many it shuts out all other writers.
 const ATTEMPTS_BEFORE_EXCLUSIVE: usize = 4;
 /// Only a store that keeps losing its locks can cause more conflicts than this.
@@ -34,6 +36,11 @@ pub trait Work {
     /// Records of which every writer writes at least one. Locking all of them shuts the others out.
     fn all_writer_locks(&self) -> Vec<Key> {
         Vec::new()
+    }
+
+    /// Whether a record needs no lock, since whoever writes it also writes another that is locked.
+    fn is_covered(&self, _record: &[u8]) -> bool {
+        false
     }
 
     /// Called after each conflict, with the number of conflicts so far and the locks of the next
@@ -92,8 +99,10 @@ pub fn run<W: Work>(
         let Some(batch) = work.attempt(&*transaction).map_err(Failure::Refused)? else {
             return Ok(false);
         };
-        if conflicts >= OPTIMISTIC_ATTEMPTS {
-            locks.extend(batch.conflict_keys().cloned());
+        if conflicts >= OPTIMISTIC_ATTEMPTS
+            || batch.writes.len() + batch.read_set.len() >= MANY_RECORDS
+        {
+            locks.extend(batch.conflict_keys().filter(|key| !work.is_covered(key)).cloned());
         }
         match transaction.commit(batch) {
             Ok(()) => return Ok(true),

@@ -82,6 +82,29 @@ fn work_on_another_contended_record_each_time_ends_by_shutting_others_out() {
 }
 
 #[test]
+fn work_on_very_many_records_takes_locks_after_one_conflict() {
+    struct Wide(Vec<usize>);
+
+    impl Work for Wide {
+        type Error = Error;
+
+        fn attempt(&mut self, _: &dyn Snapshot) -> Result<Option<WriteBatch>, Error> {
+            let read_set = (1..1 << 14).map(|n| key(&n.to_string())).collect();
+            Ok(Some(WriteBatch { read_set, ..batch(&["record"]) }))
+        }
+
+        fn conflicted(&mut self, _: usize, locks: &[Key]) {
+            self.0.push(locks.len());
+        }
+    }
+
+    let (store, mut work) = (Memory::new(Clock::manual(0)), Wide(Vec::new()));
+    store.inject(Fault::Conflict);
+    assert!(run(&store, Vec::new(), &mut work).unwrap());
+    assert_eq!(work.0, [1 << 14]);
+}
+
+#[test]
 fn an_unknown_outcome_is_not_repeated() {
     for applied in [false, true] {
         let (store, mut job) = (Memory::new(Clock::manual(0)), Job::new());

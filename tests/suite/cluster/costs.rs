@@ -15,6 +15,7 @@ pub const TESTS: &[Test] = &[
     ("costs::a_rank_takes_a_round_trip_for_each_level", || undisturbed(a_rank_is_cheap)),
     ("costs::bits_and_places_read_only_what_they_need", || undisturbed(parts_are_cheap)),
     ("costs::scripts_pay_for_their_reads_only", || undisturbed(scripts_pay_for_their_reads_only)),
+    ("costs::reads_that_depend_on_reads_are_shared", || undisturbed(dependent_reads_are_shared)),
     ("costs::a_hot_key_shares_its_commits", a_hot_key_shares_its_commits),
 ];
 
@@ -152,6 +153,36 @@ fn scripts_pay_for_their_reads_only(cluster: &Cluster, client: &mut Client) -> R
         ("20 scripts of 6 dependent reads", (0..20).map(|n| follow(n * 25, 6)).collect(), 8),
     ] {
         let (round_trips, _) = cost(cluster, client, &commands, limit)?;
+        ensure!(round_trips <= limit, "{what} took {round_trips} round trips");
+    }
+    Ok(())
+}
+
+/// Each limit is a few more than one such command takes.
+fn dependent_reads_are_shared(cluster: &Cluster, client: &mut Client) -> Result<()> {
+    const JOB: &str = "local key = KEYS[1] .. redis.call('INCR', KEYS[1]) \
+        redis.call('HSET', key, 'a', 1) redis.call('LPUSH', KEYS[2], key)";
+    let each = |count: usize, line: &str| {
+        Vec::from_iter((0..count).map(|n| words(&line.replace('#', &n.to_string()))))
+    };
+    client.pipeline(&each(50, &format!("HSET hash:# a {0} b {0}", "v".repeat(600))))?;
+    client.pipeline(&each(5000, "SADD deck #"))?;
+    let digest = client.call([words("SCRIPT LOAD"), vec![JOB.into()]].concat())?;
+    let job = format!("EVALSHA {} 2 id queue", str::from_utf8(digest.bytes()?)?);
+    client.run(&job)?;
+    cluster.simulator()?.set_latency(LATENCY);
+    for (what, commands, limit) in [
+        ("50 HGETALLs", each(50, "HGETALL hash:#"), 3),
+        ("50 SPOPs", each(50, "SPOP deck"), 6),
+        (
+            "300 ZADDs to a new key",
+            [each(1, "DEL new"), each(300, "ZADD new # member:#")].concat(),
+            6,
+        ),
+        ("50 scripts that derive a key", each(50, &job), 7),
+    ] {
+        let (round_trips, _) = cost(cluster, client, &commands, limit)?;
+        println!("{what}: {round_trips} round trips");
         ensure!(round_trips <= limit, "{what} took {round_trips} round trips");
     }
     Ok(())

@@ -83,7 +83,7 @@ fn the_leader_store_dies() -> Result<()> {
             Ok(client.run("GET count")?.integer().ok().filter(|count| *count > 20))
         })?;
         let simulator = cluster.simulator()?;
-        simulator.kill_store(simulator.leader_of(cluster.key("M")).context("there is no leader")?);
+        simulator.kill_store(simulator.leader_of(cluster.key("K")).context("there is no leader")?);
         Ok(())
     })
 }
@@ -109,7 +109,7 @@ fn killed_mid_commit() -> Result<()> {
 
         let (gate, name, seats) =
             (Gate::new(), format!("rutile-{}", victim.address.port()), cluster.key("R"));
-        // The region with the keys, and not the one with the slots and leases.
+        // The region with the keys, and not the one with the counters and leases.
         let is_due = move |call: &tikv_sim::Call| {
             call.method == method
                 && call.client == name
@@ -172,7 +172,7 @@ fn an_outage_passes() -> Result<()> {
 
 fn an_unknown_outcome() -> Result<()> {
     let cluster = Cluster::simulated(Config::default())?;
-    let (simulator, metas) = (cluster.simulator()?, cluster.key("M"));
+    let (simulator, metas) = (cluster.simulator()?, cluster.key("K"));
     let (server, mut client) = serve(&cluster, &["--tikv-timeout", "2"])?;
     // From the first prewrite of a key on, requests are served and no reply comes back.
     let mut is_deaf = false;

@@ -8,6 +8,7 @@ mod faults;
 mod link;
 mod messages;
 mod sharing;
+mod slots;
 
 use std::time::Duration;
 
@@ -25,7 +26,8 @@ type Test = (&'static str, fn() -> Result<()>);
 
 pub fn trials() -> Vec<Trial> {
     let tests =
-        [faults::TESTS, sharing::TESTS, link::TESTS, messages::TESTS, costs::TESTS].concat();
+        [faults::TESTS, sharing::TESTS, link::TESTS, messages::TESTS, costs::TESTS, slots::TESTS]
+            .concat();
     let mut trials: Vec<_> =
         tests.into_iter().map(|(name, test)| trial(format!("tikv::{name}"), test)).collect();
     for (name, check) in conformance::CHECKS {

@@ -42,7 +42,7 @@ fn large_values_keys_and_transactions() -> Result<()> {
 fn namespaces_do_not_meet() -> Result<()> {
     let cluster = Cluster::any()?;
     // One name is a prefix of the other, followed by the tag of a key's record.
-    let longer = format!("{}M", cluster.namespace);
+    let longer = format!("{}K", cluster.namespace);
     let (_one, mut one) = serve(&cluster, &[])?;
     let (_other, mut other) = serve(&cluster, &["--namespace", &longer])?;
     one.run("MSET shared 1 own 1")?;

@@ -2,6 +2,8 @@
 
 mod checker;
 mod history;
+mod leases;
+mod lists;
 mod self_test;
 mod workload;
 
@@ -12,14 +14,16 @@ use anyhow::{Context, Result, anyhow, ensure};
 use libtest_mimic::Trial;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
+use rutiledb::Clock;
 use tempfile::TempDir;
 use tikv_sim::Faults;
 
 use self::history::Outcome;
 use self::workload::Workload;
 use crate::process::{self, Rutile};
+use crate::support::client::Client;
 use crate::support::tikv::Cluster;
-use crate::support::{scaled, seeds, trial, workers};
+use crate::support::{scaled, seeds, trial, wait_for, workers};
 
 pub fn trials() -> Result<Vec<Trial>> {
     let mut trials = self_test::trials();
@@ -31,8 +35,13 @@ pub fn trials() -> Result<Vec<Trial>> {
                 let name = format!("isolation::embedded::commit_thread_{thread}::{run}");
                 trials.push(trial(name, move || embedded(seed, count, thread)));
             }
-            trials.push(trial(format!("isolation::tikv::{run}"), move || on_tikv(seed, count)));
+            trials.push(trial(format!("isolation::tikv::{run}"), move || {
+                on_tikv(seed, count, false)
+            }));
         }
+        let (name, count) =
+            (format!("isolation::tikv::spread::seed_{seed}"), counts[counts.len() - 1]);
+        trials.push(trial(name, move || on_tikv(seed, count, true)));
     }
     Ok(trials)
 }
@@ -40,37 +49,46 @@ pub fn trials() -> Result<Vec<Trial>> {
 fn embedded(seed: u64, workers: &str, commit_thread: &str) -> Result<()> {
     let sizes = ["--memtable-size", "256kb", "--cache-size", "1mb"];
     let options = [sizes, ["--workers", workers, "--commit-thread", commit_thread]].concat();
-    holds(seed, 1, &options, (scaled(3, 40), 1000), || ())
+    holds(Workload::new(seed), 1, &options, (scaled(3, 40), 1000), || ())
 }
 
-fn on_tikv(seed: u64, workers: &str) -> Result<()> {
+/// With `is_spread`, databases 0 and 1 are large enough to have counters records in their slots.
+fn on_tikv(seed: u64, workers: &str, is_spread: bool) -> Result<()> {
     let election_delay = Duration::from_millis(100);
-    let config =
-        tikv_sim::Config { seed, faults: Faults::all(0.005), election_delay, ..Default::default() };
+    let config = tikv_sim::Config { seed, election_delay, ..Default::default() };
     let cluster = Cluster::real().map_or_else(|| Cluster::simulated(config), Ok)?;
     let simulator = cluster.simulator().ok();
-    let heal = || simulator.iter().for_each(|simulator| simulator.set_faults(Faults::default()));
+    let mut workload = Workload::new(seed);
+    if is_spread {
+        let server = cluster.front_end(&Clock::system(), &[])?;
+        cluster.spread(&mut Client::connect(server.address())?, &[0, 1])?;
+        // A swap now rewrites a record in every slot of both.
+        workload.swap_interval = 256;
+    }
+    let set_faults = |faults| simulator.inspect(|simulator| simulator.set_faults(faults));
+    set_faults(Faults::all(0.005));
+    let heal = || _ = set_faults(Faults::default());
     let options = [&cluster.options()[..], &["--workers", workers][..]].concat();
-    holds(seed, 3, &options, (scaled(2, 15), 200), heal)?;
+    holds(workload, 3, &options, (scaled(2, 15), 200), heal)?;
     ensure!(simulator.is_none_or(|it| it.counts().faults > 10), "there were hardly any faults");
     Ok(())
 }
 
 /// Kills and restarts one of the `servers` about every `commits` transactions.
 fn holds(
-    seed: u64,
+    workload: Workload,
     servers: usize,
     options: &[&str],
     (kills, commits): (usize, u64),
     heal: impl Fn(),
 ) -> Result<()> {
-    let (folder, workload) = (TempDir::new()?, Workload::new(seed));
+    let (folder, options) = (TempDir::new()?, &[options, &lists::OPTIONS].concat());
     let start = || Rutile::start(folder.path(), options);
     let servers = RwLock::new((0..servers).map(|_| start()).collect::<Result<Vec<_>>>()?);
     let addresses =
         || Vec::from_iter(servers.read().iter().flat_map(|all| all.iter().map(|it| it.address)));
     let history = workload.run(&addresses, || {
-        let mut rng = SmallRng::seed_from_u64(seed);
+        let mut rng = SmallRng::seed_from_u64(workload.seed);
         for _ in 0..kills {
             workload.advance(rng.random_range(1..2 * commits))?;
             let mut servers = servers.write().map_err(|_| anyhow!("a client panicked"))?;
@@ -78,12 +96,16 @@ fn holds(
             servers[victim].kill()?;
             servers[victim] = start()?;
         }
-        workload.advance(commits)
+        workload.advance(commits)?;
+        wait_for("leases to be both kept and lost", || {
+            Ok(workload.leases.have_raced().then_some(()))
+        })
     })?;
     heal();
     let finals = workload::finals(addresses()[0], &history)?;
     checker::check(&history, &finals)
         .map_err(|found| anyhow!("{:?}: {}", found.kind, found.evidence))?;
+    workload.leases.check()?;
 
     let [committed, aborted, unknown] = [Outcome::Committed, Outcome::Aborted, Outcome::Unknown]
         .map(|outcome| history.iter().filter(|it| it.outcome == outcome).count());

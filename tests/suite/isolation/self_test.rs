@@ -12,6 +12,7 @@ use super::checker::{Kind, check};
 use super::history::Op::{self, Append, Read};
 use super::history::Outcome::{self, Aborted, Committed, Unknown};
 use super::history::Transaction;
+use super::lists;
 use super::workload::{self, Workload};
 use crate::support::planted::{self, Bug};
 use crate::support::tikv::Cluster;
@@ -19,11 +20,13 @@ use crate::support::{trial, wait_for};
 
 pub fn trials() -> Vec<Trial> {
     let planted =
-        |(name, bug, kind)| trial(format!("isolation::finds::{name}"), move || finds(bug, kind));
-    let bugs = [
-        ("no_read_locks", Bug::NoReadLocks, Kind::Cycle),
-        ("a_reply_before_the_commit", Bug::ReplyBeforeCommit, Kind::RealTimeCycle),
-        ("a_blind_retry", Bug::BlindRetry, Kind::Duplicate),
+        |(name, bug, kinds)| trial(format!("isolation::finds::{name}"), move || finds(bug, kinds));
+    let bugs: [(_, _, &[Kind]); 5] = [
+        ("no_read_locks", Bug::NoReadLocks, &[Kind::Cycle]),
+        ("phantoms", Bug::Phantoms, &[Kind::Duplicate]),
+        ("a_reply_before_the_commit", Bug::ReplyBeforeCommit, &[Kind::RealTimeCycle]),
+        ("a_blind_retry", Bug::BlindRetry, &[Kind::Duplicate]),
+        ("a_stale_catalog", Bug::StaleCatalog, &[Kind::BadRead, Kind::Cycle, Kind::RealTimeCycle]),
     ];
     bugs.map(planted)
         .into_iter()
@@ -31,22 +34,22 @@ pub fn trials() -> Vec<Trial> {
         .collect()
 }
 
-fn finds(bug: Bug, kind: Kind) -> Result<()> {
+fn finds(bug: Bug, kinds: &[Kind]) -> Result<()> {
     let mut seeds = 1..;
-    wait_for(&format!("a history that shows {kind:?}"), || {
+    wait_for(&format!("a history that shows one of {kinds:?}"), || {
         let (folder, workload) = (TempDir::new()?, Workload::new(seeds.next().unwrap_or(0)));
         let latency = Duration::from_millis(1);
         let cluster = Cluster::simulated(tikv_sim::Config { latency, ..Default::default() })?;
+        let start = |options: &[&str]| planted::start(bug, &[options, &lists::OPTIONS].concat());
         // One server keeps conflicting groups apart, so only two can show a missing lock.
         let servers = match bug {
-            Bug::NoReadLocks => vec![
-                planted::start(bug, &cluster.options())?,
-                planted::start(bug, &cluster.options())?,
-            ],
+            Bug::NoReadLocks | Bug::Phantoms => {
+                vec![start(&cluster.options())?, start(&cluster.options())?]
+            }
             _ => {
                 // A commit that is put off skips the check for conflicts, so writers must not overlap.
                 let dir = folder.path().to_str().context("not UTF-8")?;
-                vec![planted::start(bug, &["--dir", dir, "--workers", "1"])?]
+                vec![start(&["--dir", dir, "--workers", "1"])?]
             }
         };
         let addresses = || servers.iter().map(Server::address).collect();
@@ -54,7 +57,7 @@ fn finds(bug: Bug, kind: Kind) -> Result<()> {
         // This waits for a commit that has been put off.
         crate::support::client::Client::connect(servers[0].address())?.run("DEL nothing")?;
         let found = check(&history, &workload::finals(servers[0].address(), &history)?);
-        Ok(found.err().filter(|anomaly| anomaly.kind == kind).map(drop))
+        Ok(found.err().filter(|anomaly| kinds.contains(&anomaly.kind)).map(drop))
     })
 }
 

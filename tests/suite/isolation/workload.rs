@@ -11,6 +11,8 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
 use super::history::{Key, Op, Outcome, Transaction, Value};
+use super::leases::Leases;
+use super::lists;
 use crate::support::client::{Client, Command, words};
 use crate::support::reply::Reply;
 use crate::support::{in_parallel, wait_for};
@@ -19,8 +21,8 @@ const CLIENTS: usize = 12;
 /// Keys are picked from a window that moves on as values are used, which keeps lists short.
 const WINDOW_KEYS: u64 = 12;
 const VALUES_PER_KEY: u64 = 40;
-/// Padding takes lists and strings out of their keys' records within their lifetime.
-const VALUE_BYTES: usize = 128;
+/// One append in this many swaps databases, unless a test chooses otherwise.
+const SWAP_INTERVAL: u64 = 64;
 const SCRIPT: &str = "local replies = {} for i, line in ipairs(ARGV) do local words = {} \
     for word in line:gmatch('%S+') do words[#words + 1] = word end \
     replies[i] = redis.call(unpack(words)) end return replies";
@@ -28,6 +30,8 @@ const SCRIPT: &str = "local replies = {} for i, line in ipairs(ARGV) do local wo
 pub struct Workload {
     pub seed: u64,
     pub committed: AtomicU64,
+    pub swap_interval: u64,
+    pub leases: Leases,
     last_value: AtomicU64,
     is_over: AtomicBool,
 }
@@ -36,7 +40,14 @@ pub type Addresses<'a> = &'a (dyn Fn() -> Vec<SocketAddr> + Sync);
 
 impl Workload {
     pub fn new(seed: u64) -> Workload {
-        Workload { seed, committed: 0.into(), last_value: 0.into(), is_over: false.into() }
+        Workload {
+            seed,
+            committed: 0.into(),
+            swap_interval: SWAP_INTERVAL,
+            leases: Leases::default(),
+            last_value: 0.into(),
+            is_over: false.into(),
+        }
     }
 
     /// Runs clients for as long as `meanwhile` takes. They reconnect when their server goes.
@@ -77,8 +88,11 @@ impl Workload {
             let all = addresses();
             let Ok(mut client) = Client::connect(all[n % all.len()]) else { continue };
             while !self.is_over.load(SeqCst) {
+                if rng.random_bool(0.3) && !self.leases.step(&mut client, &mut rng)? {
+                    break;
+                }
                 let (mut ops, began) = (self.ops(&mut rng), Instant::now());
-                let outcome = attempt(&mut client, &mut ops, &mut rng)?;
+                let outcome = attempt(&mut client, &mut ops, self.swap_interval, &mut rng)?;
                 history.push(Transaction { ops, outcome, began, ended: Instant::now() });
                 self.committed.fetch_add((outcome == Outcome::Committed).into(), SeqCst);
                 if outcome == Outcome::Unknown {
@@ -99,47 +113,41 @@ impl Workload {
                 false => Op::Read(key, Vec::new()),
             }
         };
-        (0..count).map(op).collect()
+        let mut ops: Vec<_> = (0..count).map(op).collect();
+        // Many transactions also read one shared list, which has left the window and seldom changes.
+        let shared = self.last_value.load(SeqCst) / VALUES_PER_KEY / WINDOW_KEYS * WINDOW_KEYS;
+        ops.extend(rng.random_bool(0.25).then(|| Op::Read(shared, Vec::new())));
+        ops
     }
-}
-
-/// Even keys are lists, and odd ones are strings.
-fn line(op: &Op) -> String {
-    match (op, op.key().is_multiple_of(2)) {
-        (Op::Append(key, value), true) => format!("RPUSH k{key} {value:0VALUE_BYTES$}"),
-        (Op::Append(key, value), false) => format!("APPEND k{key} {value:0VALUE_BYTES$}"),
-        (Op::Read(key, _), true) => format!("LRANGE k{key} 0 -1"),
-        (Op::Read(key, _), false) => format!("GET k{key}"),
-    }
-}
-
-fn values(reply: &Reply) -> Result<Vec<Value>> {
-    let bytes = match reply {
-        Reply::Nil => Vec::new(),
-        Reply::Array(items) => items.iter().map(Reply::bytes).collect::<Result<Vec<_>>>()?.concat(),
-        other => other.bytes()?.to_vec(),
-    };
-    bytes.chunks(VALUE_BYTES).map(|digits| Ok(str::from_utf8(digits)?.parse()?)).collect()
 }
 
 /// Runs the operations as one transaction, and fills in what they read.
-fn attempt(client: &mut Client, ops: &mut [Op], rng: &mut SmallRng) -> Result<Outcome> {
+fn attempt(
+    client: &mut Client,
+    ops: &mut [Op],
+    swap_interval: u64,
+    rng: &mut SmallRng,
+) -> Result<Outcome> {
     let style = rng.random_range(0..4);
     if style == 0 {
         ops.sort_by_key(|op| matches!(op, Op::Append(..)));
     }
-    let lines: Vec<_> = ops.iter().map(line).collect();
-    let commands: Vec<_> = lines.iter().map(|line| words(line)).collect();
+    let commands: Vec<_> = ops.iter().map(|op| lists::command(op, swap_interval)).collect();
+    // A script cannot run a script, and WATCH cannot guard a database.
+    let are_plain = |commands: &[Command]| commands.iter().all(|command| command[0] != b"EVAL");
     let keys =
         |ops: &[Op]| Command::from_iter(ops.iter().map(|op| format!("k{}", op.key()).into()));
     let reads = ops.iter().take_while(|op| matches!(op, Op::Read(..))).count();
     let reply = match style {
-        0 if reads > 0 => watching(client, keys(&ops[..reads]), commands.split_at(reads)),
-        1 => {
+        0 if reads > 0 && are_plain(&commands[..reads]) => {
+            watching(client, keys(&ops[..reads]), commands.split_at(reads))
+        }
+        1 if are_plain(&commands) => {
             // Scripts often use keys that they have not declared.
             let declared = keys(&ops[..rng.random_range(0..=ops.len())]);
             let head = vec!["EVAL".into(), SCRIPT.into(), declared.len().to_string().into()];
-            client.call([head, declared, lines.into_iter().map(Vec::from).collect()].concat())
+            client
+                .call([head, declared, commands.iter().map(|it| it.join(&b' ')).collect()].concat())
         }
         _ if ops.len() > 1 => client.transaction(&commands),
         _ => client
@@ -157,7 +165,7 @@ fn attempt(client: &mut Client, ops: &mut [Op], rng: &mut SmallRng) -> Result<Ou
     for (op, reply) in ops.iter_mut().zip(&replies) {
         ensure!(!reply.is_error(), "{op:?} gave {reply}");
         if let Op::Read(_, read) = op {
-            *read = values(reply)?;
+            *read = lists::values(reply)?;
         }
     }
     Ok(Outcome::Committed)
@@ -183,6 +191,9 @@ fn watching(
 pub fn finals(address: SocketAddr, history: &[Transaction]) -> Result<HashMap<Key, Vec<Value>>> {
     let keys: BTreeSet<Key> = history.iter().flat_map(|it| &it.ops).map(Op::key).collect();
     let mut client = Client::connect(address)?;
-    let read = |key| Ok((key, values(&client.run(&line(&Op::Read(key, Vec::new())))?)?));
+    let read = |key| {
+        let reply = client.call(lists::command(&Op::Read(key, Vec::new()), SWAP_INTERVAL))?;
+        Ok((key, lists::values(&reply)?))
+    };
     keys.into_iter().map(read).collect()
 }

@@ -153,7 +153,7 @@ pub fn open_tikv(place: &Place) -> Result<Tikv> {
 fn an_abandoned_import_is_swept(backend: Backend) -> Result<()> {
     let place = Place::with_manual_clock(backend)?;
     let key_records =
-        || Ok::<_, anyhow::Error>(open_store(&place)?.snapshot()?.scan(b"M", b"P", 1)?.len());
+        || Ok::<_, anyhow::Error>(open_store(&place)?.snapshot()?.scan(b"K", b"P", 1)?.len());
     let store = open_store(&place)?;
     let terms = ImportOptions { databases: 16, replaces: false, is_from_master: false };
     let file = fs::read(sample(SAMPLES[1]))?;

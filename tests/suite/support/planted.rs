@@ -7,22 +7,29 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bytes::Bytes;
+use rutile_data::Layout;
 use rutile_kv::{CommitError, Key, Record, Snapshot, Store, Transaction, WriteBatch};
 use rutiledb::{Clock, Config, Server};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Bug {
-    /// What a transaction only read may have changed by the time it commits.
+    /// A key that a transaction only read may have changed by the time it commits.
     NoReadLocks,
+    /// So may a database that it has counted or scanned.
+    Phantoms,
     /// A commit is acknowledged, and applied a little later.
     ReplyBeforeCommit,
     /// Now and then a commit's reply is lost, and it is taken to have failed.
     BlindRetry,
+    /// Readers go on using a catalog for a few reads after it has changed.
+    StaleCatalog,
     /// Looking up a key whose name ends in `poison` panics.
     Panic,
     /// Outside transactions, reading a key whose name ends in `0:cold` has to pass the [`Gate`].
     SlowDisk,
 }
+
+const STALE_READS: usize = 3;
 
 #[derive(Default)]
 pub struct Gate {
@@ -37,7 +44,7 @@ pub fn start(bug: Bug, options: &[&str]) -> Result<Server> {
 pub fn start_gated(bug: Bug, gate: Arc<Gate>, options: &[&str]) -> Result<Server> {
     let config = Config::from_args([&["--port", "0"], &super::with_workers(options)[..]].concat())?;
     Server::start_through(config, Clock::system(), |store| {
-        Arc::new(Planted { store, bug, gate, unapplied: Arc::default() })
+        Arc::new(Planted { store, bug, gate, unapplied: Arc::default(), catalog: Mutex::default() })
     })
 }
 
@@ -47,6 +54,8 @@ struct Planted {
     gate: Arc<Gate>,
     /// Commits that have been acknowledged and not applied. Each worker can have one.
     unapplied: Arc<AtomicUsize>,
+    /// The catalog that readers get, and how often they have got it since it went stale.
+    catalog: Mutex<(Option<Bytes>, usize)>,
 }
 
 impl Store for Planted {
@@ -56,12 +65,12 @@ impl Store for Planted {
 
     fn snapshot_within(&self, timeout: Duration) -> rutile_kv::Result<Box<dyn Snapshot + '_>> {
         let inner = self.store.snapshot_within(timeout)?;
-        let is_slow = self.bug == Bug::SlowDisk;
-        Ok(if is_slow { Box::new(Gated { inner, gate: &self.gate }) } else { inner })
+        let is_planted = matches!(self.bug, Bug::SlowDisk | Bug::StaleCatalog);
+        Ok(if is_planted { Box::new(Reader { inner, planted: self }) } else { inner })
     }
 
     fn cached_snapshot(&self) -> Option<Box<dyn Snapshot + '_>> {
-        self.store.cached_snapshot()
+        self.store.cached_snapshot().filter(|_| self.bug != Bug::StaleCatalog)
     }
 
     fn has_outgrown_cache(&self) -> bool {
@@ -122,10 +131,14 @@ impl Snapshot for Writer<'_> {
 }
 
 impl Transaction for Writer<'_> {
-    fn commit(self: Box<Self>, batch: WriteBatch) -> Result<(), CommitError> {
+    fn commit(self: Box<Self>, mut batch: WriteBatch) -> Result<(), CommitError> {
         let Writer { planted, inner } = *self;
         match planted.bug {
-            Bug::NoReadLocks => inner.commit(WriteBatch { read_set: Vec::new(), ..batch }),
+            Bug::NoReadLocks | Bug::Phantoms => {
+                let is_key = |record: &Key| Layout::key_id_of_record(record).is_some();
+                batch.read_set.retain(|record| is_key(record) == (planted.bug == Bug::Phantoms));
+                inner.commit(batch)
+            }
             Bug::BlindRetry if rand::random_bool(0.1) => {
                 inner.commit(batch).and(Err(CommitError::Conflict))
             }
@@ -139,27 +152,38 @@ impl Transaction for Writer<'_> {
                 });
                 Ok(())
             }
-            Bug::BlindRetry | Bug::Panic | Bug::SlowDisk => inner.commit(batch),
+            Bug::BlindRetry | Bug::Panic | Bug::SlowDisk | Bug::StaleCatalog => inner.commit(batch),
         }
     }
 }
 
-struct Gated<'a> {
+struct Reader<'a> {
     inner: Box<dyn Snapshot + 'a>,
-    gate: &'a Gate,
+    planted: &'a Planted,
 }
 
-impl Snapshot for Gated<'_> {
+impl Snapshot for Reader<'_> {
     fn now_ms(&self) -> u64 {
         self.inner.now_ms()
     }
 
     fn get(&self, key: &[u8]) -> rutile_kv::Result<Option<Bytes>> {
+        let Planted { bug, gate, catalog, .. } = self.planted;
         if key.ends_with(b"0:cold") {
-            self.gate.was_reached.store(true, Ordering::SeqCst);
-            drop(self.gate.lock.lock());
+            gate.was_reached.store(true, Ordering::SeqCst);
+            drop(gate.lock.lock());
         }
-        self.inner.get(key)
+        let value = self.inner.get(key)?;
+        let Some(mut catalog) =
+            catalog.lock().ok().filter(|_| *bug == Bug::StaleCatalog && key == b"C")
+        else {
+            return Ok(value);
+        };
+        match catalog.0.is_some() && catalog.0 != value && catalog.1 < STALE_READS {
+            true => catalog.1 += 1,
+            false => *catalog = (value, 0),
+        }
+        Ok(catalog.0.clone())
     }
 
     fn scan(&self, start: &[u8], end: &[u8], limit: usize) -> rutile_kv::Result<Vec<Record>> {

@@ -5,14 +5,17 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use rutile_data::{SLOTS, SPREAD_KEYS, Slot};
 use rutiledb::{Clock, Config, Server};
 use tikv_sim::Simulator;
 
 use super::backend::{Deployment, check};
-use super::with_workers;
+use super::client::Client;
+use super::{wait_for, with_workers};
 
 /// Small, so that ordinary tests spread over several regions.
 const REGION_BYTES: usize = 256 << 10;
+pub const SLOTS_PER_REGION: Slot = 512;
 
 pub struct Cluster {
     pub pd: String,
@@ -41,7 +44,7 @@ impl Cluster {
             namespace: new_namespace(),
             simulator: Some(simulator),
         };
-        // Slots and keys are then in different regions, as they are in any database of some size.
+        // Keys and the counters records at the root are then in different regions.
         cluster.simulator()?.split_at(cluster.key("R"));
         Ok(cluster)
     }
@@ -55,15 +58,41 @@ impl Cluster {
         format!("Rutile/{}/{prefix}", self.namespace)
     }
 
+    /// The key in TiKV at which a slot of a database starts, unless that has been flushed or swapped.
+    pub fn slot_key(&self, db: u8, slot: Slot) -> Vec<u8> {
+        [self.key("K").as_bytes(), &[2 * db + 1], &slot.to_be_bytes()].concat()
+    }
+
+    /// Makes these databases large, with one sparse string each, and waits until they are spread.
+    /// On the simulator each then has a region for every [`SLOTS_PER_REGION`] slots.
+    pub fn spread(&self, client: &mut Client, databases: &[u8]) -> Result<()> {
+        for &db in databases {
+            client.run(&format!("SELECT {db}"))?;
+            client.run(&format!("SETRANGE ballast {} x", SPREAD_KEYS * 4096))?;
+            let counters = [self.slot_key(db, SLOTS - 1), b"S".into()].concat();
+            wait_for("the spread", || {
+                Ok((!self.stored(counters.clone())?.is_empty()).then_some(()))
+            })?;
+            for slot in (0..SLOTS).step_by(SLOTS_PER_REGION.into()) {
+                self.simulator.iter().for_each(|it| it.split_at(self.slot_key(db, slot)));
+            }
+        }
+        client.run("SELECT 0").map(drop)
+    }
+
     /// A record as it is stored, or nothing.
     pub fn record(&self, key: &str) -> Result<Vec<u8>> {
+        self.stored(self.key(key).into())
+    }
+
+    fn stored(&self, key: Vec<u8>) -> Result<Vec<u8>> {
         tokio::runtime::Runtime::new()?.block_on(async {
             let deadline = std::time::Instant::now() + super::PATIENCE;
             let client =
                 rutile_tikv::Client::connect(&rutile_tikv::Config::new([&self.pd]), deadline)
                     .await?;
             let snapshot = client.snapshot(client.timestamp(deadline).await?);
-            Ok(snapshot.get(self.key(key).into(), deadline).await?.unwrap_or_default().into())
+            Ok(snapshot.get(key.into(), deadline).await?.unwrap_or_default().into())
         })
     }
 

@@ -24,8 +24,10 @@ pub struct Escalation {
     pub leaves_writers: bool,
     /// It is slow, so it gets a worker to itself.
     pub alone: bool,
-    /// Its group had to wait for a lock, which this batch may not need.
+    /// Its group had to wait for a lock or a region, which this batch may not need.
     pub separate: bool,
+    /// The store has kept this very batch waiting.
+    pub has_stalled: bool,
     has_stored_script: bool,
 }
 

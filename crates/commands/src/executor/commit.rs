@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use rutile_data::{Access, Caches, Error, Events, Layout, Txn, counters_number};
+use rutile_data::{Access, Caches, Error, Events, Footprint, Layout, Txn, counters_number};
 use rutile_engine::Worker;
 use rutile_engine::wait_queue::WaiterChanges;
 use rutile_kv::{Key, Snapshot, Store, WriteBatch};
@@ -32,12 +32,21 @@ pub struct Group {
     pub batches: Vec<Box<ClientBatch>>,
     senders: Vec<oneshot::Sender<Box<ClientBatch>>>,
     changes: WaiterChanges<BlockedCommand>,
+    /// Unless its reads get all the time that it has, how long each may take.
+    first_wait: Option<Duration>,
 }
 
 impl Group {
-    fn new(worker: &Worker<Member>, members: Vec<Member>) -> Self {
-        let (batches, senders) = members.into_iter().unzip();
-        Self { batches, senders, changes: WaiterChanges::new(worker.id) }
+    fn new(core: &Core, worker: &Worker<Member>, members: Vec<Member>) -> Self {
+        let (batches, senders): (Vec<Box<ClientBatch>>, _) = members.into_iter().unzip();
+        let has_stalled = batches.iter().any(|batch| batch.escalation.has_stalled);
+        if has_stalled {
+            worker.await_locks(&[]);
+        }
+        let is_patient = has_stalled || batches.iter().any(|batch| batch.escalation.alone);
+        let requests = batches.iter().map(|batch| batch.span).sum();
+        let first_wait = (!is_patient).then(|| core.stalls.first_wait(requests));
+        Self { batches, senders, changes: WaiterChanges::new(worker.id), first_wait }
     }
 
     /// Hands the batches back to their connections, and answers the blocked clients that were served.
@@ -54,6 +63,10 @@ impl Group {
         let oldest = self.batches.iter().min_by_key(|batch| batch.waiting_since);
         let left = store.timeout().saturating_sub(oldest.map_or(Duration::ZERO, |it| it.waited()));
         left.max(store.timeout() / MIN_TIMEOUT_SHARE)
+    }
+
+    fn read_timeout(&self, store: &dyn Store) -> Duration {
+        self.timeout(store).min(self.first_wait.unwrap_or(Duration::MAX))
     }
 
     /// Whether some of its batches could get on while others wait. Not if they all share a key.
@@ -75,6 +88,7 @@ impl Group {
     ) -> Result<(Txn<'s>, bool), Error> {
         let Core { layout, waiters, caches, .. } = core;
         let Self { batches, changes, .. } = self;
+        let began = (snapshot.round_trip_micros() > 0).then(Instant::now);
         batches.iter_mut().for_each(|batch| batch.rewind());
         let expected = batches.iter().flat_map(|batch| batch.keys());
         let mut txn = Txn::with_caches(snapshot, *layout, counters, caches, expected)?;
@@ -85,6 +99,7 @@ impl Group {
             let blocking = counters.map(|_| Blocking { waiters, changes, context, layout });
             Attempt { context, budget, wanted, blocking }.run_batching_reads(&mut txn, batches)
         })?;
+        began.filter(|_| !is_alone).inspect(|began| core.stalls.record(began.elapsed()));
         Ok((txn, wanted.changed_keys))
     }
 
@@ -101,13 +116,20 @@ impl Group {
             Failure::Locked(error) | Failure::Refused(error) => error,
             Failure::Unknown(cause) => return self.hang_up(core, &cause),
         };
-        tracing::warn!("a group of commands failed: {error}");
         self.changes.restart(&core.waiters);
         let may_pass = matches!(error, Error::Store(rutile_kv::Error::Unavailable(_)));
+        let was_hasty = may_pass && self.first_wait.is_some();
+        if !was_hasty {
+            tracing::warn!("a group of commands failed: {error}");
+        }
+        let has_stalled = self.batches.len() == 1;
         for batch in &mut self.batches {
             // A batch with time left goes back with nothing done, and so asks for a worker again.
-            if may_pass && batch.job.is_none() && batch.waited() < core.store.timeout() {
+            let has_time_left = was_hasty || batch.waited() < core.store.timeout();
+            if may_pass && batch.job.is_none() && has_time_left {
                 batch.rewind();
+                batch.escalation.separate |= was_hasty;
+                batch.escalation.has_stalled |= was_hasty && has_stalled;
             } else {
                 core.shared.with_context(&*core.server, |context| {
                     group::run_without_data(batch, context, Some(&error.to_string()));
@@ -135,9 +157,9 @@ fn catching_panics<T>(
 }
 
 pub fn read(core: &Core, worker: &Worker<Member>, members: Vec<Member>) {
-    let mut group = Group::new(worker, members);
+    let mut group = Group::new(core, worker, members);
     let outcome = catching_panics(|| {
-        let snapshot = core.store.snapshot_within(group.timeout(&*core.store));
+        let snapshot = core.store.snapshot_within(group.read_timeout(&*core.store));
         let snapshot = snapshot.map_err(|error| Failure::Refused(error.into()))?;
         group.attempt(core, &*snapshot, None).map(drop).map_err(Failure::Refused)
     });
@@ -157,6 +179,8 @@ struct Writing<'a> {
     has_listed_keys: bool,
     has_announced: bool,
     commit_began: Option<Instant>,
+    /// That of the latest attempt.
+    footprint: Footprint,
 }
 
 impl Work for Writing<'_> {
@@ -165,7 +189,8 @@ impl Work for Writing<'_> {
     fn attempt(&mut self, snapshot: &dyn Snapshot) -> Result<Option<WriteBatch>, Error> {
         let Self { core, group, .. } = self;
         let counters = counters_number(core.node_id.load(Relaxed), self.worker.id);
-        let (txn, has_listed_keys) = group.attempt(core, snapshot, Some(counters))?;
+        let (mut txn, has_listed_keys) = group.attempt(core, snapshot, Some(counters))?;
+        self.footprint = txn.take_footprint();
         let Some(mut writes) = txn.finish()? else { return Ok(None) };
         // The store hands the events to the listeners, since only it knows the order of the commits.
         let events = group.batches.iter_mut().map(|batch| &mut batch.events);
@@ -190,9 +215,16 @@ impl Work for Writing<'_> {
         self.core.caches.all_writer_locks()
     }
 
+    fn is_covered(&self, record: &[u8]) -> bool {
+        Layout::is_covered(record)
+    }
+
     fn conflicted(&mut self, conflicts: usize, locks: &[Key]) {
+        self.core.caches.conflicted(&self.footprint);
         self.core.stats.conflicts.fetch_add(1, Relaxed);
         self.has_conflicted = true;
+        // Starting over would forget the conflicts, and with them the group's claim to locks.
+        self.group.first_wait = None;
         if conflicts <= OPTIMISTIC_ATTEMPTS {
             for (batch, sender) in self.worker.top_up() {
                 self.group.batches.push(batch);
@@ -209,12 +241,15 @@ impl Work for Writing<'_> {
     fn timeouts(&self, store: &dyn Store) -> (Duration, Duration) {
         let timeout = self.group.timeout(store);
         let is_separable = self.has_conflicted && self.group.is_separable();
-        (if is_separable { SHARED_LOCK_WAIT.min(timeout) } else { timeout }, timeout)
+        (
+            if is_separable { SHARED_LOCK_WAIT.min(timeout) } else { timeout },
+            self.group.read_timeout(store),
+        )
     }
 }
 
 pub fn write(core: &Core, worker: &Worker<Member>, members: Vec<Member>) {
-    let mut group = Group::new(worker, members);
+    let mut group = Group::new(core, worker, members);
     group.changes.epoch = core.waiters.epoch();
     let jobs = group.batches.iter().flat_map(|batch| &batch.job);
     let locks = jobs.flat_map(|job| job.locks.clone()).collect();
@@ -226,9 +261,15 @@ pub fn write(core: &Core, worker: &Worker<Member>, members: Vec<Member>) {
         has_listed_keys: false,
         has_announced: false,
         commit_began: None,
+        footprint: Footprint::default(),
     };
     let outcome = catching_panics(|| retry::run(&*core.store, locks, &mut writing));
-    let Writing { mut group, has_listed_keys, has_announced, commit_began, .. } = writing;
+    let Writing { mut group, has_listed_keys, has_announced, commit_began, footprint, .. } =
+        writing;
+    if matches!(outcome, Ok(true) | Err(Failure::Unknown(_))) {
+        core.pacing.spend(footprint.indexed_keys);
+        core.caches.committed(footprint);
+    }
     let commit_began = commit_began.filter(|_| matches!(outcome, Ok(true)));
     let has_unlisted_keys = match outcome {
         Ok(has_committed) => has_committed && !has_listed_keys,

@@ -10,9 +10,11 @@ mod blocked;
 mod commit;
 mod group;
 mod listener;
+mod pacing;
 mod prefetch;
 mod request;
 mod route;
+mod stalls;
 mod stats;
 mod waker;
 
@@ -21,7 +23,7 @@ use std::sync::{Arc, mpsc};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use rutile_data::{Caches, Db, Events, KeyId, Layout, Txn};
+use rutile_data::{Caches, Db, Events, KeyId, Layout, Queued, Txn};
 use rutile_engine::Workers;
 use rutile_engine::scheduler::{Class, Limits, Task};
 pub use rutile_engine::wait_queue::Ending;
@@ -35,8 +37,10 @@ use self::commit::Member;
 use self::group::{Attempt, Budget};
 pub use self::listener::Listener;
 use self::listener::{Delivery, Listeners};
+pub use self::pacing::Pacing;
 use self::prefetch::ReadTime;
 pub use self::route::Route;
+use self::stalls::{MAX_STALLED_WORKERS, Stalls};
 pub use self::stats::{Buckets, ExecutorStats, Histogram, cumulative};
 use crate::scripting::{STACK_BYTES, scripts};
 use crate::{AnyServer, Call, Session, Shared};
@@ -75,6 +79,8 @@ struct Core {
     deliveries: mpsc::Sender<Delivery>,
     node_id: AtomicU32,
     read_time: ReadTime,
+    stalls: Stalls,
+    pacing: Pacing,
 }
 
 /// Dropping it finishes the work that is waiting.
@@ -97,7 +103,7 @@ impl Executor {
             quick,
             slow,
             jobs: JOB_WORKERS,
-            awaiting_locks: WORKERS_AWAITING_LOCKS,
+            awaiting_locks: WORKERS_AWAITING_LOCKS + MAX_STALLED_WORKERS,
             group_cost: group_micros,
         };
         let reading = limits(eager_readers, eager_readers.max(max_writers));
@@ -116,6 +122,8 @@ impl Executor {
             listeners,
             node_id: AtomicU32::new(0),
             read_time: ReadTime::default(),
+            stalls: Stalls::default(),
+            pacing: Pacing::default(),
         });
         let (for_readers, for_writers) = (Arc::clone(&core), Arc::clone(&core));
         Ok(Self {
@@ -162,7 +170,12 @@ impl Executor {
                 _ if batch.escalation.separate => Class::Separate,
                 _ => Class::Shared,
             };
+            let _turn = match batch.escalation.has_stalled {
+                true => core.stalls.turn(core.store.timeout().saturating_sub(batch.waited())).await,
+                false => None,
+            };
             batch = if plan.writes {
+                core.pacing.admit().await;
                 self.prefetch(&mut batch).await;
                 let keys = batch.keys().map(|(_, key)| core.layout.key_id(key)).collect();
                 submit(&self.writers, Task { class, keys, cost: plan.cost, payload: batch }).await
@@ -226,6 +239,15 @@ impl Executor {
         self.writers.slow_keys()
     }
 
+    pub fn pacing(&self) -> &Pacing {
+        &self.core.pacing
+    }
+
+    /// What commits have queued for the sweeper in slots since the last call.
+    pub fn take_queued(&self) -> Queued {
+        self.core.caches.take_queued()
+    }
+
     /// Runs background work in a read-only transaction of its own.
     pub async fn read<T, F>(&self, work: F) -> Result<T, String>
     where
@@ -253,8 +275,7 @@ impl Executor {
     {
         let keys = names.iter().map(|name| self.core.layout.key_id(name)).collect();
         let names = names.to_vec();
-        let records =
-            move |txn: &mut Txn| Ok(names.iter().map(|it| txn.meta_key(db, it)).collect());
+        let records = move |txn: &mut Txn| names.iter().map(|it| txn.meta_key(db, it)).collect();
         let locks = self.read(records).await?;
         self.run_job(&self.writers, JobKeys { keys, locks, ..JobKeys::default() }, work).await
     }

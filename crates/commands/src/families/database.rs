@@ -34,8 +34,7 @@ pub fn checked_db(index: i64, context: Context) -> Result<Db> {
 }
 
 fn dbsize(call: &mut Call, _: &mut Args) -> Result<Reply> {
-    let own = keyspace::counts(call.txn)?.into_iter().find(|(db, _)| *db == call.session.db);
-    Ok(own.map_or(0, |(_, counts)| counts.keys).into())
+    Ok(keyspace::count(call.txn, call.session.db)?.into())
 }
 
 fn flush(call: &mut Call, args: &mut Args, only: Option<Db>) -> Result<Reply> {

@@ -18,10 +18,11 @@ pub struct Garbage {
 
 impl Garbage {
     pub fn add(&mut self, (entry, start): &Record) -> Result<()> {
-        let (_, prefix) = layout::split_timed(layout::GARBAGE, entry)?;
-        let is_sound =
-            matches!(prefix, [layout::OBJECT_TAG | layout::META_TAG | layout::EXPIRY_TAG, _, ..])
-                && start.starts_with(prefix);
+        let (_, _, prefix) = layout::split_entry(entry)?;
+        let is_sound = matches!(
+            prefix,
+            [layout::OBJECT_TAG | layout::KEYSPACE_TAG | layout::EXPIRY_TAG, _, ..]
+        ) && start.starts_with(prefix);
         ensure(is_sound, "it is a malformed entry of the garbage queue")?;
         self.prefix_lengths.insert(prefix.len());
         let earliest = self.starts.entry(prefix.into()).or_insert_with(|| start[..].into());
@@ -32,7 +33,9 @@ impl Garbage {
     }
 
     pub fn covers(&self, record: &[u8]) -> bool {
-        let prefixes = self.prefix_lengths.iter().map_while(|len| record.get(..*len));
+        // An object is not deleted with the keyspace that it lies in.
+        let shortest = layout::object_of(record).map_or(0, |id| layout::object(id).len());
+        let prefixes = self.prefix_lengths.range(shortest..).map_while(|len| record.get(..*len));
         prefixes.filter_map(|prefix| self.starts.get(prefix)).any(|start| start[..] <= *record)
     }
 }

@@ -13,16 +13,16 @@ use rutile_rdb::excerpt;
 use rutile_txn::{Error, Result};
 
 use self::garbage::Garbage;
-use crate::encoding::catalog::{
-    CountersRecord, Counts, Db, FIRST_STAGED, KeyspaceCounts, SYSTEM_DB,
-};
+use crate::encoding::catalog::{Db, FIRST_STAGED, SYSTEM_DB};
 use crate::encoding::codec::Reader;
-use crate::encoding::layout::{self, Id};
+use crate::encoding::counters::{CountersRecord, Counts, KeyspaceCounts};
+use crate::encoding::layout::{self, COUNTERS_TAG, GARBAGE_TAG, Home, Id, KEYSPACE_TAG, META_TAG};
 use crate::encoding::meta::{Meta, Object};
 use crate::keyspace::blob::Blob;
-use crate::keyspace::check::{UsedRecords, ensure, pages};
+use crate::keyspace::check::{RECORDS_PER_PAGE, UsedRecords, ensure, pages};
 use crate::keyspace::entry::Entry;
 use crate::keyspace::txn::Txn;
+use crate::keyspace::{counters, walk};
 use crate::system::replication::ReplicationState;
 
 /// Further problems are only counted.
@@ -40,26 +40,51 @@ pub struct Report {
     pub problems: Vec<String>,
 }
 
-/// Reads every record. An error means that the check itself could not go on. It keeps 16 bytes for
+/// Reads every record. An error means that the check itself could not go on. It keeps 24 bytes for
 /// each value that has records of its own, and the garbage queue.
 /// `goes_on` is told the number of keys so far, before each record.
 pub fn check(txn: &mut Txn, goes_on: &mut dyn FnMut(u64) -> bool) -> Result<Report> {
     let mut audit = Audit::default();
     let mut report = |keys| goes_on(keys).then_some(()).ok_or(Error::Stopped("it was stopped"));
     audit.read_counters(txn)?;
-    let (garbage, metas) = (layout::GARBAGE[0], layout::META_TAG);
-    audit.each(txn, (&[garbage], &[garbage + 1]), |audit, _, record| audit.garbage.add(record))?;
-    audit.each(txn, (&[metas], &[metas + 1]), |audit, txn, record| {
-        report(audit.report.keys).and_then(|()| audit.key(txn, record))
+    let add_garbage = |audit: &mut Audit, _: &mut Txn, entry: &Record| audit.garbage.add(entry);
+    pages(txn, (&[GARBAGE_TAG], &[GARBAGE_TAG + 1]), |txn, page| {
+        audit.each(txn, page, add_garbage)
+    })?;
+    pages_in_slots(txn, GARBAGE_TAG, |txn, page| {
+        report(0).and_then(|()| audit.each(txn, page, add_garbage))
+    })?;
+    pages_in_slots(txn, META_TAG, |txn, page| {
+        audit.each(txn, page, |audit, txn, record| {
+            report(audit.report.keys).and_then(|()| audit.key(txn, record))
+        })
     })?;
     audit.compare_counts(txn);
     audit.sort_objects();
-    for (first, end) in [(1, garbage), (garbage + 1, metas), (metas + 1, u8::MAX)] {
-        audit.each(txn, (&[first], &[end]), |audit, txn, record| {
+    pages(txn, (&[1], &[u8::MAX]), |txn, mut page| {
+        page.retain(|(key, _)| {
+            layout::tag_of(key) != Some(GARBAGE_TAG) && layout::split_meta(key).is_err()
+        });
+        audit.each(txn, page, |audit, txn, record| {
             report(audit.report.keys).and_then(|()| audit.explain(txn, record))
-        })?;
-    }
+        })
+    })?;
     Ok(audit.report)
+}
+
+/// Visits the records with this tag in the slots of all keyspaces, a page at a time.
+fn pages_in_slots(
+    txn: &mut Txn,
+    tag: u8,
+    mut visit: impl FnMut(&mut Txn, Vec<Record>) -> Result<()>,
+) -> Result<()> {
+    let mut next = Some(Key::from_slice(&[KEYSPACE_TAG]));
+    while let Some(start) = next {
+        let page = walk::tagged(txn, tag, &start, &[KEYSPACE_TAG + 1], RECORDS_PER_PAGE)?;
+        next = page.get(RECORDS_PER_PAGE - 1).map(|(last, _)| layout::after(last));
+        visit(txn, page)?;
+    }
+    Ok(())
 }
 
 #[derive(Default)]
@@ -67,7 +92,7 @@ struct Audit {
     report: Report,
     garbage: Garbage,
     /// The last id that each counters record has issued.
-    counters: HashMap<u32, u64>,
+    counters: HashMap<u64, u64>,
     /// What the counters records say, less what has been found.
     key_counts: KeyspaceCounts,
     /// The objects that keys own.
@@ -88,49 +113,55 @@ impl Audit {
     fn each(
         &mut self,
         txn: &mut Txn,
-        range: (&[u8], &[u8]),
+        page: Vec<Record>,
         mut check: impl FnMut(&mut Self, &mut Txn, &Record) -> Result<()>,
     ) -> Result<()> {
-        pages(txn, range, |txn, page| {
-            txn.records.prefetch(page.iter().filter_map(counterpart))?;
-            for record in &page {
-                self.report.records += 1;
-                match check(self, txn, record) {
-                    Err(Error::Corrupt(problem)) => self.note(describe(txn, &record.0), problem),
-                    other => other?,
-                }
+        txn.records.prefetch(page.iter().filter_map(counterpart))?;
+        for record in &page {
+            self.report.records += 1;
+            match check(self, txn, record) {
+                Err(Error::Corrupt(problem)) => self.note(describe(txn, &record.0), problem),
+                other => other?,
             }
-            Ok(())
-        })
+        }
+        Ok(())
     }
 
     fn read_counters(&mut self, txn: &mut Txn) -> Result<()> {
-        for number in txn.catalog().counters.clone() {
-            let record = txn.records.get(&layout::counters(number))?;
-            match record.map(|record| CountersRecord::decode(Some(&record))) {
-                Some(Ok(counters)) => {
-                    self.counters.insert(number, counters.last_serial);
-                    self.key_counts.add_all(&counters.key_counts);
-                }
-                _ => {
-                    self.note(format_args!("counters record {number}"), "it is missing or damaged")
-                }
+        let keys = counters::covering(txn.catalog(), None);
+        txn.records.prefetch(keys.iter().cloned())?;
+        for key in keys {
+            let record = txn.records.get(&key)?;
+            let Some(Ok(counters)) = record.map(|it| CountersRecord::decode(Some(&it))) else {
+                self.note(describe_counters(&key)?, "it is missing or damaged");
+                continue;
+            };
+            let version = txn.catalog().version_of(layout::split_home(&key)?.0.keyspace());
+            if version.is_some_and(|version| version != counters.catalog_version) {
+                self.note(describe_counters(&key)?, "it has another version than the catalog");
             }
+            self.counters.insert(issuer(&key)?, counters.last_serial);
+            self.key_counts.add_all(&counters.key_counts);
         }
         self.key_counts.drop_flushed(txn.catalog());
         Ok(())
     }
 
-    fn check_issued(&self, id: Id) -> Result<()> {
+    fn check_issued(&self, txn: &Txn, id: Id) -> Result<()> {
+        // The counters records in the slots of a flushed keyspace are gone, and issue no more.
+        let keyspace = Home(id.issuer).keyspace();
+        let is_retired =
+            keyspace != Home::ROOT.keyspace() && txn.catalog().db_of(keyspace).is_none();
         let last = self.counters.get(&id.issuer);
         ensure(
-            last.is_some_and(|last| id.serial <= *last),
+            is_retired || last.is_some_and(|last| id.serial <= *last),
             "it uses an id that is yet to be issued",
         )
     }
 
     fn key(&mut self, txn: &mut Txn, record @ (key, stored): &Record) -> Result<()> {
-        let (meta, (keyspace, stored_name)) = (Meta::decode(stored)?, layout::split_meta(key)?);
+        let (meta, (home, stored_name)) = (Meta::decode(stored)?, layout::split_meta(key)?);
+        let keyspace = home.keyspace();
         let objects = [meta.long_name, meta.value.as_ref().and_then(|value| value.object)];
         self.objects.extend(objects.iter().flatten().map(|object| object.id));
         let db = txn.catalog().db_of(keyspace);
@@ -144,7 +175,7 @@ impl Audit {
             return ensure(is_garbage, "its database was flushed, and nothing will delete it");
         }
         let ids = objects.iter().flatten().map(|object| object.id);
-        ids.chain([meta.stamp]).try_for_each(|id| self.check_issued(id))?;
+        ids.chain([meta.stamp]).try_for_each(|id| self.check_issued(txn, id))?;
         if let Some(index_entry) = counterpart(record) {
             ensure(
                 txn.records.get(&index_entry)?.is_some(),
@@ -157,6 +188,8 @@ impl Audit {
                 "it is a placeholder that nothing will delete",
             );
         };
+        let is_swept = meta.indexed_by.is_none() || txn.catalog().is_spread(keyspace);
+        ensure(is_swept, "its entry in the expiry index is where no sweeper looks")?;
         let mut due = value.expires_at.into_iter().chain(value.fields_expire_at);
         let is_indexed = due.all(|due| meta.indexed_at.is_some_and(|at| at <= due));
         ensure(is_indexed, "it expires before its entry in the expiry index")?;
@@ -166,7 +199,7 @@ impl Audit {
             (None, Some(object)) => self.long_name(txn, object)?,
             _ => return Err(Error::Corrupt("its long name is missing or out of place")),
         };
-        ensure(txn.layout.named(layout::metas(keyspace), &name) == *key, "a lookup would miss it")?;
+        ensure(txn.layout.meta_key_in(keyspace, &name) == *key, "a lookup would miss it")?;
         let data_type = txn.data_type(value.kind)?;
         // An import may be in the middle of it.
         if is_staged(db) {
@@ -189,10 +222,13 @@ impl Audit {
 
     fn compare_counts(&mut self, txn: &Txn) {
         for (keyspace, excess) in std::mem::take(&mut self.key_counts).iter() {
-            let problem = format!(
+            let mut problem = format!(
                 "its counts are off by {} keys, {} that expire and {} in the expiry index",
                 excess.keys, excess.expiring, excess.indexed
             );
+            if excess.members != 0 {
+                problem += &format!(", and by {} members", excess.members);
+            }
             self.note(place(txn.catalog().db_of(keyspace)), &problem);
         }
     }
@@ -212,9 +248,9 @@ impl Audit {
             self.report.garbage += 1;
             return Ok(());
         }
-        match &key[..] {
-            [layout::OBJECT_TAG, rest @ ..] => {
-                let id = Id::decode(&mut Reader(rest))?;
+        match layout::split_home(key)?.1 {
+            [layout::OBJECT_TAG, ..] => {
+                let id = layout::object_of(key).ok_or(Error::Corrupt("it is malformed"))?;
                 let is_owned = self.objects.binary_search(&id).is_ok();
                 ensure(is_owned || self.orphan.replace(id) == Some(id), "no key owns it")
             }
@@ -227,27 +263,53 @@ impl Audit {
                     "it is an expiry index entry that no key has",
                 )
             }
-            [layout::COUNTERS_TAG, number @ ..] => {
-                let is_listed = txn.catalog().counters.contains(&Reader(number).small_number()?);
-                ensure(is_listed, "it is a counters record that the catalog lacks")
+            [COUNTERS_TAG, ..] => {
+                ensure(is_in_catalog(txn, key)?, "it is a counters record that the catalog lacks")
             }
-            layout::REPLICATION => ReplicationState::last(txn).map(drop),
-            layout::FORMAT | layout::CATALOG | layout::IMPORT => Ok(()),
-            _ => ensure(key.starts_with(layout::MEMBERS), "it is of no known kind"),
+            _ => match &key[..] {
+                layout::REPLICATION => ReplicationState::last(txn).map(drop),
+                layout::FORMAT | layout::CATALOG | layout::IMPORT => Ok(()),
+                _ => ensure(key.starts_with(layout::MEMBERS), "it is of no known kind"),
+            },
         }
     }
 }
 
+/// The number that stands for a counters record in the ids that it issues.
+fn issuer(counters: &[u8]) -> Result<u64> {
+    match layout::split_home(counters)? {
+        (Home::ROOT, [_, number @ ..]) => Reader(number).number(),
+        (home, _) => Ok(home.0),
+    }
+}
+
+fn is_in_catalog(txn: &Txn, counters: &[u8]) -> Result<bool> {
+    Ok(match layout::split_home(counters)? {
+        (Home::ROOT, [_, number @ ..]) => {
+            txn.catalog().counters.contains(&Reader(number).small_number()?)
+        }
+        (home, rest) => rest.len() == 1 && txn.catalog().is_spread(home.keyspace()),
+    })
+}
+
+fn describe_counters(counters: &[u8]) -> Result<String> {
+    Ok(match layout::split_home(counters)?.0 {
+        Home::ROOT => format!("counters record {}", issuer(counters)?),
+        home => {
+            format!("the counters record of slot {} in keyspace {}", home.slot(), home.keyspace())
+        }
+    })
+}
+
 /// A key's entry in the expiry index, or such an entry's key.
 fn counterpart((key, value): &Record) -> Option<Key> {
-    if let [layout::EXPIRY_TAG, rest @ ..] = &key[..] {
-        let mut reader = Reader(rest);
-        reader.number().and_then(|_| reader.raw(1 + layout::TIME_BYTES)).ok()?;
-        return layout::split_meta(reader.0).is_ok().then(|| reader.0.into());
+    if layout::tag_of(key) == Some(layout::EXPIRY_TAG) {
+        let (_, _, meta) = layout::split_entry(key).ok()?;
+        return layout::split_meta(meta).is_ok().then(|| meta.into());
     }
-    let (keyspace, _) = layout::split_meta(key).ok()?;
-    let (queue, time) = Meta::decode(value).ok()?.index_entry(keyspace)?;
-    layout::expiry_entry(queue, time, key).ok()
+    layout::split_meta(key).ok()?;
+    let (index, time) = Meta::decode(value).ok()?.index_entry()?;
+    layout::expiry_entry(index, time, key).ok()
 }
 
 fn is_staged(db: Db) -> bool {
@@ -264,8 +326,8 @@ fn place(db: Option<Db>) -> String {
 }
 
 fn describe(txn: &Txn, record: &[u8]) -> String {
-    let key = layout::split_meta(record).ok().and_then(|(keyspace, name)| {
-        let (name, db) = (layout::plain_name(name).ok()??, txn.catalog().db_of(keyspace));
+    let key = layout::split_meta(record).ok().and_then(|(home, name)| {
+        let (name, db) = (layout::plain_name(name).ok()??, txn.catalog().db_of(home.keyspace()));
         Some(format!("key \"{}\" in {}", excerpt(name), place(db)))
     });
     key.unwrap_or_else(|| describe_record(record))

@@ -62,7 +62,10 @@ fn problems_after(txn: &mut Txn, change: impl FnOnce(&mut Txn) -> Result<()>) ->
 
 #[test]
 fn every_record_is_missed_and_every_stray_is_found() {
-    let bench = Bench::new();
+    [Bench::new(), Bench::with_regions()].iter().for_each(misses_and_finds);
+}
+
+fn misses_and_finds(bench: &Bench) {
     bench.run(fill);
     bench.run(|txn| {
         let report = check(txn, &mut |_| true)?;

@@ -1,14 +1,11 @@
-//! The catalog and the counters records, which describe the database as a whole.
-//!
-//! The catalog maps database numbers to keyspaces and lists the counters records. Each of those
-//! holds one writer's share of the key counts, and the last id that it has issued. Writers that run
-//! side by side use different ones so as not to conflict; sharing would be slow, but still correct.
+//! The catalog, which describes the database as a whole: it maps database numbers to keyspaces, and
+//! says which counters records exist.
 
 use bytes::Bytes;
-use rutile_txn::Result;
+use rutile_txn::{Error, Result};
 use smallvec::SmallVec;
 
-use crate::encoding::codec::{Put, Reader};
+use crate::encoding::codec::{Put, Reader, flag};
 use crate::encoding::layout::Keyspace;
 
 /// A database number.
@@ -20,15 +17,6 @@ pub const MAX_DATABASES: u32 = 10_000;
 pub const FIRST_STAGED: Db = 1 << 31;
 /// The database that holds the system tables.
 pub const SYSTEM_DB: Db = Db::MAX;
-
-const COUNTERS_PER_NODE: u64 = 64;
-/// Numbers below this take two bytes at most in every id, and keep the catalog's list short.
-const MAX_COUNTERS: u64 = 1 << 14;
-
-/// The number of the counters record that a front end's worker writes through.
-pub fn counters_number(node_id: u32, worker: usize) -> u32 {
-    ((u64::from(node_id) * COUNTERS_PER_NODE).wrapping_add(worker as u64) % MAX_COUNTERS) as u32
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Binding {
@@ -51,11 +39,23 @@ pub enum Origin {
 
 const ORIGIN_BITS: u8 = 3;
 const STOPPED_BIT: u8 = 4;
+const FOLLOWING_BIT: u8 = 8;
+/// Added to the stored version. No release of an earlier format can decode a catalog that starts so.
+const VERSION_MARK: u64 = 1 << 63;
+/// A new revision rewrites a record in every slot of every spread keyspace, so their number is
+/// bounded. Further large keyspaces keep their counts and queues at the root.
+pub const MAX_SPREAD: usize = 16;
 
 /// Database `n` starts on keyspace `2n + 1`. Flushes hand out the even numbers from 2.
 #[derive(Clone, Default)]
 pub struct Catalog {
-    flushes: u64,
+    /// Rises with every change but an addition to `counters`.
+    pub version: u64,
+    pub flushes: u64,
+    /// How often an import has replaced the databases.
+    pub imports: u64,
+    /// How many ids were issued by counters records that have been deleted.
+    pub retired_ids: u64,
     /// Random, and new whenever a system table that front ends cache is changed.
     pub revision: u64,
     /// The database follows a master, so clients cannot write.
@@ -63,10 +63,13 @@ pub struct Catalog {
     /// Replication has stopped at an error, so clients cannot read either.
     pub is_stopped: bool,
     pub origin: Origin,
-    /// The numbers of the counters records that exist.
+    /// The numbers of the counters records at the root.
     pub counters: SmallVec<[u32; 8]>,
+    /// The keyspaces that have a counters record and queues in each slot, each with the version that
+    /// those records hold: the last in which anything changed that concerns the keyspace.
+    pub spread: SmallVec<[(Keyspace, u64); 2]>,
     /// The databases that have left their first keyspace, in order.
-    bindings: Vec<(Db, Binding)>,
+    pub bindings: Vec<(Db, Binding)>,
 }
 
 impl Catalog {
@@ -82,6 +85,28 @@ impl Catalog {
         let moved = self.bindings.iter().find(|(_, binding)| binding.keyspace == keyspace);
         let db = moved.map(|(db, _)| *db).or((keyspace / 2).try_into().ok())?;
         (self.binding(db).keyspace == keyspace).then_some(db)
+    }
+
+    pub fn is_spread(&self, keyspace: Keyspace) -> bool {
+        self.version_of(keyspace).is_some()
+    }
+
+    pub fn spread_keyspaces(&self) -> impl Iterator<Item = Keyspace> + Clone {
+        self.spread.iter().map(|(keyspace, _)| *keyspace)
+    }
+
+    /// The version in the counters records of a spread keyspace.
+    pub fn version_of(&self, keyspace: Keyspace) -> Option<u64> {
+        self.spread.iter().find(|(spread, _)| *spread == keyspace).map(|(_, version)| *version)
+    }
+
+    /// Whether a transaction that stays within `keyspace` would do the same under both catalogs.
+    pub fn agrees_on(&self, other: &Self, keyspace: Keyspace) -> bool {
+        let view = |it: &Self| {
+            let place = it.db_of(keyspace).map(|db| (db, it.binding(db)));
+            (place, it.is_spread(keyspace), it.revision, it.is_following, it.is_stopped, it.origin)
+        };
+        view(self) == view(other)
     }
 
     pub fn bind(&mut self, db: Db, keyspace: Keyspace) {
@@ -114,26 +139,39 @@ impl Catalog {
 
     pub fn encode(&self) -> Bytes {
         let mut out = Vec::new();
-        out.number(self.flushes);
+        out.number(VERSION_MARK | self.version);
+        [self.flushes, self.imports, self.retired_ids].into_iter().for_each(|n| out.number(n));
         out.number(self.revision);
-        out.byte(self.is_following.into());
+        out.byte(
+            self.origin as u8
+                | flag(self.is_stopped, STOPPED_BIT)
+                | flag(self.is_following, FOLLOWING_BIT),
+        );
+        out.number(self.spread.len() as u64);
+        for (keyspace, version) in &self.spread {
+            [*keyspace, *version].into_iter().for_each(|n| out.number(n));
+        }
         out.number(self.counters.len() as u64);
         self.counters.iter().for_each(|number| out.number((*number).into()));
         out.number(self.bindings.len() as u64);
         for (db, binding) in &self.bindings {
             [(*db).into(), binding.keyspace, binding.epoch].into_iter().for_each(|n| out.number(n));
         }
-        let flags = self.origin as u8 | if self.is_stopped { STOPPED_BIT } else { 0 };
-        if flags != 0 {
-            out.byte(flags);
-        }
         out.into()
     }
 
     pub fn decode(record: Option<&[u8]>) -> Result<Self> {
         let Some(mut reader) = record.map(Reader) else { return Ok(Self::default()) };
-        let (flushes, revision) = (reader.count()?, reader.number()?);
-        let is_following = reader.byte()? != 0;
+        let version = reader.number()?.checked_sub(VERSION_MARK).filter(|it| *it < 1 << 60);
+        let version = version.ok_or(Error::Corrupt("the catalog has no version"))?;
+        let (flushes, imports) = (reader.count()?, reader.count()?);
+        let (retired_ids, revision, flags) = (reader.number()?, reader.number()?, reader.byte()?);
+        let spread = reader.number()?;
+        if spread > MAX_SPREAD as u64 {
+            return Err(Error::Corrupt("the catalog has too many spread keyspaces"));
+        }
+        let spread =
+            (0..spread).map(|_| Ok((reader.number()?, reader.number()?))).collect::<Result<_>>()?;
         let counters =
             (0..reader.number()?).map(|_| reader.small_number()).collect::<Result<_>>()?;
         let bindings = (0..reader.number()?).map(|_| {
@@ -141,96 +179,23 @@ impl Catalog {
             Ok((db, Binding { keyspace: reader.number()?, epoch: reader.count()? }))
         });
         let bindings = bindings.collect::<Result<_>>()?;
-        let flags = if reader.is_empty() { 0 } else { reader.byte()? };
         let origin = match flags & ORIGIN_BITS {
             1 => Origin::Copy,
             2 => Origin::New,
             _ => Origin::Own,
         };
-        let is_stopped = flags & STOPPED_BIT != 0;
-        Ok(Self { flushes, revision, is_following, is_stopped, origin, counters, bindings })
-    }
-}
-
-/// Keys that have expired count until they are deleted. One writer's share can be negative.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Counts {
-    pub keys: i64,
-    /// Keys with an expiry time.
-    pub expiring: i64,
-    /// Keys in the expiry index: those that expire, or have fields that do.
-    pub indexed: i64,
-}
-
-impl Counts {
-    pub(crate) fn plus(self, other: Self, sign: i64) -> Self {
-        let add = |own: i64, other: i64| own.wrapping_add(other.wrapping_mul(sign));
-        Self {
-            keys: add(self.keys, other.keys),
-            expiring: add(self.expiring, other.expiring),
-            indexed: add(self.indexed, other.indexed),
-        }
-    }
-}
-
-/// Counts by keyspace, in order, without those that are all zero.
-#[derive(Clone, Default)]
-pub struct KeyspaceCounts(SmallVec<[(Keyspace, Counts); 2]>);
-
-impl KeyspaceCounts {
-    pub fn add(&mut self, keyspace: Keyspace, counts: Counts) {
-        let index = self.0.partition_point(|(other, _)| *other < keyspace);
-        if self.0.get(index).is_none_or(|(other, _)| *other != keyspace) {
-            self.0.insert(index, (keyspace, Counts::default()));
-        }
-        self.0[index].1 = self.0[index].1.plus(counts, 1);
-        if self.0[index].1 == Counts::default() {
-            self.0.remove(index);
-        }
-    }
-
-    pub fn add_all(&mut self, other: &Self) {
-        other.iter().for_each(|(keyspace, counts)| self.add(keyspace, counts));
-    }
-
-    pub fn drop_flushed(&mut self, catalog: &Catalog) {
-        self.0.retain(|(keyspace, _)| catalog.db_of(*keyspace).is_some());
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = (Keyspace, Counts)> {
-        self.0.iter().copied()
-    }
-}
-
-#[derive(Default)]
-pub struct CountersRecord {
-    /// The serial number of the last id issued.
-    pub last_serial: u64,
-    pub key_counts: KeyspaceCounts,
-}
-
-impl CountersRecord {
-    pub fn encode(&self) -> Bytes {
-        let mut out = Vec::new();
-        out.number(self.last_serial);
-        for (keyspace, counts) in self.key_counts.iter() {
-            out.number(keyspace);
-            [counts.keys, counts.expiring, counts.indexed].into_iter().for_each(|n| out.signed(n));
-        }
-        out.into()
-    }
-
-    pub fn decode(record: Option<&[u8]>) -> Result<Self> {
-        let Some(mut reader) = record.map(Reader) else { return Ok(Self::default()) };
-        let mut counters =
-            Self { last_serial: reader.count()?, key_counts: KeyspaceCounts::default() };
-        while !reader.is_empty() {
-            let (keyspace, keys) = (reader.number()?, reader.signed()?);
-            counters.key_counts.add(
-                keyspace,
-                Counts { keys, expiring: reader.signed()?, indexed: reader.signed()? },
-            );
-        }
-        Ok(counters)
+        Ok(Self {
+            version,
+            flushes,
+            imports,
+            retired_ids,
+            revision,
+            is_following: flags & FOLLOWING_BIT != 0,
+            is_stopped: flags & STOPPED_BIT != 0,
+            origin,
+            counters,
+            spread,
+            bindings,
+        })
     }
 }

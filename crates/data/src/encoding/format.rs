@@ -1,4 +1,5 @@
-//! The format record, which is read before anything else. After it is created it only gains features.
+//! The format record, which is read before anything else. Only a migration changes it, but
+//! for the features that it gains.
 
 use bytes::Bytes;
 use rutile_kv::{CommitError, Snapshot, Store, WriteBatch};
@@ -9,11 +10,13 @@ use crate::encoding::codec::{Put, Reader};
 use crate::encoding::layout::{self, Layout};
 use crate::encoding::meta::Kind;
 
-pub const FORMAT_VERSION: u64 = 1;
+pub const FORMAT_VERSION: u64 = 2;
 const MAGIC: &[u8] = b"rutile";
 const HASH_NAME: &[u8] = b"siphash-1-3";
 /// The features without a type that this release understands. Any other refuses the start.
-const DATABASE_FEATURES: &[&str] = &[];
+const DATABASE_FEATURES: &[&str] = &[MIGRATING];
+/// The feature that marks a migration under way.
+pub const MIGRATING: &str = "migrating";
 
 #[derive(Debug, thiserror::Error)]
 pub enum FormatError {
@@ -21,6 +24,10 @@ pub enum FormatError {
         "the data is in format {0}, and this release reads format {FORMAT_VERSION}: use a newer release"
     )]
     UnknownVersion(u64),
+    #[error(
+        "the data is in format {0}, or part of the way from it to format {FORMAT_VERSION}, and is left as it is. Start this release's server on it to convert it, or use the release that wrote it"
+    )]
+    Outdated(u64),
     #[error("the data needs the feature '{0}', which this release lacks: use a newer release")]
     UnknownFeature(String),
     #[error("the format record is missing or damaged, or the data is not Rutile's")]
@@ -70,7 +77,7 @@ impl Format {
     pub fn decode(record: &[u8]) -> Result<Self, FormatError> {
         let mut reader = Reader(record.strip_prefix(MAGIC).ok_or(FormatError::Unrecognised)?);
         let version = reader.number()?;
-        if version != FORMAT_VERSION {
+        if !(1..=FORMAT_VERSION).contains(&version) {
             return Err(FormatError::UnknownVersion(version));
         }
         if reader.sized()? != HASH_NAME {
@@ -85,8 +92,22 @@ impl Format {
         Ok(format)
     }
 
+    /// Whether the data needs a migration, or the rest of one.
+    pub fn is_outdated(&self) -> bool {
+        self.version < FORMAT_VERSION || self.features.iter().any(|it| it.name == MIGRATING)
+    }
+
+    /// Fails if the whole database needs a feature that this release lacks.
+    pub fn check_features(&self) -> Result<(), FormatError> {
+        let is_unknown = |feature: &&Feature| {
+            feature.kind.is_none() && !DATABASE_FEATURES.contains(&feature.name.as_str())
+        };
+        let unknown = self.features.iter().find(is_unknown);
+        unknown.map_or(Ok(()), |feature| Err(FormatError::UnknownFeature(feature.name.clone())))
+    }
+
     /// The store's format, or `None` if the store is empty.
-    fn read(snapshot: &dyn Snapshot) -> Result<Option<Self>, FormatError> {
+    pub fn read(snapshot: &dyn Snapshot) -> Result<Option<Self>, FormatError> {
         match snapshot.get(layout::FORMAT)? {
             Some(record) => Self::decode(&record).map(Some),
             None if snapshot.get(layout::CATALOG)?.is_some() => Err(FormatError::Unrecognised),
@@ -125,12 +146,9 @@ impl Layout {
     /// Reads the store's format record, creating it if the store is empty.
     pub fn open(store: &dyn Store) -> Result<Self, FormatError> {
         let format = Format::read_or_create(store)?;
-        let is_unknown = |feature: &Feature| {
-            feature.kind.is_none() && !DATABASE_FEATURES.contains(&feature.name.as_str())
-        };
-        match format.features.into_iter().find(is_unknown) {
-            Some(feature) => Err(FormatError::UnknownFeature(feature.name)),
-            None => Ok(Self::new(&format.seed)),
+        if format.is_outdated() {
+            return Err(FormatError::Outdated(FORMAT_VERSION - 1));
         }
+        format.check_features().map(|()| Self::new(&format.seed))
     }
 }

@@ -1,23 +1,27 @@
 //! The keys of all records.
 //!
+//! A record is at the *root*, or in one slot of one keyspace. That place is its [`Home`], and leads
+//! its key: nothing for the root, and `K keyspace slot` for a slot. Then comes a tag:
+//!
 //! ```text
-//! F                                   format
-//! C                                   catalog
-//! S number                            counters
-//! R node-id                           front end
-//! L                                   replication state
-//! I                                   import
-//! M keyspace name                     meta
-//! O object F name                     field
-//! O object P tree page                page
-//! O object C blob index               chunk
-//! O object X time name                field expiry
-//! E keyspace shard time meta-key      expiry index entry (keyspace 0 for placeholders)
-//! G time prefix                       garbage
+//! at the root                    in a slot
+//! F                                                       format
+//! C                                                       catalog
+//! S number                       S                        counters
+//! R node-id                                               front end
+//! L                                                       replication state
+//! I                                                       import
+//!                                M name                   meta
+//! O object ...                   O object ...             the records of an object
+//! E keyspace shard time meta     E owner time meta        expiry index entry
+//! G time prefix                  G owner time prefix      garbage
 //! ```
 //!
+//! An object has fields (`F name`), pages (`P tree page`), chunks (`C blob index`) and field expiries
+//! (`X time name`).
+//!
 //! A *name* is a 4-byte position, then the key's or field's bytes or their digest. The position is
-//! a seeded hash, and is what a SCAN cursor holds.
+//! a seeded hash.
 
 use rutile_kv::Key;
 use rutile_txn::{Error, Result};
@@ -26,16 +30,19 @@ use siphasher::sip::SipHasher13;
 
 use crate::encoding::catalog::{Catalog, Db};
 use crate::encoding::codec::{Put, Reader};
+use crate::encoding::slot::{SLOT_BITS, SLOTS, Slot, slot_of};
 
 pub const FORMAT: &[u8] = b"F";
 pub const CATALOG: &[u8] = b"C";
 pub const MEMBERS: &[u8] = b"R";
 pub const REPLICATION: &[u8] = b"L";
 pub const IMPORT: &[u8] = b"I";
+pub const KEYSPACE_TAG: u8 = b'K';
 pub const META_TAG: u8 = b'M';
 pub const OBJECT_TAG: u8 = b'O';
 pub const COUNTERS_TAG: u8 = b'S';
 pub const EXPIRY_TAG: u8 = b'E';
+pub const GARBAGE_TAG: u8 = b'G';
 /// Follows an object's id in the keys of its chunks.
 pub const CHUNK_PART: u8 = b'C';
 
@@ -44,8 +51,8 @@ pub const CHUNK_PART: u8 = b'C';
 const MAX_PLAIN_NAME_BYTES: usize = 512;
 pub const POSITION_BYTES: usize = 4;
 pub const TIME_BYTES: usize = 8;
-/// The expiry index is written in order of time. Shards keep those writes from all landing on one
-/// region of a cluster.
+/// An expiry index is written in order of time. At the root, shards keep those writes from all
+/// landing on one region of a cluster.
 pub const EXPIRY_SHARDS: u8 = 4;
 /// Placeholders have an expiry index of their own, as they outlive a flush of their keyspace.
 pub const PLACEHOLDER_INDEX: Keyspace = 0;
@@ -56,21 +63,78 @@ pub type Keyspace = u64;
 /// A hash of a key's name, by which work is scheduled. Different names can have the same one.
 pub type KeyId = u32;
 
-/// A number that is never issued twice: the number of a counters record, and a serial number from it.
+/// Where a record lives: in one slot of one keyspace, or at the root. The records of a home are next
+/// to each other, and so nearly always in one region.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Home(pub u64);
+
+impl Home {
+    /// No database is on keyspace 0.
+    pub const ROOT: Self = Self(0);
+
+    pub fn new(keyspace: Keyspace, slot: Slot) -> Self {
+        Self(keyspace << SLOT_BITS | u64::from(slot))
+    }
+
+    pub fn all_of(keyspace: Keyspace) -> impl Iterator<Item = Self> + Clone {
+        (0..SLOTS).map(move |slot| Self::new(keyspace, slot))
+    }
+
+    pub fn keyspace(self) -> Keyspace {
+        self.0 >> SLOT_BITS
+    }
+
+    pub fn slot(self) -> Slot {
+        self.0 as Slot % SLOTS
+    }
+
+    /// What the keys of its records with this tag start with.
+    pub fn key(self, tag: u8) -> Key {
+        let mut key = Key::new();
+        if self != Self::ROOT {
+            key = keyspace(self.keyspace());
+            key.raw(&self.slot().to_be_bytes());
+        }
+        key.byte(tag);
+        key
+    }
+}
+
+/// A record's home, and the rest of its key, which starts with its tag.
+pub fn split_home(record: &[u8]) -> Result<(Home, &[u8])> {
+    let [KEYSPACE_TAG, rest @ ..] = record else { return Ok((Home::ROOT, record)) };
+    let mut reader = Reader(rest);
+    let (keyspace, slot) = (reader.number()?, Slot::from_be_bytes(reader.array()?));
+    let home = Home::new(keyspace, slot);
+    match keyspace != 0 && (home.keyspace(), home.slot()) == (keyspace, slot) {
+        true => Ok((home, reader.0)),
+        false => Err(Error::Corrupt("a record is in no slot")),
+    }
+}
+
+pub fn tag_of(record: &[u8]) -> Option<u8> {
+    split_home(record).ok()?.1.first().copied()
+}
+
+/// A number that is never issued twice: a counters record, and a serial number from it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Id {
-    pub issuer: u32,
+    /// The number of a counters record at the root, or the [`Home`] of one in a slot, which is larger.
+    pub issuer: u64,
     pub serial: u64,
+    /// For an object, where its records are. They stay there when its key is renamed or moved.
+    pub home: Home,
 }
 
 impl Id {
+    /// Leaves the home out.
     pub fn encode(self, out: &mut impl Put) {
-        out.number(self.issuer.into());
+        out.number(self.issuer);
         out.number(self.serial);
     }
 
     pub fn decode(reader: &mut Reader) -> Result<Self> {
-        Ok(Self { issuer: reader.small_number()?, serial: reader.number()? })
+        Ok(Self { issuer: reader.number()?, serial: reader.number()?, home: Home::ROOT })
     }
 }
 
@@ -100,8 +164,18 @@ impl Layout {
         split_meta(record).and_then(|(_, name)| position(name)).ok()
     }
 
+    /// Whether a record belongs to an object, so that whoever writes it also writes the object's
+    /// meta record or its garbage entry.
+    pub fn is_covered(record: &[u8]) -> bool {
+        tag_of(record) == Some(OBJECT_TAG)
+    }
+
     pub(crate) fn meta_key(&self, catalog: &Catalog, db: Db, name: &[u8]) -> Key {
-        self.named(metas(catalog.binding(db).keyspace), name)
+        self.meta_key_in(catalog.binding(db).keyspace, name)
+    }
+
+    pub(crate) fn meta_key_in(&self, keyspace: Keyspace, name: &[u8]) -> Key {
+        self.named(Home::new(keyspace, slot_of(name)).key(META_TAG), name)
     }
 
     pub(crate) fn named(&self, mut prefix: Key, name: &[u8]) -> Key {
@@ -140,6 +214,7 @@ pub fn joined(prefix: &[u8], suffix: &[u8]) -> Key {
     key
 }
 
+/// A writer's counters record at the root.
 pub fn counters(number: u32) -> Key {
     tagged(COUNTERS_TAG, number.into())
 }
@@ -153,23 +228,29 @@ pub fn member(node_id: u32) -> Key {
     tagged(MEMBERS[0], node_id.into())
 }
 
-pub fn metas(keyspace: Keyspace) -> Key {
-    tagged(META_TAG, keyspace)
+/// What the keys of all records in a keyspace's slots start with.
+pub fn keyspace(keyspace: Keyspace) -> Key {
+    tagged(KEYSPACE_TAG, keyspace)
 }
 
-/// A meta record's keyspace and stored name.
-pub fn split_meta(record: &[u8]) -> Result<(Keyspace, &[u8])> {
-    let mut reader = Reader(record);
-    if reader.byte()? != META_TAG {
-        return Err(Error::Corrupt("a meta record was expected"));
+/// A meta record's home and stored name.
+pub fn split_meta(record: &[u8]) -> Result<(Home, &[u8])> {
+    match split_home(record)? {
+        (home, [META_TAG, name @ ..]) if home != Home::ROOT => Ok((home, name)),
+        _ => Err(Error::Corrupt("a meta record was expected")),
     }
-    Ok((reader.number()?, reader.0))
 }
 
 pub fn object(object: Id) -> Key {
-    let mut key = Key::from_slice(&[OBJECT_TAG]);
+    let mut key = object.home.key(OBJECT_TAG);
     object.encode(&mut key);
     key
+}
+
+/// The object that a record belongs to, if any.
+pub fn object_of(record: &[u8]) -> Option<Id> {
+    let (home, [OBJECT_TAG, rest @ ..]) = split_home(record).ok()? else { return None };
+    Some(Id { home, ..Id::decode(&mut Reader(rest)).ok()? })
 }
 
 fn object_part(id: Id, part: u8) -> Key {
@@ -207,12 +288,62 @@ pub fn expiry_shard(keyspace: Keyspace, shard: u8) -> Key {
     joined(&expiry_index(keyspace), &[shard])
 }
 
-pub fn expiry_entry(keyspace: Keyspace, time: u64, meta: &[u8]) -> Result<Key> {
-    let shard = (position(split_meta(meta)?.1)? >> 1) % u32::from(EXPIRY_SHARDS);
-    Ok(timed(&expiry_shard(keyspace, shard as u8), time, meta))
+/// Where a meta record is listed in the expiry index.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Index {
+    /// At the root, with the keys of its keyspace.
+    Keys,
+    /// At the root, with all placeholders.
+    Placeholders,
+    /// In its slot.
+    Slot(Owner),
 }
 
-pub const GARBAGE: &[u8] = b"G";
+pub fn expiry_entry(index: Index, time: u64, meta: &[u8]) -> Result<Key> {
+    let (home, name) = split_meta(meta)?;
+    let shard = ((position(name)? >> 1) % u32::from(EXPIRY_SHARDS)) as u8;
+    let queue = match index {
+        Index::Keys => expiry_shard(home.keyspace(), shard),
+        Index::Placeholders => expiry_shard(PLACEHOLDER_INDEX, shard),
+        Index::Slot(owner) => Queue { home, tag: EXPIRY_TAG, owner }.prefix(),
+    };
+    Ok(timed(&queue, time, meta))
+}
+
+/// The garbage queue at the root.
+pub const GARBAGE: &[u8] = &[GARBAGE_TAG];
+
+/// The expiry index or the garbage queue that one front end keeps in one slot. Each front end sweeps
+/// what it has queued, so sweeping grows with the writers and they never meet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Queue {
+    pub home: Home,
+    pub tag: u8,
+    pub owner: Owner,
+}
+
+/// The low byte of a front end's node id.
+pub type Owner = u8;
+
+impl Queue {
+    pub fn prefix(self) -> Key {
+        joined(&self.home.key(self.tag), &[self.owner])
+    }
+}
+
+/// The time and subject of an entry in any expiry index or garbage queue, and the queue if it is in
+/// a slot.
+pub fn split_entry(entry: &[u8]) -> Result<(Option<Queue>, u64, &[u8])> {
+    let (home, rest) = split_home(entry)?;
+    let mut reader = Reader(rest);
+    let tag = reader.byte()?;
+    let queue =
+        reader.when(home != Home::ROOT, Reader::byte)?.map(|owner| Queue { home, tag, owner });
+    if queue.is_none() && tag == EXPIRY_TAG {
+        let _keyspace_and_shard = (reader.number()?, reader.byte()?);
+    }
+    Ok((queue, u64::from_be_bytes(reader.array::<TIME_BYTES>()?), reader.0))
+}
 
 /// The key of an entry in a queue that is ordered by time.
 pub fn timed(queue: &[u8], time: u64, subject: &[u8]) -> Key {

@@ -3,9 +3,9 @@
 use bytes::Bytes;
 use rutile_txn::{Error, Result};
 
-use crate::encoding::catalog::Counts;
 use crate::encoding::codec::{Put, Reader, flag};
-use crate::encoding::layout::{Id, Keyspace, PLACEHOLDER_INDEX};
+use crate::encoding::counters::Counts;
+use crate::encoding::layout::{Home, Id, Index, Owner};
 
 /// A data type's number in meta records, from 1 to 15. Each type's folder defines its constant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,6 +107,8 @@ pub struct Meta {
     pub stamp: Id,
     /// The time of the key's entry in the expiry index. Nothing in the key expires before it.
     pub indexed_at: Option<u64>,
+    /// Whose queue in the key's slot has that entry. `None` if it is at the root.
+    pub indexed_by: Option<Owner>,
     /// The key's name, when the record's key holds only its digest.
     pub long_name: Option<Object>,
     pub value: Option<Value>,
@@ -118,6 +120,11 @@ const FIELDS_EXPIRE: u8 = 2;
 const INDEX_TIME: u8 = 4;
 const LONG_NAME: u8 = 8;
 const OBJECT: u8 = 16;
+const INDEX_IN_SLOT: u8 = 32;
+const LONG_NAME_IN_SLOT: u8 = 64;
+const OBJECT_IN_SLOT: u8 = 128;
+/// This much of a string counts as one member.
+const BYTES_PER_MEMBER: u64 = 128;
 /// Covers the usual header, so that encoding allocates once.
 const HEADER_BYTES: usize = 24;
 
@@ -127,12 +134,20 @@ impl Meta {
             keys: 1,
             expiring: value.expires_at.is_some().into(),
             indexed: self.indexed_at.is_some().into(),
+            members: value.object.map_or(0, |object| match value.encoding {
+                Encoding::Raw => object.len / BYTES_PER_MEMBER,
+                _ => object.len,
+            }) as i64,
         })
     }
 
-    /// For a key in `keyspace`: the keyspace whose expiry index lists it, and at what time.
-    pub fn index_entry(&self, keyspace: Keyspace) -> Option<(Keyspace, u64)> {
-        Some((if self.value.is_some() { keyspace } else { PLACEHOLDER_INDEX }, self.indexed_at?))
+    /// Which expiry index lists it, and at what time.
+    pub fn index_entry(&self) -> Option<(Index, u64)> {
+        let index = match self.value {
+            Some(_) => self.indexed_by.map_or(Index::Keys, Index::Slot),
+            None => Index::Placeholders,
+        };
+        Some((index, self.indexed_at?))
     }
 
     pub fn encode(&self) -> Bytes {
@@ -142,6 +157,8 @@ impl Meta {
         let fields_expire_at = value.and_then(|value| value.fields_expire_at);
         let object = value.and_then(|value| value.object);
         let index_time = self.indexed_at.filter(|_| self.indexed_at != expires_at);
+        let homes = [self.long_name, object]
+            .map(|object| object.map(|it| it.id.home).filter(|home| *home != Home::ROOT));
 
         let mut out = Vec::with_capacity(HEADER_BYTES + body.len());
         out.byte(value.map_or(0, |value| value.kind.0 << 4 | value.encoding as u8));
@@ -150,11 +167,16 @@ impl Meta {
                 | flag(fields_expire_at.is_some(), FIELDS_EXPIRE)
                 | flag(index_time.is_some(), INDEX_TIME)
                 | flag(self.long_name.is_some(), LONG_NAME)
-                | flag(object.is_some(), OBJECT),
+                | flag(object.is_some(), OBJECT)
+                | flag(self.indexed_by.is_some(), INDEX_IN_SLOT)
+                | flag(homes[0].is_some(), LONG_NAME_IN_SLOT)
+                | flag(homes[1].is_some(), OBJECT_IN_SLOT),
         );
         self.stamp.encode(&mut out);
         [expires_at, fields_expire_at, index_time].into_iter().for_each(|time| out.optional(time));
         [self.long_name, object].into_iter().flatten().for_each(|object| object.encode(&mut out));
+        out.extend(self.indexed_by);
+        homes.into_iter().flatten().for_each(|home| out.number(home.0));
         out.raw(body);
         out.into()
     }
@@ -166,8 +188,14 @@ impl Meta {
         let expires_at = reader.when(flags & EXPIRES != 0, Reader::number)?;
         let fields_expire_at = reader.when(flags & FIELDS_EXPIRE != 0, Reader::number)?;
         let indexed_at = reader.when(flags & INDEX_TIME != 0, Reader::number)?.or(expires_at);
-        let long_name = reader.when(flags & LONG_NAME != 0, Object::decode)?;
-        let object = reader.when(flags & OBJECT != 0, Object::decode)?;
+        let mut long_name = reader.when(flags & LONG_NAME != 0, Object::decode)?;
+        let mut object = reader.when(flags & OBJECT != 0, Object::decode)?;
+        let indexed_by = reader.when(flags & INDEX_IN_SLOT != 0, Reader::byte)?;
+        for (object, bit) in [(&mut long_name, LONG_NAME_IN_SLOT), (&mut object, OBJECT_IN_SLOT)] {
+            if let Some(object) = object.as_mut().filter(|_| flags & bit != 0) {
+                object.id.home = Home(reader.number()?);
+            }
+        }
         let kind = Some(tag >> 4).filter(|number| *number != 0).map(Kind);
         let encoding = Encoding::ALL.iter().find(|encoding| **encoding as u8 == tag & 0xf);
         let value = match (kind, encoding) {
@@ -178,6 +206,6 @@ impl Meta {
             _ if tag == 0 => None,
             _ => return Err(Error::Corrupt("a key has an unknown type")),
         };
-        Ok(Self { stamp, indexed_at, long_name, value })
+        Ok(Self { stamp, indexed_at, indexed_by, long_name, value })
     }
 }

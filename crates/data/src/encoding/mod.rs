@@ -2,7 +2,9 @@
 
 pub mod catalog;
 pub mod codec;
+pub mod counters;
 pub mod format;
 pub mod glob;
 pub mod layout;
 pub mod meta;
+pub mod slot;

@@ -43,7 +43,7 @@ impl Blob {
     }
 
     pub fn create_object(txn: &mut Txn, bytes: &[u8]) -> Result<Object> {
-        let object = Object { id: txn.new_id()?, len: 0 };
+        let object = Object { id: txn.new_object()?, len: 0 };
         Self::of_object(object).write(txn, 0, bytes)?;
         Ok(Object { len: bytes.len() as u64, ..object })
     }
@@ -55,7 +55,7 @@ impl Blob {
         len: usize,
         mut piece: impl FnMut(&mut Txn, Range<usize>) -> Result<Vec<u8>>,
     ) -> Result<Object> {
-        let object = Object { id: txn.new_id()?, len: len as u64 };
+        let object = Object { id: txn.new_object()?, len: len as u64 };
         for start in (0..len).step_by(PIECE_BYTES) {
             let bytes = piece(txn, start..len.min(start + PIECE_BYTES))?;
             for (index, chunk) in (start / CHUNK_BYTES..).zip(bytes.chunks(CHUNK_BYTES)) {

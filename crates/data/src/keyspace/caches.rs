@@ -1,20 +1,48 @@
-//! What transactions on one store share, so that each need not read and decode it again. Nothing
-//! here takes a lock.
+//! What transactions on one store share, so that each need not read and decode it again. Reads
+//! take no lock here.
 
 use std::any::Any;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use arc_swap::{ArcSwap, Guard};
 use bytes::Bytes;
+use foldhash::HashMap;
+use parking_lot::Mutex;
 use rutile_kv::Key;
 use rutile_txn::{Buffer, Result};
 
 use crate::encoding::catalog::{Catalog, Db};
-use crate::encoding::layout::{self, Layout};
+use crate::encoding::layout::{self, COUNTERS_TAG, Home, Layout, Queue};
+use crate::encoding::slot::SLOTS;
+use crate::keyspace::counters;
 use crate::keyspace::txn::Txn;
 
 const NO_VERSION: u64 = u64::MAX;
+/// After a conflict, this many writers pass over the slot's counters record for their own at the
+/// root. So writers of different keys under one hash tag seldom conflict.
+const DETOURS_PER_CONFLICT: u8 = 32;
+
+/// Queues in slots, each with the earliest time of the entries that have been added to it.
+#[derive(Default)]
+pub struct Queued(pub(super) HashMap<Queue, u64>);
+
+impl Queued {
+    pub(super) fn note(&mut self, queue: Queue, time: u64) {
+        let earliest = self.0.entry(queue).or_insert(time);
+        *earliest = time.min(*earliest);
+    }
+}
+
+/// What a writing transaction has done that concerns other writers and the sweeper.
+#[derive(Default)]
+pub struct Footprint {
+    /// How many more keys the expiry index lists.
+    pub indexed_keys: u64,
+    /// The slot whose counters record it writes through.
+    pub(super) slot: Option<Home>,
+    pub(super) queued: Queued,
+}
 
 /// A catalog record, decoded.
 pub(crate) struct StoredCatalog {
@@ -26,7 +54,11 @@ pub(crate) struct StoredCatalog {
 }
 
 impl StoredCatalog {
-    pub fn decode(record: Option<Bytes>) -> Result<Self> {
+    pub fn read(records: &mut Buffer) -> Result<Guard<Arc<Self>>> {
+        Ok(Guard::from_inner(Arc::new(Self::decode(records.get(layout::CATALOG)?)?)))
+    }
+
+    fn decode(record: Option<Bytes>) -> Result<Self> {
         Ok(Self { catalog: Catalog::decode(record.as_deref())?, record, ..Self::default() })
     }
 }
@@ -44,6 +76,10 @@ pub struct Caches {
     catalog: ArcSwap<StoredCatalog>,
     /// At most one [`Cached<T>`] for each `T`.
     by_type: ArcSwap<Vec<Arc<dyn Any + Send + Sync>>>,
+    /// For each slot, how many more writers are to pass over its counters records.
+    detours: OnceLock<Box<[AtomicU8]>>,
+    /// What the sweeper has yet to hear of. It is bounded by the number of queues.
+    queued: Mutex<Queued>,
 }
 
 impl Caches {
@@ -64,26 +100,80 @@ impl Caches {
     /// them, so locking them all shuts other writers out.
     pub fn all_writer_locks(&self) -> Vec<Key> {
         let last = self.catalog.load();
-        let of_writer = |number: &u32| [layout::writer_lock(*number), layout::counters(*number)];
-        let counters = last.catalog.counters.iter().flat_map(of_writer);
-        let mut locks: Vec<Key> = counters.chain([layout::CATALOG.into()]).collect();
+        let mut locks = counters::covering(&last.catalog, None);
+        locks.extend(last.catalog.counters.iter().copied().map(layout::writer_lock));
+        locks.push(layout::CATALOG.into());
         locks.sort_unstable();
         locks
     }
 
-    /// The catalog of the buffer's snapshot. It also prefetches the records that `along` names, which
-    /// it asks for only where that pays, and with the last catalog to guess by.
+    /// Hears that a transaction has lost a conflict.
+    pub fn conflicted(&self, footprint: &Footprint) {
+        if let Some(home) = footprint.slot {
+            let detours = self.detours.get_or_init(|| (0..SLOTS).map(|_| 0.into()).collect());
+            detours[usize::from(home.slot())].store(DETOURS_PER_CONFLICT, Ordering::Relaxed);
+        }
+    }
+
+    /// Hears that a transaction has committed, or may have.
+    pub fn committed(&self, footprint: Footprint) {
+        if !footprint.queued.0.is_empty() {
+            let mut queued = self.queued.lock();
+            footprint.queued.0.into_iter().for_each(|(queue, time)| queued.note(queue, time));
+        }
+    }
+
+    /// What commits have queued in slots since the last call. A snapshot taken afterwards holds it.
+    pub fn take_queued(&self) -> Queued {
+        std::mem::take(&mut self.queued.lock())
+    }
+
+    fn takes_detour(&self, home: Home) -> bool {
+        let left = self.detours.get().map(|detours| &detours[usize::from(home.slot())]);
+        let take = |left: u8| left.checked_sub(1);
+        left.is_some_and(|it| it.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take).is_ok())
+    }
+
+    /// The catalog of the buffer's snapshot. `counters` is the writer's record at the root.
+    ///
+    /// Where that pays, it also fetches the meta records that `expected` names by the last catalog.
+    /// If the first is in a spread keyspace, the counters record in its slot says whether that
+    /// catalog is still right about it, and nothing at the root is read. The slot is then returned too.
     pub(crate) fn read_catalog(
         &self,
         records: &mut Buffer,
-        along: impl FnOnce(&Catalog) -> Vec<Key>,
-    ) -> Result<Guard<Arc<StoredCatalog>>> {
+        counters: Option<u32>,
+        expected: impl FnOnce(&Catalog) -> Vec<Key>,
+    ) -> Result<(Guard<Arc<StoredCatalog>>, Option<Home>)> {
         let last = self.catalog.load();
+        let mut metas = if records.batches_reads() { expected(&last.catalog) } else { Vec::new() };
+        let first = metas.first().and_then(|meta| layout::split_meta(meta).ok());
+        let slot = first.map(|(home, _)| home).filter(|home| {
+            last.catalog.is_spread(home.keyspace())
+                && (counters.is_none() || !self.takes_detour(*home))
+        });
+        if let Some(home) = slot {
+            let key = home.key(COUNTERS_TAG);
+            records.prefetch(metas.drain(..).chain([key.clone()]))?;
+            let version = counters::read(records, &key)?.catalog_version;
+            if Some(version) == last.catalog.version_of(home.keyspace()) {
+                return Ok((last, slot));
+            }
+        }
+        let along = metas.into_iter().chain(counters.into_iter().map(layout::counters));
+        Ok((self.read_at_root(records, last, along)?, None))
+    }
+
+    fn read_at_root(
+        &self,
+        records: &mut Buffer,
+        last: Guard<Arc<StoredCatalog>>,
+        along: impl Iterator<Item = Key>,
+    ) -> Result<Guard<Arc<StoredCatalog>>> {
         let version = records.snapshot().version().unwrap_or(NO_VERSION);
         let is_current = version != NO_VERSION && last.version.load(Ordering::Relaxed) == version;
         if records.batches_reads() {
-            let catalog = (!is_current).then(|| layout::CATALOG.into());
-            records.prefetch(along(&last.catalog).into_iter().chain(catalog))?;
+            records.prefetch(along.chain((!is_current).then(|| layout::CATALOG.into())))?;
         }
         if is_current {
             return Ok(last);

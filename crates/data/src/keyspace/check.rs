@@ -14,7 +14,7 @@ use crate::encoding::meta::Object;
 use crate::keyspace::blob::{Blob, CHUNK_BYTES};
 use crate::keyspace::txn::Txn;
 
-const RECORDS_PER_PAGE: usize = 512;
+pub const RECORDS_PER_PAGE: usize = 512;
 
 pub fn ensure(holds: bool, problem: &'static str) -> Result<()> {
     holds.then_some(()).ok_or(Error::Corrupt(problem))

@@ -4,24 +4,71 @@
 //! other writer.
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use rutile_kv::Record;
 use rutile_txn::{Error, Result};
 
-use crate::encoding::catalog::{Counts, Db, FIRST_STAGED};
-use crate::encoding::layout;
+use crate::encoding::catalog::{Db, FIRST_STAGED};
+use crate::encoding::counters::Counts;
+use crate::encoding::layout::{self, META_TAG};
 use crate::encoding::meta::{Kind, Meta, Value};
 use crate::keyspace::blob::Blob;
-use crate::keyspace::positions;
+use crate::keyspace::positions::{self, Named};
 use crate::keyspace::txn::Txn;
+use crate::keyspace::walk::Keys;
+
+/// How old [`RecentCounts`] may be.
+const RECENT_MS: u64 = 5_000;
 
 /// The databases that hold keys, in order. This reads the counters records and scans nothing.
 pub fn counts(txn: &mut Txn) -> Result<Vec<(Db, Counts)>> {
-    let key_counts = txn.key_counts()?;
+    counts_of(txn, None)
+}
+
+/// The keys of one database, with those that have expired and are still stored.
+pub fn count(txn: &mut Txn, db: Db) -> Result<i64> {
+    Ok(counts_of(txn, Some(db))?.first().map_or(0, |(_, counts)| counts.keys))
+}
+
+fn counts_of(txn: &mut Txn, only: Option<Db>) -> Result<Vec<(Db, Counts)>> {
+    txn.read_whole_catalog()?;
+    let key_counts = txn.key_counts(only.map(|db| txn.catalog().binding(db).keyspace))?;
     let in_use =
         key_counts.iter().filter_map(|(keyspace, n)| Some((txn.catalog().db_of(keyspace)?, n)));
     let mut counts: Vec<_> = in_use.filter(|(db, _)| *db < FIRST_STAGED).collect();
     counts.sort_unstable_by_key(|(db, _)| *db);
     Ok(counts)
+}
+
+/// Counts for monitoring. They are exact unless a keyspace is spread, which makes counting dear:
+/// then a reading serves for a few seconds, or until the catalog changes.
+#[derive(Default)]
+pub struct RecentCounts(Mutex<Option<Reading>>);
+
+struct Reading {
+    at_ms: u64,
+    catalog_version: u64,
+    counts: Vec<(Db, Counts)>,
+}
+
+impl RecentCounts {
+    pub fn get(&self, txn: &mut Txn) -> Result<Vec<(Db, Counts)>> {
+        txn.read_whole_catalog()?;
+        // What a writer sees may never be committed.
+        if txn.catalog().spread.is_empty() || txn.records.require_writable().is_ok() {
+            return counts(txn);
+        }
+        let (at_ms, catalog_version) = (txn.now_ms(), txn.catalog().version);
+        if let Some(last) = &*self.0.lock()
+            && last.catalog_version == catalog_version
+            && last.at_ms.abs_diff(at_ms) < RECENT_MS
+        {
+            return Ok(last.counts.clone());
+        }
+        let counts = counts(txn)?;
+        *self.0.lock() = Some(Reading { at_ms, catalog_version, counts: counts.clone() });
+        Ok(counts)
+    }
 }
 
 /// The keys of all databases, with those that have expired and are still stored.
@@ -51,13 +98,12 @@ impl Activity {
 
 /// Empties one database, or all of them, by pointing it at a new keyspace.
 pub fn flush(txn: &mut Txn, only: Option<Db>) -> Result<()> {
-    for (db, n) in counts(txn)?.into_iter().filter(|(db, _)| only.is_none_or(|only| only == *db)) {
+    for (db, n) in counts_of(txn, only)? {
         txn.events.stats.keys.changes += n.keys.unsigned_abs();
         let catalog = txn.edit_catalog()?;
         let (old, new) = (catalog.binding(db).keyspace, catalog.new_keyspace());
         catalog.bind(db, new);
-        txn.discard(&layout::metas(old))?;
-        txn.discard(&layout::expiry_index(old))?;
+        txn.discard_keyspace(old)?;
         txn.ready_keys.databases_changed = true;
     }
     txn.events.note_flush();
@@ -81,9 +127,9 @@ pub fn swap(txn: &mut Txn, first: Db, second: Db) -> Result<()> {
 
 /// The live keys among about `count` records from `cursor` on, and the next cursor.
 pub fn scan(txn: &mut Txn, db: Db, cursor: u64, count: usize) -> Result<(Vec<(Bytes, Kind)>, u64)> {
-    txn.depend_on_everything();
-    let prefix = layout::metas(txn.catalog().binding(db).keyspace);
-    let (records, next) = positions::page(txn, &prefix, cursor, count)?;
+    let keyspace = txn.binding(db)?.keyspace;
+    txn.depend_on(Some(keyspace))?;
+    let (records, next) = positions::page(txn, &Keys::of(keyspace), cursor, count)?;
     let mut keys = Vec::with_capacity(records.len());
     for record in records {
         if let Some(key) = Live::of(record, txn.now_ms())? {
@@ -95,16 +141,18 @@ pub fn scan(txn: &mut Txn, db: Db, cursor: u64, count: usize) -> Result<(Vec<(By
 }
 
 pub fn random_key(txn: &mut Txn, db: Db) -> Result<Option<Bytes>> {
-    txn.depend_on_everything();
-    let (prefix, now) = (layout::metas(txn.catalog().binding(db).keyspace), txn.now_ms());
-    positions::pick(txn, &prefix, |record| Live::of(record, now))?
-        .map(|key| key.name(txn))
-        .transpose()
+    let (keyspace, now) = (txn.binding(db)?.keyspace, txn.now_ms());
+    txn.depend_on(Some(keyspace))?;
+    let live = |record| Live::of(record, now);
+    let Some(key) = positions::pick(txn, &Keys::of(keyspace), live)? else { return Ok(None) };
+    // That pick nearly always starts between slots, and so meets only the first keys of a full one.
+    let in_slot = layout::split_meta(&key.record)?.0.key(META_TAG);
+    positions::pick(txn, &Named(&in_slot), live)?.unwrap_or(key).name(txn).map(Some)
 }
 
 /// A key that a walk has met, and that has not expired.
 pub(crate) struct Live {
-    record: rutile_kv::Key,
+    pub record: rutile_kv::Key,
     long_name: Option<Blob>,
     pub value: Value,
 }

@@ -6,8 +6,9 @@ use bytes::Bytes;
 use rutile_kv::Key;
 use rutile_txn::{Error, Result};
 
-use crate::encoding::catalog::{Counts, Db, FIRST_STAGED, SYSTEM_DB};
-use crate::encoding::layout::{self, Id, Keyspace, Layout};
+use crate::encoding::catalog::{Db, FIRST_STAGED, SYSTEM_DB};
+use crate::encoding::counters::Counts;
+use crate::encoding::layout::{self, EXPIRY_TAG, Home, Id, Layout, Owner};
 use crate::encoding::meta::{Encoding, Kind, Meta, Value};
 use crate::keyspace::blob::{self, Blob};
 use crate::keyspace::check::ensure;
@@ -24,7 +25,7 @@ const UNKNOWN_TYPE_DELAY_MS: u64 = 10 * 60 * 1000;
 /// A handle on a key. It does not notice changes made through another handle on the same key.
 pub struct Entry {
     record: Key,
-    keyspace: Keyspace,
+    home: Home,
     /// Kept when it is too long for the record's key.
     long_name: Option<Bytes>,
     meta: Option<Meta>,
@@ -35,8 +36,13 @@ pub struct Entry {
 impl Entry {
     /// Looks a key up. What has expired is deleted, so that no concurrent writer can revive it.
     pub fn open(txn: &mut Txn, db: Db, name: &Bytes) -> Result<Self> {
-        let record = txn.meta_key(db, name);
-        let entry = Self::at(txn, record)?;
+        let record = txn.meta_key(db, name)?;
+        // What is read from a system table may be cached, and so must not be a guess.
+        let stored = match db != SYSTEM_DB && txn.budget_left().is_some() {
+            true => txn.records.get_or_guess(&record)?,
+            false => txn.records.get(&record)?,
+        };
+        let entry = Self::unexpired(txn, record, stored)?;
         if let Some(kind) = entry.kind() {
             txn.data_type(kind)?;
         }
@@ -55,8 +61,13 @@ impl Entry {
     /// may be of a type that this release lacks.
     pub(crate) fn at(txn: &mut Txn, record: Key) -> Result<Self> {
         let stored = txn.records.get(&record)?;
+        Self::unexpired(txn, record, stored)
+    }
+
+    fn unexpired(txn: &mut Txn, record: Key, stored: Option<Bytes>) -> Result<Self> {
         txn.records.add_to_read_set(&record);
         let mut entry = Self::as_stored(record, stored.as_ref())?;
+        txn.home = entry.home;
         let now = txn.expiry_horizon();
         let is_past = |time: Option<u64>| time.is_some_and(|time| time < now);
         let Some(value) = entry.value() else { return Ok(entry) };
@@ -93,9 +104,8 @@ impl Entry {
 
     /// A handle on a record that has been read, whatever has expired in it.
     pub(crate) fn as_stored(record: Key, stored: Option<&Bytes>) -> Result<Self> {
-        let (keyspace, meta) =
-            (layout::split_meta(&record)?.0, stored.map(Meta::decode).transpose()?);
-        Ok(Self { record, keyspace, long_name: None, meta, is_filtered: false })
+        let (home, meta) = (layout::split_meta(&record)?.0, stored.map(Meta::decode).transpose()?);
+        Ok(Self { record, home, long_name: None, meta, is_filtered: false })
     }
 
     pub fn exists(&self) -> bool {
@@ -138,7 +148,7 @@ impl Entry {
 
     /// Raises a keyspace event. The key's name is worked out only if the event is wanted.
     pub(crate) fn raise(&self, txn: &mut Txn, class: Class, event: &'static str) -> Result<()> {
-        let db = txn.events.wants(class).then(|| txn.catalog().db_of(self.keyspace));
+        let db = txn.events.wants(class).then(|| txn.catalog().db_of(self.home.keyspace()));
         let Some(db) = db.flatten() else { return Ok(()) };
         let name = self.name(txn)?;
         txn.events.raise(class, event, db, &name);
@@ -149,7 +159,7 @@ impl Entry {
     fn note_change(&self, txn: &mut Txn) -> Result<()> {
         if txn.events.wants_changed_keys()
             && !self.is_filtered
-            && txn.catalog().db_of(self.keyspace).is_some_and(|db| db < FIRST_STAGED)
+            && txn.catalog().db_of(self.home.keyspace()).is_some_and(|db| db < FIRST_STAGED)
         {
             let name = self.name(txn)?;
             txn.events.note_change(name);
@@ -191,7 +201,8 @@ impl Entry {
         let Some(mut value) = self.value().cloned() else { return Ok(()) };
         if let Some(object) = &mut value.object {
             // An object's records never mention its id, so a copy need not understand them.
-            let (from, id) = (layout::object(object.id), txn.new_id()?);
+            txn.home = target.home;
+            let (from, id) = (layout::object(object.id), txn.new_object()?);
             let (to, mut is_in_use) = (layout::object(id), blob::in_use());
             for (key, record) in txn.records.scan(&from, &layout::end_of(&from), usize::MAX)? {
                 if is_in_use(&key[from.len()..]) {
@@ -239,7 +250,8 @@ impl Entry {
     /// The key's database and name.
     pub(crate) fn place(&self, txn: &Txn) -> Result<(Db, &[u8])> {
         let name = layout::plain_name(layout::split_meta(&self.record)?.1)?;
-        let place = txn.catalog().db_of(self.keyspace).zip(name.or(self.long_name.as_deref()));
+        let place =
+            txn.catalog().db_of(self.home.keyspace()).zip(name.or(self.long_name.as_deref()));
         place.ok_or(Error::Corrupt("a key's database or name is unknown"))
     }
 
@@ -251,6 +263,7 @@ impl Entry {
 
     /// [`Self::put`], with what the triggers are to be told.
     pub(crate) fn put_as(&mut self, txn: &mut Txn, value: Value, change: Change) -> Result<()> {
+        txn.home = self.home;
         let object_id = |value: &Value| value.object.map(|object| object.id);
         if let Some(old) = self.value().filter(|old| object_id(old) != object_id(&value)) {
             garbage::free_object(txn, old)?;
@@ -275,7 +288,10 @@ impl Entry {
             (stored, _) => stored,
         };
         let stamp = txn.new_id()?;
-        self.replace(txn, Some(Meta { stamp, indexed_at, long_name, value: Some(value) }))?;
+        self.replace(
+            txn,
+            Some(Meta { stamp, indexed_at, indexed_by: None, long_name, value: Some(value) }),
+        )?;
         self.note_change(txn)?;
         self.run_triggers(txn, change)
     }
@@ -322,7 +338,10 @@ impl Entry {
         }
         let stamp = self.stamp().map_or_else(|| txn.new_id(), Ok)?;
         let indexed_at = Some(until + life_ms);
-        self.replace(txn, Some(Meta { stamp, indexed_at, long_name: None, value: None }))
+        self.replace(
+            txn,
+            Some(Meta { stamp, indexed_at, indexed_by: None, long_name: None, value: None }),
+        )
     }
 
     /// If the key's index entry is due, moves it to the key's next expiry, or deletes a placeholder.
@@ -355,7 +374,8 @@ impl Entry {
         Ok(Some(value))
     }
 
-    fn replace(&mut self, txn: &mut Txn, new: Option<Meta>) -> Result<()> {
+    /// Stores or deletes the meta record. It decides on `indexed_by` itself.
+    fn replace(&mut self, txn: &mut Txn, mut new: Option<Meta>) -> Result<()> {
         // On a follower only WATCH and the sweeper get here. What has expired is the master's to
         // delete.
         if self.is_filtered {
@@ -366,13 +386,16 @@ impl Entry {
         if self.exists() && new.as_ref().is_none_or(|new| Some(new.stamp) == self.stamp()) {
             txn.new_id()?;
         }
-        let index_entry = |meta: &Option<Meta>| meta.as_ref()?.index_entry(self.keyspace);
-        let (old_entry, new_entry) = (index_entry(&self.meta), index_entry(&new));
-        if let Some((queue, time)) = old_entry.filter(|_| old_entry != new_entry) {
-            txn.records.delete(layout::expiry_entry(queue, time, &self.record)?, MARKER.len())?;
+        if let Some(new) = &mut new {
+            new.indexed_by = self.index_owner(txn, new);
         }
-        if let Some((queue, time)) = new_entry.filter(|_| old_entry != new_entry) {
-            txn.records.put(layout::expiry_entry(queue, time, &self.record)?, MARKER)?;
+        let index_entry = |meta: &Option<Meta>| meta.as_ref()?.index_entry();
+        let (old_entry, new_entry) = (index_entry(&self.meta), index_entry(&new));
+        if let Some((index, time)) = old_entry.filter(|_| old_entry != new_entry) {
+            txn.records.delete(layout::expiry_entry(index, time, &self.record)?, MARKER.len())?;
+        }
+        if let Some((index, time)) = new_entry.filter(|_| old_entry != new_entry) {
+            txn.records.put(layout::expiry_entry(index, time, &self.record)?, MARKER)?;
         }
         let record = Key::from_slice(&self.record);
         match &new {
@@ -380,7 +403,7 @@ impl Entry {
             None => txn.records.delete(record, self.value().map_or(0, |value| value.body.len()))?,
         }
         let counts = |meta: &Option<Meta>| meta.as_ref().map_or_else(Counts::default, Meta::counts);
-        txn.count(self.keyspace, counts(&new).plus(counts(&self.meta), -1));
+        txn.count(self.home.keyspace(), counts(&new).plus(counts(&self.meta), -1));
         txn.events.stats.has_changed = true;
         // A stream that is deleted or replaced, for one, ends the wait of its groups' readers.
         let awaited_object = |meta: &Option<Meta>| {
@@ -393,6 +416,15 @@ impl Entry {
         }
         self.meta = new;
         Ok(())
+    }
+
+    /// Whose queue in the key's slot is to list `new`. An entry whose time stays is not moved.
+    fn index_owner(&self, txn: &mut Txn, new: &Meta) -> Option<Owner> {
+        let time = new.indexed_at.filter(|_| new.value.is_some())?;
+        match &self.meta {
+            Some(old) if old.value.is_some() && old.indexed_at == Some(time) => old.indexed_by,
+            _ => txn.queue_in(self.home, EXPIRY_TAG, time).map(|queue| queue.owner),
+        }
     }
 }
 

@@ -21,7 +21,7 @@ pub const PLACEHOLDER_LIFE_MS: u64 = 10 * 60 * 1000;
 /// the times in `skipped`.
 pub fn visit(txn: &mut Txn, index_entry: &Key, meta: &Key, skipped: &Range<u64>) -> Result<()> {
     let stored = txn.records.get(meta)?.as_ref().map(Meta::decode).transpose()?;
-    let is_flushed = txn.catalog().db_of(layout::split_meta(meta)?.0).is_none();
+    let is_flushed = txn.catalog().db_of(layout::split_meta(meta)?.0.keyspace()).is_none();
     // A flushed key is garbage, and counts no more.
     let Some(stored) = stored.filter(|stored| !is_flushed || stored.value.is_none()) else {
         txn.records.add_to_read_set(meta);

@@ -4,7 +4,7 @@
 use rutile_kv::Key;
 use rutile_txn::{Error, Result};
 
-use crate::encoding::layout;
+use crate::encoding::layout::{self, GARBAGE_TAG, Home, Keyspace, META_TAG, OBJECT_TAG, Queue};
 use crate::encoding::meta::{Meta, Object, Value};
 use crate::keyspace::blob::Blob;
 use crate::keyspace::txn::Txn;
@@ -12,7 +12,17 @@ use crate::keyspace::txn::Txn;
 impl Txn<'_> {
     /// Leaves all records that start with `prefix` to the sweeper.
     pub(crate) fn discard(&mut self, prefix: &[u8]) -> Result<()> {
-        self.records.put(layout::timed(layout::GARBAGE, self.now_ms(), prefix), prefix.to_vec())
+        let queue = self.queue_in(self.home, GARBAGE_TAG, self.now_ms());
+        let queue = queue.map_or_else(|| layout::GARBAGE.into(), Queue::prefix);
+        self.records.put(layout::timed(&queue, self.now_ms(), prefix), prefix.to_vec())
+    }
+
+    /// Leaves a keyspace that no database is on any more to the sweeper.
+    pub(crate) fn discard_keyspace(&mut self, keyspace: Keyspace) -> Result<()> {
+        self.edit_catalog()?.spread.retain(|(spread, _)| *spread != keyspace);
+        self.home = Home::ROOT;
+        self.discard(&layout::keyspace(keyspace))?;
+        self.discard(&layout::expiry_index(keyspace))
     }
 }
 
@@ -32,7 +42,7 @@ pub fn free_object(txn: &mut Txn, value: &Value) -> Result<()> {
 
 /// The range of records that a garbage entry still stands for, unless the entry is gone.
 pub fn rest_of(txn: &mut Txn, garbage: &Key) -> Result<Option<(Key, Key)>> {
-    let end = layout::end_of(layout::split_timed(layout::GARBAGE, garbage)?.1);
+    let end = layout::end_of(layout::split_entry(garbage)?.2);
     Ok(txn.records.get(garbage)?.map(|start| (Key::from_slice(&start), end)))
 }
 
@@ -40,13 +50,29 @@ pub fn rest_of(txn: &mut Txn, garbage: &Key) -> Result<Option<(Key, Key)>> {
 pub fn collect_page(txn: &mut Txn, garbage: &Key, page_len: usize) -> Result<usize> {
     let Some((start, end)) = rest_of(txn, garbage)? else { return Ok(0) };
     let records = txn.records.scan(&start, &end, page_len)?;
+    // An object in a flushed keyspace goes with its key, which may have been moved to another.
+    let is_object = layout::object_of(layout::split_entry(garbage)?.2).is_some();
+    let stays = |key: &Key| layout::object_of(key).filter(|_| !is_object);
     match records.get(page_len - 1) {
-        Some((last, _)) => txn.records.put(garbage.clone(), layout::after(last).to_vec())?,
+        Some((last, _)) => {
+            let past_objects = stays(last).map(|it| layout::end_of(&it.home.key(OBJECT_TAG)));
+            let next = past_objects.unwrap_or_else(|| layout::after(last));
+            txn.records.put(garbage.clone(), next.to_vec())?;
+        }
         None => txn.records.delete(garbage.clone(), start.len())?,
     }
     let count = records.len();
-    for (key, record) in records {
-        if key.first() == Some(&layout::META_TAG)
+    txn.home = Home::ROOT;
+    for (key, record) in records.into_iter().filter(|(key, _)| stays(key).is_none()) {
+        let tag = layout::tag_of(&key);
+        if tag == Some(GARBAGE_TAG)
+            && let Ok((_, _, prefix)) = layout::split_entry(&key)
+        {
+            // Nobody sweeps the queues of a flushed keyspace, so their entries move to the root.
+            txn.records
+                .put(layout::timed(layout::GARBAGE, txn.now_ms(), prefix), record.clone())?;
+        }
+        if tag == Some(META_TAG)
             && let Ok(meta) = Meta::decode(&record)
             && !has_damaged_type(txn, &meta)?
         {

@@ -7,6 +7,7 @@ pub(crate) mod accesses;
 pub(crate) mod blob;
 pub(crate) mod caches;
 pub(crate) mod check;
+pub(crate) mod counters;
 pub(crate) mod databases;
 pub(crate) mod entry;
 pub(crate) mod events;
@@ -19,6 +20,9 @@ pub(crate) mod staging;
 pub(crate) mod stats;
 pub mod sweep;
 pub(crate) mod txn;
+pub(crate) mod walk;
 pub(crate) mod watch;
 
-pub use self::databases::{Activity, counts, flush, random_key, scan, swap, total_keys};
+pub use self::databases::{
+    Activity, RecentCounts, count, counts, flush, random_key, scan, swap, total_keys,
+};

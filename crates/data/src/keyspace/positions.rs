@@ -10,41 +10,76 @@ use crate::keyspace::txn::Txn;
 /// A random pick chooses among this many neighbours, which evens out the gaps between positions.
 pub const NEIGHBOURS: usize = 16;
 
-fn key_at(prefix: &[u8], position: u64) -> Key {
-    match u32::try_from(position) {
-        Ok(position) => layout::joined(prefix, &position.to_be_bytes()),
-        Err(_) => layout::end_of(prefix),
+/// Records in the order of a number, their cursor.
+pub trait Ordered {
+    /// How many cursors there are.
+    fn cursors(&self) -> u64;
+
+    /// The least key with this cursor. Beyond the last cursor, it is the end of all the records.
+    fn key_at(&self, cursor: u64) -> Key;
+
+    fn cursor_of(&self, key: &[u8]) -> Result<u64>;
+
+    fn scan(&self, txn: &mut Txn, start: &[u8], end: &[u8], limit: usize) -> Result<Vec<Record>>;
+}
+
+/// The records whose keys are this prefix and a name.
+pub struct Named<'a>(pub &'a [u8]);
+
+impl Ordered for Named<'_> {
+    fn cursors(&self) -> u64 {
+        1 << u32::BITS
+    }
+
+    fn key_at(&self, cursor: u64) -> Key {
+        match u32::try_from(cursor) {
+            Ok(position) => layout::joined(self.0, &position.to_be_bytes()),
+            Err(_) => layout::end_of(self.0),
+        }
+    }
+
+    fn cursor_of(&self, key: &[u8]) -> Result<u64> {
+        layout::position(&key[self.0.len()..]).map(u64::from)
+    }
+
+    fn scan(&self, txn: &mut Txn, start: &[u8], end: &[u8], limit: usize) -> Result<Vec<Record>> {
+        txn.records.scan(start, end, limit)
     }
 }
 
 /// About `count` records from `cursor` on, and the next cursor, which is 0 after the last.
-pub fn page(txn: &mut Txn, prefix: &[u8], cursor: u64, count: usize) -> Result<(Vec<Record>, u64)> {
-    let position = |(key, _): &Record| layout::position(&key[prefix.len()..]).map(u64::from);
-    let (start, end) = (key_at(prefix, cursor), layout::end_of(prefix));
-    let mut records = txn.records.scan(&start, &end, count.saturating_add(1))?;
-    let Some(next) = records.get(count).map(position).transpose()? else { return Ok((records, 0)) };
-    // Names that share a position go in one page.
-    let boundary = key_at(prefix, next);
+pub fn page(
+    txn: &mut Txn,
+    all: &impl Ordered,
+    cursor: u64,
+    count: usize,
+) -> Result<(Vec<Record>, u64)> {
+    let (start, end) = (all.key_at(cursor), all.key_at(all.cursors()));
+    let mut records = all.scan(txn, &start, &end, count.saturating_add(1))?;
+    let next = records.get(count).map(|(key, _)| all.cursor_of(key)).transpose()?;
+    let Some(next) = next else { return Ok((records, 0)) };
+    // Names that share a cursor go in one page.
+    let boundary = all.key_at(next);
     records.retain(|(key, _)| *key < boundary);
     if !records.is_empty() {
         return Ok((records, next));
     }
-    let records = txn.records.scan(&boundary, &key_at(prefix, next + 1), usize::MAX)?;
-    Ok((records, (next + 1) % (1 << u32::BITS)))
+    let records = all.scan(txn, &boundary, &all.key_at(next + 1), usize::MAX)?;
+    Ok((records, (next + 1) % all.cursors()))
 }
 
 /// A random one of the records that `accept` takes, or `None` if it takes none.
 pub fn pick<T>(
     txn: &mut Txn,
-    prefix: &[u8],
+    all: &impl Ordered,
     mut accept: impl FnMut(Record) -> Result<Option<T>>,
 ) -> Result<Option<T>> {
-    let middle = key_at(prefix, txn.random_below(1 << u32::BITS));
+    let middle = all.key_at(txn.random_below(all.cursors()));
     let mut candidates = Vec::new();
-    for (mut start, end) in [(middle.clone(), layout::end_of(prefix)), (prefix.into(), middle)] {
+    for (mut start, end) in [(middle.clone(), all.key_at(all.cursors())), (all.key_at(0), middle)] {
         let mut limit = NEIGHBOURS - candidates.len().min(NEIGHBOURS);
         while candidates.len() < NEIGHBOURS {
-            let records = txn.records.scan(&start, &end, limit)?;
+            let records = all.scan(txn, &start, &end, limit)?;
             let next = records.get(limit - 1).map(|(last, _)| layout::after(last));
             for record in records {
                 candidates.extend(accept(record)?);

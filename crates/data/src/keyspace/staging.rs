@@ -52,8 +52,7 @@ pub fn place_of(txn: &mut Txn, db: Db) -> Result<Db> {
 pub fn clear(txn: &mut Txn) -> Result<()> {
     for (place, keyspace) in staged(txn.catalog()) {
         txn.edit_catalog()?.unbind(place);
-        txn.discard(&layout::metas(keyspace))?;
-        txn.discard(&layout::expiry_index(keyspace))?;
+        txn.discard_keyspace(keyspace)?;
     }
     txn.records.delete(layout::IMPORT.into(), 0)
 }
@@ -61,6 +60,7 @@ pub fn clear(txn: &mut Txn) -> Result<()> {
 /// Puts what is staged in the place of all databases.
 pub fn switch(txn: &mut Txn) -> Result<()> {
     databases::flush(txn, None)?;
+    txn.edit_catalog()?.imports += 1;
     for (place, keyspace) in staged(txn.catalog()) {
         let catalog = txn.edit_catalog()?;
         catalog.unbind(place);
@@ -91,7 +91,7 @@ mod tests {
 
     /// The databases in `tests/formats` have no import under way.
     #[test]
-    fn an_import_in_format_1_is_read() {
+    fn a_stored_import_is_read() {
         let found = Bench::new().run(|txn| {
             txn.records.put(b"I"[..].into(), b"\xac\x02\x07".to_vec())?;
             holder(txn)

@@ -10,10 +10,11 @@ use rand::{Rng, SeedableRng};
 use rutile_kv::{Key, Snapshot, WriteBatch};
 use rutile_txn::{Buffer, MemoryLimits, MemoryPool, Result};
 
-use crate::encoding::catalog::{Catalog, CountersRecord, Counts, Db, KeyspaceCounts, Origin};
-use crate::encoding::codec::Reader;
-use crate::encoding::layout::{self, Id, KeyId, Keyspace, Layout};
-use crate::keyspace::caches::{Caches, StoredCatalog};
+use crate::encoding::catalog::{Catalog, Db, Origin};
+use crate::encoding::counters::KeyspaceCounts;
+use crate::encoding::layout::{self, Home, Id, KeyId, Keyspace, Layout};
+use crate::keyspace::caches::{Caches, Footprint, StoredCatalog};
+use crate::keyspace::counters::Writer;
 use crate::keyspace::entry::Entry;
 use crate::keyspace::events::{Class, Events};
 use crate::keyspace::hooks::Registry;
@@ -24,9 +25,9 @@ const LARGE_OBJECT_BYTES: usize = 1 << 20;
 
 /// What a transaction has changed and will write only when it finishes.
 #[derive(Clone, Default)]
-struct Changes {
-    key_counts: KeyspaceCounts,
-    catalog: Option<Arc<Catalog>>,
+pub(super) struct Changes {
+    pub key_counts: KeyspaceCounts,
+    pub catalog: Option<Arc<Catalog>>,
 }
 
 /// What blocked clients may have been waiting for. A rollback takes nothing off it.
@@ -44,12 +45,17 @@ pub struct Txn<'a> {
     pub(crate) registry: &'static Registry,
     caches: Option<Arc<Caches>>,
     now_ms: u64,
-    stored: Guard<Arc<StoredCatalog>>,
-    /// The last id issued through this transaction's counters record. Zero if it only reads.
-    last_id: Id,
-    /// The serial number of `last_id` when the transaction began.
-    stored_serial: u64,
-    changes: Changes,
+    pub(super) stored: Guard<Arc<StoredCatalog>>,
+    /// The slot whose counters record has vouched for a cached catalog, until the real one is read.
+    /// The cached one may be wrong about other databases, and about the counters records.
+    pub(super) vouched_by: Option<Home>,
+    pub(super) writer: Writer,
+    /// The home of the key that was last looked up. New objects and garbage are put next to it.
+    pub(crate) home: Home,
+    pub(super) footprint: Footprint,
+    /// The keyspaces whose counters records are in the read set. `None` stands for all.
+    pub(super) dependencies: Vec<Option<Keyspace>>,
+    pub(super) changes: Changes,
     saved_changes: Changes,
     /// The meta records in which something was found expired since the last savepoint.
     pub(crate) expired: Vec<Key>,
@@ -57,7 +63,11 @@ pub struct Txn<'a> {
     /// Keyspace events of triggers, which wait until the running command has raised its own.
     deferred_events: Vec<(Class, &'static str, Db, Bytes)>,
     pub events: Events,
+    /// The random numbers after a savepoint follow from the seed and the number of savepoints. So
+    /// work that starts over picks the same members, whose records have been fetched by then.
     rng: Option<SmallRng>,
+    seed: Option<u64>,
+    savepoints: u64,
     is_verbatim: bool,
 }
 
@@ -72,21 +82,17 @@ impl<'a> Txn<'a> {
         expected: impl Iterator<Item = (Db, &'k Bytes)>,
     ) -> Result<Self> {
         let mut records = Buffer::new(snapshot, counters.is_some());
-        let own_counters = counters.map(layout::counters);
-        let stored = match caches {
-            Some(caches) => caches.read_catalog(&mut records, |last| {
-                let metas = expected.map(|(db, name)| layout.meta_key(last, db, name));
-                metas.chain(own_counters).collect()
+        let (stored, slot) = match caches {
+            Some(caches) => caches.read_catalog(&mut records, counters, |last| {
+                expected.map(|(db, name)| layout.meta_key(last, db, name)).collect()
             })?,
             None => {
+                let own_counters = counters.map(layout::counters);
                 records.prefetch(own_counters.into_iter().chain([layout::CATALOG.into()]))?;
-                Guard::from_inner(Arc::new(StoredCatalog::decode(records.get(layout::CATALOG)?)?))
+                (StoredCatalog::read(&mut records)?, None)
             }
         };
-        let last_id = match counters {
-            Some(issuer) => Id { issuer, serial: read_counters(&mut records, issuer)?.last_serial },
-            None => Id::default(),
-        };
+        let writer = Writer::begin(&mut records, counters, slot)?;
         Ok(Self {
             records,
             layout,
@@ -96,8 +102,11 @@ impl<'a> Txn<'a> {
             caches: counters.and(caches).cloned(),
             now_ms: snapshot.now_ms(),
             stored,
-            last_id,
-            stored_serial: last_id.serial,
+            vouched_by: slot,
+            writer,
+            home: Home::ROOT,
+            footprint: Footprint { slot, ..Footprint::default() },
+            dependencies: Vec::new(),
             changes: Changes::default(),
             saved_changes: Changes::default(),
             expired: Vec::new(),
@@ -105,6 +114,8 @@ impl<'a> Txn<'a> {
             deferred_events: Vec::new(),
             events: Events::default(),
             rng: None,
+            seed: None,
+            savepoints: 0,
             is_verbatim: false,
         })
     }
@@ -168,7 +179,8 @@ impl<'a> Txn<'a> {
     }
 
     pub(crate) fn rng(&mut self) -> &mut SmallRng {
-        self.rng.get_or_insert_with(|| SmallRng::from_rng(&mut rand::rng()))
+        let seed = self.seed.get_or_insert_with(rand::random).wrapping_add(self.savepoints);
+        self.rng.get_or_insert_with(|| SmallRng::seed_from_u64(seed))
     }
 
     /// Fetches the meta records of keys that are about to be looked up, in one round trip.
@@ -177,9 +189,8 @@ impl<'a> Txn<'a> {
         db: Db,
         names: impl IntoIterator<Item = &'k [u8]>,
     ) -> Result<()> {
-        let (layout, keyspace) = (self.layout, self.catalog().binding(db).keyspace);
-        self.records
-            .prefetch(names.into_iter().map(|name| layout.named(layout::metas(keyspace), name)))
+        let (layout, keyspace) = (self.layout, self.binding(db)?.keyspace);
+        self.records.prefetch(names.into_iter().map(|name| layout.meta_key_in(keyspace, name)))
     }
 
     /// Accounts for work that touches no record, in units of about a microsecond.
@@ -207,7 +218,8 @@ impl<'a> Txn<'a> {
         self.records.meter.limit_memory(pool, limits);
     }
 
-    /// While this is on, a point read that needs a round trip fails with `NotCached` instead.
+    /// While this is on, a read that needs a round trip fails with `NotCached` instead. But work
+    /// that has a budget, and so must end, goes on as if a client's key were missing.
     pub fn defer_reads(&mut self, on: bool) {
         self.records.set_deferring(on);
     }
@@ -230,11 +242,13 @@ impl<'a> Txn<'a> {
     pub fn fetch_and_restart(&mut self) -> Result<()> {
         let deferred = self.records.set_deferring(false);
         self.records.restart();
+        self.dependencies.clear();
         self.changes = Changes::default();
         self.deferred_events.clear();
         self.events.clear();
         self.savepoint();
-        self.records.prefetch(deferred)
+        self.savepoints = 0;
+        self.records.fetch(deferred)
     }
 
     pub fn has_ready_keys(&self) -> bool {
@@ -248,6 +262,7 @@ impl<'a> Txn<'a> {
     /// Keeps the changes so far: the next rollback comes back to here.
     pub fn savepoint(&mut self) {
         self.records.savepoint();
+        (self.rng, self.savepoints) = (None, self.savepoints + 1);
         self.events.savepoint();
         self.saved_changes.clone_from(&self.changes);
         self.expired.clear();
@@ -281,6 +296,13 @@ impl<'a> Txn<'a> {
         }
     }
 
+    /// What the caches are to hear of, once the commit's outcome is known.
+    pub fn take_footprint(&mut self) -> Footprint {
+        let indexed =
+            self.changes.key_counts.iter().map(|(_, counts)| counts.indexed.max(0) as u64);
+        Footprint { indexed_keys: indexed.sum(), ..std::mem::take(&mut self.footprint) }
+    }
+
     /// What to commit, or `None` if nothing has changed.
     pub fn finish(mut self) -> Result<Option<WriteBatch>> {
         if !self.records.has_writes() && self.changes.catalog.is_none() {
@@ -288,46 +310,18 @@ impl<'a> Txn<'a> {
         }
         self.set_budget(None);
         self.defer_reads(false);
-        self.write_catalog_and_counters()?;
+        self.write_counters_and_catalog()?;
         let mut batch = self.records.into_batch();
         // An object is covered by its meta record, or once discarded by its garbage entry.
         batch.covered = Some(layout::OBJECT_TAG);
-        batch.unreachable = large_objects(&batch, |id| {
-            id.issuer == self.last_id.issuer && id.serial > self.stored_serial
-        });
+        batch.unreachable = large_objects(&batch, |id| self.writer.has_issued(id));
         Ok(Some(batch))
     }
 
-    fn write_catalog_and_counters(&mut self) -> Result<()> {
-        let own = self.last_id.issuer;
-        // A changed catalog rewrites all counters records, and so conflicts with every other writer.
-        let conflicts_with_all = self.changes.catalog.is_some();
-        if !self.catalog().counters.contains(&own) {
-            self.edit_catalog()?.counters.push(own);
-        }
-        if let Some(catalog) = &self.changes.catalog {
-            self.records.put(layout::CATALOG.into(), catalog.encode())?;
-        }
-        let catalog = self.changes.catalog.as_deref().unwrap_or(&self.stored.catalog);
-        let numbers = if conflicts_with_all { &catalog.counters[..] } else { &[own] };
-        self.records.prefetch(numbers.iter().copied().map(layout::counters))?;
-        for &number in numbers {
-            let mut counters = read_counters(&mut self.records, number)?;
-            if number == own {
-                counters.last_serial = self.last_id.serial;
-                counters.key_counts.add_all(&self.changes.key_counts);
-            }
-            if conflicts_with_all {
-                counters.key_counts.drop_flushed(catalog);
-            }
-            self.records.put(layout::counters(number), counters.encode())?;
-        }
-        Ok(())
-    }
-
     /// The key of a key's meta record, which every change to it writes.
-    pub fn meta_key(&self, db: Db, name: &[u8]) -> Key {
-        self.layout.meta_key(self.catalog(), db, name)
+    pub fn meta_key(&mut self, db: Db, name: &[u8]) -> Result<Key> {
+        let keyspace = self.binding(db)?.keyspace;
+        Ok(self.layout.meta_key_in(keyspace, name))
     }
 
     /// The caches that writers share, or else ones that last for this transaction.
@@ -341,54 +335,20 @@ impl<'a> Txn<'a> {
 
     pub(crate) fn edit_catalog(&mut self) -> Result<&mut Catalog> {
         self.records.require_writable()?;
+        self.read_whole_catalog()?;
         let catalog =
             self.changes.catalog.get_or_insert_with(|| Arc::new(self.stored.catalog.clone()));
         Ok(Arc::make_mut(catalog))
     }
 
-    pub(crate) fn new_id(&mut self) -> Result<Id> {
-        self.records.require_writable()?;
-        self.last_id.serial += 1;
-        Ok(self.last_id)
-    }
-
-    pub(crate) fn count(&mut self, keyspace: Keyspace, change: Counts) {
-        if change != Counts::default() {
-            self.changes.key_counts.add(keyspace, change);
+    /// Makes sure that all of the catalog is the snapshot's.
+    pub(super) fn read_whole_catalog(&mut self) -> Result<()> {
+        if self.vouched_by.is_some() {
+            self.stored = StoredCatalog::read(&mut self.records)?;
+            self.vouched_by = None;
         }
+        Ok(())
     }
-
-    /// Makes the commit fail if anyone else commits first, which a read of all keys needs.
-    pub(crate) fn depend_on_everything(&mut self) {
-        self.records.add_to_read_set(layout::CATALOG);
-        for &number in &self.stored.catalog.counters {
-            self.records.add_to_read_set(&layout::counters(number));
-        }
-    }
-
-    /// The counts of every keyspace that is in use and holds keys.
-    pub(crate) fn key_counts(&mut self) -> Result<KeyspaceCounts> {
-        self.depend_on_everything();
-        let mut total = self.changes.key_counts.clone();
-        self.all_counters()?.iter().for_each(|counters| total.add_all(&counters.key_counts));
-        total.drop_flushed(self.catalog());
-        Ok(total)
-    }
-
-    /// How many ids had been issued when the transaction began. Every change to a key takes one.
-    pub(crate) fn issued_ids(&mut self) -> Result<u64> {
-        Ok(self.all_counters()?.iter().fold(0, |sum, one| sum.wrapping_add(one.last_serial)))
-    }
-
-    fn all_counters(&mut self) -> Result<Vec<CountersRecord>> {
-        let numbers = self.stored.catalog.counters.iter().copied();
-        self.records.prefetch(numbers.clone().map(layout::counters))?;
-        numbers.map(|number| read_counters(&mut self.records, number)).collect()
-    }
-}
-
-fn read_counters(records: &mut Buffer, number: u32) -> Result<CountersRecord> {
-    CountersRecord::decode(records.get(&layout::counters(number))?.as_deref())
 }
 
 /// The prefixes, in order, of the large objects in a batch whose ids `is_new` accepts.
@@ -402,11 +362,7 @@ fn large_objects(batch: &WriteBatch, is_new: impl Fn(Id) -> bool) -> Vec<Key> {
     if !is_large(&batch.writes) {
         return Vec::new();
     }
-    let owner = |(key, _): &Write| {
-        Id::decode(&mut Reader(key.strip_prefix(&[layout::OBJECT_TAG])?))
-            .ok()
-            .filter(|id| is_new(*id))
-    };
+    let owner = |(key, _): &Write| layout::object_of(key).filter(|id| is_new(*id));
     let objects = batch.writes.chunk_by(|one, next| owner(one) == owner(next));
     objects
         .filter(|writes| is_large(writes))

@@ -10,6 +10,7 @@ use rutile_txn::retry::{self, Failure};
 use rutile_txn::{Error, Result};
 
 use crate::encoding::codec::{Put, Reader};
+use crate::encoding::format::FORMAT_VERSION;
 use crate::encoding::layout;
 
 /// How long a front end counts as alive after it last renewed its lease, by the store's clock.
@@ -89,7 +90,8 @@ fn update<T>(
     let outcome = retry::transact(store, |snapshot| {
         let end = layout::end_of(layout::MEMBERS);
         let records = snapshot.scan(layout::MEMBERS, &end, MAX_NODES as usize)?;
-        let mut members = records.iter().map(Member::decode).collect::<Result<Vec<_>>>()?;
+        let members = records.iter().filter_map(|record| Member::decode(record).transpose());
+        let mut members = members.collect::<Result<Vec<_>>>()?;
         members.retain(|member| member.expires_at >= snapshot.now_ms());
         let (write, value) = decide(members, snapshot.now_ms())?;
         Ok((write.map(|write| WriteBatch { writes: vec![write], ..WriteBatch::default() }), value))
@@ -108,15 +110,19 @@ impl Member {
         out.number(self.expires_at);
         out.raw(&self.identity.secret);
         out.sized(self.identity.address.as_bytes());
+        out.number(FORMAT_VERSION);
         out.into()
     }
 
-    fn decode((key, value): &rutile_kv::Record) -> Result<Self> {
+    /// `None` for a front end of another format. It can serve nothing, and must be given no job.
+    fn decode((key, value): &rutile_kv::Record) -> Result<Option<Self>> {
         let (node_id, mut reader) =
             (Reader(&key[layout::MEMBERS.len()..]).small_number()?, Reader(value));
         let (joined_at, expires_at, secret) = (reader.number()?, reader.number()?, reader.array()?);
         let address = String::from_utf8_lossy(reader.sized()?).into_owned();
-        Ok(Self { node_id, identity: Identity { secret, address }, joined_at, expires_at })
+        let member =
+            Self { node_id, identity: Identity { secret, address }, joined_at, expires_at };
+        Ok((reader.number().ok() == Some(FORMAT_VERSION)).then_some(member))
     }
 }
 
@@ -126,9 +132,13 @@ mod tests {
 
     /// The databases in `tests/formats` have no front end that is running.
     #[test]
-    fn a_member_in_format_1_is_read() {
-        let value = [&b"\x05\xac\x02"[..], &[9; 32], b"\x03a:1"].concat();
-        let member = Member::decode(&(Key::from_slice(b"R\x07"), value.into())).unwrap();
+    fn a_stored_member_is_read_unless_it_is_of_another_format() {
+        let decode = |format: &[u8]| {
+            let value = [&b"\x05\xac\x02"[..], &[9; 32], b"\x03a:1", format].concat();
+            Member::decode(&(Key::from_slice(b"R\x07"), value.into())).unwrap()
+        };
+        assert!(decode(b"").is_none() && decode(b"\x03").is_none());
+        let member = decode(b"\x02").unwrap();
         assert_eq!((member.node_id, member.joined_at, member.expires_at), (7, 5, 300));
         assert_eq!(member.identity, Identity { secret: [9; 32], address: "a:1".into() });
     }

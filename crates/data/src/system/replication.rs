@@ -258,7 +258,7 @@ mod tests {
 
     /// The databases in `tests/formats` have never followed a master.
     #[test]
-    fn a_state_in_format_1_is_read() {
+    fn a_stored_state_is_read() {
         let record = b"\x02\x04host\x18\xeb\x03ann\x02pw\x07\x02id\xac\x02\x03\x09\x05\x06\x04oops";
         let state = Bench::new().run(|txn| {
             txn.records.put(b"L"[..].into(), record.to_vec())?;

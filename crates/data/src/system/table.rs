@@ -1,7 +1,7 @@
 //! What a database keeps beside its keys, for all its front ends: settings, rules, functions.
 //!
 //! A system table is a hash in a database that no client can select, and that no flush empties.
-//! What every command needs from one is `Cached`: the catalog, which each transaction reads anyway,
+//! What every command needs from one is `Cached`: the catalog, which each transaction has anyway,
 //! says whether the copy is current.
 
 use bytes::Bytes;
@@ -84,7 +84,7 @@ impl SystemTable {
 
     /// Whether this transaction has changed it, so that what it holds may never be committed.
     pub fn is_changed(self, txn: &Txn) -> bool {
-        txn.records.is_written(&txn.meta_key(SYSTEM_DB, self.name()))
+        txn.records.is_written(&txn.layout.meta_key(txn.catalog(), SYSTEM_DB, self.name()))
     }
 
     fn entry(self, txn: &mut Txn) -> Result<Entry> {
@@ -101,7 +101,7 @@ impl Txn<'_> {
 
 /// Random and not counted, since a revision that was never committed may have been cached.
 pub(crate) fn new_revision(txn: &mut Txn) -> Result<()> {
-    let revision = 1 + txn.random_below(u64::MAX);
+    let revision = rand::random_range(1..=u64::MAX);
     txn.edit_catalog()?.revision = revision;
     Ok(())
 }

@@ -64,8 +64,8 @@ fn export(txn: &mut Txn) -> Result<()> {
 }
 
 #[test]
-fn a_record_without_features_is_as_it_always_was() {
-    let record = [&b"rutile\x01\x0bsiphash-1-3"[..], &[7; 16]].concat();
+fn a_record_without_features_ends_after_its_seed() {
+    let record = [&b"rutile\x02\x0bsiphash-1-3"[..], &[7; 16]].concat();
     let format = Format::decode(&record).unwrap();
     assert_eq!((format.seed, format.features.len()), ([7; 16], 0));
     assert_eq!(format.encode(), record);
@@ -81,7 +81,7 @@ fn an_unknown_version_or_database_feature_is_refused_untouched() {
         assert_eq!(bench.store.commits(), commits);
         error
     };
-    assert!(matches!(refusal(|format| format.version = 2), FormatError::UnknownVersion(2)));
+    assert!(matches!(refusal(|format| format.version = 3), FormatError::UnknownVersion(3)));
     let error = refusal(|format| format.features.push(Feature { name: "zip".into(), kind: None }));
     assert!(error.to_string().contains("'zip'"), "{error}");
 }

@@ -3,6 +3,7 @@
 mod features;
 mod hooks;
 mod layers;
+mod spread;
 mod transactions;
 
 use std::time::Duration;
@@ -13,8 +14,9 @@ use rand::{Rng, SeedableRng};
 use rutile_kv::memory::Memory;
 use rutile_kv::{Clock, CommitError, Store};
 
+use crate::encoding::layout;
 use crate::keyspace::hooks::Registry;
-use crate::keyspace::positions;
+use crate::keyspace::positions::{self, Named};
 use crate::keyspace::sweep::Sweeper;
 use crate::*;
 
@@ -26,8 +28,17 @@ pub struct Bench {
 
 impl Bench {
     pub fn new() -> Self {
+        Self::on(|store| store)
+    }
+
+    /// On a store that, like TiKV, has regions and round trips.
+    pub fn with_regions() -> Self {
+        Self::on(|store| store.partitioned().with_round_trip_micros(1))
+    }
+
+    fn on(shape: fn(Memory) -> Memory) -> Self {
         let clock = Clock::manual(1_000_000);
-        let store = Memory::new(clock.clone());
+        let store = shape(Memory::new(clock.clone()));
         Self { layout: Layout::open(&store).unwrap(), store, clock }
     }
 
@@ -66,7 +77,7 @@ impl Bench {
         let mut sweeper = Sweeper::default();
         loop {
             let (step, next) = self.run(|txn| sweeper.look(txn));
-            if step.is_empty() {
+            if step.is_empty() && !step.is_searching {
                 return;
             }
             self.run(|txn| step.run(txn));
@@ -74,14 +85,13 @@ impl Bench {
         }
     }
 
-    /// The first byte of every record but the format, catalog and counters.
+    /// The tags, sorted, of all records but the format, catalog and counters.
     pub fn record_tags(&self) -> String {
         let records = self.store.begin(&[]).unwrap().scan(b"A", b"Z", usize::MAX).unwrap();
-        records
-            .iter()
-            .map(|(key, _)| char::from(key[0]))
-            .filter(|tag| !"FCS".contains(*tag))
-            .collect()
+        let tags = records.iter().map(|(key, _)| char::from(layout::tag_of(key).unwrap()));
+        let mut tags: Vec<_> = tags.filter(|tag| !"FCS".contains(*tag)).collect();
+        tags.sort_unstable();
+        tags.into_iter().collect()
     }
 }
 
@@ -127,9 +137,12 @@ fn random_change(txn: &mut Txn, rng: &mut SmallRng) -> Result<()> {
 
 #[test]
 fn counts_stay_exact_and_no_record_outlives_its_key() {
-    for seed in 0..2 {
-        let (bench, mut rng) = (Bench::new(), SmallRng::seed_from_u64(seed));
+    for (seed, bench) in (0..).zip([Bench::new(), Bench::new(), Bench::with_regions()]) {
+        let mut rng = SmallRng::seed_from_u64(seed);
         for step in 0..500 {
+            if seed == 2 && step % 125 == 50 {
+                bench.run(|txn| txn.spread(txn.catalog().binding(0).keyspace));
+            }
             bench.clock.advance(Duration::from_millis(rng.random_range(0..100)));
             let ((), commit) = bench.prepare(step % 3, |txn| {
                 for _ in 0..3 {
@@ -253,8 +266,9 @@ fn names_that_share_a_position_share_a_page() {
             let key = [b"X", &position.to_be_bytes()[..], name.as_bytes()].concat();
             txn.records.put(key.into(), "v")?;
         }
-        let mut page =
-            |cursor| positions::page(txn, b"X", cursor, 1).map(|(found, next)| (found.len(), next));
+        let mut page = |cursor| {
+            positions::page(txn, &Named(b"X"), cursor, 1).map(|(found, next)| (found.len(), next))
+        };
         assert_eq!(
             [page(0)?, page(4)?, page(5)?, page(1 << 40)?],
             [(1, 4), (3, 5), (2, 0), (0, 0)]

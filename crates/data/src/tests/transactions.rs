@@ -37,7 +37,8 @@ impl Snapshot for Spy<'_> {
     }
 
     fn get_many(&self, keys: &[Key]) -> rutile_kv::Result<Vec<Option<Bytes>>> {
-        self.calls.borrow_mut().push(keys.iter().map(|key| char::from(key[0])).collect());
+        let tags = keys.iter().map(|key| char::from(layout::tag_of(key).unwrap()));
+        self.calls.borrow_mut().push(tags.collect());
         self.inner.get_many(keys)
     }
 
@@ -53,7 +54,7 @@ fn look_up(bench: &Bench, caches: &Arc<Caches>, is_remote: bool) -> (bool, Strin
     let expected = [(0, &name)].into_iter().inspect(|_| assert!(is_remote));
     let mut txn = Txn::with_caches(&spy, bench.layout, Some(0), caches, expected).unwrap();
     let exists = Entry::open(&mut txn, 0, &name).unwrap().exists();
-    assert_eq!(caches.meta_key(&bench.layout, 0, &name), txn.meta_key(0, &name));
+    assert_eq!(caches.meta_key(&bench.layout, 0, &name), txn.meta_key(0, &name).unwrap());
     (exists, spy.calls.take().join(" "))
 }
 
@@ -68,6 +69,29 @@ fn the_catalog_is_read_once_for_each_version() {
     assert_eq!(look_up(&bench, &caches, false), (true, "S M".into()));
     bench.run(|txn| keyspace::flush(txn, None));
     assert_eq!(look_up(&bench, &caches, false), (false, "C S M".into()));
+}
+
+#[test]
+fn a_commit_adds_one_record_to_those_of_its_keys() {
+    type Work = fn(&mut Txn) -> Result<()>;
+    let cases: [(Work, &str, &str); 4] = [
+        (|txn| set(txn, "a", None), "CSM", "MS"),
+        (|txn| set(txn, "a", None), "CSM", "MS"),
+        (|txn| set(txn, "b", Some(u64::MAX >> 1)), "CSM", "EMS"),
+        (|txn| ["c", "d", "e"].iter().try_for_each(|it| set(txn, it, None)), "CSMMM", "MMMS"),
+    ];
+    let bench = Bench::new();
+    bench.run(|txn| set(txn, "first", None));
+    for (work, reads, writes) in cases {
+        let inner = bench.store.snapshot().unwrap();
+        let spy = Spy { inner, is_remote: false, calls: RefCell::default() };
+        let mut txn = Txn::new(&spy, bench.layout, Some(0)).unwrap();
+        work(&mut txn).unwrap();
+        let batch = txn.finish().unwrap().unwrap();
+        let written = batch.writes.iter().map(|(key, _)| char::from(layout::tag_of(key).unwrap()));
+        assert_eq!((&*spy.calls.take().concat(), &*written.collect::<String>()), (reads, writes));
+        bench.store.begin(&[]).unwrap().commit(batch).unwrap();
+    }
 }
 
 #[test]

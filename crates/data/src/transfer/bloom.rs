@@ -10,7 +10,7 @@ use bytes::Bytes;
 use fastbloom::BloomFilter;
 use rutile_kv::{Key, Record, Result, Snapshot, WriteBatch};
 
-use crate::encoding::layout::{META_TAG, OBJECT_TAG};
+use crate::encoding::layout::{self, META_TAG, OBJECT_TAG};
 
 /// 64 MiB. At 50 million records, 2 reads in 100 get through.
 const BITS: usize = 512 << 20;
@@ -19,7 +19,7 @@ const HASHES: u32 = 3;
 pub struct WrittenKeys(BloomFilter<foldhash::quality::RandomState>);
 
 fn belongs_to_a_key(record: &[u8]) -> bool {
-    matches!(record.first(), Some(&(META_TAG | OBJECT_TAG)))
+    matches!(layout::tag_of(record), Some(META_TAG | OBJECT_TAG))
 }
 
 impl WrittenKeys {
@@ -58,6 +58,10 @@ impl Snapshot for FilteredSnapshot<'_> {
 
     fn round_trip_micros(&self) -> u64 {
         self.0.round_trip_micros()
+    }
+
+    fn is_partitioned(&self) -> bool {
+        self.0.is_partitioned()
     }
 
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {

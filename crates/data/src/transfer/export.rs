@@ -8,12 +8,12 @@ use rutile_rdb::{Version, Writer};
 
 use super::{Out, Result, header, system_tables, write_value};
 use crate::encoding::catalog::Db;
-use crate::encoding::layout;
 use crate::encoding::meta::Meta;
 use crate::keyspace::databases::Live;
 use crate::keyspace::entry::Entry;
 use crate::keyspace::hooks::Registry;
 use crate::keyspace::txn::Txn;
+use crate::keyspace::walk::Keys;
 use crate::keyspace::{self, positions};
 
 const KEYS_PER_PAGE: usize = 1024;
@@ -82,10 +82,10 @@ fn each_page(
     db: Db,
     mut visit: impl FnMut(&mut Txn, Vec<Record>) -> Result<bool>,
 ) -> Result<()> {
-    let prefix = layout::metas(txn.catalog().binding(db).keyspace);
+    let keys = Keys::of(txn.binding(db)?.keyspace);
     let mut cursor = 0;
     loop {
-        let (records, next) = positions::page(txn, &prefix, cursor, KEYS_PER_PAGE)?;
+        let (records, next) = positions::page(txn, &keys, cursor, KEYS_PER_PAGE)?;
         if !txn.verbatim(|txn| visit(txn, records))? || next == 0 {
             return Ok(());
         }

@@ -258,7 +258,11 @@ impl<'s> Import<'s> {
         })?;
         self.pieces.clear();
         self.weight = 0;
-        Ok(())
+        // The sweeper would do it too, but none may be running.
+        self.stage.commit(false, |txn| {
+            let counts = txn.counts_at_root()?;
+            Ok(txn.keyspace_to_spread(&counts).map_or(Ok(()), |keyspace| txn.spread(keyspace))?)
+        })
     }
 }
 
@@ -358,6 +362,10 @@ impl<F: FnMut(&mut Txn) -> Result<()>> Work for Commit<'_, '_, F> {
 
     fn all_writer_locks(&self) -> Vec<Key> {
         self.stage.caches.all_writer_locks()
+    }
+
+    fn is_covered(&self, record: &[u8]) -> bool {
+        Layout::is_covered(record)
     }
 }
 

@@ -9,13 +9,14 @@ use bytes::Bytes;
 use super::{Fault, Out, Result};
 use crate::encoding::catalog::SYSTEM_DB;
 use crate::encoding::codec::{Put, Reader};
-use crate::encoding::format::FORMAT_VERSION;
 use crate::keyspace;
 use crate::keyspace::entry::Entry;
 use crate::keyspace::txn::Txn;
 use crate::system::table::{SystemTable, new_revision};
 use crate::types::hash::Hash;
 
+/// The version of the fields' encoding. It does not follow that of the stored format.
+const AUX_VERSION: u64 = 1;
 pub const AUX_NAME: &[u8] = b"rutile-shelf";
 const DEFAULT_USER: Bytes = Bytes::from_static(b"default");
 
@@ -27,7 +28,7 @@ pub fn write(txn: &mut Txn, with_users: bool, out: &mut Out) -> Result<()> {
         }
         for (field, value) in Hash::open(txn, SYSTEM_DB, &table)?.all(txn, true)? {
             let mut aux = Vec::new();
-            aux.number(FORMAT_VERSION);
+            aux.number(AUX_VERSION);
             aux.sized(&table);
             aux.sized(&field);
             aux.raw(&value);
@@ -45,7 +46,7 @@ impl Imported {
     /// Returns false if the value is not one that this release writes.
     pub fn add(&mut self, aux: &Bytes) -> bool {
         let mut reader = Reader(aux);
-        let (Ok(FORMAT_VERSION), Ok(table), Ok(field)) =
+        let (Ok(AUX_VERSION), Ok(table), Ok(field)) =
             (reader.number(), reader.sized(), reader.sized())
         else {
             return false;

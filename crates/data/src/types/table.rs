@@ -13,7 +13,7 @@ use crate::encoding::layout::{self, Id};
 use crate::encoding::meta::Object;
 use crate::keyspace::blob::Blob;
 use crate::keyspace::check::{self, UsedRecords, ensure};
-use crate::keyspace::positions;
+use crate::keyspace::positions::{self, Named};
 use crate::keyspace::txn::Txn;
 
 /// A rebuild is due when the removals exceed this many times the members, plus the slack. It then
@@ -29,7 +29,7 @@ pub struct Table {
     /// The members' names and payloads, and whatever the owner adds for their blobs.
     pub bytes: u64,
     removals: u64,
-    /// Made by this transaction, so the store has none of its rows and need not be asked.
+    /// It has just been given its object, so the store has none of its rows.
     is_new: bool,
 }
 
@@ -42,7 +42,7 @@ pub struct Row {
 
 impl Table {
     pub fn create(txn: &mut Txn) -> Result<Self> {
-        txn.new_id().map(Self::within)
+        txn.new_object().map(Self::within)
     }
 
     /// An empty table in an object that has never had one.
@@ -67,12 +67,17 @@ impl Table {
             && self.bytes <= MAX_REBUILD_BYTES
     }
 
+    /// Whether all its rows are from this transaction, so that the store need not be asked for any.
+    fn is_unstored(&self, txn: &Txn) -> bool {
+        self.is_new || txn.has_made(self.id)
+    }
+
     pub fn prefetch<'n>(
         &self,
         txn: &mut Txn,
         names: impl IntoIterator<Item = &'n [u8]>,
     ) -> Result<()> {
-        if self.is_new {
+        if self.is_unstored(txn) {
             return Ok(());
         }
         let layout = txn.layout;
@@ -94,7 +99,11 @@ impl Table {
 
     /// The row whose record has this key.
     pub fn row_at(&self, txn: &mut Txn, key: Key) -> Result<Row> {
-        match if self.is_new { txn.records.written(&key)? } else { txn.records.get(&key)? } {
+        match if self.is_unstored(txn) {
+            txn.records.written(&key)?
+        } else {
+            txn.records.get(&key)?
+        } {
             Some(value) => self.decode_row((key, value)),
             None => Ok(Row { key, long_name: None, payload: None }),
         }
@@ -144,14 +153,16 @@ impl Table {
 
     /// About `count` rows from `cursor` on, and the next cursor, which is 0 after the last.
     pub fn scan(&self, txn: &mut Txn, cursor: u64, count: usize) -> Result<(Vec<Row>, u64)> {
-        let (records, next) = positions::page(txn, &layout::fields(self.id), cursor, count)?;
+        let (records, next) =
+            positions::page(txn, &Named(&layout::fields(self.id)), cursor, count)?;
         let rows = records.into_iter().map(|record| self.decode_row(record));
         Ok((rows.collect::<Result<_>>()?, next))
     }
 
     /// A random row of a table that is not empty.
     pub fn pick(&self, txn: &mut Txn) -> Result<Row> {
-        let record = positions::pick(txn, &layout::fields(self.id), |record| Ok(Some(record)))?;
+        let record =
+            positions::pick(txn, &Named(&layout::fields(self.id)), |record| Ok(Some(record)))?;
         self.decode_row(record.ok_or(Error::Corrupt("a collection's members are missing"))?)
     }
 

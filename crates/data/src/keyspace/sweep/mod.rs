@@ -4,10 +4,15 @@
 //! and the [`SweepStep`] that it returns is run in a writing one, which checks each item again.
 //! All progress is stored, so a sweep resumes after a restart and two sweepers do no harm.
 //!
+//! The queues at the root are few, and the front end that runs the jobs polls them. Those in the slots
+//! of spread keyspaces are shared among all front ends, as `slots` describes.
+//!
 //! The clock can jump. When it has gone back, entries may lie behind the sweeper's cursors, so it
 //! reads the queues from their start. Garbage, placeholders and an import's lease may then be dated
 //! in the future, and it does not wait for that time to come round again. When the clock has
 //! leapt ahead, keys expire by it, but placeholders and the lease are given their time anew.
+
+mod slots;
 
 use std::ops::Range;
 
@@ -15,8 +20,11 @@ use foldhash::HashMap;
 use rutile_kv::Key;
 use rutile_txn::{Error, Result};
 
+pub use self::slots::Duty;
+use self::slots::SlotQueues;
 use crate::encoding::catalog::FIRST_STAGED;
-use crate::encoding::layout::{self, KeyId, Layout};
+use crate::encoding::layout::{self, KeyId, Keyspace, Layout};
+use crate::keyspace::caches::Queued;
 use crate::keyspace::garbage::{collect_page, rest_of};
 use crate::keyspace::txn::Txn;
 use crate::keyspace::{expiry, staging};
@@ -33,7 +41,7 @@ const RECORDS_PER_FIRST_PAGE: usize = 32;
 const RECORDS_PER_PAGE: usize = 256;
 const WORK_PER_STEP: u64 = 20_000;
 /// Sweeping is behind when a whole step's worth of entries has been due this long.
-const BEHIND_MS: u64 = 10_000;
+const BEHIND_MS: u64 = 2_000;
 
 /// A queue is read from where the last look ended, since a scan pays for every deleted entry. But
 /// an entry can be committed with a time that is already behind that point, so now and then the
@@ -44,6 +52,7 @@ const LEAP_MS: u64 = 60_000;
 
 #[derive(Clone, Default)]
 pub struct Sweeper {
+    slots: SlotQueues,
     /// Where to look next in each queue that is in use, by its prefix.
     cursors: HashMap<Key, Key>,
     /// The same for the searches for entries that are dated in the future. They begin with each
@@ -61,29 +70,58 @@ pub struct SweepStep {
     /// Entries of the expiry index, each with the meta record that it is for.
     expiries: Vec<(Key, Key)>,
     garbage: Vec<Key>,
+    /// A keyspace that has grown large. Spreading it conflicts with every writer, so it is a step
+    /// by itself.
+    to_spread: Option<Keyspace>,
     has_abandoned_import: bool,
     /// The token of an import that gets a new lease, as the clock has jumped under its old one.
     mistimed_import: Option<u64>,
     /// The times that the clock has leapt over. A placeholder that is due at one of them is renewed.
     skipped: Range<u64>,
+    /// More is due than it takes.
+    is_full: bool,
     /// Clients may be making work faster than it is done.
     pub is_behind: bool,
+    /// The same for the expiry index alone.
+    pub is_expiry_behind: bool,
+    /// The search for queues in slots is not over, so the next look may find work if this has not.
+    pub is_searching: bool,
     /// How long the oldest entry has been due.
     pub backlog_ms: u64,
 }
 
 impl Sweeper {
+    pub fn duty(&self) -> &Duty {
+        self.slots.duty()
+    }
+
+    /// Tells it what this front end's commits have queued in slots, and whose queues it is to sweep.
+    pub fn update(&mut self, queued: Queued, duty: Duty) {
+        self.slots.update(queued, duty);
+    }
+
     /// Returns the next step, and the sweeper to ask once that has run.
     pub fn look(&self, txn: &mut Txn) -> Result<(SweepStep, Self)> {
-        let key_counts = txn.key_counts()?;
-        // Nothing expires in a staged database, and a follower's keys are its master's to delete.
-        let is_swept = |keyspace| {
-            !txn.follows_master()
-                && txn.catalog().db_of(keyspace).is_some_and(|db| db < FIRST_STAGED)
+        let (mut step, mut next) = match self.duty().runs_jobs {
+            true => self.look_at_root(txn)?,
+            false => (SweepStep::default(), self.clone()),
         };
+        if step.to_spread.is_none() {
+            next.slots.look(txn, &mut step)?;
+        }
+        Ok((step, next))
+    }
+
+    fn look_at_root(&self, txn: &mut Txn) -> Result<(SweepStep, Self)> {
+        let key_counts = txn.counts_at_root()?;
+        if let to_spread @ Some(_) = txn.keyspace_to_spread(&key_counts) {
+            return Ok((SweepStep { to_spread, ..SweepStep::default() }, self.clone()));
+        }
+        // A spread keyspace may still have entries from before.
         let indexed =
-            key_counts.iter().filter(|(keyspace, n)| n.indexed > 0 && is_swept(*keyspace));
-        let indexed: Vec<_> = indexed.map(|(keyspace, _)| keyspace).collect();
+            key_counts.iter().filter(|(_, n)| n.indexed > 0).map(|(keyspace, _)| keyspace);
+        let indexed = indexed.chain(txn.catalog().spread_keyspaces());
+        let indexed: Vec<_> = indexed.filter(|keyspace| has_expiry(txn, *keyspace)).collect();
         let (now, mut rewind_ms) = (txn.now_ms(), 0);
         let mut next = Self { looked_at: Some(now), ..self.clone() };
         let has_gone_back = self.looked_at.is_some_and(|then| now < then);
@@ -100,7 +138,7 @@ impl Sweeper {
         if rewind_ms == u64::MAX {
             next.cursors.clear();
         }
-        let (mut is_behind, mut backlog_ms) = (false, 0);
+        let (mut is_behind, mut is_expiry_behind, mut backlog_ms) = (false, false, 0);
         let mut due = |txn: &mut Txn, queue: &[u8], until: u64, limit: usize| {
             let start = self.cursors.get(queue).map_or(queue, |cursor| cursor);
             let entries = txn.records.scan(start, &layout::timed(queue, until, b""), limit)?;
@@ -110,7 +148,9 @@ impl Sweeper {
                     now.saturating_sub(layout::split_timed(queue, first)?.0).max(backlog_ms);
             }
             if let Some(last) = keys.get(limit - 1) {
-                is_behind |= layout::split_timed(queue, last)?.0.saturating_add(BEHIND_MS) < now;
+                let is_late = layout::split_timed(queue, last)?.0.saturating_add(BEHIND_MS) < now;
+                is_behind |= is_late;
+                is_expiry_behind |= is_late && queue != layout::GARBAGE;
             }
             // While there is work the cursor stays on it, as some may be left unfinished.
             let rewound = layout::timed(queue, now.saturating_sub(rewind_ms), b"");
@@ -140,7 +180,7 @@ impl Sweeper {
             }
         }
         next.look_ahead(txn, rewind_ms == u64::MAX, &mut step)?;
-        Ok((SweepStep { is_behind, backlog_ms, ..step }, next))
+        Ok((SweepStep { is_behind, is_expiry_behind, backlog_ms, ..step }, next))
     }
 
     /// Adds the garbage and the placeholders that were dated by a clock which was ahead of this.
@@ -177,7 +217,15 @@ impl Sweeper {
 impl SweepStep {
     pub fn is_empty(&self) -> bool {
         let has_import = self.has_abandoned_import || self.mistimed_import.is_some();
-        self.expiries.is_empty() && self.garbage.is_empty() && !has_import
+        self.expiries.is_empty()
+            && self.garbage.is_empty()
+            && !has_import
+            && self.to_spread.is_none()
+    }
+
+    /// How many entries of the expiry index it deals with.
+    pub fn expiries(&self) -> usize {
+        self.expiries.len()
     }
 
     /// The keys that the step may change.
@@ -191,6 +239,9 @@ impl SweepStep {
 
     /// Does as much as fits in a step. The next look finds the rest again.
     pub fn run(&self, txn: &mut Txn) -> Result<()> {
+        if let Some(keyspace) = self.to_spread {
+            return txn.spread(keyspace);
+        }
         if let Some(token) = self.mistimed_import
             && staging::is_held_by(txn, token)?
         {
@@ -231,6 +282,11 @@ impl SweepStep {
         }
         Ok(())
     }
+}
+
+/// Nothing expires in a staged database, and a follower's keys are its master's to delete.
+fn has_expiry(txn: &Txn, keyspace: Keyspace) -> bool {
+    !txn.follows_master() && txn.catalog().db_of(keyspace).is_some_and(|db| db < FIRST_STAGED)
 }
 
 /// Gives up on a queue's entry that leads to damage, so that it does not stop all sweeping.

@@ -11,17 +11,19 @@ use rutile_txn::Result;
 
 pub use self::status::{Finished, Pass, SPEED_FACTORS, ScanPosition, Status};
 use crate::encoding::catalog::{Db, MAX_DATABASES};
-use crate::encoding::layout::{self, KeyId};
+use crate::encoding::layout::KeyId;
 use crate::encoding::meta::Kind;
+use crate::keyspace;
 use crate::keyspace::databases::Live;
 use crate::keyspace::entry::Entry;
 use crate::keyspace::events::Class;
+use crate::keyspace::positions::{self, Ordered};
 use crate::keyspace::txn::Txn;
-use crate::keyspace::{self, positions};
+use crate::keyspace::walk::Keys;
 use crate::system::caps::{self, Side};
 use crate::types::sorted_set::{self, SortedSet};
 
-/// A cursor is a database's number, followed by this many bits of a SCAN cursor in it.
+/// A cursor is a database's number, followed by the top this many bits of a SCAN cursor in it.
 const POSITION_BITS: u32 = 32;
 /// No key is at this cursor or beyond.
 pub const END_CURSOR: u64 = (MAX_DATABASES as u64) << POSITION_BITS;
@@ -103,8 +105,8 @@ pub fn survey(
 ) -> Result<Survey> {
     let cursor = |db: Db, position: u64| u64::from(db) << POSITION_BITS | position;
     let (db, position) = ((from.cursor >> POSITION_BITS) as Db, from.cursor % (1 << POSITION_BITS));
-    let prefix = layout::metas(txn.catalog().binding(db).keyspace);
-    let (records, next) = positions::page(txn, &prefix, position, count)?;
+    let keys = Keys::of(txn.binding(db)?.keyspace).with_cursor_bits(POSITION_BITS);
+    let (records, next) = positions::page(txn, &keys, position, count)?;
     let mut survey = Survey { oversized: Vec::new(), keys: records.len() as u64, end: from };
     for record in records {
         let key = Live::of(record, txn.now_ms())?;
@@ -113,7 +115,8 @@ pub fn survey(
         let limit = Threshold::of_key(txn, db, &name, threshold)?;
         if let removal @ 1.. = limit.map_or(0, |limit| limit.removal(len)) {
             let key_id = txn.layout.key_id(&name);
-            let mark = ScanPosition { cursor: cursor(db, key_id.into()), ..survey.end };
+            let mark =
+                ScanPosition { cursor: cursor(db, keys.cursor_of(&key.record)?), ..survey.end };
             let spare_steps = removal / STEP_MEMBERS + 1;
             survey.oversized.push(Oversized { db, name, key_id, mark, spare_steps });
         }

@@ -1,0 +1,90 @@
+//! Keeps clients from making keys that expire faster than the sweeper can delete them.
+//!
+//! While the sweeper is behind, each entry that it takes from the expiry index lets clients add one.
+//! Writes wait only when they have added more than that. Many keys that expire at once therefore
+//! hold up nobody, since the sweeper then removes far more than is added.
+
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use tokio::sync::Notify;
+
+const UNLIMITED: i64 = i64::MAX / 2;
+/// A sweeper that is silent this long is stuck, and waiting for it would not help.
+const MAX_WAIT: Duration = Duration::from_secs(1);
+
+pub struct Pacing {
+    /// How many more entries clients may add to the expiry index.
+    credit: AtomicI64,
+    granted: Notify,
+}
+
+impl Default for Pacing {
+    fn default() -> Self {
+        Self { credit: UNLIMITED.into(), granted: Notify::new() }
+    }
+}
+
+impl Pacing {
+    /// The sweeper has dealt with this many entries, and is still behind. Credit is not saved up.
+    pub fn grant(&self, entries: usize) {
+        let _ = self.credit.fetch_update(SeqCst, SeqCst, |old| Some(old.min(0) + entries as i64));
+        self.granted.notify_waiters();
+    }
+
+    /// The sweeper is not behind.
+    pub fn lift(&self) {
+        self.credit.store(UNLIMITED, SeqCst);
+        self.granted.notify_waiters();
+    }
+
+    pub(super) fn spend(&self, entries: u64) {
+        if entries > 0 {
+            self.credit.fetch_sub(entries as i64, SeqCst);
+        }
+    }
+
+    /// Completes once a write may go ahead.
+    pub(super) async fn admit(&self) {
+        while self.credit.load(SeqCst) < 0 {
+            let granted = self.granted.notified();
+            if self.credit.load(SeqCst) < 0
+                && tokio::time::timeout(MAX_WAIT, granted).await.is_err()
+            {
+                self.lift();
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+    use std::task::{Context, Waker};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn writes_wait_only_while_they_are_ahead_of_a_sweeper_that_is_behind() {
+        let pacing = Pacing::default();
+        let is_admitted =
+            || pin!(pacing.admit()).poll(&mut Context::from_waker(Waker::noop())).is_ready();
+        pacing.spend(1_000_000);
+        assert!(is_admitted());
+        pacing.grant(100);
+        pacing.spend(100);
+        assert!(is_admitted());
+        pacing.spend(150);
+        pacing.grant(100);
+        assert!(!is_admitted());
+        pacing.grant(100);
+        assert!(is_admitted());
+        pacing.spend(1000);
+        assert!(!is_admitted());
+        // A sweeper that says nothing more does not keep them for ever.
+        pacing.admit().await;
+        pacing.spend(1000);
+        assert!(is_admitted());
+    }
+}

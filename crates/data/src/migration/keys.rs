@@ -1,0 +1,136 @@
+//! Moving keys into their slots, each with its entry in the expiry index. Where the store has
+//! regions, a key's object moves too, and the key stays where it is until all of that has.
+
+use bytes::Bytes;
+use rutile_kv::{Key, Record};
+use rutile_txn::{Error, Result};
+
+use super::progress::{Progress, Stage};
+use super::{WORK_PER_STEP, format_1};
+use crate::encoding::counters::Counts;
+use crate::encoding::layout::{self, Home, Id, META_TAG};
+use crate::encoding::meta::Meta;
+use crate::encoding::slot::slot_of;
+use crate::keyspace::blob::Blob;
+use crate::keyspace::entry::MARKER;
+use crate::keyspace::garbage;
+use crate::keyspace::txn::Txn;
+
+const KEYS_PER_STEP: usize = 2048;
+/// Most objects are small, so the first records of this many keys' are fetched together.
+const KEYS_PER_FETCH: usize = 64;
+const RECORDS_PER_FIRST_PAGE: usize = 32;
+const RECORDS_PER_PAGE: usize = 256;
+
+/// Converts a step's worth of keys, from the cursor on.
+pub fn convert(txn: &mut Txn, progress: &mut Progress) -> Result<()> {
+    let end = layout::end_of(format_1::METAS);
+    let records = txn.records.scan(&progress.cursor, &end, KEYS_PER_STEP)?;
+    if records.is_empty() {
+        progress.enter(Stage::Finishing, b"");
+    }
+    let limit = txn.work() + WORK_PER_STEP;
+    for records in records.chunks(KEYS_PER_FETCH) {
+        prefetch_objects(txn, records)?;
+        for record in records {
+            if !convert_one(txn, record, progress, limit)? {
+                return Ok(());
+            }
+            (progress.cursor, progress.object_cursor) = (layout::after(&record.0), Key::new());
+            if txn.work() >= limit {
+                return Ok(());
+            }
+        }
+    }
+    Ok(())
+}
+
+fn prefetch_objects(txn: &mut Txn, records: &[Record]) -> Result<()> {
+    if !txn.records.snapshot().is_partitioned() {
+        return Ok(());
+    }
+    let objects = records.iter().filter_map(|(_, meta)| Meta::decode(meta).ok()?.value?.object);
+    let ranges =
+        objects.map(|it| layout::object(it.id)).map(|it| (it.clone(), layout::end_of(&it)));
+    txn.records.prefetch_scans(ranges.collect(), RECORDS_PER_FIRST_PAGE)
+}
+
+/// Returns false if the work reached `limit` before the key's object had moved.
+fn convert_one(
+    txn: &mut Txn,
+    (key, stored): &Record,
+    progress: &mut Progress,
+    limit: u64,
+) -> Result<bool> {
+    // Damage is kept as it is, for `rutile check` to report.
+    let parts = format_1::split_meta(key).ok().filter(|(_, name)| layout::position(name).is_ok());
+    let Some((keyspace, stored_name)) = parts else { return Ok(true) };
+    let (meta, is_flushed) = (Meta::decode(stored).ok(), txn.catalog().db_of(keyspace).is_none());
+    // A placeholder serves a connection to a front end that can commit nothing any more.
+    if is_flushed || meta.as_ref().is_some_and(|meta| meta.value.is_none()) {
+        let objects =
+            meta.iter().flat_map(|it| [it.long_name, it.value.as_ref().and_then(|it| it.object)]);
+        objects.flatten().try_for_each(|object| garbage::discard_object(txn, object))?;
+        return delete_old(txn, (key, stored), meta.as_ref()).map(|()| true);
+    }
+    let name = match (layout::plain_name(stored_name)?, meta.as_ref().and_then(|it| it.long_name)) {
+        (None, Some(object)) => match Blob::of_object(object).read_all(txn) {
+            Err(Error::Corrupt(_)) => Bytes::new(),
+            name => name?,
+        },
+        (plain, _) => Bytes::copy_from_slice(plain.unwrap_or_default()),
+    };
+    let home = Home::new(keyspace, slot_of(&name));
+    let new_key = layout::joined(&home.key(META_TAG), stored_name);
+    let Some(mut meta) = meta else {
+        txn.records.put(new_key, stored.clone())?;
+        return delete_old(txn, (key, stored), None).map(|()| true);
+    };
+    if let Some(object) = meta.value.as_mut().and_then(|value| value.object.as_mut())
+        && txn.records.snapshot().is_partitioned()
+    {
+        if !move_object(txn, object.id, home, &mut progress.object_cursor, limit)? {
+            return Ok(false);
+        }
+        object.id.home = home;
+    }
+    delete_old(txn, (key, stored), Some(&meta))?;
+    // The first front end to join gets node id 0, and searches for its queues.
+    meta.indexed_by = (meta.indexed_at.is_some() && txn.catalog().is_spread(keyspace)).then_some(0);
+    if let Some((index, time)) = meta.index_entry() {
+        txn.records.put(layout::expiry_entry(index, time, &new_key)?, MARKER)?;
+    }
+    txn.records.put(new_key, meta.encode())?;
+    txn.count(keyspace, Counts { members: meta.counts().members, ..Counts::default() });
+    progress.keys += 1;
+    Ok(true)
+}
+
+fn delete_old(txn: &mut Txn, (key, stored): (&Key, &Bytes), meta: Option<&Meta>) -> Result<()> {
+    if let Some(entry) = meta.map(|meta| format_1::expiry_entry(key, meta)).transpose()?.flatten() {
+        txn.records.delete(entry, MARKER.len())?;
+    }
+    txn.records.delete(key.clone(), stored.len())
+}
+
+/// Moves an object's records from the root to `home`, and returns whether none is left.
+fn move_object(txn: &mut Txn, id: Id, home: Home, cursor: &mut Key, limit: u64) -> Result<bool> {
+    let (from, to) = (layout::object(id), layout::object(Id { home, ..id }));
+    if !cursor.starts_with(&from) {
+        cursor.clone_from(&from);
+    }
+    let mut page_len = RECORDS_PER_FIRST_PAGE;
+    loop {
+        let page = txn.records.scan(cursor, &layout::end_of(&from), page_len)?;
+        let next = page.get(page_len - 1).map(|(last, _)| layout::after(last));
+        for (key, value) in page {
+            txn.records.put(layout::joined(&to, &key[from.len()..]), value.clone())?;
+            txn.records.delete(key, value.len())?;
+        }
+        let Some(next) = next else { return Ok(true) };
+        (*cursor, page_len) = (next, RECORDS_PER_PAGE);
+        if txn.work() >= limit {
+            return Ok(false);
+        }
+    }
+}
