@@ -50,7 +50,7 @@ const SWAP_AND_APPEND: &str = "\
     for _, name in ipairs(redis.call('KEYS', '[kl]*')) do redis.call('MOVE', name, 1) end \
     redis.call('SWAPDB', 0, 1) return redis.call(unpack(ARGV))";
 
-fn is_database(key: Key) -> bool {
+pub fn is_database(key: Key) -> bool {
     key % KEYS_PER_DATABASE == KEYS_PER_DATABASE - 1
 }
 

@@ -5,6 +5,7 @@ mod history;
 mod leases;
 mod lists;
 mod self_test;
+mod validation;
 mod workload;
 
 use std::sync::RwLock;
@@ -27,6 +28,7 @@ use crate::support::{scaled, seeds, trial, wait_for, workers};
 
 pub fn trials() -> Result<Vec<Trial>> {
     let mut trials = self_test::trials();
+    trials.extend(validation::trials()?);
     let counts = workers().map_or(vec!["1", "8"], |count| vec![count]);
     for seed in seeds(1)? {
         for &count in &counts {

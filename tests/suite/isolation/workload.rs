@@ -31,6 +31,8 @@ pub struct Workload {
     pub seed: u64,
     pub committed: AtomicU64,
     pub swap_interval: u64,
+    /// Whether some lists are whole databases.
+    pub has_databases: bool,
     pub leases: Leases,
     last_value: AtomicU64,
     is_over: AtomicBool,
@@ -44,6 +46,7 @@ impl Workload {
             seed,
             committed: 0.into(),
             swap_interval: SWAP_INTERVAL,
+            has_databases: true,
             leases: Leases::default(),
             last_value: 0.into(),
             is_over: false.into(),
@@ -108,6 +111,7 @@ impl Workload {
         let op = |_| {
             let key =
                 self.last_value.load(SeqCst) / VALUES_PER_KEY + rng.random_range(0..WINDOW_KEYS);
+            let key = key + u64::from(!self.has_databases && lists::is_database(key));
             match rng.random_bool(0.4) {
                 true => Op::Append(key, self.last_value.fetch_add(1, SeqCst)),
                 false => Op::Read(key, Vec::new()),
