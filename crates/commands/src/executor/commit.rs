@@ -202,7 +202,7 @@ impl Work for Writing<'_> {
             writes.on_durable =
                 Some(Box::new(move || _ = deliveries.send(Delivery::Events(events))));
         }
-        self.has_listed_keys = has_listed_keys;
+        self.has_listed_keys = has_listed_keys || !self.footprint.is_visible;
         self.commit_began = Some(Instant::now());
         Ok(Some(writes))
     }

@@ -34,9 +34,11 @@ impl Queued {
     }
 }
 
-/// What a writing transaction has done that concerns other writers and the sweeper.
+/// What a writing transaction has done that concerns other writers, the sweeper and listeners.
 #[derive(Default)]
 pub struct Footprint {
+    /// It has written a key or the catalog, which a step that only deletes garbage has not.
+    pub is_visible: bool,
     /// How many more keys the expiry index lists.
     pub indexed_keys: u64,
     /// The slot whose counters record it writes through.

@@ -115,6 +115,7 @@ impl Txn<'_> {
 
     /// Notes a change to a key. It is called for each, even if no count changes.
     pub(crate) fn count(&mut self, keyspace: Keyspace, change: Counts) {
+        self.footprint.is_visible = true;
         self.writer.has_left_keyspace |=
             self.writer.slot.is_some_and(|it| it.keyspace() != keyspace);
         if change != Counts::default() {

@@ -300,6 +300,7 @@ impl<'a> Txn<'a> {
     pub fn take_footprint(&mut self) -> Footprint {
         let indexed =
             self.changes.key_counts.iter().map(|(_, counts)| counts.indexed.max(0) as u64);
+        self.footprint.is_visible |= self.changes.catalog.is_some();
         Footprint { indexed_keys: indexed.sum(), ..std::mem::take(&mut self.footprint) }
     }
 

@@ -193,3 +193,15 @@ fn an_import_brings_every_type_back_in_spite_of_conflicts() {
     assert!(dumps(&bench) == before);
     assert_eq!(bench.run(|txn| audit::check(txn, &mut |_| true)).problems, [""; 0]);
 }
+
+#[test]
+fn deleting_garbage_is_the_one_change_that_clients_cannot_see() {
+    let bench = Bench::new();
+    let is_visible = |work: fn(&mut Txn) -> Result<()>| {
+        bench.run(|txn| work(txn).map(|()| txn.take_footprint().is_visible))
+    };
+    assert!(is_visible(|txn| set(txn, "k", None)));
+    assert!(is_visible(|txn| keyspace::flush(txn, None)));
+    assert!(!is_visible(|txn| sweep::Sweeper::default().look(txn)?.0.run(txn)));
+    assert_eq!(bench.record_tags(), "");
+}
