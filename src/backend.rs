@@ -1,9 +1,10 @@
 //! Opening the store that the options choose.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, ensure};
-use rutile_data::{Layout, Txn};
+use rutile_data::{Layout, Txn, migration};
 use rutile_kv::{Clock, Store};
 use rutile_kv_embedded::{Access, Embedded, Options};
 use rutile_kv_tikv::Tikv;
@@ -18,10 +19,24 @@ pub enum Backend {
 
 impl Backend {
     pub fn open(config: &Config, clock: &Clock) -> anyhow::Result<(Self, Layout)> {
-        Self::open_for(Access::ReadWrite, config, clock)
+        Self::open_unless(config, clock, &AtomicBool::new(false))
     }
 
-    fn open_for(access: Access, config: &Config, clock: &Clock) -> anyhow::Result<(Self, Layout)> {
+    /// Data in an earlier format is migrated first. Setting `stop` breaks that off, until the next start.
+    pub fn open_unless(
+        config: &Config,
+        clock: &Clock,
+        stop: &AtomicBool,
+    ) -> anyhow::Result<(Self, Layout)> {
+        Self::open_for(Access::ReadWrite, config, clock, stop)
+    }
+
+    fn open_for(
+        access: Access,
+        config: &Config,
+        clock: &Clock,
+        stop: &AtomicBool,
+    ) -> anyhow::Result<(Self, Layout)> {
         let place = match config.pd.is_empty() {
             true => format!("{:?}", config.dir),
             false => format!(
@@ -39,6 +54,11 @@ impl Backend {
                 }
                 Some(options) => Self::Tikv(Tikv::connect(options, clock.clone())?.into()),
             };
+            if access == Access::ReadWrite
+                || matches!(&backend, Self::Embedded(store) if store.is_copy())
+            {
+                migration::run(&*backend.store(), stop)?;
+            }
             let layout = Layout::open(&*backend.store())?;
             anyhow::Ok((backend, layout))
         };
@@ -48,11 +68,16 @@ impl Backend {
     }
 
     /// For tools that only read. Opening would make an empty database, and a backup or a check of
-    /// that would pass for a good one.
-    pub fn open_existing(config: &Config, access: Access) -> anyhow::Result<(Self, Layout)> {
+    /// that would pass for a good one. A folder in an earlier format is read through a migrated copy,
+    /// and such a namespace is refused.
+    pub fn open_existing(
+        config: &Config,
+        access: Access,
+        stop: &AtomicBool,
+    ) -> anyhow::Result<(Self, Layout)> {
         let has_data = config.tikv().is_some() || config.dir.join(folder::STORE).is_dir();
         ensure!(has_data, "there is no database in {:?}; name its folder with `--dir`", config.dir);
-        let (backend, layout) = Self::open_for(access, config, &Clock::system())?;
+        let (backend, layout) = Self::open_for(access, config, &Clock::system(), stop)?;
         let has_data = config.tikv().is_none() || Layout::is_in_use(&*backend.store())?;
         ensure!(has_data, "nothing was ever written to the namespace {:?}", config.namespace);
         Ok((backend, layout))

@@ -14,7 +14,7 @@ use crate::transfer::tool::progress_bar;
 /// Reads every record of one snapshot, and returns a line about them. The error lists what is wrong.
 /// Setting `stop` makes it give up.
 pub fn check(config: &Config, stop: &AtomicBool) -> Result<String> {
-    let (backend, layout) = Backend::open_existing(config, Access::ReadOnly)?;
+    let (backend, layout) = Backend::open_existing(config, Access::ReadOnly, stop)?;
     if let Backend::Embedded(store) = &backend {
         let problems = store.verify_tables(&mut || !stop.load(Ordering::Relaxed));
         ensure!(

@@ -24,7 +24,7 @@ use crate::state::State;
 pub fn import(config: &Config, path: &Path, replaces: bool, stop: &AtomicBool) -> Result<String> {
     let failure = || format!("cannot import {path:?}");
     let source = Source::named(path, config).with_context(failure)?;
-    let (backend, layout) = Backend::open(config, &Clock::system())?;
+    let (backend, layout) = Backend::open_unless(config, &Clock::system(), stop)?;
     let (state, store) = (State::new(config.clone(), Clock::system(), &backend), backend.store());
     let bar = progress_bar("{bytes}/{total_bytes}")?;
     bar.set_length(source.bytes());
@@ -44,7 +44,7 @@ pub fn import(config: &Config, path: &Path, replaces: bool, stop: &AtomicBool) -
 
 /// Writes an RDB file of one snapshot, and returns a line about it. Setting `stop` makes it give up.
 pub fn export(config: &Config, path: &Path, stop: &AtomicBool) -> Result<String> {
-    let (backend, layout) = Backend::open_existing(config, Access::ReadOnly)?;
+    let (backend, layout) = Backend::open_existing(config, Access::ReadOnly, stop)?;
     let written = write_file(config, (&backend, layout), path, stop, None)?;
     Ok(format!("exported {} keys", written.keys))
 }
@@ -57,7 +57,7 @@ pub fn salvage(
     stop: &AtomicBool,
     report: &dyn Fn(&str),
 ) -> Result<String> {
-    let (backend, layout) = Backend::open_existing(config, Access::Salvage)?;
+    let (backend, layout) = Backend::open_existing(config, Access::Salvage, stop)?;
     let lost_keys = Cell::new(0);
     let on_loss = |LostKey { db, name, cause }| {
         let name = name.map_or("a key".into(), |name| format!("\"{}\"", name.escape_ascii()));

@@ -6,6 +6,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -68,6 +69,16 @@ fn embedded(fixture: &Path) -> Result<()> {
         tar(&["--owner=0", "--group=0", "--numeric-owner", "-czf"], new.path(), &["."])?;
     }
     tar(&["-xzf"], folder.path(), &[])?;
+    let (config, stop) = (Config::from_args(in_folder(&folder)?)?, AtomicBool::new(false));
+    let exported = TempDir::new()?;
+    rutiledb::check(&config, &stop)?;
+    rutiledb::export(&config, &exported.path().join("dump.rdb"), &stop)?;
+    // The tools have changed no file.
+    let unpacked = TempDir::new()?;
+    tar(&["-xzf"], unpacked.path(), &[])?;
+    ensure!(
+        Command::new("diff").arg("-r").args([folder.path(), unpacked.path()]).status()?.success()
+    );
     opens_whole(fixture, &in_folder(&folder)?)
 }
 
@@ -110,6 +121,9 @@ fn on_tikv(fixture: &Path) -> Result<()> {
         records,
         deadline(),
     ))?;
+    if !fixture.ends_with(rutile_data::FORMAT_VERSION.to_string()) {
+        tools_leave_it_alone(&cluster.options())?;
+    }
     opens_whole(fixture, &cluster.options())
 }
 
@@ -152,6 +166,18 @@ fn read(server: &Server) -> Result<Contents> {
         all.insert((usize::MAX, question.as_bytes().into()), vec![client.run(question)?]);
     }
     Ok(all)
+}
+
+/// The export would succeed if the check had migrated the data, and so would the second check.
+fn tools_leave_it_alone(options: &[&str]) -> Result<()> {
+    let (config, folder) = (Config::from_args(options)?, TempDir::new()?);
+    let (file, stop) = (folder.path().join("dump.rdb"), AtomicBool::new(false));
+    let check = || rutiledb::check(&config, &stop);
+    for outcome in [check(), rutiledb::export(&config, &file, &stop), check()] {
+        let said = outcome.unwrap_or_else(|error| format!("{error:#}"));
+        ensure!(said.contains("Start this release's server on it"), "a tool said: {said}");
+    }
+    Ok(())
 }
 
 fn opens_whole(fixture: &Path, options: &[&str]) -> Result<()> {

@@ -321,6 +321,12 @@ impl Embedded {
         Ok(store)
     }
 
+    /// Whether this is a temporary copy of a folder in format 1, which may be written to although the
+    /// folder was opened only for reading.
+    pub fn is_copy(&self) -> bool {
+        self.copy.is_some()
+    }
+
     pub fn disk_stats(&self) -> DiskStats {
         let shared = &*self.shared;
         DiskStats {

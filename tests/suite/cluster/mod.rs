@@ -9,6 +9,7 @@ mod faults;
 mod link;
 mod messages;
 mod sharing;
+mod slots;
 
 use anyhow::{Result, ensure};
 use libtest_mimic::Trial;
@@ -30,6 +31,7 @@ pub fn trials() -> Vec<Trial> {
         link::TESTS,
         messages::TESTS,
         costs::TESTS,
+        slots::TESTS,
     ]
     .concat();
     let mut trials: Vec<_> =

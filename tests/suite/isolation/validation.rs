@@ -10,6 +10,7 @@ use rutiledb::{Clock, Config, Server};
 use tikv_sim::Faults;
 
 use super::checker::{self, Anomaly, Kind};
+use super::lists;
 use super::workload::{self, Workload};
 use crate::support::tikv::Cluster;
 use crate::support::{scaled, seeds, trial, wait_for, with_workers};
@@ -29,7 +30,7 @@ fn holds(seed: u64, third: ReadCheck) -> Result<()> {
     let config = tikv_sim::Config { seed, faults: Faults::all(0.005), ..Default::default() };
     let cluster = Cluster::real().map_or_else(|| Cluster::simulated(config), Ok)?;
     let checks = [ReadCheck::Validate, ReadCheck::Validate, third];
-    match run(&cluster, seed, &checks, scaled(500, 5000))? {
+    match run(&cluster, Workload::new(seed), &checks, scaled(500, 5000))? {
         None => Ok(()),
         Some(found) => Err(anyhow!("{:?}: {}", found.kind, found.evidence)),
     }
@@ -41,7 +42,10 @@ fn finds_a_skip() -> Result<()> {
         let latency = Duration::from_millis(1);
         let cluster = Cluster::simulated(tikv_sim::Config { latency, ..Default::default() })?;
         cluster.simulator()?.skip_read_checks();
-        let found = run(&cluster, seeds.next().unwrap_or(0), &[ReadCheck::Validate; 2], 500)?;
+        // Lists that are databases would show the fault first, as a duplicate.
+        let mut workload = Workload::new(seeds.next().unwrap_or(0));
+        workload.has_databases = false;
+        let found = run(&cluster, workload, &[ReadCheck::Validate; 2], 500)?;
         Ok(found.filter(|anomaly| anomaly.kind == Kind::Cycle).map(drop))
     })
 }
@@ -49,7 +53,7 @@ fn finds_a_skip() -> Result<()> {
 /// Runs the workload through one front end for each of `checks`.
 fn run(
     cluster: &Cluster,
-    seed: u64,
+    workload: Workload,
     checks: &[ReadCheck],
     commits: usize,
 ) -> Result<Option<Anomaly>> {
@@ -57,12 +61,12 @@ fn run(
     for &check in checks {
         let store = Arc::new(cluster.store(check)?);
         counters.push(store.counters());
-        let config =
-            Config::from_args(with_workers(&[&["--port", "0"], &cluster.options()[..]].concat()))?;
+        let config = Config::from_args(with_workers(
+            &[&["--port", "0"], &cluster.options()[..], &lists::OPTIONS].concat(),
+        ))?;
         servers.push(Server::start_through(config, Clock::system(), |_| store)?);
     }
-    let (workload, addresses) =
-        (Workload::new(seed), || servers.iter().map(Server::address).collect());
+    let addresses = || servers.iter().map(Server::address).collect();
     let history = workload.run(&addresses, || workload.advance(commits as u64))?;
     if let Ok(simulator) = cluster.simulator() {
         simulator.set_faults(Faults::default());
