@@ -170,7 +170,7 @@ impl Connection<'_> {
 
         let has_changed_users = std::mem::take(&mut batch.session.changed_users);
         if has_changed_users {
-            users::spread(self.state, executor, &mut batch.session).await;
+            users::propagate(self.state, executor, &mut batch.session).await;
         }
         // A subscription that is made while its channel is being revoked is caught here too.
         let has_subscribed = batch.session.subscriptions != before;

@@ -125,7 +125,7 @@ pub async fn follow(state: Arc<State>, executor: Arc<Executor>) {
 }
 
 /// Waits until a change that this session has made holds on every front end.
-pub async fn spread(state: &State, executor: &Executor, session: &mut Session) {
+pub async fn propagate(state: &State, executor: &Executor, session: &mut Session) {
     if std::mem::take(&mut session.removed_password) {
         let mut revision = state.users.revision.lock().await;
         state.users.keeps_password.store(false, SeqCst);

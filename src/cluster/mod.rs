@@ -32,10 +32,11 @@ pub struct Lease {
 impl Lease {
     /// Joins, or renews the lease. It blocks.
     pub fn renew(&self) -> rutile_data::Result<()> {
-        let membership = Membership::renew(&*self.store, &self.identity).inspect_err(|_| {
-            // By now the others may have given the jobs to someone else.
-            self.state.membership.send_replace(None);
-        })?;
+        let membership = Membership::renew(&self.store.using_reserve(), &self.identity)
+            .inspect_err(|_| {
+                // By now the others may have given the jobs to someone else.
+                self.state.membership.send_replace(None);
+            })?;
         self.executor.set_node_id(membership.own.node_id);
         let (node_id, runs_jobs) = (membership.own.node_id, membership.runs_jobs());
         let before = self.state.membership.send_replace(Some(membership));
@@ -61,7 +62,8 @@ impl Lease {
             }
         }
         if let Ok(Err(error)) =
-            spawn_blocking(move || Membership::leave(&*self.store, &self.identity)).await
+            spawn_blocking(move || Membership::leave(&self.store.using_reserve(), &self.identity))
+                .await
         {
             tracing::warn!("leaving this front end's lease to expire: {error}");
         }

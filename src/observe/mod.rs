@@ -24,7 +24,7 @@ pub struct InfoSection {
 pub struct Observer(pub Arc<State>);
 
 impl Listener for Observer {
-    fn after_commit(&self, events: &Events) {
+    fn on_events(&self, events: &Events) {
         self.0.statistics.add(&events.stats);
         events.stats.notes().iter().for_each(|note| self.0.take_note(note));
     }

@@ -187,7 +187,7 @@ impl Listener for Publisher {
         self.0.stored_options.keyspace_events(txn)
     }
 
-    fn after_commit(&self, events: &Events) {
+    fn on_events(&self, events: &Events) {
         if !events.messages().is_empty() {
             self.0.publish(events.messages());
         }

@@ -144,7 +144,7 @@ impl Listener for Invalidator {
         self.0.trackers.registry.lock().doubt_ends = Some(Instant::now() + LATE_COMMIT_TIME);
     }
 
-    fn after_commit(&self, events: &Events) {
+    fn on_events(&self, events: &Events) {
         if events.accesses().is_empty() {
             return;
         }
@@ -272,7 +272,7 @@ pub async fn watch_for_silent_changes(state: Arc<State>, executor: Arc<Executor>
         if ended.is_some() {
             let mut events = Events::default();
             events.note_access(Access::Flushed);
-            Invalidator(state.clone()).after_commit(&events);
+            Invalidator(state.clone()).on_events(&events);
         }
         if state.trackers.counts()[0] > 0 {
             check_for_import(&state, &executor).await;

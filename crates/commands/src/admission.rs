@@ -46,11 +46,13 @@ pub fn admit(
         return Err(Error::fixed("NOAUTH Authentication required."));
     }
     match sender {
-        Sender::Client { in_multi: true } if has(Flags::NO_MULTI) || command.commits() => {
+        Sender::Client { in_multi: true }
+            if has(Flags::NO_MULTI) || command.has_own_transaction() =>
+        {
             return Err(Error::other("Command not allowed inside a transaction"));
         }
         Sender::Client { in_multi } => session.check_ahead(command, words, in_multi, stats)?,
-        Sender::Script { .. } if has(Flags::NOSCRIPT) || command.commits() => {
+        Sender::Script { .. } if has(Flags::NOSCRIPT) || command.has_own_transaction() => {
             return Err(Error::other("This Redis command is not allowed from script"));
         }
         Sender::Script { .. } => session.check(command, words, false, stats)?,

@@ -278,7 +278,7 @@ impl Command {
     }
 
     /// Whether it writes in a transaction of its own, and so cannot be part of another.
-    pub fn commits(&self) -> bool {
+    pub fn has_own_transaction(&self) -> bool {
         self.flags.contains(Flags::WRITE) && matches!(self.handler, Handler::Effect(_))
     }
 

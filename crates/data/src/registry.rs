@@ -30,10 +30,10 @@ impl Kind {
 }
 
 impl<'a> Txn<'a> {
-    /// Starts a transaction that writes through the counters record of this number, or only reads if
-    /// there is none.
-    pub fn new(snapshot: &'a dyn Snapshot, layout: Layout, counters: Option<u32>) -> Result<Self> {
-        Self::begin(&REGISTRY, snapshot, layout, counters, None, std::iter::empty())
+    /// Starts a transaction that may write if it has a `writer_id`, which is the number of its counters
+    /// record, and otherwise only reads.
+    pub fn new(snapshot: &'a dyn Snapshot, layout: Layout, writer_id: Option<u32>) -> Result<Self> {
+        Self::begin(&REGISTRY, snapshot, layout, writer_id, None, std::iter::empty())
     }
 
     /// Like [`Txn::new`], but reuses what earlier transactions on the same store have decoded.
@@ -43,11 +43,11 @@ impl<'a> Txn<'a> {
     pub fn with_caches<'k>(
         snapshot: &'a dyn Snapshot,
         layout: Layout,
-        counters: Option<u32>,
+        writer_id: Option<u32>,
         caches: &Arc<Caches>,
         expected: impl Iterator<Item = (Db, &'k Bytes)>,
     ) -> Result<Self> {
-        Self::begin(&REGISTRY, snapshot, layout, counters, Some(caches), expected)
+        Self::begin(&REGISTRY, snapshot, layout, writer_id, Some(caches), expected)
     }
 }
 

@@ -187,11 +187,11 @@ impl<T: Send + 'static> Worker<T> {
         self.obey(|scheduler| scheduler.top_up(self.id))
     }
 
-    /// See [`Scheduler::note_lock_wait`].
-    pub fn note_lock_wait(&self, keys: &[KeyId]) {
+    /// See [`Scheduler::yield_place`].
+    pub fn yield_place(&self, keys: &[KeyId]) {
         self.obey(|scheduler| Poll {
             group: Vec::new(),
-            wake: scheduler.note_lock_wait(self.id, keys),
+            wake: scheduler.yield_place(self.id, keys),
         });
     }
 
@@ -258,8 +258,7 @@ mod tests {
     /// The lender runs, declines and withdraws in turn, while tasks of every size and class arrive.
     #[test]
     fn every_task_runs_with_its_key_to_itself_whatever_the_lender_does() {
-        let limits =
-            Limits { eager: 1, quick: 3, slow: 1, jobs: 1, awaiting_locks: 0, group_cost: 100 };
+        let limits = Limits { eager: 1, quick: 3, slow: 1, jobs: 1, yielded: 0, group_cost: 100 };
         let (is_taken, lent_groups) = (<[AtomicBool; 4]>::default(), Arc::new(AtomicUsize::new(0)));
         let counted = Arc::clone(&lent_groups);
         let run = move |_: &Worker<_>, group: Vec<(usize, Sender<bool>)>| {

@@ -45,7 +45,7 @@ impl Memtable {
 pub fn wait_for_room(shared: &Shared, state: &mut MutexGuard<CommitState>) -> Result<(), Error> {
     while state.layers.active.is_full(shared.memtable_bytes) && !state.has_failed {
         if let Some(cause) = &state.checkpoint_error {
-            return Err(Error::Unavailable(format!("the store cannot write a table: {cause}")));
+            return Err(Error::Failed(format!("the store cannot write a table: {cause}")));
         }
         shared.checkpoint_wanted.notify_one();
         shared.has_room.wait(state);

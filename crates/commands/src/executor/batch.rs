@@ -124,7 +124,8 @@ impl ClientBatch {
     pub fn has_writes(&self) -> bool {
         let mut calls = self.requests.iter().flat_map(Request::invocations);
         calls.any(|Invocation { command, .. }| {
-            matches!(command.handler, Handler::Write(_) | Handler::Publish(_)) || command.commits()
+            matches!(command.handler, Handler::Write(_) | Handler::Publish(_))
+                || command.has_own_transaction()
         })
     }
 

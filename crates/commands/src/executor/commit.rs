@@ -32,7 +32,8 @@ pub struct Group {
     pub batches: Vec<Box<ClientBatch>>,
     senders: Vec<oneshot::Sender<Box<ClientBatch>>>,
     changes: WaiterChanges<BlockedCommand>,
-    /// Unless its reads get all the time that it has, how long each may take.
+    /// How long a read may take before the group gives up and [breaks up](super::stalls). With `None`
+    /// a read may use the whole of the store's timeout.
     first_wait: Option<Duration>,
 }
 
@@ -41,7 +42,7 @@ impl Group {
         let (batches, senders): (Vec<Box<ClientBatch>>, _) = members.into_iter().unzip();
         let has_stalled = batches.iter().any(|batch| batch.escalation.has_stalled);
         if has_stalled {
-            worker.note_lock_wait(&[]);
+            worker.yield_place(&[]);
         }
         let is_patient = has_stalled || batches.iter().any(|batch| batch.escalation.alone);
         let requests = batches.iter().map(|batch| batch.span).sum();
@@ -84,19 +85,19 @@ impl Group {
         &mut self,
         core: &Core,
         snapshot: &'s dyn Snapshot,
-        counters: Option<u32>,
+        writer_id: Option<u32>,
     ) -> Result<(Txn<'s>, bool), Error> {
         let Core { layout, waiters, caches, .. } = core;
         let Self { batches, changes, .. } = self;
         let began = (snapshot.round_trip_micros() > 0).then(Instant::now);
         batches.iter_mut().for_each(|batch| batch.rewind());
         let expected = batches.iter().flat_map(|batch| batch.keys());
-        let mut txn = Txn::with_caches(snapshot, *layout, counters, caches, expected)?;
+        let mut txn = Txn::with_caches(snapshot, *layout, writer_id, caches, expected)?;
         let wanted = core.listeners.wanted(&mut txn)?;
         let is_alone = batches.iter().any(|batch| batch.escalation.alone);
         let budget = if is_alone { Budget::UNLIMITED } else { Budget::SHARED };
         core.shared.with_context(&*core.server, |context| {
-            let blocking = counters.map(|_| Blocking { waiters, changes, context, layout });
+            let blocking = writer_id.map(|_| Blocking { waiters, changes, context, layout });
             Attempt { context, budget, wanted, blocking }.run_batching_reads(&mut txn, batches)
         })?;
         began.filter(|_| !is_alone).inspect(|began| core.stalls.record(began.elapsed()));
@@ -223,7 +224,8 @@ impl Work for Writing<'_> {
         self.core.caches.conflicted(&self.footprint);
         self.core.stats.conflicts.fetch_add(1, Relaxed);
         self.has_conflicted = true;
-        // Starting over would forget the conflicts, and with them the group's claim to locks.
+        // From here on a slow read must not break the group up. Its batches would start over with no
+        // count of conflicts, and might never get to take locks.
         self.group.first_wait = None;
         if conflicts <= OPTIMISTIC_ATTEMPTS {
             for (batch, sender) in self.worker.top_up() {
@@ -233,7 +235,7 @@ impl Work for Writing<'_> {
         }
         if !locks.is_empty() {
             let keys = locks.iter().filter_map(|record| Layout::key_id_of_record(record));
-            self.worker.note_lock_wait(&Vec::from_iter(keys));
+            self.worker.yield_place(&Vec::from_iter(keys));
         }
         self.group.changes.epoch = self.core.waiters.epoch();
     }

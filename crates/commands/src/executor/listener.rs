@@ -13,8 +13,9 @@ use rutile_data::{Class, Events, Txn};
 use super::commit::Group;
 
 pub trait Listener: Send + Sync {
-    /// Hears what commands have done, once that is final. It must not block.
-    fn after_commit(&self, events: &Events);
+    /// Hears what one batch's commands have done, reads included, once that is final: for writes,
+    /// after their commit. It must not block.
+    fn on_events(&self, events: &Events);
 
     /// The keyspace events that transactions are to raise for it.
     fn event_classes(&self, _txn: &mut Txn) -> rutile_data::Result<Class> {
@@ -84,7 +85,7 @@ impl Listeners {
     }
 
     pub fn report(&self, events: &mut Events) {
-        self.0.iter().for_each(|listener| listener.after_commit(events));
+        self.0.iter().for_each(|listener| listener.on_events(events));
         events.clear();
     }
 }

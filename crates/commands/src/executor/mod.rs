@@ -51,8 +51,8 @@ pub const MAX_WORKERS: usize = 256;
 /// Slow requests that run at once, unless there are more cores. Further ones wait.
 const MIN_SLOW_WORKERS: usize = 7;
 const JOB_WORKERS: usize = 4;
-/// Groups that wait for a lock without taking a quick worker's place.
-const WORKERS_AWAITING_LOCKS: usize = 32;
+/// Groups that wait, for a lock or for the store, without taking a quick worker's place.
+const YIELDED_WORKERS: usize = 32;
 
 /// What an executor is made of.
 pub struct Parts {
@@ -104,7 +104,7 @@ impl Executor {
             quick,
             slow,
             jobs: JOB_WORKERS,
-            awaiting_locks: WORKERS_AWAITING_LOCKS + MAX_STALLED_WORKERS,
+            yielded: YIELDED_WORKERS + MAX_STALLED_WORKERS,
             group_cost: group_micros,
         };
         let reading = limits(eager_readers, eager_readers.max(max_writers));

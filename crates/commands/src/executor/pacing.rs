@@ -9,9 +9,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
 
 const UNLIMITED: i64 = i64::MAX / 2;
-/// A sweeper that is silent this long is stuck, and waiting for it would not help.
+/// No write waits longer, whether the sweeper is stuck or one request has run up a large debt.
 const MAX_WAIT: Duration = Duration::from_secs(1);
 
 pub struct Pacing {
@@ -47,11 +48,11 @@ impl Pacing {
 
     /// Completes once a write may go ahead.
     pub(super) async fn admit(&self) {
+        let mut deadline = None;
         while self.credit.load(SeqCst) < 0 {
             let granted = self.granted.notified();
-            if self.credit.load(SeqCst) < 0
-                && tokio::time::timeout(MAX_WAIT, granted).await.is_err()
-            {
+            let deadline = *deadline.get_or_insert_with(|| Instant::now() + MAX_WAIT);
+            if self.credit.load(SeqCst) < 0 && timeout_at(deadline, granted).await.is_err() {
                 self.lift();
             }
         }
@@ -86,5 +87,22 @@ mod tests {
         pacing.admit().await;
         pacing.spend(1000);
         assert!(is_admitted());
+    }
+
+    #[tokio::test]
+    async fn a_sweeper_that_grants_too_little_does_not_keep_writes_for_ever() {
+        let pacing = Pacing::default();
+        pacing.grant(0);
+        pacing.spend(1_000_000);
+        let sweeper = async {
+            for _ in 0..600 {
+                tokio::time::sleep(MAX_WAIT / 10).await;
+                pacing.grant(1);
+            }
+        };
+        tokio::select! {
+            () = pacing.admit() => {}
+            () = sweeper => panic!("the write is still waiting"),
+        }
     }
 }

@@ -22,8 +22,8 @@ pub fn counters_number(node_id: u32, worker: usize) -> u32 {
 }
 
 /// Whose queues the writer with this counters record adds to.
-pub fn queue_owner(counters: u32) -> Owner {
-    (u64::from(counters) / COUNTERS_PER_NODE) as Owner
+pub fn queue_owner(writer_id: u32) -> Owner {
+    (u64::from(writer_id) / COUNTERS_PER_NODE) as Owner
 }
 
 /// Keys that have expired count until they are deleted. One record's share can be negative.

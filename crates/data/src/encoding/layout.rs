@@ -220,8 +220,8 @@ pub fn counters(number: u32) -> Key {
 }
 
 /// The record that a writer locks before all others. It is never written.
-pub fn writer_lock(counters: u32) -> Key {
-    tagged(b'B', counters.into())
+pub fn writer_lock(writer_id: u32) -> Key {
+    tagged(b'B', writer_id.into())
 }
 
 pub fn member(node_id: u32) -> Key {

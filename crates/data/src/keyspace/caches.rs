@@ -94,8 +94,8 @@ impl Caches {
     ///
     /// A store may take locks one by one, in key order, and this one sorts first. So while someone has
     /// the [locks of all writers](Self::locks_against_all_writers), waiting writers hold no key that it needs.
-    pub fn writer_lock(counters: u32) -> Key {
-        layout::writer_lock(counters)
+    pub fn writer_lock(writer_id: u32) -> Key {
+        layout::writer_lock(writer_id)
     }
 
     /// The catalog and the counters records that the last catalog lists. Every writer writes one of
@@ -136,7 +136,7 @@ impl Caches {
         left.is_some_and(|it| it.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take).is_ok())
     }
 
-    /// The catalog of the buffer's snapshot. `counters` is the writer's record at the root.
+    /// The catalog of the buffer's snapshot. `writer_id` is the writer's record at the root.
     ///
     /// Where that pays, it also fetches the meta records that `expected` names by the last catalog.
     /// If the first is in a spread keyspace, the counters record in its slot says whether that
@@ -144,7 +144,7 @@ impl Caches {
     pub(crate) fn read_catalog(
         &self,
         records: &mut Buffer,
-        counters: Option<u32>,
+        writer_id: Option<u32>,
         expected: impl FnOnce(&Catalog) -> Vec<Key>,
     ) -> Result<(Guard<Arc<StoredCatalog>>, Option<Home>)> {
         let last = self.catalog.load();
@@ -152,7 +152,7 @@ impl Caches {
         let first = metas.first().and_then(|meta| layout::split_meta(meta).ok());
         let slot = first.map(|(home, _)| home).filter(|home| {
             last.catalog.is_spread(home.keyspace())
-                && (counters.is_none() || !self.takes_detour(*home))
+                && (writer_id.is_none() || !self.takes_detour(*home))
         });
         if let Some(home) = slot {
             let key = home.key(COUNTERS_TAG);
@@ -162,7 +162,7 @@ impl Caches {
                 return Ok((last, slot));
             }
         }
-        let along = metas.into_iter().chain(counters.into_iter().map(layout::counters));
+        let along = metas.into_iter().chain(writer_id.into_iter().map(layout::counters));
         Ok((self.read_at_root(records, last, along)?, None))
     }
 

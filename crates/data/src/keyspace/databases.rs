@@ -145,7 +145,8 @@ pub fn random_key(txn: &mut Txn, db: Db) -> Result<Option<Bytes>> {
     txn.depend_on(Some(keyspace))?;
     let live = |record| Live::of(record, now);
     let Some(key) = positions::pick(txn, &Keys::of(keyspace), live)? else { return Ok(None) };
-    // That pick nearly always starts between slots, and so meets only the first keys of a full one.
+    // A random position nearly always falls between two slots, so that pick favours a slot's first
+    // keys. A second pick, within the slot, gives its other keys their chance.
     let in_slot = layout::split_meta(&key.record)?.0.key(META_TAG);
     positions::pick(txn, &Named(&in_slot), live)?.unwrap_or(key).name(txn).map(Some)
 }

@@ -63,8 +63,13 @@ pub fn switch(txn: &mut Txn) -> Result<()> {
     txn.edit_catalog()?.imports += 1;
     for (place, keyspace) in staged(txn.catalog()) {
         let catalog = txn.edit_catalog()?;
+        let old = catalog.binding(place - FIRST_STAGED).keyspace;
         catalog.unbind(place);
         catalog.bind(place - FIRST_STAGED, keyspace);
+        // The flush has passed over a database without keys, which may still have records in its slots.
+        if catalog.spread_keyspaces().any(|spread| spread == old) {
+            txn.discard_keyspace(old)?;
+        }
     }
     txn.records.delete(layout::IMPORT.into(), 0)
 }

@@ -77,29 +77,29 @@ impl<'a> Txn<'a> {
         registry: &'static Registry,
         snapshot: &'a dyn Snapshot,
         layout: Layout,
-        counters: Option<u32>,
+        writer_id: Option<u32>,
         caches: Option<&Arc<Caches>>,
         expected: impl Iterator<Item = (Db, &'k Bytes)>,
     ) -> Result<Self> {
-        let mut records = Buffer::new(snapshot, counters.is_some());
+        let mut records = Buffer::new(snapshot, writer_id.is_some());
         let (stored, slot) = match caches {
-            Some(caches) => caches.read_catalog(&mut records, counters, |last| {
+            Some(caches) => caches.read_catalog(&mut records, writer_id, |last| {
                 expected.map(|(db, name)| layout.meta_key(last, db, name)).collect()
             })?,
             None => {
-                let own_counters = counters.map(layout::counters);
+                let own_counters = writer_id.map(layout::counters);
                 records.prefetch(own_counters.into_iter().chain([layout::CATALOG.into()]))?;
                 (StoredCatalog::read(&mut records)?, None)
             }
         };
-        let writer = Writer::begin(&mut records, counters, slot)?;
+        let writer = Writer::begin(&mut records, writer_id, slot)?;
         Ok(Self {
             records,
             layout,
             registry,
             // Only triggers need them from here on, so readers do not contend for the reference
             // count.
-            caches: counters.and(caches).cloned(),
+            caches: writer_id.and(caches).cloned(),
             now_ms: snapshot.now_ms(),
             stored,
             vouched_by: slot,
@@ -218,8 +218,9 @@ impl<'a> Txn<'a> {
         self.records.meter.limit_memory(pool, limits);
     }
 
-    /// While this is on, a read that needs a round trip fails with `NotCached` instead. But work
-    /// that has a budget, and so must end, goes on as if a client's key were missing.
+    /// While this is on, a read that needs a round trip fails with `NotCached` instead. Work that
+    /// has a budget goes on instead as if a client's key were missing, to learn what else it will read.
+    /// Without a budget, such a wrong guess could send a script into an endless loop.
     pub fn defer_reads(&mut self, on: bool) {
         self.records.set_deferring(on);
     }

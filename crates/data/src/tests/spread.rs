@@ -329,3 +329,14 @@ fn a_random_key_can_be_any_of_many_in_one_slot() {
         Ok(())
     });
 }
+
+#[test]
+fn an_import_gives_up_a_spread_keyspace_that_has_no_keys_left() {
+    use crate::keyspace::staging;
+    let bench = spread();
+    bench.run(|txn| Entry::open(txn, 0, &"old".into())?.delete(txn));
+    let spread_count = || bench.run(|txn| Ok(txn.catalog().spread_keyspaces().count()));
+    assert_eq!(spread_count(), 1);
+    bench.run(|txn| staging::place_of(txn, 0).and_then(|_| staging::switch(txn)));
+    assert_eq!(spread_count(), 0);
+}

@@ -53,15 +53,15 @@ pub struct Limits {
     pub quick: usize,
     pub slow: usize,
     pub jobs: usize,
-    /// Quick groups that wait for a lock, and so no longer count as quick.
-    pub awaiting_locks: usize,
+    /// Quick groups that have yielded their places, as they wait for a lock or for the store.
+    pub yielded: usize,
     /// The cost at which a group is large enough to leave the rest to other workers.
     pub group_cost: u64,
 }
 
 impl Limits {
     pub fn workers(&self) -> usize {
-        self.quick + self.slow + self.jobs + self.awaiting_locks
+        self.quick + self.slow + self.jobs + self.yielded
     }
 }
 
@@ -71,7 +71,7 @@ enum Pool {
     Quick,
     Slow,
     Job,
-    AwaitingLocks,
+    Yielded,
 }
 
 struct Running {
@@ -208,16 +208,17 @@ impl<T> Scheduler<T> {
         Poll { group: self.start(worker, &chosen), wake: self.wake_if_useful() }
     }
 
-    /// A group is about to wait for locks on `keys`, so another may take its place meanwhile.
+    /// A group is about to wait, for the store or for locks on `keys`. It takes those keys, and lets
+    /// another group have its place among the quick ones meanwhile.
     #[must_use]
-    pub fn note_lock_wait(&mut self, worker: WorkerId, keys: &[KeyId]) -> Option<WorkerId> {
-        let has_room = self.room(Pool::AwaitingLocks) > 0;
+    pub fn yield_place(&mut self, worker: WorkerId, keys: &[KeyId]) -> Option<WorkerId> {
+        let has_room = self.room(Pool::Yielded) > 0;
         self.take_keys(worker, keys);
         if let Status::Running(running) = &mut self.workers[worker]
             && running.pool == Pool::Quick
             && has_room
         {
-            running.pool = Pool::AwaitingLocks;
+            running.pool = Pool::Yielded;
         }
         self.wake_if_useful()
     }
@@ -276,7 +277,7 @@ impl<T> Scheduler<T> {
         let limit = match pool {
             Pool::Slow => self.limits.slow,
             Pool::Job => self.limits.jobs,
-            Pool::AwaitingLocks => self.limits.awaiting_locks,
+            Pool::Yielded => self.limits.yielded,
             // A little work is better off waiting for a small group to end, and gathering meanwhile.
             Pool::Quick
                 if self.waiting_cost < worthwhile
@@ -313,7 +314,7 @@ impl<T> Scheduler<T> {
         let mut owners = task.keys.iter().filter_map(|key| self.owners.get(key));
         owners.any(|owner| {
             matches!(&self.workers[*owner], Status::Running(running)
-                if matches!(running.pool, Pool::Slow | Pool::AwaitingLocks) && running.arrival < arrival)
+                if matches!(running.pool, Pool::Slow | Pool::Yielded) && running.arrival < arrival)
         })
     }
 

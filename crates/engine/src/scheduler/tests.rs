@@ -15,7 +15,7 @@ const KEYS: KeyId = 16;
 const MAX_OVERTAKERS: usize = 150;
 
 fn limits(eager: usize, quick: usize) -> Limits {
-    Limits { eager, quick, slow: 2, jobs: 1, awaiting_locks: 2, group_cost: 100 }
+    Limits { eager, quick, slow: 2, jobs: 1, yielded: 2, group_cost: 100 }
 }
 
 /// A task's arrival, and its keys.
@@ -71,7 +71,7 @@ impl Simulation {
                 self.take(worker, poll);
             }
             (9, Some(worker)) if self.rng.random() => {
-                self.woken.extend(self.scheduler.note_lock_wait(worker, &[]));
+                self.woken.extend(self.scheduler.yield_place(worker, &[]));
             }
             (9, Some(worker)) => {
                 let poll = self.scheduler.top_up(worker);

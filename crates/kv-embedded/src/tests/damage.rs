@@ -185,7 +185,7 @@ fn a_checkpoint_that_fails_refuses_writes_until_one_succeeds() {
         store.begin(&[]).unwrap().commit(batch(writes))
     };
     let refused = (0..100).find(|n| write(*n).is_err()).unwrap();
-    assert!(matches!(write(refused), Err(CommitError::Refused(Error::Unavailable(_)))));
+    assert!(matches!(write(refused), Err(CommitError::Refused(Error::Failed(_)))));
     store.wait_until_durable();
     assert_eq!(contents(&store).unwrap().len(), refused);
     fs::remove_dir(obstacle).unwrap();
