@@ -79,6 +79,8 @@ fn a_full_cluster_still_deletes() -> Result<()> {
     let reply = client.call(words("SET other 1"))?;
     ensure!(reply.is_error() && reply.to_string().contains("disk full"), "SET gave {reply}");
     expect(&mut client, "DEL small", "(integer) 1")?;
+    // Another front end can take a lease.
+    let (_second, mut client) = serve(&cluster, &[])?;
     expect(&mut client, "DEL large", "(integer) 1")?;
     cluster.simulator()?.set_disks_full(false);
     expect(&mut client, "DBSIZE", "(integer) 0")

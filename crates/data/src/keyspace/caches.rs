@@ -136,7 +136,8 @@ impl Caches {
         left.is_some_and(|it| it.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take).is_ok())
     }
 
-    /// The catalog of the buffer's snapshot. `writer_id` is the writer's record at the root.
+    /// The catalog of the buffer's snapshot. `writer_id` is the number of the writer's counters record
+    /// at the root.
     ///
     /// Where that pays, it also fetches the meta records that `expected` names by the last catalog.
     /// If the first is in a spread keyspace, the counters record in its slot says whether that
