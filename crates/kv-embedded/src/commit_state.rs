@@ -146,6 +146,9 @@ impl CommitState {
     /// Queues `then` until all that is accepted now is published, and earlier callbacks have run.
     /// If that is so already it is handed back, for the caller to run.
     pub fn defer(&mut self, then: Callback) -> Option<Callback> {
+        if self.has_failed {
+            return None;
+        }
         if self.last_published == self.last_accepted && !self.is_writing {
             return Some(then);
         }
@@ -171,8 +174,12 @@ impl CommitState {
         views.filter(|seen| *seen > start).fold(self.last_published.max(start), u64::min)
     }
 
-    /// Takes the callbacks whose commits have been published, oldest first.
+    /// Takes the callbacks whose commits have been published, oldest first. After a failure it drops
+    /// them all uncalled, which ends the wait of whoever is waiting for one.
     pub fn take_due_callbacks(&mut self) -> Vec<Callback> {
+        if self.has_failed {
+            self.callbacks.clear();
+        }
         let due = self.callbacks.partition_point(|(awaited, _)| *awaited <= self.last_published);
         self.callbacks.drain(..due).map(|(_, then)| then).collect()
     }

@@ -260,7 +260,8 @@ impl Shared {
     /// Reads a small store into the cache, which then knows that all else is absent.
     fn load_cache(&self) {
         let view = View::published(self, Kind::Pinned);
-        // With the store's own records, which the cache would otherwise take to be absent.
+        // The store's own records, whose keys start with a zero byte, are loaded too. The cache would
+        // otherwise take them to be absent.
         let mut from = Some(Key::new());
         let pages = std::iter::from_fn(|| {
             let page = view.scan(&from.take()?, &LAST_KEY, LOADED_AT_ONCE);
@@ -318,6 +319,9 @@ impl Embedded {
             return Err(OpenError::UnfinishedCommit(error));
         }
         store.wait_until_durable();
+        if store.shared.state.lock().has_failed {
+            return Err(std::io::Error::other("the log cannot be written").into());
+        }
         Ok(store)
     }
 

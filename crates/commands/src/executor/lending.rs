@@ -182,7 +182,7 @@ impl Standby {
             loans.duty = Duty::Called;
             let standby = Arc::clone(self);
             tokio::spawn(async move {
-                // This wakes the tasks that have yielded on this thread, which no other could.
+                // Tasks that have yielded on this thread can be woken only by it, so that comes first.
                 yield_now().await;
                 standby.watch();
             });

@@ -97,8 +97,8 @@ impl<'a> Txn<'a> {
             records,
             layout,
             registry,
-            // Only triggers need them from here on, so readers do not contend for the reference
-            // count.
+            // From here on only triggers need the caches, and a reader runs none. So readers take no
+            // reference, and do not contend for its count.
             caches: writer_id.and(caches).cloned(),
             now_ms: snapshot.now_ms(),
             stored,
