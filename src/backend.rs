@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use anyhow::{Context, ensure};
 use rutile_data::{Layout, Txn, migration};
 use rutile_kv::{Clock, Store};
-use rutile_kv_embedded::{Access, Embedded, Options};
+use rutile_kv_embedded::{Embedded, OpenMode, Options};
 use rutile_kv_tikv::Tikv;
 
 use crate::{Config, folder};
@@ -28,11 +28,11 @@ impl Backend {
         clock: &Clock,
         stop: &AtomicBool,
     ) -> anyhow::Result<(Self, Layout)> {
-        Self::open_for(Access::ReadWrite, config, clock, stop)
+        Self::open_for(OpenMode::ReadWrite, config, clock, stop)
     }
 
     fn open_for(
-        access: Access,
+        mode: OpenMode,
         config: &Config,
         clock: &Clock,
         stop: &AtomicBool,
@@ -46,20 +46,20 @@ impl Backend {
             ),
         };
         let open = || {
-            let backend = match config.tikv() {
+            let backend = match config.tikv_options() {
                 None => {
                     folder::create(config)?;
-                    let options = Options { access, ..config.embedded() };
+                    let options = Options { mode, ..config.embedded_options() };
                     Self::Embedded(Embedded::open(&options, clock.clone())?.into())
                 }
                 Some(options) => Self::Tikv(Tikv::connect(options, clock.clone())?.into()),
             };
-            if access == Access::ReadWrite
+            if mode == OpenMode::ReadWrite
                 || matches!(&backend, Self::Embedded(store) if store.is_copy())
             {
                 migration::run(&*backend.store(), stop)?;
             }
-            let layout = Layout::open(&*backend.store())?;
+            let layout = Layout::open_or_initialize(&*backend.store())?;
             anyhow::Ok((backend, layout))
         };
         let opened = open().with_context(|| format!("cannot open the data in {place}"))?;
@@ -72,13 +72,13 @@ impl Backend {
     /// and such a namespace is refused.
     pub fn open_existing(
         config: &Config,
-        access: Access,
+        mode: OpenMode,
         stop: &AtomicBool,
     ) -> anyhow::Result<(Self, Layout)> {
-        let has_data = config.tikv().is_some() || config.dir.join(folder::STORE).is_dir();
+        let has_data = config.tikv_options().is_some() || config.dir.join(folder::STORE).is_dir();
         ensure!(has_data, "there is no database in {:?}; name its folder with `--dir`", config.dir);
-        let (backend, layout) = Self::open_for(access, config, &Clock::system(), stop)?;
-        let has_data = config.tikv().is_none() || Layout::is_in_use(&*backend.store())?;
+        let (backend, layout) = Self::open_for(mode, config, &Clock::system(), stop)?;
+        let has_data = config.tikv_options().is_none() || Layout::is_in_use(&*backend.store())?;
         ensure!(has_data, "nothing was ever written to the namespace {:?}", config.namespace);
         Ok((backend, layout))
     }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, Result, ensure};
 use rutile_data::{Txn, audit, keyspace};
 use rutile_kv::Snapshot;
-use rutile_kv_embedded::Access;
+use rutile_kv_embedded::OpenMode;
 
 use crate::Config;
 use crate::backend::Backend;
@@ -14,7 +14,7 @@ use crate::transfer::tool::progress_bar;
 /// Reads every record of one snapshot, and returns a line about them. The error lists what is wrong.
 /// Setting `stop` makes it give up.
 pub fn check(config: &Config, stop: &AtomicBool) -> Result<String> {
-    let (backend, layout) = Backend::open_existing(config, Access::ReadOnly, stop)?;
+    let (backend, layout) = Backend::open_existing(config, OpenMode::ReadOnly, stop)?;
     if let Backend::Embedded(store) = &backend {
         let problems = store.verify_tables(&mut || !stop.load(Ordering::Relaxed));
         ensure!(

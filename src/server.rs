@@ -159,7 +159,7 @@ impl Server {
         }
         runtime.spawn(client::enforce_limits(state.clone()));
         runtime.spawn(tls::reload_regularly(state.clone()));
-        runtime.spawn(users::follow(state.clone(), executor.clone()));
+        runtime.spawn(users::poll_for_changes(state.clone(), executor.clone()));
         runtime.spawn(tracking::watch_for_silent_changes(state.clone(), executor.clone()));
         if let Some(sockets) = for_metrics {
             let stored = metrics::Stored::default();

@@ -17,7 +17,7 @@ use tokio::sync::{Notify, watch};
 use crate::Config;
 use crate::backend::Backend;
 use crate::client::{ClientRegistry, Pause};
-use crate::config::database::StoredOptions;
+use crate::config::shared::StoredOptions;
 use crate::observe::acl_log;
 use crate::observe::diagnostics::Diagnostics;
 use crate::observe::notes::Monitors;
@@ -42,7 +42,7 @@ pub fn detached(config: Config) -> anyhow::Result<(Arc<Shared>, Box<AnyServer>)>
 }
 
 #[derive(Default)]
-pub struct Counters {
+pub struct ServerCounters {
     /// Clients' sockets that are open, which `maxclients` limits.
     pub connected: Arc<AtomicU64>,
     pub last_client_id: AtomicU64,
@@ -68,7 +68,7 @@ pub struct State {
     pub started: Instant,
     /// Tells this run of the server from any other.
     pub run_id: String,
-    pub counters: Counters,
+    pub counters: ServerCounters,
     pub key_counts: RecentCounts,
     pub statistics: Statistics,
     pub clients: ClientRegistry,
@@ -109,7 +109,7 @@ impl State {
             clock,
             started: Instant::now(),
             run_id: random_id(),
-            counters: Counters::default(),
+            counters: ServerCounters::default(),
             key_counts: RecentCounts::default(),
             statistics: Statistics::default(),
             clients: ClientRegistry::default(),

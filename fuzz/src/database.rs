@@ -166,7 +166,7 @@ impl<'a> Database<'a> {
         let Self { txn, session, is_patched } = self;
         let (shared, server) = &*SERVER;
         let context = Context { settings: &shared.settings.load(), shared, server: &**server };
-        let Request::Call(call) = Intake::default().take(words, session, context) else {
+        let Request::Call(call) = Intake::default().take_in(words, session, context) else {
             return None;
         };
         let is_data = matches!(call.command.handler, Handler::Read(_) | Handler::Write(_));

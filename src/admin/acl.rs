@@ -155,7 +155,7 @@ fn dryrun(call: &mut Call, args: &mut Args) -> Result<Reply> {
         .ok_or_else(|| Error::quoting("User '", name, "' not found"))?;
     let command =
         table::resolve(words).map_err(|_| Error::quoting("Command '", &words[0], "' not found"))?;
-    if !command.accepts(words.len()) {
+    if !command.accepts_word_count(words.len()) {
         return Err(Error::arity(command.name));
     }
     let refusal = user

@@ -196,7 +196,7 @@ pub fn kill_here(session: &mut Session, context: Context, args: &mut Args) -> Re
         if client.id == session.id {
             session.is_leaving = true;
         } else {
-            context.state().kill(client.id);
+            context.state().kill_client(client.id);
         }
     }
     Ok(clients.len() as u64)

@@ -49,7 +49,7 @@ const COMMANDS: &[Command] = &[
         "Chooses the protocol, and describes the server.",
     ),
     Command::local("ping", -1, ping)
-        .varies(|_, context| context.state().was_replica().then_some(&PING_ON_DATA))
+        .with_variant(|_, context| context.state().was_replica().then_some(&PING_ON_DATA))
         .flags(FAST)
         .tips(&[tip::ALL_SHARDS, tip::ALL_SUCCEEDED])
         .about("[message]", "Answers PONG, or with the message."),
@@ -158,7 +158,7 @@ fn unblock(_: &mut Session, context: Context, args: &mut Args) -> Result<Reply> 
         Some(_) => return Err(Error::other("CLIENT UNBLOCK reason should be TIMEOUT or ERROR")),
     };
     Ok(u64::try_from(rutile_commands::args::int(client)?)
-        .is_ok_and(|client| context.state().waiters.unblock(client, |it| it.answer(&reply)))
+        .is_ok_and(|client| context.state().waiters.unblock(client, |it| it.encode_ending(&reply)))
         .into())
 }
 

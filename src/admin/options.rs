@@ -7,9 +7,9 @@ use rutile_commands::{Error, Result};
 use rutile_data::Txn;
 use rutile_kv_embedded::Fsync;
 
-use crate::config::database::StoredOptions;
+use crate::config::shared::StoredOptions;
 use crate::net::tls::Contexts;
-use crate::state::{Counters, State};
+use crate::state::{ServerCounters, State};
 use crate::{Config, ConfigError};
 
 impl State {
@@ -29,7 +29,7 @@ impl State {
 
     pub fn reset_statistics(&self) {
         self.statistics.reset();
-        let Counters {
+        let ServerCounters {
             accepted,
             rejected,
             dropped_for_input,
@@ -57,7 +57,7 @@ impl State {
         }
         self.shared.settings.store(changed.settings().into());
         self.stored_options.log_changes(&changed, changes);
-        *config = changed.with(&config.database);
+        *config = changed.with(&config.shared);
         if let Some(store) = self.embedded.upgrade() {
             store.set_fsync(config.fsync);
         }
@@ -88,7 +88,7 @@ impl State {
 
 /// The options after CONFIG SET's changes. If any is about TLS, the certificates are read anew.
 fn checked(config: &Config, changes: &[[Bytes; 2]]) -> Result<(Config, Option<Contexts>)> {
-    let changed = config.changed(changes).map_err(refusal)?;
+    let changed = config.with_changes(changes).map_err(refusal)?;
     let about_tls = changes.iter().find(|[name, _]| name.to_ascii_lowercase().starts_with(b"tls-"));
     let contexts = about_tls.map(|[name, _]| {
         Contexts::load(&changed).map_err(|error| {

@@ -130,7 +130,7 @@ fn subscribe(
     }
     let pushes = names.iter().map(|name| {
         if context.state().subscribe(session.id, topic, name) {
-            session.subscriptions.count(topic, 1);
+            session.subscriptions.adjust_count(topic, 1);
         }
         confirmation(session, args, topic, Some(name))
     });
@@ -152,7 +152,7 @@ fn unsubscribe(
     }
     let pushes = names.iter().map(|name| {
         if context.state().unsubscribe(session.id, topic, name) {
-            session.subscriptions.count(topic, -1);
+            session.subscriptions.adjust_count(topic, -1);
         }
         confirmation(session, args, topic, Some(name))
     });

@@ -15,7 +15,7 @@ pub const ADMIN: Flags = ANYTIME.union(Flags::ADMIN).union(Flags::NOSCRIPT);
 const COMMANDS: &[Command] = &[
     Command::new("config", -2, Handler::Container).about("", "Reads and changes options."),
     Command::new("config|get", -3, Handler::Effect(config_get))
-        .varies(database_options::get_variant)
+        .with_variant(database_options::get_variant)
         .flags(ADMIN)
         .about("parameter [parameter ...]", "Reads the options that match any of the patterns.")
         .differs("The options are those of [configuration.md](configuration.md). `requirepass` is `(redacted)` when this front end knows only the hash of the password in force."),
@@ -30,7 +30,7 @@ const COMMANDS: &[Command] = &[
         .about("", "Writes this front end's options to its config file.")
         .differs("It leaves out users and stored values, which are kept with the data."),
     Command::new("config|set", -4, Handler::Effect(config_set))
-        .varies(database_options::set_variant)
+        .with_variant(database_options::set_variant)
         .flags(ADMIN)
         .tips(&[tip::ALL_NODES, tip::ALL_SUCCEEDED])
         .about("parameter value [parameter value ...]", "Changes all of the options, or none."),

@@ -54,7 +54,7 @@ fn sync(session: &mut Session, is_psync: bool) -> Result<Reply> {
             "Rutile cannot have replicas. `redis-cli --rdb` takes a snapshot",
         ));
     }
-    (request.is_made, request.is_psync) = (true, is_psync);
+    (request.is_asked_for, request.is_psync) = (true, is_psync);
     Err(Error::HangUp)
 }
 

@@ -54,7 +54,7 @@ pub async fn serve(mut reader: Wire, services: &Services) -> io::Result<()> {
     let mut batch = ClientBatch::new(Session::new(client.id));
     // A worker can then see that the client has left, sooner than this task would notice.
     let (has_left, watched) = (reader.watcher(), client.clone());
-    batch.is_gone = Some(Arc::new(move || watched.is_killed() || has_left()));
+    batch.disconnect_check = Some(Arc::new(move || watched.is_killed() || has_left()));
     let labels = batch.session.labels.clone();
     batch.session.reset_to_default_user(&state.shared.access);
     let mut own = Connection {
@@ -70,8 +70,9 @@ pub async fn serve(mut reader: Wire, services: &Services) -> io::Result<()> {
     let (mut at_end, mut stopped) = (false, false);
     loop {
         own.input.finished |= batch.is_closed() || stopped;
-        own.input.fill(&mut batch, services);
-        let pause = (!batch.is_empty()).then(|| state.pause_wait(|| batch.has_writes())).flatten();
+        own.input.fill_batch(&mut batch, services);
+        let pause =
+            (!batch.is_empty()).then(|| state.pause_wait(|| batch.writes_or_publishes())).flatten();
         let ran = pause.is_none() && own.can_run(&batch);
         if ran {
             batch = own.advance(batch, services).await;
@@ -131,7 +132,7 @@ pub async fn serve(mut reader: Wire, services: &Services) -> io::Result<()> {
         }
     }
     let request = batch.session.snapshot;
-    if request.is_made {
+    if request.is_asked_for {
         snapshot::send(&mut writer, services, request).await?;
         writer.flush().await?;
     }
@@ -166,7 +167,7 @@ impl Connection<'_> {
             if is_tracking { self.state.trackers.invalidations() } else { 0 };
         let start = batch.output.len();
         batch = executor.advance(batch, services).await;
-        self.follow_tracking(&mut batch.session, services).await;
+        self.apply_tracking_change(&mut batch.session, services).await;
 
         let has_changed_users = std::mem::take(&mut batch.session.changed_users);
         if has_changed_users {
@@ -217,7 +218,7 @@ impl Connection<'_> {
 
     /// Tells the server of a change to the client's tracking. The reply waits until every front end
     /// knows, so that no later read misses a write.
-    async fn follow_tracking(&mut self, session: &mut Session, services: &Services) {
+    async fn apply_tracking_change(&mut self, session: &mut Session, services: &Services) {
         let (before, after) = (&self.labels.tracking, &session.labels.tracking);
         if before.as_ref().map(Arc::as_ptr) == after.as_ref().map(Arc::as_ptr) {
             return;
@@ -292,14 +293,16 @@ impl Connection<'_> {
 /// `None` if the client is not blocked.
 fn end_of_wait(batch: &ClientBatch) -> impl Future<Output = Option<Ending>> {
     let blocked = batch.blocked.as_ref();
-    async move { Some(blocked?.ending(|command| command.answer(&Reply::NullArray)).await) }
+    async move {
+        Some(blocked?.wait_for_ending(|command| command.encode_ending(&Reply::NullArray)).await)
+    }
 }
 
 /// Waits out a delayed reply, or else a pause. `None` if there is neither.
 async fn end_of(pause: Option<PauseWait>, due: Option<Instant>) -> Option<()> {
     match due {
         Some(due) => sleep_until(due).await,
-        None => pause?.end().await,
+        None => pause?.wait_for_change().await,
     }
     Some(())
 }

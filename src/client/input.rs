@@ -33,7 +33,7 @@ pub struct Input {
 }
 
 impl Input {
-    pub fn fill(&mut self, batch: &mut ClientBatch, services: &Services) {
+    pub fn fill_batch(&mut self, batch: &mut ClientBatch, services: &Services) {
         let state = &services.state;
         state.with_context(|context| self.parse(batch, state, context));
         if !self.intake.events.stats.usages().is_empty() {
@@ -51,7 +51,7 @@ impl Input {
             && bytes < MAX_BATCH_BYTES
         {
             let request = match self.parser.next(&mut self.buffer) {
-                Ok(Some(words)) => self.intake.take(words, &batch.session, context),
+                Ok(Some(words)) => self.intake.take_in(words, &batch.session, context),
                 Ok(None) if self.is_too_much_unauthenticated(batch, state) => Request::Close(Some(
                     Reply::Error("ERR Protocol error: unauthenticated bulk length".into()),
                 )),

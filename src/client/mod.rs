@@ -74,7 +74,7 @@ impl Drop for Registration<'_> {
 impl State {
     /// If a pause holds back the caller's commands, returns a way to wait until it ends or changes.
     pub fn pause_wait(&self, writes: impl Fn() -> bool) -> Option<PauseWait> {
-        self.pause.wait_for(&writes).or_else(|| self.final_pause.wait_for(&writes))
+        self.pause.wait_if_paused(&writes).or_else(|| self.final_pause.wait_if_paused(&writes))
     }
 
     pub fn drop_for_output(&self, client: &Client) {
@@ -98,7 +98,7 @@ impl State {
     }
 
     /// Closes a connection, whatever it has yet to be sent.
-    pub fn kill(&self, id: u64) {
+    pub fn kill_client(&self, id: u64) {
         if self.clients.get(id).is_some_and(|client| client.kill()) {
             self.broker.forget(id);
         }
@@ -138,7 +138,7 @@ pub async fn enforce_limits(state: Arc<State>) {
         for client in state.clients.all() {
             let view = client.view(now_ms);
             let (limit, mut slow_since_ms) =
-                (limits.of(view.is_listening()), client.slow_since_ms.lock());
+                (limits.of(view.is_subscriber_or_monitor()), client.slow_since_ms.lock());
             *slow_since_ms =
                 limit.is_soft_reached(view.output_bytes).then(|| slow_since_ms.unwrap_or(now_ms));
             if slow_since_ms
@@ -146,7 +146,7 @@ pub async fn enforce_limits(state: Arc<State>) {
             {
                 state.drop_for_output(&client);
             }
-            let may_idle = idle_seconds == 0 || client.is_busy() || view.is_listening();
+            let may_idle = idle_seconds == 0 || client.is_busy() || view.is_subscriber_or_monitor();
             if !may_idle && view.idle.as_secs() > idle_seconds {
                 client.kill();
             }
@@ -163,7 +163,7 @@ fn evict(state: &State, limit: u64) {
     let mut total: u64 = clients.iter().map(bytes).sum();
     while let Some(largest) = clients.pop().filter(|_| total > limit) {
         tracing::warn!("closing client {}, as the clients exceed maxmemory-clients", largest.id);
-        state.kill(largest.id);
+        state.kill_client(largest.id);
         total -= bytes(&largest);
     }
 }

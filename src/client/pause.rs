@@ -53,7 +53,7 @@ impl Pause {
 
     /// If the pause holds back the caller's commands, returns a way to wait until it ends or
     /// changes.
-    pub fn wait_for<W: FnOnce() -> bool>(&self, writes: W) -> Option<PauseWait> {
+    pub fn wait_if_paused<W: FnOnce() -> bool>(&self, writes: W) -> Option<PauseWait> {
         if !self.is_on.load(SeqCst) {
             return None;
         }
@@ -73,7 +73,7 @@ pub struct PauseWait {
 }
 
 impl PauseWait {
-    pub async fn end(mut self) {
+    pub async fn wait_for_change(mut self) {
         // However it ends, the caller asks again.
         let _ = timeout_at(self.until, self.changes.changed()).await;
     }

@@ -117,7 +117,7 @@ pub async fn start(
         .context("cannot read the users")
 }
 
-pub async fn follow(state: Arc<State>, executor: Arc<Executor>) {
+pub async fn poll_for_changes(state: Arc<State>, executor: Arc<Executor>) {
     while state.sleep_unless_stopping(POLL_INTERVAL).await {
         // A failure has been logged by its worker, and the copy stays as it is.
         let _ = refresh(&state, &executor, None).await;
@@ -151,7 +151,7 @@ pub async fn catch_up(state: Arc<State>, executor: Arc<Executor>) {
     if !matches!(tokio::time::timeout(CATCH_UP_TIME, reading).await, Ok(Ok(Ok(())))) {
         tracing::warn!("closing all clients, as the users have changed and cannot be read");
         state.users.are_outdated.store(true, SeqCst);
-        state.clients(None).iter().for_each(|client| state.kill(client.id));
+        state.clients(None).iter().for_each(|client| state.kill_client(client.id));
     }
 }
 
@@ -181,7 +181,7 @@ async fn refresh(state: &State, executor: &Executor, spared: Option<u64>) -> Res
         state.shared.access.update(users, state.users.keeps_password.load(SeqCst));
         for client in state.clients(None).iter().filter(|client| Some(client.id) != spared) {
             if !may_stay(state, client.id, &client.labels) {
-                state.kill(client.id);
+                state.kill_client(client.id);
             }
         }
     }

@@ -35,7 +35,7 @@ impl ClientView {
 
     /// Whether the client is a subscriber or a monitor, and so gets output without sending
     /// requests.
-    pub fn is_listening(&self) -> bool {
+    pub fn is_subscriber_or_monitor(&self) -> bool {
         self.is_subscribed() || self.labels.is_monitor
     }
 }

@@ -19,7 +19,7 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
 use rutile_commands::Topic;
-use rutile_data::{Access, KeyId, Message};
+use rutile_data::{KeyAccess, Message, NameHash};
 use rutile_resp::MAX_BULK_BYTES;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::time::timeout;
@@ -30,7 +30,7 @@ const MAX_BODY_BYTES: usize = 2 * MAX_BULK_BYTES + 1024;
 #[derive(Debug, PartialEq)]
 pub enum Frame {
     /// These keys may have data for blocked clients.
-    Wake(Vec<KeyId>),
+    Wake(Vec<NameHash>),
     /// The dialler has just connected, and so may be new to the membership.
     Hello,
     /// How many of the dialler's clients are now subscribed to a name.
@@ -78,13 +78,13 @@ fn split_sized(mut body: Bytes) -> Option<Vec<Bytes>> {
 
 impl Frame {
     /// What other front ends are to be told of a batch's accesses, if anything.
-    pub fn invalidation(accesses: &[Access]) -> Option<Self> {
+    pub fn invalidation(accesses: &[KeyAccess]) -> Option<Self> {
         let mut keys = Vec::new();
         for access in accesses {
             match access {
-                Access::Read { .. } => {}
-                Access::Changed { key, .. } => keys.push(key.clone()),
-                Access::Flushed => return Some(Self::Invalidate(None)),
+                KeyAccess::Read { .. } => {}
+                KeyAccess::Changed { key, .. } => keys.push(key.clone()),
+                KeyAccess::Flushed => return Some(Self::Invalidate(None)),
             }
         }
         (!keys.is_empty()).then_some(Self::Invalidate(Some(keys)))
@@ -129,7 +129,9 @@ impl Frame {
 
     fn decode(kind: u8, mut body: Bytes) -> Option<Self> {
         Some(match kind {
-            1 => Self::Wake(body.as_chunks().0.iter().copied().map(KeyId::from_be_bytes).collect()),
+            1 => Self::Wake(
+                body.as_chunks().0.iter().copied().map(NameHash::from_be_bytes).collect(),
+            ),
             2 => Self::Hello,
             3 => {
                 let topic = *Topic::ALL.get(usize::from(body.try_get_u8().ok()?))?;

@@ -235,7 +235,8 @@ async fn follow(
     state: &State,
     is_first: bool,
 ) -> io::Result<()> {
-    let (outbox, mut announcements) = (Arc::<Outbox>::default(), state.waiters.announcements());
+    let (outbox, mut announcements) =
+        (Arc::<Outbox>::default(), state.waiters.subscribe_to_announcements());
     outbox.push(&Frame::Hello);
     state.trackers.set_dialled(&outbox, true);
     let peer = state.peers.add(secret, outbox.clone());

@@ -124,7 +124,7 @@ impl Config {
     }
 
     /// A copy with CONFIG SET's changes, or the name at fault and why.
-    pub(crate) fn changed<'a>(
+    pub(crate) fn with_changes<'a>(
         &self,
         changes: &'a [[Bytes; 2]],
     ) -> Result<Self, (&'a Bytes, ConfigError)> {

@@ -22,7 +22,7 @@ fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
 /// A line's name, in lower case, and its values. `None` for a comment or an empty line.
 fn parse(line: &[u8]) -> Result<Option<(String, Vec<String>)>> {
     let line = line.trim_ascii();
-    if is_blank(line) {
+    if is_blank_or_comment(line) {
         return Ok(None);
     }
     let line = str::from_utf8(line).context("the line is not UTF-8")?;
@@ -94,7 +94,10 @@ pub fn each_line(path: &Path, mut visit: impl FnMut(&[u8]) -> Result<()>) -> Res
         !text.contains(&0),
         "{path:?} has zero bytes, as a file in UTF-16 does: save it as UTF-8"
     );
-    let lines = lines(&text).map(<[u8]>::trim_ascii).zip(1..).filter(|(line, _)| !is_blank(line));
+    let lines = lines(&text)
+        .map(<[u8]>::trim_ascii)
+        .zip(1..)
+        .filter(|(line, _)| !is_blank_or_comment(line));
     all_errors(
         lines.map(|(line, number)| visit(line).with_context(|| format!("{path:?}, line {number}"))),
     )
@@ -114,7 +117,7 @@ fn all_errors(results: impl Iterator<Item = Result<()>>) -> Result<()> {
     Ok(())
 }
 
-fn is_blank(line: &[u8]) -> bool {
+fn is_blank_or_comment(line: &[u8]) -> bool {
     matches!(line, [] | [b'#', ..])
 }
 

@@ -2,7 +2,6 @@
 
 mod access;
 mod by_name;
-pub(crate) mod database;
 pub(crate) mod file;
 pub(crate) mod gc;
 mod inert;
@@ -11,6 +10,7 @@ mod output_limits;
 mod process;
 mod reference;
 mod replication;
+pub(crate) mod shared;
 mod snapshots;
 mod tls;
 pub(crate) mod trimming;
@@ -30,11 +30,11 @@ use tracing::level_filters::LevelFilter;
 
 pub use self::access::UNKNOWN_PASSWORD;
 use self::access::{DiagnosticsOptions, UserOptions};
-use self::database::DatabaseOptions;
 use self::inert::Inert;
 use self::options::TIKV_TLS_OPTIONS;
 pub use self::output_limits::OutputLimit;
 use self::output_limits::OutputLimits;
+use self::shared::SharedOptions;
 pub use self::tls::{ClientCertificates, Tls};
 use self::values::Bind;
 use crate::descriptors::Descriptors;
@@ -53,7 +53,7 @@ pub struct Config {
     pub(crate) bind: Vec<Bind>,
     pub(crate) dir: PathBuf,
     pub(crate) databases: u32,
-    pub(crate) database: DatabaseOptions,
+    pub(crate) shared: SharedOptions,
     pub(crate) fsync: Fsync,
     pub(crate) transaction_rollback: bool,
     pub(crate) hll_sparse_max_bytes: u64,
@@ -126,7 +126,7 @@ impl Default for Config {
             bind: Bind::LOOPBACK.to_vec(),
             dir: store.dir,
             databases: 16,
-            database: DatabaseOptions::default(),
+            shared: SharedOptions::default(),
             fsync: store.fsync,
             transaction_rollback: false,
             hll_sparse_max_bytes: 3000,
@@ -290,7 +290,7 @@ impl Config {
         }
     }
 
-    pub(crate) fn embedded(&self) -> embedded::Options {
+    pub(crate) fn embedded_options(&self) -> embedded::Options {
         let defaults = embedded::Options::new(&self.dir);
         embedded::Options {
             fsync: self.fsync,
@@ -304,7 +304,7 @@ impl Config {
     }
 
     /// `None` for the embedded store.
-    pub(crate) fn tikv(&self) -> Option<tikv::Options> {
+    pub(crate) fn tikv_options(&self) -> Option<tikv::Options> {
         let [ca, certificate, key] = self.tikv_tls.clone().map(PathBuf::from);
         let client = tikv::ClientConfig {
             tls: (!self.tikv_tls[0].is_empty()).then_some(tikv::Tls { ca, certificate, key }),

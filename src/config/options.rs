@@ -7,7 +7,7 @@ use rutile_kv_embedded::Fsync;
 use rutile_resp::MAX_BULK_BYTES;
 use tracing::level_filters::LevelFilter;
 
-use super::trimming::{Window, at_least, fraction};
+use super::trimming::{Window, at_least, float_within};
 use super::values::{
     Bind, Choices, Parsed, YES_NO, choice, endpoints, identifier, integer, name_of, path, size,
     yes_no,
@@ -50,7 +50,7 @@ impl OptionSpec {
         Self { live: true, ..self }
     }
 
-    const fn of_database(self) -> Self {
+    const fn shared(self) -> Self {
         Self { is_of_database: true, ..self.live() }
     }
 
@@ -98,10 +98,10 @@ macro_rules! trimming {
         OptionSpec::new(
             $name,
             $help,
-            |config| config.database.trimming.$field.to_string(),
-            |config, text| $parse(text).map(|value| config.database.trimming.$field = value),
+            |config| config.shared.trimming.$field.to_string(),
+            |config, text| $parse(text).map(|value| config.shared.trimming.$field = value),
         )
-        .of_database()
+        .shared()
     };
 }
 
@@ -282,14 +282,14 @@ const OPTIONS: &[OptionSpec] = &[
     OptionSpec::new(
         "zset-auto-del-cron",
         "The hours in which scheduled passes run, such as `02-04` or `22-02`, in the server's time zone.",
-        |config| config.database.trimming.window.map(|window| window.to_string()).unwrap_or_default(),
-        |config, text| Window::parse(text).map(|window| config.database.trimming.window = window),
+        |config| config.shared.trimming.window.map(|window| window.to_string()).unwrap_or_default(),
+        |config, text| Window::parse(text).map(|window| config.shared.trimming.window = window),
     )
-    .of_database(),
+    .shared(),
     trimming!("zset-auto-del-interval", interval_hours, |text| at_least(text, 0), "The hours from the end of one scheduled pass to the start of the next."),
-    trimming!("zset-auto-del-cron-speed-factor", speed_factor, |text| fraction(text, SPEED_FACTORS), "After a trim, a scheduled pass sleeps this many times as long as it took: 0 to 1000."),
+    trimming!("zset-auto-del-cron-speed-factor", speed_factor, |text| float_within(text, SPEED_FACTORS), "After a trim, a scheduled pass sleeps this many times as long as it took: 0 to 1000."),
     trimming!("zset-auto-del-scan-round-num", round_keys, |text| at_least(text, 1), "The keys that a pass examines in one round, after which it stores its cursor."),
-    trimming!("zset-compact-del-ratio", reclaim_ratio, |text| fraction(text, 0.0..=1.0), "Space is reclaimed after a whole pass only if it trimmed this share of the sorted sets: 0 to 1."),
+    trimming!("zset-compact-del-ratio", reclaim_ratio, |text| float_within(text, 0.0..=1.0), "Space is reclaimed after a whole pass only if it trimmed this share of the sorted sets: 0 to 1."),
     trimming!("zset-compact-del-num", reclaim_sets, |text| at_least(text, 0), "Space is reclaimed after a whole pass only if it trimmed this many sorted sets."),
     OptionSpec::new(
         "client-output-buffer-limit",
@@ -309,10 +309,10 @@ const OPTIONS: &[OptionSpec] = &[
     OptionSpec::new(
         "notify-keyspace-events",
         "Which [keyspace events](pubsub.md#keyspace-events) are published, in Redis's letters.",
-        |config| config.database.keyspace_events.to_string(),
-        |config, text| Class::parse(text).map(|all| config.database.keyspace_events = all).ok_or("Invalid event class character. Use 'Ag$lshzxeKEtmdn'.".into()),
+        |config| config.shared.keyspace_events.to_string(),
+        |config, text| Class::parse(text).map(|all| config.shared.keyspace_events = all).ok_or("Invalid event class character. Use 'Ag$lshzxeKEtmdn'.".into()),
     )
-    .of_database(),
+    .shared(),
     OptionSpec::new(
         "stream-node-max-entries",
         "The most entries in a stream's node, or 0 for no limit. Trimming with `~` removes whole nodes; they do not affect how entries are stored.",

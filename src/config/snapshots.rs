@@ -7,7 +7,7 @@ use super::values::{Parsed, YES_NO, choice, file_name, name_of, yes_no};
 
 /// A save is due after this many seconds, if there have been this many changes.
 #[derive(Clone, Copy, Debug)]
-pub struct SavePoint {
+pub struct SaveRule {
     pub seconds: u64,
     pub changes: u64,
 }
@@ -15,7 +15,7 @@ pub struct SavePoint {
 #[derive(Clone, Debug)]
 pub struct SnapshotOptions {
     pub file_name: String,
-    pub save_points: Vec<SavePoint>,
+    pub save_rules: Vec<SaveRule>,
     pub on_sigint: Shutdown,
     pub on_sigterm: Shutdown,
     /// `None` unless it is given.
@@ -29,7 +29,7 @@ impl Default for SnapshotOptions {
     fn default() -> Self {
         Self {
             file_name: "dump.rdb".into(),
-            save_points: Vec::new(),
+            save_rules: Vec::new(),
             on_sigint: Shutdown::default(),
             on_sigterm: Shutdown::default(),
             append_only: None,
@@ -40,11 +40,11 @@ impl Default for SnapshotOptions {
     }
 }
 
-fn save_points(text: &str) -> Parsed<Vec<SavePoint>> {
+fn save_rules(text: &str) -> Parsed<Vec<SaveRule>> {
     let numbers: Result<Vec<u64>, _> = text.split_whitespace().map(str::parse).collect();
     match numbers.as_deref().map(<[u64]>::as_chunks) {
         Ok((pairs, [])) if pairs.iter().all(|[seconds, _]| *seconds > 0) => {
-            Ok(pairs.iter().map(|&[seconds, changes]| SavePoint { seconds, changes }).collect())
+            Ok(pairs.iter().map(|&[seconds, changes]| SaveRule { seconds, changes }).collect())
         }
         _ => Err("Invalid save parameters".into()),
     }
@@ -79,10 +79,10 @@ pub const OPTIONS: &[OptionSpec] = &[
         "save",
         "Pairs of `seconds changes`. [A snapshot is saved](backups.md#on-a-schedule) when both of a pair have been reached, and at a stop. With none there is no schedule.",
         |config| {
-            let points = config.snapshots.save_points.iter();
+            let points = config.snapshots.save_rules.iter();
             Vec::from_iter(points.map(|point| format!("{} {}", point.seconds, point.changes))).join(" ")
         },
-        |config, text| save_points(text).map(|points| config.snapshots.save_points = points),
+        |config, text| save_rules(text).map(|points| config.snapshots.save_rules = points),
     )
     .adding_up()
     .live(),

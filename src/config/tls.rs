@@ -18,8 +18,8 @@ pub struct Tls {
     pub key_file: String,
     pub authority_file: String,
     /// What to show to other servers, if not the same as to clients.
-    pub client_certificate_file: String,
-    pub client_key_file: String,
+    pub outgoing_certificate_file: String,
+    pub outgoing_key_file: String,
     pub client_certificates: ClientCertificates,
     pub for_master: bool,
     pub for_migrate: bool,
@@ -29,7 +29,7 @@ pub struct Tls {
     pub cipher_suites: String,
     pub prefers_own_ciphers: bool,
     pub caches_sessions: bool,
-    pub cached_sessions: usize,
+    pub max_cached_sessions: usize,
     pub reload_seconds: u64,
 }
 
@@ -40,8 +40,8 @@ impl Default for Tls {
             certificate_file: String::new(),
             key_file: String::new(),
             authority_file: String::new(),
-            client_certificate_file: String::new(),
-            client_key_file: String::new(),
+            outgoing_certificate_file: String::new(),
+            outgoing_key_file: String::new(),
             client_certificates: ClientCertificates::Required,
             for_master: false,
             for_migrate: false,
@@ -50,7 +50,7 @@ impl Default for Tls {
             cipher_suites: String::new(),
             prefers_own_ciphers: false,
             caches_sessions: true,
-            cached_sessions: 20_480,
+            max_cached_sessions: 20_480,
             reload_seconds: 0,
         }
     }
@@ -58,7 +58,11 @@ impl Default for Tls {
 
 impl Tls {
     pub fn session_cache_size(&self) -> usize {
-        if self.cached_sessions == 0 { MAX_CACHED_SESSIONS as usize } else { self.cached_sessions }
+        if self.max_cached_sessions == 0 {
+            MAX_CACHED_SESSIONS as usize
+        } else {
+            self.max_cached_sessions
+        }
     }
 
     /// `version` is as the option names it.
@@ -100,13 +104,13 @@ pub const OPTIONS: &[OptionSpec] = &[
     .live(),
     switch!("tls-replication", tls.for_master, "With `yes`, a master is followed over TLS.").live(),
     switch!("tls-cluster", tls.for_migrate, "With `yes`, MIGRATE uses TLS. The link between front ends always does.").live(),
-    plain!("tls-client-cert-file", tls.client_certificate_file, path, "The certificate chain to show to other servers, in place of `tls-cert-file`.").live(),
-    plain!("tls-client-key-file", tls.client_key_file, path, "The PEM file of that certificate's key.").live(),
+    plain!("tls-client-cert-file", tls.outgoing_certificate_file, path, "The certificate chain to show to other servers, in place of `tls-cert-file`.").live(),
+    plain!("tls-client-key-file", tls.outgoing_key_file, path, "The PEM file of that certificate's key.").live(),
     plain!("tls-protocols", tls.protocols, protocols, "`TLSv1.2`, `TLSv1.3`, or by default both. An older one is never offered.").list().live(),
     plain!("tls-ciphers", tls.ciphers, |text: &str| ciphers::for_version_1_2(text).map(|_| text.into()), "The ciphers of TLS 1.2, in OpenSSL's notation. There are only ECDHE ones, with AES-GCM or ChaCha20.").live(),
     plain!("tls-ciphersuites", tls.cipher_suites, |text: &str| ciphers::for_version_1_3(text).map(|_| text.into()), "The cipher suites of TLS 1.3, with colons between them.").live(),
     switch!("tls-prefer-server-ciphers", tls.prefers_own_ciphers, "With `yes`, the order of those lists counts, and not the client's.").live(),
     switch!("tls-session-caching", tls.caches_sessions, "Whether clients may resume TLS sessions.").live(),
-    plain!("tls-session-cache-size", tls.cached_sessions, |text| integer(text, 0..=MAX_CACHED_SESSIONS), "How many sessions are kept for that. 0 is the most, 1,048,576.").live(),
+    plain!("tls-session-cache-size", tls.max_cached_sessions, |text| integer(text, 0..=MAX_CACHED_SESSIONS), "How many sessions are kept for that. 0 is the most, 1,048,576.").live(),
     plain!("tls-auto-reload-interval", tls.reload_seconds, |text| integer(text, 0..=i32::MAX as u64), "The seconds after which the certificates are read again. With 0, only SIGHUP and CONFIG SET do that.").live(),
 ];

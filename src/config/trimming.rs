@@ -91,7 +91,7 @@ pub fn at_least(text: &str, least: u64) -> Parsed<u64> {
     })
 }
 
-pub fn fraction(text: &str, range: RangeInclusive<f64>) -> Parsed<f64> {
+pub fn float_within(text: &str, range: RangeInclusive<f64>) -> Parsed<f64> {
     // `abs` takes the sign off a negative zero.
     text.parse().ok().filter(|value| range.contains(value)).map(f64::abs).ok_or_else(|| {
         format!("argument must be a number between {} and {} inclusive", range.start(), range.end())

@@ -59,11 +59,11 @@ async fn step(
     let held = executor.slow_keys();
     step.leave_out(|key| held.contains(&key));
     let (busy, is_behind) = (!step.is_empty() || step.is_searching, step.is_behind);
-    let expiries = step.expiries();
+    let expiries = step.expiry_count();
     // If slow requests hold all the keys that are due, making writes wait would gain nothing.
     let expiry_is_behind = step.is_expiry_behind && expiries > 0;
     if !step.is_empty() {
-        executor.write(step.key_ids(), move |txn| step.run(txn)).await?;
+        executor.write(step.name_hashes(), move |txn| step.run(txn)).await?;
     }
     *sweeper = Arc::new(next);
     match expiry_is_behind {

@@ -108,9 +108,9 @@ fn outgoing(config: &Config) -> Result<Arc<ClientConfig>> {
         .with_protocol_versions(&versions(config))?
         .dangerous()
         .with_custom_certificate_verifier(verifier);
-    let (prefix, chain_file, key_file) = match &*options.client_certificate_file {
+    let (prefix, chain_file, key_file) = match &*options.outgoing_certificate_file {
         "" => ("tls", &options.certificate_file, &options.key_file),
-        _ => ("tls-client", &options.client_certificate_file, &options.client_key_file),
+        _ => ("tls-client", &options.outgoing_certificate_file, &options.outgoing_key_file),
     };
     if chain_file.is_empty() {
         return Ok(Arc::new(builder.with_no_client_auth()));

@@ -14,7 +14,7 @@ use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use rutile_commands::executor::Executor;
 use rutile_commands::executor::{Buckets, cumulative};
-use rutile_commands::staleness;
+use rutile_commands::staleness_refusal;
 use rutile_data::replication::{Phase, ReplicationState};
 use rutile_data::{Counts, Db};
 use tokio::net::TcpListener;
@@ -99,7 +99,7 @@ impl Stored {
                 let is_replication_up = replication
                     .as_ref()
                     .is_some_and(|replication| replication.is_up(txn.now_ms(), timeout_ms));
-                let is_stale = staleness(txn, &own.shared.settings.load())?.is_some();
+                let is_stale = staleness_refusal(txn, &own.shared.settings.load())?.is_some();
                 Ok(Reading {
                     at: Instant::now(),
                     keys,

@@ -13,27 +13,28 @@ use crate::state::Services;
 
 pub struct Fence<'a> {
     pub services: &'a Services,
-    pub owner: u64,
+    pub fencing_token: u64,
     is_lost: Cell<bool>,
     /// The master has begun to make a snapshot for this connection, which has not paid off yet.
     pub has_cost_snapshot: Cell<bool>,
 }
 
-/// The replication state, if `owner` is still its fencing token.
-pub fn held(txn: &mut Txn, owner: u64) -> rutile_data::Result<Option<ReplicationState>> {
-    Ok(ReplicationState::current(txn)?.filter(|replication| replication.owner == owner))
+/// The replication state, if `fencing_token` is still its fencing token.
+pub fn held(txn: &mut Txn, fencing_token: u64) -> rutile_data::Result<Option<ReplicationState>> {
+    Ok(ReplicationState::current(txn)?
+        .filter(|replication| replication.fencing_token == fencing_token))
 }
 
 impl<'a> Fence<'a> {
     /// Stores a new fencing token, which shuts out any earlier connection. Returns `None` if there
     /// is no master to follow.
     pub fn take(services: &'a Services) -> Result<Option<(Self, ReplicationState)>> {
-        let owner = rand::random_range(1..u64::MAX);
+        let fencing_token = rand::random_range(1..u64::MAX);
         let taking = services.executor.write(Vec::new(), move |txn| {
             let replication = ReplicationState::current(txn)?
                 .filter(|replication| replication.phase != Phase::Stopped);
             let replication = replication.map(|replication| ReplicationState {
-                owner,
+                fencing_token,
                 phase: Phase::Connecting,
                 ..replication
             });
@@ -48,7 +49,7 @@ impl<'a> Fence<'a> {
             (
                 Self {
                     services,
-                    owner,
+                    fencing_token,
                     is_lost: Cell::new(false),
                     has_cost_snapshot: Cell::new(false),
                 },
@@ -62,8 +63,8 @@ impl<'a> Fence<'a> {
     }
 
     pub fn check(&self) -> Result<()> {
-        let owner = self.owner;
-        self.wait(self.services.executor.read(move |txn| Ok(held(txn, owner)?.map(drop))))
+        let fencing_token = self.fencing_token;
+        self.wait(self.services.executor.read(move |txn| Ok(held(txn, fencing_token)?.map(drop))))
     }
 
     /// Commits `work` together with its changes to the replication state, and returns once that is
@@ -72,9 +73,9 @@ impl<'a> Fence<'a> {
         &self,
         mut work: impl FnMut(&mut Txn, &mut ReplicationState) -> rutile_data::Result<T> + Send + 'static,
     ) -> Result<T> {
-        let owner = self.owner;
+        let fencing_token = self.fencing_token;
         self.wait(self.services.executor.write(Vec::new(), move |txn| {
-            let Some(mut replication) = held(txn, owner)? else { return Ok(None) };
+            let Some(mut replication) = held(txn, fencing_token)? else { return Ok(None) };
             let value = work(txn, &mut replication)?;
             replication.save(txn).map(|()| Some(value))
         }))

@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use rutile_commands::Error;
 use rutile_data::replication::{Master, Password, Phase, ReplicationState, Start};
-use rutile_data::transfer::Fault;
+use rutile_data::transfer::TransferError;
 use tokio::task::JoinHandle;
 
 use self::fence::Fence;
@@ -70,13 +70,13 @@ impl From<std::io::Error> for Halt {
     }
 }
 
-impl From<Fault> for Halt {
-    fn from(fault: Fault) -> Self {
+impl From<TransferError> for Halt {
+    fn from(fault: TransferError) -> Self {
         let is_final = match &fault {
-            Fault::Input(error) => !error.is_cut_short(),
-            Fault::Txn(error) => !matches!(error, rutile_data::Error::Store(_)),
-            Fault::Refused(_) => true,
-            Fault::Output(_) | Fault::Interrupted(_) => false,
+            TransferError::Input(error) => !error.is_cut_short(),
+            TransferError::Txn(error) => !matches!(error, rutile_data::Error::Store(_)),
+            TransferError::Refused(_) => true,
+            TransferError::Output(_) | TransferError::Interrupted(_) => false,
         };
         let cause = format!("cannot load the master's snapshot: {fault}");
         if is_final { Self::Stuck(cause) } else { Self::Lost(cause) }
@@ -166,7 +166,7 @@ pub async fn run(services: Services) {
             continue;
         };
         // REPLICAOF has just stored this state, as it has no fencing token yet. So connect at once.
-        if replication.owner == 0 {
+        if replication.fencing_token == 0 {
             (retry_at, snapshot_pause) = (Instant::now(), RETRY_PAUSE);
         }
         if connection.is_none() && state.runs_jobs() && Instant::now() >= retry_at {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use bytes::BytesMut;
 use rutile_commands::Replay;
 use rutile_data::replication::{Password, Phase, Position, ReplicationState};
-use rutile_data::transfer::{Fault, Import, ImportOptions};
+use rutile_data::transfer::{Import, ImportOptions, TransferError};
 use rutile_resp::Parser;
 
 use super::apply::{Transaction, apply};
@@ -38,7 +38,7 @@ pub fn run(fence: &Fence, replication: &ReplicationState) -> Result<Infallible> 
     let mut position = replication.position.clone();
     // A master may make a snapshot, and close the connection, without an answer.
     fence.has_cost_snapshot.set(true);
-    let resumes = !position.history.is_empty() && !replication.needs_snapshot;
+    let resumes = !position.history.is_empty() && !replication.needs_full_sync;
     let reply = match resumes {
         true => ask(master, &["PSYNC", &position.history, &(position.offset + 1).to_string()])?,
         false => ask(master, &["PSYNC", "?", "-1"])?,
@@ -183,15 +183,15 @@ fn load(master: &mut Master, fence: &Fence, position: &mut Position) -> Result<(
              and REPLICAOF host port REPLACE discards it"
         )));
     }
-    functions::finish(import, state, true, |txn| match held(txn, fence.owner)? {
+    functions::finish(import, state, true, |txn| match held(txn, fence.fencing_token)? {
         Some(replication) => Ok(ReplicationState {
             position: position.clone(),
             may_replace: false,
-            needs_snapshot: false,
+            needs_full_sync: false,
             ..replication
         }
         .save(txn)?),
-        None => Err(Fault::Interrupted("the link has changed hands".into())),
+        None => Err(TransferError::Interrupted("the link has changed hands".into())),
     })?;
     state.invalidate(None);
     tracing::info!("loaded {keys} keys from the master");

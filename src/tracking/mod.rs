@@ -20,7 +20,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use rutile_commands::executor::{Executor, Listener};
 use rutile_commands::tracking::{Mode, Tracking};
-use rutile_data::{Access, Events, transfer};
+use rutile_data::{Events, KeyAccess, transfer};
 
 use self::table::Table;
 use crate::client::{Client, Push};
@@ -164,8 +164,10 @@ impl State {
     /// Tells this front end's clients of changes that it has not made itself. `None` is all keys.
     pub fn invalidate(&self, keys: Option<Vec<Bytes>>) {
         let accesses = match keys {
-            Some(keys) => keys.into_iter().map(|key| Access::Changed { key, by: None }).collect(),
-            None => vec![Access::Flushed],
+            Some(keys) => {
+                keys.into_iter().map(|key| KeyAccess::Changed { key, by: None }).collect()
+            }
+            None => vec![KeyAccess::Flushed],
         };
         self.apply_accesses(&mut self.trackers.registry.lock(), &accesses);
     }
@@ -183,24 +185,24 @@ impl State {
     }
 
     /// `accesses` are those of one batch, in order.
-    fn apply_accesses(&self, registry: &mut Registry, accesses: &[Access]) {
+    fn apply_accesses(&self, registry: &mut Registry, accesses: &[KeyAccess]) {
         let Registry { trackers, table, prefixes, .. } = registry;
         if trackers.is_empty() {
             return;
         }
         // Decided first, since the batch's own writes are in order with its reads, and race none.
         let was_raced = Vec::from_iter(accesses.iter().map(|access| {
-            matches!(access, Access::Read { key, since, .. } if table.has_changed(key, *since))
+            matches!(access, KeyAccess::Read { key, since, .. } if table.has_changed(key, *since))
         }));
         let mut broadcasts = BTreeMap::<(u64, &Bytes), Vec<Bytes>>::new();
         for (access, was_raced) in accesses.iter().zip(was_raced) {
             match access {
-                Access::Read { key, client, .. } => match trackers.get(client) {
+                KeyAccess::Read { key, client, .. } => match trackers.get(client) {
                     Some(own) if was_raced => self.send_invalidation(own, Some(vec![key.clone()])),
                     Some(_) => table.add(key, *client, |other| trackers.contains_key(&other)),
                     None => {}
                 },
-                Access::Changed { key, by } => {
+                KeyAccess::Changed { key, by } => {
                     let told = |id: &u64| {
                         trackers
                             .get(id)
@@ -216,7 +218,7 @@ impl State {
                         }
                     }
                 }
-                Access::Flushed => {
+                KeyAccess::Flushed => {
                     table.clear(self.trackers.next_invalidation());
                     trackers.values().for_each(|tracker| self.send_invalidation(tracker, None));
                 }
@@ -271,7 +273,7 @@ pub async fn watch_for_silent_changes(state: Arc<State>, executor: Arc<Executor>
         let ended = state.trackers.registry.lock().doubt_ends.take_if(|end| *end <= Instant::now());
         if ended.is_some() {
             let mut events = Events::default();
-            events.note_access(Access::Flushed);
+            events.note_access(KeyAccess::Flushed);
             Invalidator(state.clone()).on_events(&events);
         }
         if state.trackers.counts()[0] > 0 {
@@ -293,7 +295,7 @@ pub async fn check_for_import(state: &State, executor: &Executor) {
         }
     };
     if before.is_some_and(|before| Ok(before) != read) {
-        state.apply_accesses(&mut registry, &[Access::Flushed]);
+        state.apply_accesses(&mut registry, &[KeyAccess::Flushed]);
     }
 }
 

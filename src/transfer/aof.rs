@@ -46,13 +46,14 @@ pub fn stage<'a>(load: &Load<'a>, files: &[PathBuf], has_manifest: bool) -> Resu
     let place = tempfile::Builder::new().prefix(folder::TEMP_PREFIX).tempdir_in(&config.dir);
     let place =
         place.with_context(|| format!("cannot make a scratch store in {:?}", config.dir))?;
-    let options = Options { dir: place.path().into(), fsync: Fsync::No, ..config.embedded() };
+    let options =
+        Options { dir: place.path().into(), fsync: Fsync::No, ..config.embedded_options() };
     let store = Arc::new(Embedded::open(&options, load.state.clock.clone())?);
     // A file that a failed copy has cut short looks like one that a crash has.
     let may_be_cut = config.snapshots.loads_truncated_aof
         && (!load.is_import || config.is_given("aof-load-truncated"));
     let state = State::new(config, load.state.clock.clone(), &Backend::Embedded(store.clone()));
-    let scratch = Scratch { state, layout: Layout::open(&*store)?, store };
+    let scratch = Scratch { state, layout: Layout::open_or_initialize(&*store)?, store };
     for (index, path) in files.iter().enumerate() {
         let part = Part {
             is_first: index == 0,
@@ -146,7 +147,7 @@ impl Scratch {
                     import.expired_keys += written.total_keys - written.keys;
                     Ok(import)
                 }
-                (Err(rutile_data::transfer::Fault::Input(_)) | Ok(_), Err(cause))
+                (Err(rutile_data::transfer::TransferError::Input(_)) | Ok(_), Err(cause))
                 | (Err(cause), _) => Err(cause.into()),
             }
         })

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
-use rutile_data::keyspace::Activity;
+use rutile_data::keyspace::ChangeReading;
 use rutile_data::transfer::{self, LostKey, Progress, Result, Scope};
 use rutile_data::{Error, Layout, Txn};
 use rutile_kv::{Snapshot, Store};
@@ -38,8 +38,8 @@ impl<'a> Export<'a> {
         Ok(Txn::new(&*self.snapshot, self.layout, None)?)
     }
 
-    pub fn activity(&self) -> Result<Activity> {
-        Ok(Activity::read(&mut self.txn()?)?)
+    pub fn activity(&self) -> Result<ChangeReading> {
+        Ok(ChangeReading::read(&mut self.txn()?)?)
     }
 
     pub fn write(

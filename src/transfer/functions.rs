@@ -4,7 +4,7 @@ use bytes::Bytes;
 use rutile_commands::scripting::libraries::{self, Policy};
 use rutile_commands::{Call, Context, Error, Session};
 use rutile_data::Txn;
-use rutile_data::transfer::{Fault, Import, Result};
+use rutile_data::transfer::{Import, Result, TransferError};
 
 use crate::state::State;
 
@@ -36,12 +36,15 @@ pub fn finish(
     })
 }
 
-fn fault(error: Error) -> Fault {
+fn fault(error: Error) -> TransferError {
     match error {
         Error::Txn(error) => error.into(),
-        Error::Reply(text) => {
-            Fault::Refused(format!("a library of functions: {}", String::from_utf8_lossy(&text)))
+        Error::Reply(text) => TransferError::Refused(format!(
+            "a library of functions: {}",
+            String::from_utf8_lossy(&text)
+        )),
+        Error::Block(_) | Error::HangUp => {
+            TransferError::Refused("a library of functions failed".into())
         }
-        Error::Block(_) | Error::HangUp => Fault::Refused("a library of functions failed".into()),
     }
 }

@@ -9,7 +9,7 @@ use std::io::{self, BufReader, BufWriter, Write};
 
 use bytes::Bytes;
 use rutile_commands::{Error, Result};
-use rutile_data::transfer::{self, Fault};
+use rutile_data::transfer::{self, TransferError};
 use rutile_data::{Class, Entry, Txn};
 use rutile_resp::Reply;
 use tokio::runtime::Handle;
@@ -86,7 +86,7 @@ fn is_unchanged(
 ) -> rutile_data::Result<bool> {
     match payload_of(txn, migration, key) {
         Ok(found) => Ok(found.is_none_or(|(_, fingerprint)| fingerprint == *sent)),
-        Err(Fault::Txn(error)) => Err(error),
+        Err(TransferError::Txn(error)) => Err(error),
         Err(_) => Ok(false),
     }
 }
@@ -101,7 +101,7 @@ fn send(txn: &mut Txn, state: &State, migration: &Migration) -> rutile_data::Res
         let (payload, fingerprint) = match payload_of(txn, migration, key) {
             Ok(Some(found)) => found,
             Ok(None) => continue,
-            Err(Fault::Txn(error)) => return Err(error),
+            Err(TransferError::Txn(error)) => return Err(error),
             Err(fault) => {
                 outcome.error.get_or_insert(format!("ERR {fault}"));
                 continue;

@@ -90,7 +90,7 @@ impl Services {
     /// Saves if that is called for, and starts a clean stop. After an error the server goes on.
     pub fn shut_down(&self, how: Shutdown) -> Result<()> {
         let saves =
-            how.saves.unwrap_or_else(|| !self.state.config.read().snapshots.save_points.is_empty());
+            how.saves.unwrap_or_else(|| !self.state.config.read().snapshots.save_rules.is_empty());
         let saved = if saves {
             self.wait_for(|services| Ok(saving::before_shutdown(&services, how)))?
         } else {

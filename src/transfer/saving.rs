@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use rutile_commands::{Error, Result};
-use rutile_data::keyspace::Activity;
+use rutile_data::keyspace::ChangeReading;
 use rutile_data::transfer::{self, Progress};
 
 use super::Shutdown;
@@ -42,7 +42,7 @@ pub struct Saves {
     count: u64,
     saved_changes: u64,
     /// The state of the database that the file holds, and since when.
-    saved: Activity,
+    saved: ChangeReading,
     saved_at: Option<Instant>,
     rests_until: Option<Instant>,
 }
@@ -82,19 +82,19 @@ pub fn start(Services { state, store, layout, .. }: &Services) -> transfer::Resu
     let path = state.config.read().snapshot_path();
     let saved = match snapshot_file::owner(&path, &**store, *layout)? {
         Owner::Saved(activity) => activity,
-        Owner::Nobody => Activity::default(),
+        Owner::Nobody => ChangeReading::default(),
         Owner::Backup | Owner::Unnamed => {
             tracing::warn!(
                 "not loading {path:?}, as the store has data of its own. \
                  `rutile import --replace` restores a backup"
             );
-            Activity::default()
+            ChangeReading::default()
         }
         // Redis's file stays as it is until there is something new to save.
-        Owner::Loaded => backend::read(&**store, *layout, Activity::read)?,
+        Owner::Loaded => backend::read(&**store, *layout, ChangeReading::read)?,
         Owner::Other => {
             tracing::warn!("saves will fail: {}", snapshot_file::not_replaced(&path));
-            Activity::default()
+            ChangeReading::default()
         }
     };
     let mut saves = state.transfers.saves.lock();
@@ -120,7 +120,7 @@ pub fn save(services: Services, in_background: bool) -> Result<()> {
 pub async fn keep_schedule(services: Services) {
     let Services { state, executor, .. } = &services;
     while state.sleep_unless_stopping(SCHEDULE_INTERVAL).await {
-        let points = state.config.read().snapshots.save_points.clone();
+        let points = state.config.read().snapshots.save_rules.clone();
         let (saved, least_changes) = {
             let saves = state.transfers.saves.lock();
             let is_resting = saves.rests_until.is_some_and(|until| Instant::now() < until);
@@ -129,7 +129,7 @@ pub async fn keep_schedule(services: Services) {
             (saves.saved, due.map(|point| point.changes).min())
         };
         let Some(least_changes) = least_changes else { continue };
-        let (asked_at, activity) = (Instant::now(), executor.read(Activity::read).await);
+        let (asked_at, activity) = (Instant::now(), executor.read(ChangeReading::read).await);
         if activity.is_ok_and(|now| now.since(saved) >= least_changes)
             && let Some(running) = Running::begin(services.clone(), false)
         {
@@ -155,7 +155,7 @@ pub fn before_shutdown(services: &Services, how: Shutdown) -> bool {
 pub fn at_stop(services: &Services) {
     let state = &services.state;
     let asked = state.transfers.saves.lock().at_stop;
-    if asked.unwrap_or_else(|| !state.config.read().snapshots.save_points.is_empty()) {
+    if asked.unwrap_or_else(|| !state.config.read().snapshots.save_rules.is_empty()) {
         save_finally(services, false);
     }
 }
@@ -170,7 +170,7 @@ fn save_finally(services: &Services, even_if_unchanged: bool) -> bool {
     };
     let (saved, path) =
         (services.state.transfers.saves.lock().saved, services.state.config.read().snapshot_path());
-    let now = backend::read(&*services.store, services.layout, Activity::read);
+    let now = backend::read(&*services.store, services.layout, ChangeReading::read);
     let is_unchanged = path.exists() && now.is_ok_and(|now| now.since(saved) == 0);
     (is_unchanged && !even_if_unchanged) || running.finish(|| {}).is_ok()
 }
@@ -217,7 +217,7 @@ impl Running {
         Ok(())
     }
 
-    fn write(&self, has_begun: impl FnOnce()) -> transfer::Result<Activity> {
+    fn write(&self, has_begun: impl FnOnce()) -> transfer::Result<ChangeReading> {
         let Services { state, store, layout, .. } = &self.services;
         let config = state.config.read().clone();
         let path = config.snapshot_path();

@@ -6,8 +6,8 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
 use bytes::Bytes;
-use rutile_data::keyspace::Activity;
-use rutile_data::transfer::{Fault, Header, Result};
+use rutile_data::keyspace::ChangeReading;
+use rutile_data::transfer::{Header, Result, TransferError};
 use rutile_data::{Layout, SystemTable, Txn};
 use rutile_kv::Store;
 use sha2::{Digest, Sha256};
@@ -23,7 +23,7 @@ pub enum Owner {
     /// There is no regular file, or an empty one.
     Nobody,
     /// It is this server's last save, from this point in the database's life.
-    Saved(Activity),
+    Saved(ChangeReading),
     /// It is from this database, but someone has put it here: a backup, perhaps to restore it.
     Backup,
     /// Rutile 0.1 has written it, without saying from which database.
@@ -90,7 +90,7 @@ pub fn note_as_saved(path: &Path) -> io::Result<()> {
 
 pub fn check_replaceable(path: &Path, store: &dyn Store, layout: Layout) -> Result<()> {
     match owner(path, store, layout)? {
-        Owner::Other => Err(Fault::Refused(not_replaced(path))),
+        Owner::Other => Err(TransferError::Refused(not_replaced(path))),
         _ => Ok(()),
     }
 }

@@ -9,7 +9,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rutile_data::Layout;
 use rutile_data::transfer::{LostKey, Progress};
 use rutile_kv::Clock;
-use rutile_kv_embedded::Access;
+use rutile_kv_embedded::OpenMode;
 
 use super::export::Export;
 use super::load::{Load, Loaded, permit};
@@ -44,7 +44,7 @@ pub fn import(config: &Config, path: &Path, replaces: bool, stop: &AtomicBool) -
 
 /// Writes an RDB file of one snapshot, and returns a line about it. Setting `stop` makes it give up.
 pub fn export(config: &Config, path: &Path, stop: &AtomicBool) -> Result<String> {
-    let (backend, layout) = Backend::open_existing(config, Access::ReadOnly, stop)?;
+    let (backend, layout) = Backend::open_existing(config, OpenMode::ReadOnly, stop)?;
     let written = write_file(config, (&backend, layout), path, stop, None)?;
     Ok(format!("exported {} keys", written.keys))
 }
@@ -57,7 +57,7 @@ pub fn salvage(
     stop: &AtomicBool,
     report: &dyn Fn(&str),
 ) -> Result<String> {
-    let (backend, layout) = Backend::open_existing(config, Access::Salvage, stop)?;
+    let (backend, layout) = Backend::open_existing(config, OpenMode::Salvage, stop)?;
     let lost_keys = Cell::new(0);
     let on_loss = |LostKey { db, name, cause }| {
         let name = name.map_or("a key".into(), |name| format!("\"{}\"", name.escape_ascii()));

@@ -12,10 +12,10 @@ use crate::error::READ_ONLY;
 use crate::{Command, CommandSettings, Context, Error, Result, Session};
 
 /// These commands are not writes, but Redis refuses them in read-only scripts.
-const SIDE_EFFECTS: [&str; 3] = ["publish", "spublish", "pfcount"];
+const REFUSED_IN_READ_ONLY_SCRIPTS: [&str; 3] = ["publish", "spublish", "pfcount"];
 
 #[derive(Clone, Copy)]
-pub enum Sender {
+pub enum CommandSource {
     Client {
         in_multi: bool,
     },
@@ -30,13 +30,13 @@ pub enum Sender {
 pub fn admit(
     command: &'static Command,
     words: &[Bytes],
-    sender: Sender,
+    sender: CommandSource,
     (session, context): (&Session, Context),
     stats: &mut Stats,
 ) -> Result<()> {
     let has = |flag| command.flags.contains(flag);
-    let is_script = matches!(sender, Sender::Script { .. });
-    if !command.accepts(words.len()) {
+    let is_script = matches!(sender, CommandSource::Script { .. });
+    if !command.accepts_word_count(words.len()) {
         return Err(match is_script {
             true => Error::other("Wrong number of args calling Redis command from script"),
             false => Error::arity(command.name),
@@ -46,25 +46,27 @@ pub fn admit(
         return Err(Error::fixed("NOAUTH Authentication required."));
     }
     match sender {
-        Sender::Client { in_multi: true }
+        CommandSource::Client { in_multi: true }
             if has(Flags::NO_MULTI) || command.has_own_transaction() =>
         {
             return Err(Error::other("Command not allowed inside a transaction"));
         }
-        Sender::Client { in_multi } => session.check_ahead(command, words, in_multi, stats)?,
-        Sender::Script { .. } if has(Flags::NOSCRIPT) || command.has_own_transaction() => {
+        CommandSource::Client { in_multi } => {
+            session.check_ahead(command, words, in_multi, stats)?
+        }
+        CommandSource::Script { .. } if has(Flags::NOSCRIPT) || command.has_own_transaction() => {
             return Err(Error::other("This Redis command is not allowed from script"));
         }
-        Sender::Script { .. } => session.check(command, words, false, stats)?,
+        CommandSource::Script { .. } => session.check(command, words, false, stats)?,
     }
     let is_full = match sender {
-        Sender::Script { is_read_only: true, .. }
-            if has(Flags::WRITE) || SIDE_EFFECTS.contains(&command.name) =>
+        CommandSource::Script { is_read_only: true, .. }
+            if has(Flags::WRITE) || REFUSED_IN_READ_ONLY_SCRIPTS.contains(&command.name) =>
         {
             return Err(Error::other("Write commands are not allowed from read-only scripts."));
         }
-        Sender::Script { is_full, .. } => is_full && has(Flags::DENYOOM),
-        Sender::Client { .. } => has(Flags::DENYOOM) && context.shared.is_full(),
+        CommandSource::Script { is_full, .. } => is_full && has(Flags::DENYOOM),
+        CommandSource::Client { .. } => has(Flags::DENYOOM) && context.shared.is_full(),
     };
     if is_full {
         return Err(Error::FULL);
@@ -84,7 +86,7 @@ pub fn admit(
 /// The master has already admitted what it sends, so this only checks that the command can be
 /// applied.
 pub fn is_replayable(command: &Command, words: &[Bytes]) -> bool {
-    command.accepts(words.len())
+    command.accepts_word_count(words.len())
         && !command.flags.contains(Flags::ADMIN)
         && !matches!(command.handler, Handler::Control(_) | Handler::Container | Handler::Effect(_))
 }
@@ -102,12 +104,12 @@ pub fn replica_refusal(
     } else if command.flags.intersects(Flags::STALE | Flags::ADMIN) || !command.needs_data() {
         Ok(None)
     } else {
-        Ok(staleness(txn, settings)?.map(Bytes::from))
+        Ok(staleness_refusal(txn, settings)?.map(Bytes::from))
     }
 }
 
 /// The error for commands that read, if the data is too far behind the master's to be served.
-pub fn staleness(
+pub fn staleness_refusal(
     txn: &mut Txn,
     settings: &CommandSettings,
 ) -> rutile_data::Result<Option<&'static str>> {

@@ -243,7 +243,7 @@ impl Command {
         !self.keys.is_empty() && !self.flags.contains(Flags::PUBSUB)
     }
 
-    pub const fn varies(self, variant: VariantFn) -> Self {
+    pub const fn with_variant(self, variant: VariantFn) -> Self {
         Self { variant: Some(variant), ..self }
     }
 
@@ -286,7 +286,7 @@ impl Command {
         matches!(self.handler, Handler::Read(_) | Handler::Write(_))
     }
 
-    pub fn accepts(&self, words: usize) -> bool {
+    pub fn accepts_word_count(&self, words: usize) -> bool {
         let arity = self.arity.unsigned_abs() as usize;
         if self.arity < 0 { words >= arity } else { words == arity }
     }

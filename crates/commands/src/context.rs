@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use rutile_data::stream::NodeLimits;
-use rutile_data::{MemoryLimits, MemoryPool};
+use rutile_data::{MemoryAccounts, MemoryLimits};
 use rutile_kv::Store;
 
 use crate::acl::Access;
@@ -49,7 +49,7 @@ pub struct Shared {
     pub settings: ArcSwap<CommandSettings>,
     pub access: Access,
     pub scripting: Scripting,
-    pub memory: Arc<MemoryPool>,
+    pub memory: Arc<MemoryAccounts>,
     /// Only commands that take this many nanoseconds leave a note for the slow log and monitors.
     pub noted_from_nanos: AtomicU64,
     /// Weak, so that the store closes with the executor.

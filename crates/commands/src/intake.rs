@@ -7,7 +7,7 @@ use bytes::Bytes;
 use rutile_data::Events;
 use rutile_resp::Reply;
 
-use crate::admission::{self, Sender};
+use crate::admission::{self, CommandSource};
 use crate::args::Word;
 use crate::command::{Control, Handler};
 use crate::observe::{count_control, count_refusal};
@@ -88,7 +88,7 @@ pub struct Intake {
 }
 
 impl Intake {
-    pub fn take(&mut self, words: Vec<Bytes>, session: &Session, context: Context) -> Request {
+    pub fn take_in(&mut self, words: Vec<Bytes>, session: &Session, context: Context) -> Request {
         let request = self.make_request(words, session, context);
         // A request that is answered here runs no handler, so it has to be counted here.
         match (self.command, request.error()) {
@@ -114,7 +114,7 @@ impl Intake {
         let is_exec = words.first().is_some_and(|name| name.eq_ignore_ascii_case(b"exec"));
         let refusal = match self
             .admit(words, session, context)
-            .and_then(|invocation| self.route(invocation))
+            .and_then(|invocation| self.queue_or_pass_on(invocation))
         {
             Ok(request) => return request,
             Err(Error::Reply(text)) => text,
@@ -144,7 +144,7 @@ impl Intake {
         let found = table::resolve(&words);
         self.command = found.as_ref().ok().copied();
         let command = found.map_err(|error| if is_http() { Error::HangUp } else { error })?;
-        let sender = Sender::Client { in_multi: self.queue.is_some() };
+        let sender = CommandSource::Client { in_multi: self.queue.is_some() };
         admission::admit(command, &words, sender, (session, context), &mut self.events.stats)?;
         let command =
             command.variant.and_then(|variant| variant(&words, context)).unwrap_or(command);
@@ -152,7 +152,7 @@ impl Intake {
     }
 
     /// An error from here spoils the transaction. Misplaced control commands do not.
-    fn route(&mut self, invocation: Invocation) -> Result<Request> {
+    fn queue_or_pass_on(&mut self, invocation: Invocation) -> Result<Request> {
         let error = |text: &'static str| Reply::Error(text.into());
         let command = invocation.command;
         Ok(match (command.handler, self.queue.take()) {

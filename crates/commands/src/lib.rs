@@ -32,7 +32,7 @@ pub mod syntax;
 pub mod table;
 pub mod tracking;
 
-pub use admission::staleness;
+pub use admission::staleness_refusal;
 pub use awaited::{Awaited, KeyState};
 pub use call::Call;
 pub use command::{Command, Flags, Handler};

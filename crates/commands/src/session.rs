@@ -92,7 +92,7 @@ pub struct SnapshotRequest {
     pub is_replica: bool,
     pub wants_no_stream: bool,
     /// The connection is to send it, and close.
-    pub is_made: bool,
+    pub is_asked_for: bool,
     pub is_psync: bool,
 }
 
@@ -109,7 +109,7 @@ impl Subscriptions {
         self.counts == [0; 3]
     }
 
-    pub fn count(&mut self, topic: Topic, change: i32) {
+    pub fn adjust_count(&mut self, topic: Topic, change: i32) {
         self.counts[topic as usize] = self.counts[topic as usize].saturating_add_signed(change);
         self.changes = self.changes.wrapping_add(1);
     }

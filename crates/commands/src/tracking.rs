@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicBool;
 
 use bytes::Bytes;
-use rutile_data::{Access, Events};
+use rutile_data::{Events, KeyAccess};
 
 use crate::{Flags, Invocation, Session};
 
@@ -48,7 +48,7 @@ impl Session {
         {
             for key in invocation.keys() {
                 let (client, since) = (self.id, self.invalidations_seen);
-                events.note_access(Access::Read { key: key.clone(), client, since });
+                events.note_access(KeyAccess::Read { key: key.clone(), client, since });
             }
         }
     }

@@ -36,20 +36,20 @@ pub use encoding::catalog::{Db, MAX_DATABASES, Origin};
 pub use encoding::counters::{Counts, counters_number};
 pub use encoding::format::{FORMAT_VERSION, FormatError};
 pub use encoding::glob;
-pub use encoding::layout::{KeyId, Layout};
+pub use encoding::layout::{Layout, NameHash};
 pub use encoding::meta::{Encoding, Kind};
 pub use encoding::slot::{SLOTS, Slot, slot_of};
-pub use keyspace::accesses::Access;
+pub use keyspace::accesses::KeyAccess;
 pub use keyspace::caches::{Cached, Caches, Footprint, Queued};
 pub use keyspace::counters::SPREAD_KEYS;
 pub use keyspace::entry::Entry;
 pub use keyspace::events::{Class, Events, Message};
-pub use keyspace::stats::{KeyCounts, Note, Noted, Stats, Usage};
+pub use keyspace::stats::{KeyStats, Note, Noted, Stats, Usage};
 pub use keyspace::sweep;
 pub use keyspace::txn::{ReadyKeys, Txn};
 pub use keyspace::watch::Watch;
 pub use rutile_txn::{
-    Error, MAX_TRANSACTION_BYTES, MemoryLimits, MemoryPool, Result, TOO_MUCH_MEMORY,
+    Error, MAX_TRANSACTION_BYTES, MemoryAccounts, MemoryLimits, Result, TOO_MUCH_MEMORY,
 };
 pub use system::table::SystemTable;
 pub use system::{caps, membership, replication, trimming};

@@ -14,4 +14,4 @@ mod workers;
 pub use workers::{AskForThread, Worker, Workers};
 
 /// A hash of a key's name. Names that share one are merely scheduled as if they were one key.
-pub type KeyId = u32;
+pub type NameHash = u32;

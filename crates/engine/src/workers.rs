@@ -10,10 +10,10 @@ use std::thread::{Builder, JoinHandle};
 use foldhash::HashSet;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use crate::KeyId;
+use crate::NameHash;
 use crate::scheduler::{Limits, Poll, Scheduler, Task, WorkerId};
 
-type Run<T> = Box<dyn Fn(&Worker<T>, Vec<T>) + Send + Sync>;
+type RunGroup<T> = Box<dyn Fn(&Worker<T>, Vec<T>) + Send + Sync>;
 
 struct State<T> {
     scheduler: Scheduler<T>,
@@ -35,7 +35,7 @@ impl<T> State<T> {
     /// Leaves an awake worker's next group to a lent thread, if that is on offer and worth it.
     fn try_defer(&mut self, worker: WorkerId) -> bool {
         let ask = self.ask_for_thread.as_ref().filter(|_| self.deferred.is_none());
-        let Some(ask) = ask.filter(|_| self.scheduler.small_backlog().is_some()) else {
+        let Some(ask) = ask.filter(|_| self.scheduler.small_backlog_cost().is_some()) else {
             return false;
         };
         self.deferred = Some(worker);
@@ -50,7 +50,7 @@ struct Pool<T> {
     wakes: Vec<Condvar>,
     name: &'static str,
     stack_bytes: usize,
-    run: Run<T>,
+    run: RunGroup<T>,
 }
 
 /// Dropping them finishes the tasks that are waiting.
@@ -95,7 +95,7 @@ impl<T: Send + 'static> Workers<T> {
         let mut state = self.0.state.lock();
         let worker = match state.scheduler.submit(task) {
             Some(worker) => Some(worker).filter(|worker| !state.try_defer(*worker)),
-            None if state.deferred.is_some() && state.scheduler.small_backlog().is_none() => {
+            None if state.deferred.is_some() && state.scheduler.small_backlog_cost().is_none() => {
                 state.deferred.take()
             }
             None => None,
@@ -113,7 +113,7 @@ impl<T: Send + 'static> Workers<T> {
     /// The cost of the work that waits for a lent thread.
     pub fn deferred_cost(&self) -> Option<u64> {
         let state = self.0.state.lock();
-        state.deferred.and(state.scheduler.small_backlog())
+        state.deferred.and(state.scheduler.small_backlog_cost())
     }
 
     /// Runs the deferred group on this thread. It may block for as long as a worker may.
@@ -148,7 +148,7 @@ impl<T: Send + 'static> Workers<T> {
     }
 
     /// The keys of the slow tasks that are running.
-    pub fn slow_keys(&self) -> HashSet<KeyId> {
+    pub fn slow_keys(&self) -> HashSet<NameHash> {
         self.0.state.lock().scheduler.slow_keys()
     }
 }
@@ -188,7 +188,7 @@ impl<T: Send + 'static> Worker<T> {
     }
 
     /// See [`Scheduler::yield_place`].
-    pub fn yield_place(&self, keys: &[KeyId]) {
+    pub fn yield_place(&self, keys: &[NameHash]) {
         self.obey(|scheduler| Poll {
             group: Vec::new(),
             wake: scheduler.yield_place(self.id, keys),
@@ -253,7 +253,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::scheduler::Class;
+    use crate::scheduler::TaskClass;
 
     /// The lender runs, declines and withdraws in turn, while tasks of every size and class arrive.
     #[test]
@@ -289,10 +289,16 @@ mod tests {
             let client = |client: usize| {
                 let (done, wait) = channel();
                 (0..3000).all(|n| {
-                    let class = [Class::Job, Class::Slow].get(n % 50).unwrap_or(&Class::Shared);
+                    let class =
+                        [TaskClass::Job, TaskClass::Slow].get(n % 50).unwrap_or(&TaskClass::Shared);
                     let (key, cost) = ((client + n) % 4, if n % 23 == 0 { 90 } else { 4 });
                     let payload = (key, done.clone());
-                    workers.submit(Task { class: *class, keys: vec![key as KeyId], cost, payload });
+                    workers.submit(Task {
+                        class: *class,
+                        keys: vec![key as NameHash],
+                        cost,
+                        payload,
+                    });
                     wait.recv_timeout(Duration::from_secs(60)) == Ok(true)
                 })
             };

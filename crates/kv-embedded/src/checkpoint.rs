@@ -35,7 +35,7 @@ const FREED_FRACTION: u64 = 16;
 pub const MAX_SEGMENTS: usize = 16;
 
 impl Memtable {
-    fn is_full(&self, limit_bytes: u64) -> bool {
+    fn is_over_limit(&self, limit_bytes: u64) -> bool {
         self.totals.memory_bytes.load(Relaxed) >= limit_bytes
             || self.totals.log_bytes.load(Relaxed) >= MAX_LOG_MEMTABLES * limit_bytes
     }
@@ -43,12 +43,12 @@ impl Memtable {
 
 /// Returns once the active memtable has room. Fails if it will have none for now.
 pub fn wait_for_room(shared: &Shared, state: &mut MutexGuard<CommitState>) -> Result<(), Error> {
-    while state.layers.active.is_full(shared.memtable_bytes) && !state.has_failed {
+    while state.layers.active.is_over_limit(shared.memtable_bytes) && !state.has_failed {
         if let Some(cause) = &state.checkpoint_error {
             return Err(Error::Failed(format!("the store cannot write a table: {cause}")));
         }
         shared.checkpoint_wanted.notify_one();
-        shared.has_room.wait(state);
+        shared.memtable_changed.wait(state);
     }
     Ok(())
 }
@@ -80,7 +80,7 @@ pub fn run(shared: &Shared, log: &Log) {
             }
             state.checkpoint_error = error;
             state.full_merge_wanted |= reclaims;
-            shared.has_room.notify_all();
+            shared.memtable_changed.notify_all();
             shared.compaction_wanted.notify_one();
         } else if is_quiet || shared.full.load(Relaxed) {
             // One that stays is removed by the next start.
@@ -104,7 +104,7 @@ fn is_due(shared: &Shared, state: &CommitState) -> bool {
     frozen.is_some()
         || state.checkpoint_is_wanted
         || state.reclaim_wanted
-        || active.is_full(shared.memtable_bytes)
+        || active.is_over_limit(shared.memtable_bytes)
         || log >= shared.memtable_bytes.max(STALE_LOG_FACTOR * memory)
         || skipped >= MIN_SKIPPED + SKIPS_PER_RECORD * records
         || freed >= MIN_FREED_BYTES.max(shared.data_bytes.load(Relaxed) / FREED_FRACTION)
@@ -141,7 +141,7 @@ pub fn checkpoint(shared: &Shared, log: &Log) -> io::Result<()> {
 /// Ends the active memtable with an empty commit, which also ends the log's segment.
 fn freeze(shared: &Shared, state: &mut MutexGuard<CommitState>) -> Arc<Memtable> {
     state.checkpoint_is_wanted = false;
-    let sequence = state.number(Vec::new());
+    let sequence = state.assign_number(Vec::new());
     let (frozen, runs) = (Arc::clone(&state.layers.active), state.layers.runs.clone());
     let active = Arc::new(Memtable::new(sequence));
     shared.replace_layers(state, Layers { active, frozen: Some(Arc::clone(&frozen)), runs });

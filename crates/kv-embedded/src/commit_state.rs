@@ -105,11 +105,11 @@ impl CommitState {
     }
 
     /// Keeps the history from now on, for the conflict check of transaction `id`.
-    pub fn open(&mut self, id: u64) {
+    pub fn open_transaction(&mut self, id: u64) {
         self.open.push((id, self.last_accepted));
     }
 
-    pub fn close(&mut self, id: u64) {
+    pub fn close_transaction(&mut self, id: u64) {
         self.open.retain(|(other, _)| *other != id);
         self.trim_history();
     }
@@ -126,7 +126,7 @@ impl CommitState {
     }
 
     /// Gives a commit its place in the order. From now on others conflict with it.
-    pub fn number(&mut self, written_hashes: Vec<u64>) -> Sequence {
+    pub fn assign_number(&mut self, written_hashes: Vec<u64>) -> Sequence {
         self.last_numbered += 1;
         self.history_keys += written_hashes.len();
         self.history.push_back((self.last_numbered, written_hashes));

@@ -100,6 +100,6 @@ impl Shared {
         self.folder.files.halt(cause);
         self.state.lock().has_failed = true;
         self.progress.notify_all();
-        self.has_room.notify_all();
+        self.memtable_changed.notify_all();
     }
 }

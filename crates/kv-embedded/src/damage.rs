@@ -10,7 +10,7 @@ use crate::tables::{Caching, Damage, EXTENSION};
 const MAX_LISTED_RANGES: usize = 20;
 
 impl Shared {
-    pub fn read_failed(&self, damage: &Damage) -> Error {
+    pub fn report_read_failure(&self, damage: &Damage) -> Error {
         self.report_damage(damage);
         let Damage { table, cause, .. } = damage;
         Error::Failed(format!("the store cannot be read: `{table}.{EXTENSION}`: {cause}"))

@@ -24,7 +24,7 @@ pub trait Files: Send + Sync {
     }
 
     /// The free bytes on the disk that holds `path`.
-    fn room(&self, path: &Path) -> io::Result<u64>;
+    fn free_disk_bytes(&self, path: &Path) -> io::Result<u64>;
 
     /// Called when what is on disk has become unknown. If this returns, the store acknowledges
     /// nothing more.
@@ -57,7 +57,7 @@ pub fn adopt_draft(files: &dyn Files, draft: &Path, path: &Path) -> io::Result<(
 }
 
 /// The numbers of the files in `folder` that are named `<number>.<extension>`, in rising order.
-pub fn numbered(folder: &Path, extension: &str) -> io::Result<Vec<u64>> {
+pub fn file_numbers(folder: &Path, extension: &str) -> io::Result<Vec<u64>> {
     let mut numbers = Vec::new();
     for entry in fs::read_dir(folder)? {
         let name = entry?.file_name();
@@ -88,7 +88,7 @@ impl Files for RealFiles {
         File::open(path)?.sync_all()
     }
 
-    fn room(&self, path: &Path) -> io::Result<u64> {
+    fn free_disk_bytes(&self, path: &Path) -> io::Result<u64> {
         fs4::available_space(path)
     }
 

@@ -101,7 +101,7 @@ impl<'a> LargeCommit<'a> {
         }
         room?;
         state.locks.seize(id, Arc::clone(&locks));
-        state.close(id);
+        state.close_transaction(id);
         drop(state);
 
         let present = Some(Bytes::from_static(&[1]));
@@ -123,7 +123,8 @@ impl<'a> LargeCommit<'a> {
             return Ok(false);
         }
         let shared = self.registration.shared;
-        let piece = WriteBatch { writes, covered: self.last.covered, ..WriteBatch::default() };
+        let piece =
+            WriteBatch { writes, covered_tag: self.last.covered_tag, ..WriteBatch::default() };
         let piece = Prepared::new(shared, piece);
         piece.apply(shared, lock_with_room(shared), Duration::ZERO)?;
         Ok(true)

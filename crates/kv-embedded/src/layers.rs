@@ -46,7 +46,7 @@ impl Shared {
         state.retired_layers.push(replaced);
         let sequence = state.last_published;
         self.publish(state, sequence);
-        self.has_room.notify_all();
+        self.memtable_changed.notify_all();
     }
 
     /// Frees the layers that no view uses any more, and returns whether any are left. That can take

@@ -62,7 +62,7 @@ pub use self::log::mark::FILE as MARK_FILE;
 use self::recovery::Recovered;
 use self::salvage::Losses;
 use self::tables::{Manifest, TableFolder};
-use self::transaction::Writer;
+use self::transaction::EmbeddedTransaction;
 use self::view::{Kind, View};
 
 /// The folder, within [`Options::dir`], of all the store's files but [`MARK_FILE`].
@@ -85,7 +85,7 @@ fn successor(key: &[u8]) -> Key {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Access {
+pub enum OpenMode {
     ReadWrite,
     /// No byte of the store's files changes, and commits are refused.
     ReadOnly,
@@ -108,7 +108,7 @@ pub enum Fsync {
 #[derive(Clone, Debug)]
 pub struct Options {
     pub dir: PathBuf,
-    pub access: Access,
+    pub mode: OpenMode,
     pub fsync: Fsync,
     /// Shared evenly between the record cache and the cache of the tables' blocks.
     pub cache_bytes: u64,
@@ -129,7 +129,7 @@ impl Options {
     pub fn new(dir: impl Into<PathBuf>) -> Self {
         Self {
             dir: dir.into(),
-            access: Access::ReadWrite,
+            mode: OpenMode::ReadWrite,
             fsync: Fsync::Always,
             cache_bytes: 256 << 20,
             memtable_bytes: 64 << 20,
@@ -179,7 +179,7 @@ struct Shared {
     /// Signalled when commits have been picked up for writing, or published.
     progress: Condvar,
     /// Signalled when there may be a new memtable, or no hope of one.
-    has_room: Condvar,
+    memtable_changed: Condvar,
     committer_wanted: Condvar,
     checkpoint_wanted: Condvar,
     compaction_wanted: Condvar,
@@ -230,7 +230,7 @@ impl Shared {
             unlocked: Condvar::new(),
             accepted: Condvar::new(),
             progress: Condvar::new(),
-            has_room: Condvar::new(),
+            memtable_changed: Condvar::new(),
             committer_wanted: Condvar::new(),
             checkpoint_wanted: Condvar::new(),
             compaction_wanted: Condvar::new(),
@@ -253,8 +253,8 @@ impl Shared {
         self.data_bytes.store(tables.values().map(|table| table.info.data_bytes).sum(), Relaxed);
     }
 
-    fn room(&self) -> std::io::Result<u64> {
-        self.folder.files.room(&self.folder.path)
+    fn free_disk_bytes(&self) -> std::io::Result<u64> {
+        self.folder.files.free_disk_bytes(&self.folder.path)
     }
 
     /// Reads a small store into the cache, which then knows that all else is absent.
@@ -278,11 +278,11 @@ impl Shared {
 impl Embedded {
     pub fn open(options: &Options, clock: Clock) -> std::result::Result<Self, OpenError> {
         let files: Arc<dyn Files> = Arc::new(RealFiles);
-        if options.access != Access::ReadWrite
+        if options.mode != OpenMode::ReadWrite
             && let Some((copy, lock)) = recovery::copy_if_format_1(options, &files)?
         {
-            let (dir, access, fsync) = (copy.path().into(), Access::ReadWrite, Fsync::No);
-            let options = Options { dir, access, fsync, ..options.clone() };
+            let (dir, mode, fsync) = (copy.path().into(), OpenMode::ReadWrite, Fsync::No);
+            let options = Options { dir, mode, fsync, ..options.clone() };
             let mut store = Self::open_on(&options, clock, &files)?;
             store.locks.extend(lock);
             store.copy = Some(copy);
@@ -335,7 +335,7 @@ impl Embedded {
         let shared = &*self.shared;
         DiskStats {
             table_bytes: shared.table_bytes.load(Relaxed),
-            free_bytes: shared.room().unwrap_or(0),
+            free_bytes: shared.free_disk_bytes().unwrap_or(0),
             runs: shared.published.load().layers.runs.len() as u64,
             is_compacting: shared.state.lock().is_compacting,
             damaged_tables: shared.damaged_tables.lock().len() as u64,
@@ -408,7 +408,7 @@ impl Store for Embedded {
         lock_wait: Duration,
         _: Duration,
     ) -> Result<Box<dyn Transaction + '_>> {
-        Ok(Box::new(Writer::begin(&self.shared, locks, lock_wait)?))
+        Ok(Box::new(EmbeddedTransaction::begin(&self.shared, locks, lock_wait)?))
     }
 
     fn when_durable(&self, then: Callback) {

@@ -139,7 +139,7 @@ impl Memtable {
     }
 
     /// Starts to apply commit `sequence`. No view older than `oldest_view` may read this memtable.
-    pub fn update(&self, sequence: Sequence, oldest_view: Sequence) -> Update<'_> {
+    pub fn begin_update(&self, sequence: Sequence, oldest_view: Sequence) -> Update<'_> {
         let new_keys = Vec::new();
         Update { memtable: self, sequence, oldest_view, new_keys, added: 0, removed: 0 }
     }

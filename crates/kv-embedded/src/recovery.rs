@@ -8,13 +8,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tempfile::TempDir;
 
-use crate::files::{Files, adopt_draft, numbered, write_draft};
+use crate::files::{Files, adopt_draft, file_numbers, write_draft};
 use crate::log::replay::{self, Replayed};
 use crate::log::{self, Log, mark};
 use crate::memtable::Memtable;
 use crate::salvage::Losses;
 use crate::tables::{self, Manifest, TableFolder, manifest};
-use crate::{Access, OpenError, Options, STORE_FOLDER, TEMP_PREFIX, format1};
+use crate::{OpenError, OpenMode, Options, STORE_FOLDER, TEMP_PREFIX, format1};
 
 pub const VERSION_FILE: &str = "version";
 /// The release of format 1 keeps another text under the same name, and refuses this one.
@@ -38,9 +38,9 @@ pub fn recover(
 ) -> Result<(Recovered, Vec<File>), OpenError> {
     let path = options.dir.join(STORE_FOLDER);
     let (mark_path, version_path) = (options.dir.join(mark::FILE), path.join(VERSION_FILE));
-    let writes = options.access == Access::ReadWrite;
-    let mark_lock = lock(&mark_path, writes)?;
-    let mut losses = (options.access == Access::Salvage).then(Losses::default);
+    let writes = options.mode == OpenMode::ReadWrite;
+    let mark_lock = lock_file(&mark_path, writes)?;
+    let mut losses = (options.mode == OpenMode::Salvage).then(Losses::default);
     let marked = match mark_lock.as_ref().map(mark::read).transpose() {
         Err(OpenError::DamagedMark) if losses.is_some() => None,
         marked => marked?,
@@ -61,7 +61,7 @@ pub fn recover(
         }
         // Without a mark there is nothing to lock yet, and another process may be doing the same.
         fs::create_dir_all(&folder.path)?;
-        let first_lock = lock(&folder.path, false)?;
+        let first_lock = lock_file(&folder.path, false)?;
         if read_if_present(&version_path)? != version {
             return Err(OpenError::InUse);
         }
@@ -73,7 +73,7 @@ pub fn recover(
         locks.extend(first_lock);
     }
     // The mark is the usual lock, but an operator may have deleted it.
-    locks.extend(lock(&version_path, writes)?);
+    locks.extend(lock_file(&version_path, writes)?);
 
     let manifest = read_manifest(&folder, losses.as_mut())?;
     let memtable = Memtable::new(manifest.sequence);
@@ -101,7 +101,7 @@ pub fn recover(
         }
         let mark = files.open(&mark_path)?;
         if marked.is_none() {
-            locks.extend(lock(&mark_path, true)?);
+            locks.extend(lock_file(&mark_path, true)?);
         }
         tidy(&folder, &manifest, &replayed)?;
         log = Some(Log::start(Arc::clone(files), folder.path.clone(), manifest.salt, found, mark)?);
@@ -124,7 +124,7 @@ pub fn copy_if_format_1(
     {
         return Ok(None);
     }
-    let mark_lock = lock(&options.dir.join(mark::FILE), false)?;
+    let mark_lock = lock_file(&options.dir.join(mark::FILE), false)?;
     let marked = mark_lock.as_ref().map_or(Ok(0), mark::read)?;
     let copy = TempDir::with_prefix_in(TEMP_PREFIX, &options.dir)?;
     let path = copy.path().join(STORE_FOLDER);
@@ -143,7 +143,7 @@ fn establish(folder: &TableFolder, manifest: &Manifest) -> io::Result<()> {
 }
 
 /// Locks a file, if there is one.
-fn lock(path: &Path, writes: bool) -> Result<Option<File>, OpenError> {
+fn lock_file(path: &Path, writes: bool) -> Result<Option<File>, OpenError> {
     let file = match File::options().read(true).write(writes).open(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         file => file?,
@@ -163,7 +163,7 @@ fn read_if_present(path: &Path) -> io::Result<Option<Vec<u8>>> {
 }
 
 fn holds_data(folder: &Path) -> bool {
-    let has_any = |extension| numbered(folder, extension).is_ok_and(|all| !all.is_empty());
+    let has_any = |extension| file_numbers(folder, extension).is_ok_and(|all| !all.is_empty());
     has_any(log::EXTENSION) || has_any(tables::EXTENSION)
 }
 
@@ -213,7 +213,7 @@ fn tidy(folder: &TableFolder, manifest: &Manifest, replayed: &Replayed) -> io::R
     let TableFolder { files, path, .. } = folder;
     // The manifest's name, too, may be only in memory, and what it makes needless is about to go.
     files.sync_folder(path)?;
-    for first in numbered(path, log::EXTENSION)? {
+    for first in file_numbers(path, log::EXTENSION)? {
         let segment = log::segment_path(path, first);
         if (manifest.sequence + 1..=replayed.last).contains(&first) {
             files.open(&segment)?.sync()?;
@@ -226,7 +226,9 @@ fn tidy(folder: &TableFolder, manifest: &Manifest, replayed: &Replayed) -> io::R
         files.remove(&path.join(log::SPARE))?;
     }
     let listed = manifest.tables();
-    for id in numbered(path, tables::EXTENSION)?.into_iter().filter(|id| !listed.contains_key(id)) {
+    for id in
+        file_numbers(path, tables::EXTENSION)?.into_iter().filter(|id| !listed.contains_key(id))
+    {
         files.remove(&folder.path_of(id))?;
     }
     format1::remove_from(path)

@@ -25,7 +25,7 @@ use crate::{Sequence, Shared, checkpoint, committer, compaction};
 /// In key order. `None` deletes.
 pub type Writes = Vec<(Key, Option<Bytes>)>;
 
-pub struct Writer<'a> {
+pub struct EmbeddedTransaction<'a> {
     view: View<'a>,
     registration: Registration<'a>,
     began: Instant,
@@ -53,7 +53,7 @@ impl Registration<'_> {
 
     pub fn end(&mut self, state: &mut CommitState) {
         self.has_ended = true;
-        state.close(self.id);
+        state.close_transaction(self.id);
         if state.locks.release(self.id) {
             self.shared.unlocked.notify_all();
         }
@@ -68,7 +68,7 @@ impl Drop for Registration<'_> {
     }
 }
 
-impl<'a> Writer<'a> {
+impl<'a> EmbeddedTransaction<'a> {
     pub fn begin(shared: &'a Shared, locks: &[Key], lock_wait: Duration) -> Result<Self> {
         let locks = (!locks.is_empty()).then(|| Arc::<[Key]>::from(locks));
         let mut state = shared.state.lock();
@@ -86,7 +86,7 @@ impl<'a> Writer<'a> {
             let numbered = state.last_numbered;
             shared.accepted.wait_while(&mut state, |state| state.last_accepted < numbered);
         }
-        state.open(id);
+        state.open_transaction(id);
         let point = ReadPoint { sequence: state.last_accepted, layers: Arc::clone(&state.layers) };
         drop(state);
         let view = View::new(shared, Guard::from_inner(Arc::new(point)), Kind::Ordinary);
@@ -99,7 +99,7 @@ impl<'a> Writer<'a> {
     }
 }
 
-impl Snapshot for Writer<'_> {
+impl Snapshot for EmbeddedTransaction<'_> {
     fn now_ms(&self) -> u64 {
         self.view.now_ms()
     }
@@ -117,7 +117,7 @@ impl Snapshot for Writer<'_> {
     }
 }
 
-impl Transaction for Writer<'_> {
+impl Transaction for EmbeddedTransaction<'_> {
     fn commit(self: Box<Self>, batch: WriteBatch) -> std::result::Result<(), CommitError> {
         batch.check_sizes()?;
         let run_time = self.began.elapsed();
@@ -156,8 +156,9 @@ pub struct Prepared {
 
 impl Prepared {
     pub fn new(shared: &Shared, batch: WriteBatch) -> Self {
-        let WriteBatch { writes, covered, freed_bytes, on_durable, .. } = batch;
-        let keys = writes.iter().map(|(key, _)| key).filter(|key| key.first() != covered.as_ref());
+        let WriteBatch { writes, covered_tag, freed_bytes, on_durable, .. } = batch;
+        let keys =
+            writes.iter().map(|(key, _)| key).filter(|key| key.first() != covered_tag.as_ref());
         let written_hashes = keys.map(|key| shared.hasher.hash_one(key)).collect();
         Self { writes, written_hashes, freed_bytes, on_durable }
     }
@@ -169,12 +170,12 @@ impl Prepared {
         mut state: MutexGuard<CommitState>,
         run_time: Duration,
     ) -> std::result::Result<(), CommitError> {
-        let sequence = state.number(std::mem::take(&mut self.written_hashes));
+        let sequence = state.assign_number(std::mem::take(&mut self.written_hashes));
         let (memtable, oldest_view) = (Arc::clone(&state.layers.active), state.oldest_view());
         // Commits that are here together share no record, or one of them would have conflicted.
         // No view uses their versions before they are accepted.
         let frame = MutexGuard::unlocked(&mut state, || {
-            self.write(shared, &memtable, sequence, oldest_view)
+            self.apply_in_memory(shared, &memtable, sequence, oldest_view)
         });
         let delay = compaction::delay(state.layers.runs.len(), frame.encoded_bytes());
         committer::submit(shared, &mut state, frame, self.on_durable, run_time);
@@ -188,7 +189,7 @@ impl Prepared {
     }
 
     /// Puts the writes into the cache and the memtable, and returns them as the log has them.
-    fn write(
+    fn apply_in_memory(
         &self,
         shared: &Shared,
         memtable: &Memtable,
@@ -199,7 +200,7 @@ impl Prepared {
             CHANGE_OVERHEAD_BYTES + key.len() + value.as_ref().map_or(0, Bytes::len)
         };
         let mut body = Body::with_capacity(self.writes.iter().map(size).sum());
-        let mut update = memtable.update(sequence, oldest_view);
+        let mut update = memtable.begin_update(sequence, oldest_view);
         let (mut cost, mut deletions, mut stored_deletions) = (0, 0, 0);
         for (key, value) in &self.writes {
             let was_absent = shared.cache.write(key, value, sequence);

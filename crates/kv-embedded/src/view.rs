@@ -82,7 +82,7 @@ impl<'a> View<'a> {
                 *in_memory += u64::from(value.is_none());
                 value.map(|value| Ok((key, value)))
             }
-            Err(damage) => Some(Err(self.shared.read_failed(&damage))),
+            Err(damage) => Some(Err(self.shared.report_read_failure(&damage))),
         })
     }
 }
@@ -119,7 +119,7 @@ impl Snapshot for View<'_> {
             Some(value) => value,
             None if self.kind == Kind::MemoryOnly => return Err(Error::NotCached),
             None => tables::get(&layers.runs, key)
-                .map_err(|damage| self.shared.read_failed(&damage))?
+                .map_err(|damage| self.shared.report_read_failure(&damage))?
                 .map(|value| Bytes::copy_from_slice(&value)),
         };
         cache.inspect(|cache| cache.fill(key, &value, *sequence));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::Key;
 
-struct Request {
+struct LockRequest {
     owner: u64,
     /// In key order.
     keys: Arc<[Key]>,
@@ -16,14 +16,14 @@ struct Request {
 #[derive(Default)]
 pub struct LockTable {
     /// Oldest first.
-    requests: Vec<Request>,
+    requests: Vec<LockRequest>,
 }
 
 impl LockTable {
     /// Queues a request for `keys`, which are in key order.
     pub fn request(&mut self, owner: u64, keys: Arc<[Key]>) {
         debug_assert!(keys.is_sorted());
-        self.requests.push(Request { owner, keys, is_granted: false });
+        self.requests.push(LockRequest { owner, keys, is_granted: false });
     }
 
     /// Grants the request of `owner` if its turn has come, and returns whether it has.
@@ -41,7 +41,7 @@ impl LockTable {
     /// Locks `keys` ahead of all who wait. No other owner may have been granted any of them.
     pub fn seize(&mut self, owner: u64, keys: Arc<[Key]>) {
         debug_assert!(keys.is_sorted());
-        self.requests.insert(0, Request { owner, keys, is_granted: true });
+        self.requests.insert(0, LockRequest { owner, keys, is_granted: true });
     }
 
     /// Drops the locks and requests of `owner`, and returns whether there were any.

@@ -75,7 +75,7 @@ struct ReadCache {
 }
 
 impl ReadCache {
-    fn make_room(&mut self, bytes: usize) {
+    fn reserve_bytes(&mut self, bytes: usize) {
         if self.bytes > MAX_REMEMBERED_BYTES {
             *self = Self::default();
         }
@@ -83,12 +83,12 @@ impl ReadCache {
     }
 
     fn remember(&mut self, key: Key, value: Value) {
-        self.make_room(size(&key, &value));
+        self.reserve_bytes(size(&key, &value));
         self.values.insert(key, value);
     }
 
     fn remember_scan(&mut self, query: (Key, Key, usize), page: Vec<Record>) {
-        self.make_room(page.iter().map(|(key, value)| size(key, &None) + value.len()).sum());
+        self.reserve_bytes(page.iter().map(|(key, value)| size(key, &None) + value.len()).sum());
         for (key, value) in &page {
             self.remember(key.clone(), Some(value.clone()));
         }
@@ -206,7 +206,8 @@ impl<'a> Buffer<'a> {
         let held = |values: &Vec<Value>| values.iter().map(value_bytes).sum();
         let values = self.meter.fetch(|| self.snapshot.get_many(&keys), held)?;
         let read_cache = self.read_cache.get_or_insert_default();
-        read_cache.make_room(keys.iter().zip(&values).map(|(key, value)| size(key, value)).sum());
+        read_cache
+            .reserve_bytes(keys.iter().zip(&values).map(|(key, value)| size(key, value)).sum());
         read_cache.values.extend(keys.into_iter().zip(values));
         self.charge(self.round_trip)
     }
@@ -254,7 +255,7 @@ impl<'a> Buffer<'a> {
     pub fn scan(&mut self, start: &[u8], end: &[u8], limit: usize) -> Result<Vec<Record>> {
         let (mut found, mut start) = (Vec::new(), Key::from_slice(start));
         let mut page_len = limit.min(MAX_SCAN_RECORDS);
-        let mut fetched = self.deferred_page(&start, end, page_len)?;
+        let mut fetched = self.fetched_page_or_defer(&start, end, page_len)?;
         while found.len() < limit && start[..] < *end {
             let page = match fetched.take() {
                 Some(page) => {
@@ -285,7 +286,7 @@ impl<'a> Buffer<'a> {
     }
 
     /// A scan's first page, if it was deferred and has been fetched. This is where it is deferred.
-    fn deferred_page(
+    fn fetched_page_or_defer(
         &mut self,
         start: &[u8],
         end: &[u8],

@@ -22,7 +22,7 @@ pub enum Error {
     Stopped(&'static str),
     /// A script has run to its end, but its result must not stand. The text is the client's error.
     #[error("{0}")]
-    Refused(String),
+    ScriptFailed(String),
     /// A later release has written something that this one does not know. The text names it.
     #[error("{0}")]
     Unsupported(String),

@@ -11,5 +11,5 @@ mod retry_tests;
 
 pub use buffer::{Buffer, Deferred, MAX_TRANSACTION_BYTES};
 pub use error::{Error, Result};
-pub use memory::{MemoryLimits, MemoryPool, TOO_MUCH_MEMORY};
+pub use memory::{MemoryAccounts, MemoryLimits, TOO_MUCH_MEMORY};
 pub use meter::Meter;

@@ -22,11 +22,11 @@ pub struct MemoryLimits {
 
 /// What each running command held when it last looked, by its thread.
 #[derive(Default)]
-pub struct MemoryPool(Mutex<HashMap<ThreadId, u64>>);
+pub struct MemoryAccounts(Mutex<HashMap<ThreadId, u64>>);
 
 /// The account of the command on this thread, until it is dropped.
 pub(crate) struct Account {
-    pool: Arc<MemoryPool>,
+    pool: Arc<MemoryAccounts>,
     limits: MemoryLimits,
     /// The thread's count of bytes at which the command holds nothing.
     pub baseline: isize,
@@ -34,7 +34,7 @@ pub(crate) struct Account {
 }
 
 impl Account {
-    pub fn open(pool: &Arc<MemoryPool>, limits: MemoryLimits) -> Self {
+    pub fn open(pool: &Arc<MemoryAccounts>, limits: MemoryLimits) -> Self {
         let baseline = rutile_alloc::thread_bytes();
         Self { pool: Arc::clone(pool), limits, baseline, is_in_pool: false }
     }

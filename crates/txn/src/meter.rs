@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::memory::Account;
-use crate::{Error, MemoryLimits, MemoryPool, Result};
+use crate::{Error, MemoryAccounts, MemoryLimits, Result};
 
 /// How much work may pass between two checks of a command's memory. It moves about 1 MiB.
 const WORK_PER_CHECK: u64 = 1000;
@@ -35,7 +35,7 @@ impl Meter {
     }
 
     /// Limits what this thread allocates from now on, and lifts any limit on work.
-    pub fn limit_memory(&mut self, pool: &Arc<MemoryPool>, limits: MemoryLimits) {
+    pub fn limit_memory(&mut self, pool: &Arc<MemoryAccounts>, limits: MemoryLimits) {
         self.set_budget(None);
         self.memory = Some(Account::open(pool, limits));
         self.next_check_at = self.work.saturating_add(WORK_PER_CHECK);

@@ -22,7 +22,7 @@ const ATTEMPTS_BEFORE_EXCLUSIVE: usize = 4;
 /// Only a store that keeps losing its locks can cause more conflicts than this.
 const MAX_ATTEMPTS: usize = 1000;
 
-pub trait Work {
+pub trait Retryable {
     type Error: From<Error>;
 
     /// Runs over a new snapshot, and returns what to commit, if anything.
@@ -58,7 +58,7 @@ pub enum Failure<E> {
     /// Nothing was applied.
     Refused(E),
     /// Nothing was applied, as the locks could not be had in time.
-    Locked(E),
+    LockTimeout(E),
     /// The commit may have been applied.
     Unknown(String),
 }
@@ -67,7 +67,7 @@ impl<E: From<Error>> Failure<E> {
     /// For work that may safely be repeated, and so treats all failures alike.
     pub fn into_error(self) -> E {
         match self {
-            Self::Refused(error) | Self::Locked(error) => error,
+            Self::Refused(error) | Self::LockTimeout(error) => error,
             Self::Unknown(cause) => {
                 let cause = CommitError::Unknown(cause).to_string();
                 Error::from(rutile_kv::Error::Unavailable(cause)).into()
@@ -77,7 +77,7 @@ impl<E: From<Error>> Failure<E> {
 }
 
 /// Returns whether anything was committed. `locks` are taken from the first attempt on.
-pub fn run<W: Work>(
+pub fn run<W: Retryable>(
     store: &dyn Store,
     mut locks: Vec<Key>,
     work: &mut W,
@@ -92,7 +92,7 @@ pub fn run<W: Work>(
         let (lock_wait, timeout) = work.timeouts(store);
         let transaction = match store.begin_within(&locks, lock_wait, timeout) {
             Err(error @ rutile_kv::Error::Unavailable(_)) if !locks.is_empty() => {
-                return Err(Failure::Locked(Error::from(error).into()));
+                return Err(Failure::LockTimeout(Error::from(error).into()));
             }
             begun => begun.map_err(refused)?,
         };
@@ -125,7 +125,7 @@ pub fn transact<T, E: From<Error>>(
 ) -> Result<T, Failure<E>> {
     struct Plain<F, T>(F, Option<T>);
 
-    impl<F, T, E: From<Error>> Work for Plain<F, T>
+    impl<F, T, E: From<Error>> Retryable for Plain<F, T>
     where
         F: FnMut(&dyn Snapshot) -> Result<(Option<WriteBatch>, T), E>,
     {

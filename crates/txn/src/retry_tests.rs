@@ -4,7 +4,7 @@ use rutile_kv::memory::{Fault, Memory};
 use rutile_kv::{Clock, Key, Snapshot, Store, WriteBatch};
 
 use crate::Error;
-use crate::retry::{Failure, Work, run};
+use crate::retry::{Failure, Retryable, run};
 
 /// A record that every writer in these tests but [`Job`] writes.
 const COUNTER: &str = "counter";
@@ -35,7 +35,7 @@ impl Job<'_> {
     }
 }
 
-impl Work for Job<'_> {
+impl Retryable for Job<'_> {
     type Error = Error;
 
     fn attempt(&mut self, _: &dyn Snapshot) -> Result<Option<WriteBatch>, Error> {
@@ -85,7 +85,7 @@ fn work_on_another_contended_record_each_time_ends_by_shutting_others_out() {
 fn work_on_very_many_records_takes_locks_after_one_conflict() {
     struct Wide(Vec<usize>);
 
-    impl Work for Wide {
+    impl Retryable for Wide {
         type Error = Error;
 
         fn attempt(&mut self, _: &dyn Snapshot) -> Result<Option<WriteBatch>, Error> {
@@ -135,7 +135,7 @@ fn an_unavailable_store_refuses_the_work() {
 fn locks_that_take_too_long_fail_as_locked() {
     let (store, mut job) = (Memory::new(Clock::manual(0)), Job::new());
     let owner = store.begin(&[key("record")]).unwrap();
-    assert!(matches!(run(&store, Vec::new(), &mut job), Err(Failure::Locked(_))));
+    assert!(matches!(run(&store, Vec::new(), &mut job), Err(Failure::LockTimeout(_))));
     assert_eq!((job.attempts, store.commits()), (2, 0));
     drop(owner);
     assert!(run(&store, vec![key("record")], &mut job).unwrap());

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use rutile_commands::executor::Executor;
 use rutile_data::trimming::{self, END_CURSOR, Oversized, ScanPosition, Survey};
-use rutile_data::{KeyId, Txn};
+use rutile_data::{NameHash, Txn};
 
 use self::trim_state::Task;
 pub use self::trim_state::TrimState;
@@ -141,7 +141,7 @@ impl Trimmer {
         sets: Vec<Oversized>,
         after: ScanPosition,
     ) -> Result<(Task, usize)> {
-        let keys = sets.iter().map(|set| set.key_id).collect();
+        let keys = sets.iter().map(|set| set.name_hash).collect();
         self.write(task, keys, move |txn, trim_state| {
             let mut task = task;
             let done = trimming::trim(txn, &sets, trim_state.threshold(), &mut task.pass)?;
@@ -198,7 +198,7 @@ impl Trimmer {
     async fn write<T: Send + 'static>(
         &self,
         task: Task,
-        keys: Vec<KeyId>,
+        keys: Vec<NameHash>,
         work: impl Fn(&mut Txn, &mut TrimState) -> rutile_data::Result<T> + Send + 'static,
     ) -> Result<T> {
         let state = Arc::clone(&self.state);

@@ -8,7 +8,7 @@ use rutile_data::trimming::{self, Finished, Pass, Status, Threshold};
 use rutile_data::{Result, Txn};
 
 use super::schedule::Schedule;
-use crate::config::database::DatabaseOptions;
+use crate::config::shared::SharedOptions;
 use crate::state::State;
 
 /// The pass whose turn it is.
@@ -20,7 +20,7 @@ pub struct Task {
 }
 
 pub struct TrimState {
-    options: Arc<DatabaseOptions>,
+    options: Arc<SharedOptions>,
     status: Status,
     schedule: Schedule,
     has_limits_to_enforce: bool,
@@ -97,7 +97,7 @@ impl TrimState {
             && share >= options.reclaim_ratio
             && pass.trimmed >= options.reclaim_sets;
         let finished = Finished { pass, at_ms: self.now_ms, reclaimed };
-        (self.status.last, self.status.stopped_at) = (Some(finished), None);
+        (self.status.last, self.status.stopped_cursor) = (Some(finished), None);
         if is_manual {
             self.status.manual = None;
         } else {
@@ -118,7 +118,7 @@ impl TrimState {
         let seconds_between = |start_ms: u64, end_ms: u64| end_ms.saturating_sub(start_ms) / 1000;
         let spent = task.map_or(0, |_| seconds_between(current.started_ms, self.now_ms));
         let waiting = self.status.scheduled.map(|pass| pass.mark.cursor);
-        let cursor = task.map(|_| current.mark.cursor).or(self.status.stopped_at).or(waiting);
+        let cursor = task.map(|_| current.mark.cursor).or(self.status.stopped_cursor).or(waiting);
         let fields: [(&str, &dyn ToString); _] = [
             ("last_finish_time", &(last.at_ms / 1000)),
             ("last_spend_time", &seconds_between(last.pass.started_ms, last.at_ms)),

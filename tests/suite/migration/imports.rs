@@ -158,7 +158,12 @@ fn an_abandoned_import_is_swept(backend: Backend) -> Result<()> {
     let terms = ImportOptions { databases: 16, replaces: false, is_from_master: false };
     let file = fs::read(sample(SAMPLES[1]))?;
     // As after a kill, nothing cleans up.
-    std::mem::forget(Import::load(&*store, Layout::open(&*store)?, terms, &file[..])?);
+    std::mem::forget(Import::load(
+        &*store,
+        Layout::open_or_initialize(&*store)?,
+        terms,
+        &file[..],
+    )?);
     drop(store);
 
     let running = place.serve(&[])?;

@@ -139,7 +139,7 @@ impl Transaction for Writer<'_> {
         let Writer { planted, inner } = *self;
         match planted.bug {
             Bug::NoReadLocks | Bug::Phantoms => {
-                let is_key = |record: &Key| Layout::key_id_of_record(record).is_some();
+                let is_key = |record: &Key| Layout::name_hash_of_record(record).is_some();
                 batch.read_set.retain(|record| is_key(record) == (planted.bug == Bug::Phantoms));
                 inner.commit(batch)
             }

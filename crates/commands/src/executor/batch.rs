@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use rutile_data::{Db, Events, KeyId, Txn};
+use rutile_data::{Db, Events, NameHash, Txn};
 use rutile_engine::wait_queue::{Blocked, DisconnectCheck, Ending, Waiter};
 use rutile_resp::Reply;
 
@@ -65,7 +65,7 @@ pub type JobFn = Box<dyn FnMut(&mut Txn) -> rutile_data::Result<()> + Send>;
 pub struct Job {
     pub run: JobFn,
     /// Keys whose blocked clients are to be served afterwards.
-    pub serves: Vec<KeyId>,
+    pub serves: Vec<NameHash>,
     /// Records that no other writer may change from before it starts.
     pub locks: Vec<rutile_kv::Key>,
     pub failure: Option<String>,
@@ -76,7 +76,7 @@ pub struct ClientBatch {
     /// Encoded replies. The connection takes them off between calls to the executor.
     pub output: Vec<u8>,
     /// Asked before anything is popped for this client while it is blocked.
-    pub is_gone: Option<DisconnectCheck>,
+    pub disconnect_check: Option<DisconnectCheck>,
     /// While this is set the client is waiting for data, and nothing more of its may run.
     pub blocked: Option<Blocked<BlockedCommand>>,
     pub session: Session,
@@ -121,7 +121,7 @@ impl ClientBatch {
     }
 
     /// Whether any of the requests writes or publishes.
-    pub fn has_writes(&self) -> bool {
+    pub fn writes_or_publishes(&self) -> bool {
         let mut calls = self.requests.iter().flat_map(Request::invocations);
         calls.any(|Invocation { command, .. }| {
             matches!(command.handler, Handler::Write(_) | Handler::Publish(_))
@@ -172,7 +172,7 @@ impl ClientBatch {
     }
 
     /// The text of an EVAL that is about to run alone as a write. It is given only once.
-    pub(super) fn slow_script_to_store(&mut self) -> Option<Bytes> {
+    pub(super) fn take_slow_script_to_store(&mut self) -> Option<Bytes> {
         let Escalation { write: true, alone: true, has_stored_script: false, .. } = self.escalation
         else {
             return None;

@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use rutile_data::{KeyId, Layout, TOO_MUCH_MEMORY, Txn};
+use rutile_data::{Layout, NameHash, TOO_MUCH_MEMORY, Txn};
 use rutile_engine::wait_queue::{self, Ending, QueueName, Waiter, WaiterChanges};
 use rutile_kv::Error::{NotCached, Unavailable};
 use rutile_resp::Reply;
@@ -24,7 +24,7 @@ pub struct BlockedCommand {
 
 impl BlockedCommand {
     /// Ends the wait with this reply.
-    pub fn answer(&self, reply: &Reply) -> Ending {
+    pub fn encode_ending(&self, reply: &Reply) -> Ending {
         let mut output = Vec::new();
         reply.encode(self.session.protocol, &mut output);
         Some(output)
@@ -47,7 +47,7 @@ impl BlockedCommand {
             Err(Error::Block(_) | Error::HangUp) => return Ok(None),
             Err(Error::Txn(error)) => return Err(error),
         };
-        Ok(self.answer(&reply))
+        Ok(self.encode_ending(&reply))
     }
 }
 
@@ -67,13 +67,13 @@ impl Blocking<'_> {
     ) -> Arc<Waiter<BlockedCommand>> {
         let session = batch.session.clone();
         awaited.pin(&mut invocation.words);
-        let queues = keys.into_iter().map(|key| (self.layout.key_id(&key), (session.db, key)));
+        let queues = keys.into_iter().map(|key| (self.layout.name_hash(&key), (session.db, key)));
         let wait = wait_queue::Wait {
             client: session.id,
             queues: queues.collect(),
             ends_with_its_key: awaited.ends_with_its_key(),
             timeout,
-            is_gone: batch.is_gone.clone(),
+            disconnect_check: batch.disconnect_check.clone(),
             payload: BlockedCommand { session, invocation, awaited },
         };
         self.changes.enqueue(self.waiters, wait)
@@ -81,8 +81,8 @@ impl Blocking<'_> {
 
     /// Serves the queues of `keys`, and of the keys that the transaction has given data since the
     /// last call. Serving can give further keys data, as BLMOVE does.
-    pub fn serve(&mut self, txn: &mut Txn, keys: Vec<KeyId>) -> rutile_data::Result<()> {
-        let mut to_serve: VecDeque<(KeyId, bool)> =
+    pub fn serve(&mut self, txn: &mut Txn, keys: Vec<NameHash>) -> rutile_data::Result<()> {
+        let mut to_serve: VecDeque<(NameHash, bool)> =
             keys.into_iter().map(|key| (key, false)).collect();
         loop {
             let ready_keys = txn.take_ready_keys();
@@ -92,7 +92,7 @@ impl Blocking<'_> {
             }
             let Some((key, is_news)) = to_serve.pop_front() else { return Ok(()) };
             let queues =
-                if self.waiters.is_occupied() { self.waiters.queues(key) } else { Vec::new() };
+                if self.waiters.is_occupied() { self.waiters.queue_names(key) } else { Vec::new() };
             // With several queues under one id, which of their keys got the data is not known.
             let mut is_drained = queues.len() == 1;
             for queue in &queues {
@@ -119,7 +119,7 @@ impl Blocking<'_> {
     fn serve_queue(
         &mut self,
         txn: &mut Txn,
-        key: KeyId,
+        key: NameHash,
         queue: &QueueName,
     ) -> rutile_data::Result<bool> {
         txn.set_budget(None);

@@ -5,17 +5,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use rutile_data::{Access, Caches, Error, Events, Footprint, Layout, Txn, counters_number};
+use rutile_data::{Caches, Error, Events, Footprint, KeyAccess, Layout, Txn, counters_number};
 use rutile_engine::Worker;
 use rutile_engine::wait_queue::WaiterChanges;
 use rutile_kv::{Key, Snapshot, Store, WriteBatch};
-use rutile_txn::retry::{self, Failure, OPTIMISTIC_ATTEMPTS, Work};
+use rutile_txn::retry::{self, Failure, OPTIMISTIC_ATTEMPTS, Retryable};
 use tokio::sync::oneshot;
 
 use super::Core;
+use super::attempt::{self, Attempt, Budget};
 use super::batch::ClientBatch;
 use super::blocked::{BlockedCommand, Blocking};
-use super::group::{self, Attempt, Budget};
 use super::listener::Delivery;
 
 /// However long a batch has waited for its keys, the store gets this share of its timeout.
@@ -25,7 +25,7 @@ const MIN_TIMEOUT_SHARE: u32 = 4;
 const SHARED_LOCK_WAIT: Duration = Duration::from_millis(100);
 
 /// A batch, and the way back to its connection.
-pub type Member = (Box<ClientBatch>, oneshot::Sender<Box<ClientBatch>>);
+pub type SubmittedBatch = (Box<ClientBatch>, oneshot::Sender<Box<ClientBatch>>);
 
 pub struct Group {
     #[allow(clippy::vec_box, reason = "batches are boxed to cross channels cheaply")]
@@ -38,7 +38,7 @@ pub struct Group {
 }
 
 impl Group {
-    fn new(core: &Core, worker: &Worker<Member>, members: Vec<Member>) -> Self {
+    fn new(core: &Core, worker: &Worker<SubmittedBatch>, members: Vec<SubmittedBatch>) -> Self {
         let (batches, senders): (Vec<Box<ClientBatch>>, _) = members.into_iter().unzip();
         let has_stalled = batches.iter().any(|batch| batch.escalation.has_stalled);
         if has_stalled {
@@ -104,36 +104,36 @@ impl Group {
         Ok((txn, wanted.changed_keys))
     }
 
-    fn fail(&mut self, core: &Core, failure: Failure<Error>) {
+    fn retry_or_fail(&mut self, core: &Core, failure: Failure<Error>) {
         let error = match failure {
-            Failure::Locked(_) if self.is_separable() => {
-                self.changes.restart(&core.waiters);
+            Failure::LockTimeout(_) if self.is_separable() => {
+                self.changes.undo_attempt(&core.waiters);
                 for batch in &mut self.batches {
                     batch.rewind();
                     batch.escalation.separate = true;
                 }
                 return;
             }
-            Failure::Locked(error) | Failure::Refused(error) => error,
+            Failure::LockTimeout(error) | Failure::Refused(error) => error,
             Failure::Unknown(cause) => return self.hang_up(core, &cause),
         };
-        self.changes.restart(&core.waiters);
-        let may_pass = matches!(error, Error::Store(rutile_kv::Error::Unavailable(_)));
-        let was_hasty = may_pass && self.first_wait.is_some();
+        self.changes.undo_attempt(&core.waiters);
+        let is_transient = matches!(error, Error::Store(rutile_kv::Error::Unavailable(_)));
+        let was_hasty = is_transient && self.first_wait.is_some();
         if !was_hasty {
             tracing::warn!("a group of commands failed: {error}");
         }
-        let has_stalled = self.batches.len() == 1;
+        let is_lone_batch = self.batches.len() == 1;
         for batch in &mut self.batches {
             // A batch with time left goes back with nothing done, and so asks for a worker again.
             let has_time_left = was_hasty || batch.waited() < core.store.timeout();
-            if may_pass && batch.job.is_none() && has_time_left {
+            if is_transient && batch.job.is_none() && has_time_left {
                 batch.rewind();
                 batch.escalation.separate |= was_hasty;
-                batch.escalation.has_stalled |= was_hasty && has_stalled;
+                batch.escalation.has_stalled |= was_hasty && is_lone_batch;
             } else {
                 core.shared.with_context(&*core.server, |context| {
-                    group::run_without_data(batch, context, Some(&error.to_string()));
+                    attempt::run_without_data(batch, context, Some(&error.to_string()));
                 });
             }
         }
@@ -157,7 +157,7 @@ fn catching_panics<T>(
         .unwrap_or_else(|_| Err(Failure::Unknown("a worker panicked".into())))
 }
 
-pub fn read(core: &Core, worker: &Worker<Member>, members: Vec<Member>) {
+pub fn read(core: &Core, worker: &Worker<SubmittedBatch>, members: Vec<SubmittedBatch>) {
     let mut group = Group::new(core, worker, members);
     let outcome = catching_panics(|| {
         let snapshot = core.store.snapshot_within(group.read_timeout(&*core.store));
@@ -165,7 +165,7 @@ pub fn read(core: &Core, worker: &Worker<Member>, members: Vec<Member>) {
         group.attempt(core, &*snapshot, None).map(drop).map_err(Failure::Refused)
     });
     if let Err(failure) = outcome {
-        group.fail(core, failure);
+        group.retry_or_fail(core, failure);
     }
     group.release();
 }
@@ -173,7 +173,7 @@ pub fn read(core: &Core, worker: &Worker<Member>, members: Vec<Member>) {
 /// A group on its way through the retry loop.
 struct Writing<'a> {
     core: &'a Core,
-    worker: &'a Worker<Member>,
+    worker: &'a Worker<SubmittedBatch>,
     group: Group,
     has_conflicted: bool,
     /// Whether the latest attempt has listed the keys that it changed.
@@ -184,7 +184,7 @@ struct Writing<'a> {
     footprint: Footprint,
 }
 
-impl Work for Writing<'_> {
+impl Retryable for Writing<'_> {
     type Error = Error;
 
     fn attempt(&mut self, snapshot: &dyn Snapshot) -> Result<Option<WriteBatch>, Error> {
@@ -203,7 +203,7 @@ impl Work for Writing<'_> {
             writes.on_durable =
                 Some(Box::new(move || _ = deliveries.send(Delivery::Events(events))));
         }
-        self.has_listed_keys = has_listed_keys || !self.footprint.is_visible;
+        self.has_listed_keys = has_listed_keys || !self.footprint.changes_keys_or_catalog;
         self.commit_began = Some(Instant::now());
         Ok(Some(writes))
     }
@@ -221,7 +221,7 @@ impl Work for Writing<'_> {
     }
 
     fn conflicted(&mut self, conflicts: usize, locks: &[Key]) {
-        self.core.caches.conflicted(&self.footprint);
+        self.core.caches.note_conflict(&self.footprint);
         self.core.stats.conflicts.fetch_add(1, Relaxed);
         self.has_conflicted = true;
         // From here on a slow read must not break the group up. Its batches would start over with no
@@ -234,7 +234,7 @@ impl Work for Writing<'_> {
             }
         }
         if !locks.is_empty() {
-            let keys = locks.iter().filter_map(|record| Layout::key_id_of_record(record));
+            let keys = locks.iter().filter_map(|record| Layout::name_hash_of_record(record));
             self.worker.yield_place(&Vec::from_iter(keys));
         }
         self.group.changes.epoch = self.core.waiters.epoch();
@@ -250,7 +250,7 @@ impl Work for Writing<'_> {
     }
 }
 
-pub fn write(core: &Core, worker: &Worker<Member>, members: Vec<Member>) {
+pub fn write(core: &Core, worker: &Worker<SubmittedBatch>, members: Vec<SubmittedBatch>) {
     let mut group = Group::new(core, worker, members);
     group.changes.epoch = core.waiters.epoch();
     let jobs = group.batches.iter().flat_map(|batch| &batch.job);
@@ -270,7 +270,7 @@ pub fn write(core: &Core, worker: &Worker<Member>, members: Vec<Member>) {
         writing;
     if matches!(outcome, Ok(true) | Err(Failure::Unknown(_))) {
         core.pacing.spend(footprint.indexed_keys);
-        core.caches.committed(footprint);
+        core.caches.note_commit(footprint);
     }
     let commit_began = commit_began.filter(|_| matches!(outcome, Ok(true)));
     let has_unlisted_keys = match outcome {
@@ -279,7 +279,7 @@ pub fn write(core: &Core, worker: &Worker<Member>, members: Vec<Member>) {
     };
     match outcome {
         Ok(_) => group.changes.commit(&core.waiters),
-        Err(failure) => group.fail(core, failure),
+        Err(failure) => group.retry_or_fail(core, failure),
     }
 
     let (stats, listeners) = (Arc::clone(&core.stats), Arc::clone(&core.listeners));
@@ -294,7 +294,7 @@ pub fn write(core: &Core, worker: &Worker<Member>, members: Vec<Member>) {
         // outcome is unknown. So every client's cache is dropped, as after a flush.
         if has_unlisted_keys && listeners.want_changed_keys() {
             let mut events = Events::default();
-            events.note_access(Access::Flushed);
+            events.note_access(KeyAccess::Flushed);
             let _ = deliveries.send(Delivery::Events(vec![events]));
         }
         let has_news = has_announced

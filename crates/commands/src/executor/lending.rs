@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 use tokio::task::yield_now;
 use tokio::time::timeout_at;
 
-use super::commit::Member;
+use super::commit::SubmittedBatch;
 use super::{Executor, Route};
 
 /// The standby takes over from a loan that it sees twice, this far apart.
@@ -83,7 +83,7 @@ impl Executor {
 }
 
 /// Lets the connections read until they bring no more work.
-async fn run_dry(pools: [&Workers<Member>; 2]) {
+async fn run_dry(pools: [&Workers<SubmittedBatch>; 2]) {
     let deferred = || pools.iter().filter_map(|workers| workers.deferred_cost()).sum::<u64>();
     let mut before = 0;
     while let cost = deferred()
@@ -96,7 +96,7 @@ async fn run_dry(pools: [&Workers<Member>; 2]) {
 
 /// The readers or the writers. Dropping it leaves all their work to their own threads.
 struct Borrower<'a> {
-    workers: &'a Workers<Member>,
+    workers: &'a Workers<SubmittedBatch>,
     fixed_micros: u64,
     has_offer: bool,
     /// A moving average of its loans' times, as shares of their allowances.
@@ -105,7 +105,7 @@ struct Borrower<'a> {
 }
 
 impl<'a> Borrower<'a> {
-    fn new(workers: &'a Workers<Member>, fixed_micros: u64) -> Self {
+    fn new(workers: &'a Workers<SubmittedBatch>, fixed_micros: u64) -> Self {
         Self { workers, fixed_micros, has_offer: false, share: 0.0, break_end: None }
     }
 

@@ -5,10 +5,10 @@
 //! and one commit. Replies are released only once that commit is durable. No timer waits for a group
 //! to fill, so a lone client gets a group of one, and groups grow with the load.
 
+mod attempt;
 mod batch;
 mod blocked;
 mod commit;
-mod group;
 mod lending;
 mod listener;
 mod pacing;
@@ -24,18 +24,18 @@ use std::sync::{Arc, mpsc};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use rutile_data::{Caches, Db, Events, KeyId, Layout, Queued, Txn};
+use rutile_data::{Caches, Db, Events, Layout, NameHash, Queued, Txn};
 use rutile_engine::Workers;
-use rutile_engine::scheduler::{Class, Limits, Task};
+use rutile_engine::scheduler::{Limits, Task, TaskClass};
 pub use rutile_engine::wait_queue::Ending;
 use rutile_kv::{Concurrency, Key, Store};
 use tokio::sync::oneshot;
 
+use self::attempt::{Attempt, Budget};
 pub use self::batch::ClientBatch;
 use self::batch::Job;
 pub use self::blocked::{BlockedCommand, WaitQueues};
-use self::commit::Member;
-use self::group::{Attempt, Budget};
+use self::commit::SubmittedBatch;
 pub use self::listener::Listener;
 use self::listener::{Delivery, Listeners};
 pub use self::pacing::Pacing;
@@ -86,8 +86,8 @@ struct Core {
 
 /// Dropping it finishes the work that is waiting.
 pub struct Executor {
-    readers: Workers<Member>,
-    writers: Workers<Member>,
+    readers: Workers<SubmittedBatch>,
+    writers: Workers<SubmittedBatch>,
     core: Arc<Core>,
     /// Whether the store can answer reads without blocking.
     reads_in_place: bool,
@@ -153,11 +153,11 @@ impl Executor {
     ) -> Box<ClientBatch> {
         let core = &*self.core;
         self.store_slow_script(&mut batch).await;
-        let plan = batch.plan(&core.shared.scripting.history, self.reads_in_place);
+        let plan = batch.start_plan(&core.shared.scripting.history, self.reads_in_place);
         let route = match plan.route {
             Route::NoData => {
                 core.shared.with_context(server, |context| {
-                    group::run_without_data(&mut batch, context, None);
+                    attempt::run_without_data(&mut batch, context, None);
                 });
                 Route::NoData
             }
@@ -167,18 +167,22 @@ impl Executor {
         };
         if matches!(route, Route::Shared | Route::Alone) {
             let class = match route {
-                Route::Alone => Class::Slow,
-                _ if batch.escalation.separate => Class::Separate,
-                _ => Class::Shared,
+                Route::Alone => TaskClass::Slow,
+                _ if batch.escalation.separate => TaskClass::Separate,
+                _ => TaskClass::Shared,
             };
             let _turn = match batch.escalation.has_stalled {
-                true => core.stalls.turn(core.store.timeout().saturating_sub(batch.waited())).await,
+                true => {
+                    core.stalls
+                        .wait_for_turn(core.store.timeout().saturating_sub(batch.waited()))
+                        .await
+                }
                 false => None,
             };
             batch = if plan.writes {
-                core.pacing.admit().await;
+                core.pacing.wait_for_credit().await;
                 self.prefetch(&mut batch).await;
-                let keys = batch.keys().map(|(_, key)| core.layout.key_id(key)).collect();
+                let keys = batch.keys().map(|(_, key)| core.layout.name_hash(key)).collect();
                 submit(&self.writers, Task { class, keys, cost: plan.cost, payload: batch }).await
             } else {
                 let task = Task { class, keys: Vec::new(), cost: plan.cost, payload: batch };
@@ -219,7 +223,7 @@ impl Executor {
     /// EVAL stores a script that is new, which is a write. A slow script has that done beforehand,
     /// so that it need not be a writer, with its keys and the table of scripts, for all of its run.
     async fn store_slow_script(&self, batch: &mut ClientBatch) {
-        let Some(text) = batch.slow_script_to_store() else { return };
+        let Some(text) = batch.take_slow_script_to_store() else { return };
         let (shared, server) = (Arc::clone(&self.core.shared), Arc::clone(&self.core.server));
         let storing = self.write(Vec::new(), move |txn| {
             shared.with_context(&*server, |context| {
@@ -236,7 +240,7 @@ impl Executor {
 
     /// The keys of the slow requests that are running. Background work skips them for now, since
     /// waiting for one would hold up the rest of its work.
-    pub fn slow_keys(&self) -> foldhash::HashSet<KeyId> {
+    pub fn slow_keys(&self) -> foldhash::HashSet<NameHash> {
         self.writers.slow_keys()
     }
 
@@ -260,7 +264,7 @@ impl Executor {
 
     /// Runs background work in a transaction of its own, again after each conflict, and returns
     /// once it is durable. After an error it may or may not have been applied.
-    pub async fn write<T, F>(&self, keys: Vec<KeyId>, work: F) -> Result<T, String>
+    pub async fn write<T, F>(&self, keys: Vec<NameHash>, work: F) -> Result<T, String>
     where
         T: Send + 'static,
         F: FnMut(&mut Txn) -> rutile_data::Result<T> + Send + 'static,
@@ -274,7 +278,7 @@ impl Executor {
         T: Send + 'static,
         F: FnMut(&mut Txn) -> rutile_data::Result<T> + Send + 'static,
     {
-        let keys = names.iter().map(|name| self.core.layout.key_id(name)).collect();
+        let keys = names.iter().map(|name| self.core.layout.name_hash(name)).collect();
         let names = names.to_vec();
         let records = move |txn: &mut Txn| names.iter().map(|it| txn.meta_key(db, it)).collect();
         let locks = self.read(records).await?;
@@ -283,7 +287,7 @@ impl Executor {
 
     async fn run_job<T, F>(
         &self,
-        workers: &Workers<Member>,
+        workers: &Workers<SubmittedBatch>,
         JobKeys { keys, serves, locks }: JobKeys,
         mut work: F,
     ) -> Result<T, String>
@@ -296,7 +300,7 @@ impl Executor {
         let run =
             Box::new(move |txn: &mut Txn| work(txn).map(|value| *latest.lock() = Some(value)));
         // A job that locks its keys may wait on a network, and must hold up nothing else meanwhile.
-        let class = if locks.is_empty() { Class::Job } else { Class::Slow };
+        let class = if locks.is_empty() { TaskClass::Job } else { TaskClass::Slow };
         let mut batch = ClientBatch::new(Session::default());
         batch.job = Some(Job { run, serves, locks, failure: None });
         batch.escalation.alone = true;
@@ -310,13 +314,16 @@ impl Executor {
 #[derive(Default)]
 struct JobKeys {
     /// The keys that the job may change.
-    keys: Vec<KeyId>,
-    serves: Vec<KeyId>,
+    keys: Vec<NameHash>,
+    serves: Vec<NameHash>,
     locks: Vec<Key>,
 }
 
 /// Hands a batch to the workers, and waits until it comes back.
-async fn submit(workers: &Workers<Member>, task: Task<Box<ClientBatch>>) -> Box<ClientBatch> {
+async fn submit(
+    workers: &Workers<SubmittedBatch>,
+    task: Task<Box<ClientBatch>>,
+) -> Box<ClientBatch> {
     let Task { class, keys, cost, payload: mut batch } = task;
     batch.waiting_since.get_or_insert_with(std::time::Instant::now);
     let (sender, receiver) = oneshot::channel();

@@ -47,7 +47,7 @@ impl Pacing {
     }
 
     /// Completes once a write may go ahead.
-    pub(super) async fn admit(&self) {
+    pub(super) async fn wait_for_credit(&self) {
         let mut deadline = None;
         while self.credit.load(SeqCst) < 0 {
             let granted = self.granted.notified();
@@ -69,8 +69,9 @@ mod tests {
     #[tokio::test]
     async fn writes_wait_only_while_they_are_ahead_of_a_sweeper_that_is_behind() {
         let pacing = Pacing::default();
-        let is_admitted =
-            || pin!(pacing.admit()).poll(&mut Context::from_waker(Waker::noop())).is_ready();
+        let is_admitted = || {
+            pin!(pacing.wait_for_credit()).poll(&mut Context::from_waker(Waker::noop())).is_ready()
+        };
         pacing.spend(1_000_000);
         assert!(is_admitted());
         pacing.grant(100);
@@ -84,7 +85,7 @@ mod tests {
         pacing.spend(1000);
         assert!(!is_admitted());
         // A sweeper that says nothing more does not keep them for ever.
-        pacing.admit().await;
+        pacing.wait_for_credit().await;
         pacing.spend(1000);
         assert!(is_admitted());
     }
@@ -101,7 +102,7 @@ mod tests {
             }
         };
         tokio::select! {
-            () = pacing.admit() => {}
+            () = pacing.wait_for_credit() => {}
             () = sweeper => panic!("the write is still waiting"),
         }
     }

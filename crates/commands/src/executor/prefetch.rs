@@ -30,7 +30,7 @@ pub struct ReadTime {
 }
 
 impl ReadTime {
-    fn is_worth_prefetching(&self, keys: usize) -> bool {
+    fn decide_to_prefetch(&self, keys: usize) -> bool {
         keys > MAX_QUICK_KEYS
             || self.nanos.load(Relaxed) >= QUICK_READ_NANOS
             || self.batches.fetch_add(1, Relaxed).is_multiple_of(SAMPLE_INTERVAL)
@@ -61,7 +61,7 @@ impl Executor {
     fn cold_keys(&self, batch: &ClientBatch) -> Option<Vec<Key>> {
         let core = &self.core;
         let is_worthwhile = core.store.has_outgrown_cache()
-            && core.read_time.is_worth_prefetching(batch.keys().count());
+            && core.read_time.decide_to_prefetch(batch.keys().count());
         let cached = is_worthwhile.then(|| core.store.cached_snapshot())??;
         let metas = batch.keys().map(|(db, name)| core.caches.meta_key(&core.layout, db, name));
         Some(metas.take(MAX_KEYS).filter(|key| cached.get(key).is_err()).collect())

@@ -20,7 +20,7 @@ pub struct Runner<'a> {
     /// Nothing blocks inside a transaction.
     pub in_exec: bool,
     /// The size of the request's replies so far.
-    pub weight: u64,
+    pub reply_bytes: u64,
 }
 
 impl Runner<'_> {
@@ -47,7 +47,7 @@ impl Runner<'_> {
 
     pub fn run_without_data(&mut self, request: &Request, events: &mut Events) {
         match request {
-            Request::Call(invocation) if self.put_off(invocation) => {}
+            Request::Call(invocation) if self.put_off_if_effect(invocation) => {}
             Request::Call(invocation) => {
                 let result = invocation.run_without_data(self.session, self.context, events);
                 if let Err(error) = self.answer(invocation, result) {
@@ -55,13 +55,13 @@ impl Runner<'_> {
                 }
             }
             Request::Exec(_) => self.fail(request, "EXEC needs a transaction", events),
-            Request::Reply(reply) => self.send(reply),
+            Request::Reply(reply) => self.append_reply(reply),
             Request::Abandon(reply) => {
                 self.session.unwatch();
-                self.send(reply);
+                self.append_reply(reply);
             }
             Request::Close(reply) => {
-                reply.iter().for_each(|reply| self.send(reply));
+                reply.iter().for_each(|reply| self.append_reply(reply));
                 self.progress.closes = true;
             }
         }
@@ -75,17 +75,17 @@ impl Runner<'_> {
         let text = Bytes::from(format!("ERR {message}"));
         let command = if let Request::Call(call) = request { Some(call.command) } else { None };
         count_refusal(&mut events.stats, command, &text);
-        self.send(&Reply::Error(text));
+        self.append_reply(&Reply::Error(text));
     }
 
-    fn send(&mut self, reply: &Reply) {
+    fn append_reply(&mut self, reply: &Reply) {
         if !self.session.is_muted() {
             reply.encode(self.session.protocol, self.output);
         }
     }
 
     /// Returns whether the command is one that runs after the commit.
-    fn put_off(&mut self, invocation: &Invocation) -> bool {
+    fn put_off_if_effect(&mut self, invocation: &Invocation) -> bool {
         let is_effect = matches!(invocation.command.handler, Handler::Effect(_));
         if is_effect {
             self.progress.effects.push((self.output.len(), invocation.clone()));
@@ -99,13 +99,13 @@ impl Runner<'_> {
         txn: &mut Txn,
         invocation: &Invocation,
     ) -> rutile_data::Result<Option<Bytes>> {
-        if self.put_off(invocation) {
+        if self.put_off_if_effect(invocation) {
             return Ok(None);
         }
         let result =
             invocation.run(&mut Call { txn, session: self.session, context: self.context });
-        self.weight += result.as_ref().map_or(0, Reply::weight);
-        if self.weight > self.context.settings.memory.each_bytes {
+        self.reply_bytes += result.as_ref().map_or(0, Reply::weight);
+        if self.reply_bytes > self.context.settings.memory.each_bytes {
             return Err(rutile_data::TOO_MUCH_MEMORY);
         }
         self.answer(invocation, result)
@@ -122,13 +122,13 @@ impl Runner<'_> {
                     let effect = Invocation { command, ..invocation.clone() };
                     self.progress.effects.push((self.output.len(), effect));
                 }
-                None => self.send(&reply),
+                None => self.append_reply(&reply),
             },
             Err(Error::Reply(text)) => {
-                self.send(&Reply::Error(text.clone()));
+                self.append_reply(&Reply::Error(text.clone()));
                 return Ok(Some(text));
             }
-            Err(Error::Block(wait)) if self.in_exec => self.send(&wait.instead),
+            Err(Error::Block(wait)) if self.in_exec => self.append_reply(&wait.instead),
             Err(Error::Block(wait)) => self.progress.blocks = Some((invocation.clone(), *wait)),
             Err(Error::HangUp) => self.progress.closes = true,
             Err(Error::Txn(error)) => return Err(error),
@@ -142,12 +142,12 @@ impl Runner<'_> {
         for invocation in invocations {
             if let Some(cause) = replica_refusal(invocation.command, txn, self.context.settings)? {
                 let text = [b"EXECABORT Transaction discarded because of: ", &cause[..]].concat();
-                self.send(&Reply::Error(text.into()));
+                self.append_reply(&Reply::Error(text.into()));
                 return Ok(());
             }
         }
         if !held {
-            self.send(&Reply::NullArray);
+            self.append_reply(&Reply::NullArray);
             return Ok(());
         }
         let start = (self.session.clone(), self.output.len(), self.progress.effects.len());
@@ -171,7 +171,7 @@ impl Runner<'_> {
                     ];
                     let text = text.concat();
                     count_refusal(&mut txn.events.stats, None, &text);
-                    self.send(&Reply::Error(text.into()));
+                    self.append_reply(&Reply::Error(text.into()));
                     return Ok(());
                 }
                 Ok(_) => {}

@@ -1,7 +1,7 @@
 //! Chooses how many of a batch's requests run next, and where.
 
+use super::attempt::Budget;
 use super::batch::ClientBatch;
-use super::group::Budget;
 use crate::scripting::history::{Forecast, History};
 use crate::{Handler, Invocation, Request};
 
@@ -52,7 +52,7 @@ impl Request {
 impl ClientBatch {
     /// With `reads_in_place`, the reads before the first write and after the last are left out of a
     /// writing group. Those between two writes stay, since a commit for each write would cost more.
-    pub(super) fn plan(&mut self, history: &History, reads_in_place: bool) -> Plan {
+    pub(super) fn start_plan(&mut self, history: &History, reads_in_place: bool) -> Plan {
         // If one read had to write, as for an expired key, the following ones probably will too.
         let is_forced = self.escalation.write;
         let splits_reads = !is_forced && (reads_in_place || self.escalation.leaves_writers);

@@ -50,7 +50,7 @@ impl Stalls {
     }
 
     /// Waits until a stalled batch may take a worker, or until its time has run out.
-    pub async fn turn(&self, time_left: Duration) -> Option<SemaphorePermit<'_>> {
+    pub async fn wait_for_turn(&self, time_left: Duration) -> Option<SemaphorePermit<'_>> {
         tokio::time::timeout(time_left, self.workers.acquire()).await.ok()?.ok()
     }
 }

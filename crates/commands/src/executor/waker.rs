@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rutile_data::{Error, KeyId, Txn};
+use rutile_data::{Error, NameHash, Txn};
 use rutile_engine::wait_queue::QueueName;
 use rutile_kv::Error::{NotCached, Unavailable};
 
@@ -31,14 +31,14 @@ impl Executor {
                 tokio::time::sleep(POLL_INTERVAL).await;
                 if waiters.is_occupied() {
                     // After a failure the next poll tries again.
-                    self.serve_queues(self.keys_with_data().await.unwrap_or_default()).await;
+                    self.serve_queues(self.keys_with_due_waiters().await.unwrap_or_default()).await;
                 }
             }
         };
         tokio::join!(on_wake_ups, on_polls);
     }
 
-    async fn serve_queues(&self, mut keys: Vec<KeyId>) {
+    async fn serve_queues(&self, mut keys: Vec<NameHash>) {
         let held = self.slow_keys();
         keys.retain(|key| !held.contains(key));
         if !keys.is_empty() {
@@ -49,9 +49,9 @@ impl Executor {
     }
 
     /// A read first, so that polling holds up no writer.
-    async fn keys_with_data(&self) -> Result<Vec<KeyId>, String> {
+    async fn keys_with_due_waiters(&self) -> Result<Vec<NameHash>, String> {
         let waiters = Arc::clone(&self.core.waiters);
-        let named = |key| waiters.queues(key).into_iter().map(move |name| (key, name));
+        let named = |key| waiters.queue_names(key).into_iter().map(move |name| (key, name));
         let queues: Vec<_> = waiters.keys().into_iter().flat_map(named).collect();
         self.read(move |txn| {
             let (mut keys, mut unknown) = (Vec::new(), Vec::from_iter(&queues));
@@ -83,7 +83,7 @@ impl Executor {
 fn is_due(
     txn: &mut Txn,
     waiters: &WaitQueues,
-    key: KeyId,
+    key: NameHash,
     name: &QueueName,
 ) -> Result<bool, Error> {
     let (mut state, mut last) = (KeyState::of(txn, name.0, &name.1)?, 0);

@@ -1,6 +1,6 @@
 //! Single keys in Redis's serialization.
 
-use rutile_data::transfer::{self, Fault};
+use rutile_data::transfer::{self, TransferError};
 use rutile_rdb::payload::Payload;
 
 use super::prelude::*;
@@ -21,10 +21,10 @@ const COMMANDS: &[Command] = &[
         .differs("IDLETIME and FREQ are checked and not kept. It also takes payloads of Redis 8 and Valkey. One with a repeated member fails its whole MULTI or script."),
 ];
 
-impl From<Fault> for Error {
-    fn from(fault: Fault) -> Self {
+impl From<TransferError> for Error {
+    fn from(fault: TransferError) -> Self {
         match fault {
-            Fault::Txn(error) => error.into(),
+            TransferError::Txn(error) => error.into(),
             other => Self::other(other),
         }
     }

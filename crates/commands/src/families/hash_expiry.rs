@@ -127,7 +127,7 @@ fn hexpire(call: &mut Call, args: &mut Args, timing: Timing) -> Result<Reply> {
         args.bytes()?;
     }
     let fields = fields(args, "Parameter `numFields` should be greater than 0")?;
-    hash.expect_expiries(call.txn)?;
+    hash.recode_for_expiries(call.txn)?;
     let answers = for_fields(call, &mut hash, fields, |call, hash, field, expiry| {
         if condition.is_some_and(|condition| !condition.allows(expiry, deadline)) {
             return Ok(UNCHANGED);

@@ -87,7 +87,7 @@ fn keys_of(words: &[Bytes]) -> Result<impl Iterator<Item = (Bytes, KeyUse)>> {
     if !command.has_keys() {
         return Err(Error::other("The command has no key arguments"));
     }
-    if !command.accepts(words.len()) {
+    if !command.accepts_word_count(words.len()) {
         return Err(Error::other("Invalid number of arguments specified for command"));
     }
     let is_complete = command.keys.iter().all(|keys| keys.are_complete(words));

@@ -36,7 +36,7 @@ fn hsetex(call: &mut Call, args: &mut Args) -> Result<Reply> {
         hash.set(call.txn, field.clone(), value.clone(), expires_at)?;
     }
     if expires_at.is_some() {
-        hash.expect_expiries(call.txn)?;
+        hash.recode_for_expiries(call.txn)?;
     }
     hash.save(call.txn)?;
     call.notify(Class::HASH, "hset", key);

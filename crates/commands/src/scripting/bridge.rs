@@ -7,7 +7,7 @@ use rutile_data::Txn;
 use rutile_resp::{Protocol, Reply};
 use rutile_script::{Abort, Flags as ScriptFlags, Halt, Limits, Run, Server};
 
-use crate::admission::{Sender, admit};
+use crate::admission::{CommandSource, admit};
 use crate::args::Args;
 use crate::command::Flags;
 use crate::{Call, Context, Error, Invocation, Result, Session, count_refusal, table};
@@ -121,7 +121,7 @@ impl<'a, 't> Bridge<'a, 't> {
     fn admit(&mut self, words: Vec<Bytes>) -> Result<Invocation> {
         let command = table::resolve(&words)
             .map_err(|_| Error::fixed("ERR Unknown Redis command called from script"))?;
-        let sender = Sender::Script { is_read_only: self.read_only, is_full: self.is_full };
+        let sender = CommandSource::Script { is_read_only: self.read_only, is_full: self.is_full };
         let stats = &mut self.txn.events.stats;
         let admitted = admit(command, &words, sender, (&self.session, self.context), stats);
         if let Err(Error::Reply(text)) = &admitted {

@@ -58,7 +58,7 @@ impl From<rutile_script::Error> for Error {
             rutile_script::Error::Left(leftover) => {
                 let text =
                     format!("{leftover}, or see 'script-state-check'. Its transaction was undone.");
-                return Self::Txn(rutile_data::Error::Refused(text));
+                return Self::Txn(rutile_data::Error::ScriptFailed(text));
             }
             rutile_script::Error::Halted(Halt::Killed) => {
                 "Script killed by user with SCRIPT KILL. Its transaction was undone."

@@ -19,7 +19,7 @@ use crate::encoding::counters::{CountersRecord, Counts, KeyspaceCounts};
 use crate::encoding::layout::{self, COUNTERS_TAG, GARBAGE_TAG, Home, Id, KEYSPACE_TAG, META_TAG};
 use crate::encoding::meta::{Meta, Object};
 use crate::keyspace::blob::Blob;
-use crate::keyspace::check::{RECORDS_PER_PAGE, UsedRecords, ensure, pages};
+use crate::keyspace::check::{RECORDS_PER_PAGE, UsedRecords, ensure, for_each_page};
 use crate::keyspace::entry::Entry;
 use crate::keyspace::txn::Txn;
 use crate::keyspace::{counters, walk};
@@ -48,7 +48,7 @@ pub fn check(txn: &mut Txn, goes_on: &mut dyn FnMut(u64) -> bool) -> Result<Repo
     let mut report = |keys| goes_on(keys).then_some(()).ok_or(Error::Stopped("it was stopped"));
     audit.read_counters(txn)?;
     let add_garbage = |audit: &mut Audit, _: &mut Txn, entry: &Record| audit.garbage.add(entry);
-    pages(txn, (&[GARBAGE_TAG], &[GARBAGE_TAG + 1]), |txn, page| {
+    for_each_page(txn, (&[GARBAGE_TAG], &[GARBAGE_TAG + 1]), |txn, page| {
         audit.each(txn, page, add_garbage)
     })?;
     pages_in_slots(txn, GARBAGE_TAG, |txn, page| {
@@ -61,7 +61,7 @@ pub fn check(txn: &mut Txn, goes_on: &mut dyn FnMut(u64) -> bool) -> Result<Repo
     })?;
     audit.compare_counts(txn);
     audit.sort_objects();
-    pages(txn, (&[1], &[u8::MAX]), |txn, mut page| {
+    for_each_page(txn, (&[1], &[u8::MAX]), |txn, mut page| {
         page.retain(|(key, _)| {
             layout::tag_of(key) != Some(GARBAGE_TAG) && layout::split_meta(key).is_err()
         });
@@ -80,7 +80,7 @@ fn pages_in_slots(
 ) -> Result<()> {
     let mut next = Some(Key::from_slice(&[KEYSPACE_TAG]));
     while let Some(start) = next {
-        let page = walk::tagged(txn, tag, &start, &[KEYSPACE_TAG + 1], RECORDS_PER_PAGE)?;
+        let page = walk::scan_tagged(txn, tag, &start, &[KEYSPACE_TAG + 1], RECORDS_PER_PAGE)?;
         next = page.get(RECORDS_PER_PAGE - 1).map(|(last, _)| layout::after(last));
         visit(txn, page)?;
     }
@@ -215,7 +215,7 @@ impl Audit {
 
     fn long_name(&self, txn: &mut Txn, object: Object) -> Result<bytes::Bytes> {
         let (blob, mut used) = (Blob::of_object(object), UsedRecords::default());
-        used.blob(blob)?;
+        used.add_blob(blob)?;
         used.compare(txn, object.id, |key| self.garbage.covers(key))?;
         blob.read_all(txn)
     }

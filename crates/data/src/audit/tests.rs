@@ -109,7 +109,7 @@ fn wrong_lengths_counts_and_scores_are_named() {
         let zset = Entry::open(txn, 0, &"zset".into())?.value().unwrap().object.unwrap().id;
         let row = txn.layout.named(layout::fields(zset), format!("{:040}", 7).as_bytes());
         txn.records.put(row, 2.5f64.to_be_bytes().to_vec())?;
-        txn.count(1, crate::Counts { keys: 2, ..Default::default() });
+        txn.note_key_change(1, crate::Counts { keys: 2, ..Default::default() });
         Ok(())
     });
     let mut problems = bench.run(|txn| check(txn, &mut |_| true)).problems;

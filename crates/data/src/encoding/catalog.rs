@@ -51,7 +51,7 @@ pub const MAX_SPREAD: usize = 16;
 pub struct Catalog {
     /// Rises with every change but an addition to `counters`.
     pub version: u64,
-    pub flushes: u64,
+    pub keyspaces_issued: u64,
     /// How often an import has replaced the databases.
     pub imports: u64,
     /// How many ids were issued by counters records that have been deleted.
@@ -133,14 +133,16 @@ impl Catalog {
     }
 
     pub fn new_keyspace(&mut self) -> Keyspace {
-        self.flushes += 1;
-        self.flushes * 2
+        self.keyspaces_issued += 1;
+        self.keyspaces_issued * 2
     }
 
     pub fn encode(&self) -> Bytes {
         let mut out = Vec::new();
         out.number(VERSION_MARK | self.version);
-        [self.flushes, self.imports, self.retired_ids].into_iter().for_each(|n| out.number(n));
+        [self.keyspaces_issued, self.imports, self.retired_ids]
+            .into_iter()
+            .for_each(|n| out.number(n));
         out.number(self.revision);
         out.byte(
             self.origin as u8
@@ -164,7 +166,7 @@ impl Catalog {
         let Some(mut reader) = record.map(Reader) else { return Ok(Self::default()) };
         let version = reader.number()?.checked_sub(VERSION_MARK).filter(|it| *it < 1 << 60);
         let version = version.ok_or(Error::Corrupt("the catalog has no version"))?;
-        let (flushes, imports) = (reader.count()?, reader.count()?);
+        let (keyspaces_issued, imports) = (reader.count()?, reader.count()?);
         let (retired_ids, revision, flags) = (reader.number()?, reader.number()?, reader.byte()?);
         let spread = reader.number()?;
         if spread > MAX_SPREAD as u64 {
@@ -186,7 +188,7 @@ impl Catalog {
         };
         Ok(Self {
             version,
-            flushes,
+            keyspaces_issued,
             imports,
             retired_ids,
             revision,

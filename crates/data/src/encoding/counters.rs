@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use crate::encoding::catalog::Catalog;
 use crate::encoding::codec::{Put, Reader};
-use crate::encoding::layout::{Keyspace, Owner};
+use crate::encoding::layout::{Keyspace, QueueOwner};
 use crate::encoding::slot::SLOTS;
 
 const COUNTERS_PER_NODE: u64 = 64;
@@ -22,8 +22,8 @@ pub fn counters_number(node_id: u32, worker: usize) -> u32 {
 }
 
 /// Whose queues the writer with this counters record adds to.
-pub fn queue_owner(writer_id: u32) -> Owner {
-    (u64::from(writer_id) / COUNTERS_PER_NODE) as Owner
+pub fn queue_owner(writer_id: u32) -> QueueOwner {
+    (u64::from(writer_id) / COUNTERS_PER_NODE) as QueueOwner
 }
 
 /// Keys that have expired count until they are deleted. One record's share can be negative.

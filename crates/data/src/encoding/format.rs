@@ -131,7 +131,7 @@ impl Format {
             outcome => outcome,
         }
         .map_err(|failure| match failure {
-            Failure::Refused(error) | Failure::Locked(error) => error,
+            Failure::Refused(error) | Failure::LockTimeout(error) => error,
             Failure::Unknown(cause) => CommitError::Unknown(cause).into(),
         })
     }
@@ -144,7 +144,7 @@ impl Layout {
     }
 
     /// Reads the store's format record, creating it if the store is empty.
-    pub fn open(store: &dyn Store) -> Result<Self, FormatError> {
+    pub fn open_or_initialize(store: &dyn Store) -> Result<Self, FormatError> {
         let format = Format::read_or_create(store)?;
         if format.is_outdated() {
             return Err(FormatError::Outdated(FORMAT_VERSION - 1));

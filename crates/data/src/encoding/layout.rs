@@ -61,7 +61,7 @@ pub const PLACEHOLDER_INDEX: Keyspace = 0;
 pub type Keyspace = u64;
 
 /// A hash of a key's name, by which work is scheduled. Different names can have the same one.
-pub type KeyId = u32;
+pub type NameHash = u32;
 
 /// Where a record lives: in one slot of one keyspace, or at the root. The records of a home are next
 /// to each other, and so nearly always in one region.
@@ -150,17 +150,17 @@ impl Layout {
     }
 
     /// Tells one database from another, and gives nothing of the seed away.
-    pub fn database_id(&self) -> u64 {
+    pub fn store_identity(&self) -> u64 {
         self.hasher.hash(b"the database")
     }
 
     /// A name's position. Its lowest bit says whether the name is stored as a digest.
-    pub fn key_id(&self, name: &[u8]) -> KeyId {
+    pub fn name_hash(&self, name: &[u8]) -> NameHash {
         self.hasher.hash(name) as u32 & !1 | u32::from(is_long(name))
     }
 
     /// The id of the key that a record is the meta record of, if it is one.
-    pub fn key_id_of_record(record: &[u8]) -> Option<KeyId> {
+    pub fn name_hash_of_record(record: &[u8]) -> Option<NameHash> {
         split_meta(record).and_then(|(_, name)| position(name)).ok()
     }
 
@@ -179,7 +179,7 @@ impl Layout {
     }
 
     pub(crate) fn named(&self, mut prefix: Key, name: &[u8]) -> Key {
-        prefix.raw(&self.key_id(name).to_be_bytes());
+        prefix.raw(&self.name_hash(name).to_be_bytes());
         match is_long(name) {
             true => prefix.raw(&Sha256::digest(name)),
             false => prefix.raw(name),
@@ -296,7 +296,7 @@ pub enum Index {
     /// At the root, with all placeholders.
     Placeholders,
     /// In its slot.
-    Slot(Owner),
+    Slot(QueueOwner),
 }
 
 pub fn expiry_entry(index: Index, time: u64, meta: &[u8]) -> Result<Key> {
@@ -319,11 +319,11 @@ pub const GARBAGE: &[u8] = &[GARBAGE_TAG];
 pub struct Queue {
     pub home: Home,
     pub tag: u8,
-    pub owner: Owner,
+    pub owner: QueueOwner,
 }
 
 /// The low byte of a front end's node id.
-pub type Owner = u8;
+pub type QueueOwner = u8;
 
 impl Queue {
     pub fn prefix(self) -> Key {

@@ -5,7 +5,7 @@ use rutile_txn::{Error, Result};
 
 use crate::encoding::codec::{Put, Reader, flag};
 use crate::encoding::counters::Counts;
-use crate::encoding::layout::{Home, Id, Index, Owner};
+use crate::encoding::layout::{Home, Id, Index, QueueOwner};
 
 /// A data type's number in meta records, from 1 to 15. Each type's folder defines its constant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,7 +108,7 @@ pub struct Meta {
     /// The time of the key's entry in the expiry index. Nothing in the key expires before it.
     pub indexed_at: Option<u64>,
     /// Whose queue in the key's slot has that entry. `None` if it is at the root.
-    pub indexed_by: Option<Owner>,
+    pub indexed_by: Option<QueueOwner>,
     /// The key's name, when the record's key holds only its digest.
     pub long_name: Option<Object>,
     pub value: Option<Value>,

@@ -7,7 +7,7 @@ const MAX_ACCESSES: usize = 1_000_000;
 const MAX_KEY_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Access {
+pub enum KeyAccess {
     /// `client` may cache the key. `since` is how many invalidations the server had made before the
     /// read began, so any later one may be of a change that the read has missed.
     Read { key: Bytes, client: u64, since: u64 },
@@ -17,7 +17,7 @@ pub enum Access {
     Flushed,
 }
 
-impl Access {
+impl KeyAccess {
     fn key_bytes(&self) -> usize {
         match self {
             Self::Read { key, .. } | Self::Changed { key, .. } => key.len(),
@@ -28,7 +28,7 @@ impl Access {
 
 #[derive(Default)]
 pub struct Accesses {
-    list: Vec<Access>,
+    list: Vec<KeyAccess>,
     key_bytes: usize,
     /// The length of the list at the last savepoint.
     saved_len: usize,
@@ -38,17 +38,17 @@ pub struct Accesses {
 }
 
 impl Accesses {
-    pub fn as_slice(&self) -> &[Access] {
+    pub fn as_slice(&self) -> &[KeyAccess] {
         &self.list
     }
 
-    pub fn note(&mut self, mut access: Access) {
+    pub fn note(&mut self, mut access: KeyAccess) {
         if self.has_overflowed || self.list.last() == Some(&access) {
             return;
         }
         if self.list.len() >= MAX_ACCESSES || self.key_bytes + access.key_bytes() > MAX_KEY_BYTES {
             self.has_overflowed = true;
-            access = Access::Flushed;
+            access = KeyAccess::Flushed;
         }
         self.key_bytes += access.key_bytes();
         self.list.push(access);
@@ -61,7 +61,7 @@ impl Accesses {
     /// Reads stay, since what was read may have reached a reply.
     pub fn roll_back(&mut self) {
         let end = self.list.len() - usize::from(self.has_overflowed);
-        let is_undone = |access: &mut Access| !matches!(access, Access::Read { .. });
+        let is_undone = |access: &mut KeyAccess| !matches!(access, KeyAccess::Read { .. });
         for undone in self.list.extract_if(self.saved_len.min(end)..end, is_undone) {
             self.key_bytes -= undone.key_bytes();
         }

@@ -43,7 +43,7 @@ impl Blob {
     }
 
     pub fn create_object(txn: &mut Txn, bytes: &[u8]) -> Result<Object> {
-        let object = Object { id: txn.new_object()?, len: 0 };
+        let object = Object { id: txn.new_object_id()?, len: 0 };
         Self::of_object(object).write(txn, 0, bytes)?;
         Ok(Object { len: bytes.len() as u64, ..object })
     }
@@ -55,7 +55,7 @@ impl Blob {
         len: usize,
         mut piece: impl FnMut(&mut Txn, Range<usize>) -> Result<Vec<u8>>,
     ) -> Result<Object> {
-        let object = Object { id: txn.new_object()?, len: len as u64 };
+        let object = Object { id: txn.new_object_id()?, len: len as u64 };
         for start in (0..len).step_by(PIECE_BYTES) {
             let bytes = piece(txn, start..len.min(start + PIECE_BYTES))?;
             for (index, chunk) in (start / CHUNK_BYTES..).zip(bytes.chunks(CHUNK_BYTES)) {
@@ -142,7 +142,7 @@ impl Blob {
         if chunks_of(&whole).len() > MAX_CHUNKS_FREED_AT_ONCE {
             // The object may live on, and be copied before the sweeper comes.
             txn.records.delete(self.first_key(), CHUNK_BYTES)?;
-            return txn.discard(&layout::chunks(self.owner, self.id));
+            return txn.queue_as_garbage(&layout::chunks(self.owner, self.id));
         }
         chunks_of(&whole)
             .try_for_each(|index| txn.records.delete(self.key(index), part_of(&whole, index).len()))
@@ -160,7 +160,7 @@ impl Blob {
 
 /// Says of each of an object's records in turn, by what follows the object in its key, whether it is
 /// in use. A member's blob that lacks its first chunk has been freed.
-pub fn in_use() -> impl FnMut(&[u8]) -> bool {
+pub fn in_use_filter() -> impl FnMut(&[u8]) -> bool {
     let mut whole = Id::default();
     move |suffix| {
         let [layout::CHUNK_PART, rest @ ..] = suffix else { return true };

@@ -38,7 +38,7 @@ impl Queued {
 #[derive(Default)]
 pub struct Footprint {
     /// It has written a key or the catalog, which a step that only deletes garbage has not.
-    pub is_visible: bool,
+    pub changes_keys_or_catalog: bool,
     /// How many more keys the expiry index lists.
     pub indexed_keys: u64,
     /// The slot whose counters record it writes through.
@@ -110,7 +110,7 @@ impl Caches {
     }
 
     /// Hears that a transaction has lost a conflict.
-    pub fn conflicted(&self, footprint: &Footprint) {
+    pub fn note_conflict(&self, footprint: &Footprint) {
         if let Some(home) = footprint.slot {
             let detours = self.detours.get_or_init(|| (0..SLOTS).map(|_| 0.into()).collect());
             detours[usize::from(home.slot())].store(DETOURS_PER_CONFLICT, Ordering::Relaxed);
@@ -118,7 +118,7 @@ impl Caches {
     }
 
     /// Hears that a transaction has committed, or may have.
-    pub fn committed(&self, footprint: Footprint) {
+    pub fn note_commit(&self, footprint: Footprint) {
         if !footprint.queued.0.is_empty() {
             let mut queued = self.queued.lock();
             footprint.queued.0.into_iter().for_each(|(queue, time)| queued.note(queue, time));
@@ -130,7 +130,7 @@ impl Caches {
         std::mem::take(&mut self.queued.lock())
     }
 
-    fn takes_detour(&self, home: Home) -> bool {
+    fn try_take_detour(&self, home: Home) -> bool {
         let left = self.detours.get().map(|detours| &detours[usize::from(home.slot())]);
         let take = |left: u8| left.checked_sub(1);
         left.is_some_and(|it| it.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take).is_ok())
@@ -153,7 +153,7 @@ impl Caches {
         let first = metas.first().and_then(|meta| layout::split_meta(meta).ok());
         let slot = first.map(|(home, _)| home).filter(|home| {
             last.catalog.is_spread(home.keyspace())
-                && (writer_id.is_none() || !self.takes_detour(*home))
+                && (writer_id.is_none() || !self.try_take_detour(*home))
         });
         if let Some(home) = slot {
             let key = home.key(COUNTERS_TAG);

@@ -28,7 +28,7 @@ pub fn count_distinct<'a>(members: impl Iterator<Item = &'a [u8]>) -> Result<u64
 }
 
 /// Visits the records from `start` up to `end`, a page at a time.
-pub fn pages(
+pub fn for_each_page(
     txn: &mut Txn,
     (start, end): (&[u8], &[u8]),
     mut visit: impl FnMut(&mut Txn, Vec<Record>) -> Result<()>,
@@ -68,18 +68,18 @@ pub struct UsedRecords {
 }
 
 impl UsedRecords {
-    pub fn record(&mut self, key: &[u8]) {
+    pub fn add_record(&mut self, key: &[u8]) {
         self.records.add(key);
     }
 
     /// A blob that was written whole, and so has all its chunks.
-    pub fn blob(&mut self, blob: Blob) -> Result<()> {
+    pub fn add_blob(&mut self, blob: Blob) -> Result<()> {
         let before = self.blobs.insert(blob.id, Extent { len: blob.len, missing: Some(blob.len) });
         ensure(before.is_none(), "two of its members share their chunks")
     }
 
     /// A string's blob, whose chunks of zeros may be left out.
-    pub fn sparse_blob(&mut self, string: Object) {
+    pub fn add_sparse_blob(&mut self, string: Object) {
         self.blobs.insert(Id::default(), Extent { len: string.len, missing: None });
     }
 
@@ -91,7 +91,7 @@ impl UsedRecords {
         is_garbage: impl Fn(&[u8]) -> bool,
     ) -> Result<()> {
         let (prefix, mut stored) = (layout::object(object), Fingerprint::default());
-        pages(txn, (&prefix, &layout::end_of(&prefix)), |_, page| {
+        for_each_page(txn, (&prefix, &layout::end_of(&prefix)), |_, page| {
             page.iter().try_for_each(|(key, value)| {
                 let is_garbage = is_garbage(key);
                 match &key[prefix.len()..] {

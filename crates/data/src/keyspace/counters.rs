@@ -26,7 +26,7 @@ const KEYS_PER_WORK: u64 = 16;
 
 /// The counters records that a transaction writes through.
 #[derive(Default)]
-pub(super) struct Writer {
+pub(super) struct CountersWriter {
     /// The number of its worker's record at the root.
     number: u32,
     /// The slot whose record it uses in place of that.
@@ -38,7 +38,7 @@ pub(super) struct Writer {
     last_id: Id,
 }
 
-impl Writer {
+impl CountersWriter {
     /// A transaction without a `number` only reads, and issues no id.
     pub fn begin(records: &mut Buffer, number: Option<u32>, slot: Option<Home>) -> Result<Self> {
         let Some(number) = number else { return Ok(Self::default()) };
@@ -79,7 +79,7 @@ pub fn is_large(counts: Counts) -> bool {
 impl Txn<'_> {
     /// Where a database is. A slot's counters record vouches only for its own database, so for any
     /// other this reads the catalog, and has the commit go through the root too.
-    pub(crate) fn binding(&mut self, db: Db) -> Result<Binding> {
+    pub(crate) fn resolve_binding(&mut self, db: Db) -> Result<Binding> {
         let binding = self.catalog().binding(db);
         if db == SYSTEM_DB || self.vouched_by.is_none_or(|it| it.keyspace() == binding.keyspace) {
             return Ok(binding);
@@ -95,7 +95,7 @@ impl Txn<'_> {
     }
 
     /// The id of a new object. Where there are regions, it lives next to its key.
-    pub(crate) fn new_object(&mut self) -> Result<Id> {
+    pub(crate) fn new_object_id(&mut self) -> Result<Id> {
         let home = if self.records.snapshot().is_partitioned() { self.home } else { Home::ROOT };
         Ok(Id { home, ..self.new_id()? })
     }
@@ -107,15 +107,15 @@ impl Txn<'_> {
 
     /// This front end's queue in `home`, if the keyspace has queues in its slots. The caller is about
     /// to add an entry with this time.
-    pub(super) fn queue_in(&mut self, home: Home, tag: u8, time: u64) -> Option<Queue> {
+    pub(super) fn reserve_queue_in(&mut self, home: Home, tag: u8, time: u64) -> Option<Queue> {
         let queue = Queue { home, tag, owner: queue_owner(self.writer.number) };
         let is_spread = self.catalog().is_spread(home.keyspace());
         is_spread.then_some(queue).inspect(|queue| self.footprint.queued.note(*queue, time))
     }
 
     /// Notes a change to a key. It is called for each, even if no count changes.
-    pub(crate) fn count(&mut self, keyspace: Keyspace, change: Counts) {
-        self.footprint.is_visible = true;
+    pub(crate) fn note_key_change(&mut self, keyspace: Keyspace, change: Counts) {
+        self.footprint.changes_keys_or_catalog = true;
         self.writer.has_left_keyspace |=
             self.writer.slot.is_some_and(|it| it.keyspace() != keyspace);
         if change != Counts::default() {
@@ -137,7 +137,7 @@ impl Txn<'_> {
     }
 
     /// The counts of one keyspace, or of every keyspace that is in use and holds keys.
-    pub(crate) fn key_counts(&mut self, only: Option<Keyspace>) -> Result<KeyspaceCounts> {
+    pub(crate) fn read_key_counts(&mut self, only: Option<Keyspace>) -> Result<KeyspaceCounts> {
         self.depend_on(only)?;
         let mut total = self.sum_counters(only)?.key_counts;
         total.add_all(&self.changes.key_counts);
@@ -198,7 +198,7 @@ impl Txn<'_> {
 
     pub(super) fn write_counters_and_catalog(&mut self) -> Result<()> {
         let is_catalog_changed = self.changes.catalog.is_some();
-        let Writer { number, slot, has_left_keyspace, last_id, .. } = self.writer;
+        let CountersWriter { number, slot, has_left_keyspace, last_id, .. } = self.writer;
         let mut counts = std::mem::take(&mut self.changes.key_counts);
         let mut counters =
             CountersRecord { last_serial: last_id.serial, ..self.writer.stored.clone() };

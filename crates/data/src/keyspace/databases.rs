@@ -32,7 +32,7 @@ pub fn count(txn: &mut Txn, db: Db) -> Result<i64> {
 
 fn counts_of(txn: &mut Txn, only: Option<Db>) -> Result<Vec<(Db, Counts)>> {
     txn.read_whole_catalog()?;
-    let key_counts = txn.key_counts(only.map(|db| txn.catalog().binding(db).keyspace))?;
+    let key_counts = txn.read_key_counts(only.map(|db| txn.catalog().binding(db).keyspace))?;
     let in_use =
         key_counts.iter().filter_map(|(keyspace, n)| Some((txn.catalog().db_of(keyspace)?, n)));
     let mut counts: Vec<_> = in_use.filter(|(db, _)| *db < FIRST_STAGED).collect();
@@ -78,13 +78,13 @@ pub fn total_keys(txn: &mut Txn) -> Result<u64> {
 
 /// A reading that moves with every change to the database, through any front end.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Activity {
+pub struct ChangeReading {
     /// It only grows. A flush counts as one change.
     pub changes: u64,
     pub keys: u64,
 }
 
-impl Activity {
+impl ChangeReading {
     pub fn read(txn: &mut Txn) -> Result<Self> {
         let changes = txn.issued_ids()?.wrapping_add(txn.catalog().rebindings());
         Ok(Self { changes, keys: total_keys(txn)? })
@@ -127,7 +127,7 @@ pub fn swap(txn: &mut Txn, first: Db, second: Db) -> Result<()> {
 
 /// The live keys among about `count` records from `cursor` on, and the next cursor.
 pub fn scan(txn: &mut Txn, db: Db, cursor: u64, count: usize) -> Result<(Vec<(Bytes, Kind)>, u64)> {
-    let keyspace = txn.binding(db)?.keyspace;
+    let keyspace = txn.resolve_binding(db)?.keyspace;
     txn.depend_on(Some(keyspace))?;
     let (records, next) = positions::page(txn, &Keys::of(keyspace), cursor, count)?;
     let mut keys = Vec::with_capacity(records.len());
@@ -141,7 +141,7 @@ pub fn scan(txn: &mut Txn, db: Db, cursor: u64, count: usize) -> Result<(Vec<(By
 }
 
 pub fn random_key(txn: &mut Txn, db: Db) -> Result<Option<Bytes>> {
-    let (keyspace, now) = (txn.binding(db)?.keyspace, txn.now_ms());
+    let (keyspace, now) = (txn.resolve_binding(db)?.keyspace, txn.now_ms());
     txn.depend_on(Some(keyspace))?;
     let live = |record| Live::of(record, now);
     let Some(key) = positions::pick(txn, &Keys::of(keyspace), live)? else { return Ok(None) };

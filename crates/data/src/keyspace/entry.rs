@@ -8,7 +8,7 @@ use rutile_txn::{Error, Result};
 
 use crate::encoding::catalog::{Db, FIRST_STAGED, SYSTEM_DB};
 use crate::encoding::counters::Counts;
-use crate::encoding::layout::{self, EXPIRY_TAG, Home, Id, Layout, Owner};
+use crate::encoding::layout::{self, EXPIRY_TAG, Home, Id, Layout, QueueOwner};
 use crate::encoding::meta::{Encoding, Kind, Meta, Value};
 use crate::keyspace::blob::{self, Blob};
 use crate::keyspace::check::ensure;
@@ -42,7 +42,7 @@ impl Entry {
             true => txn.records.get_or_guess(&record)?,
             false => txn.records.get(&record)?,
         };
-        let entry = Self::unexpired(txn, record, stored)?;
+        let entry = Self::apply_expiry(txn, record, stored)?;
         if let Some(kind) = entry.kind() {
             txn.data_type(kind)?;
         }
@@ -59,12 +59,12 @@ impl Entry {
 
     /// Looks a key up by its record. The handle cannot create a key that has a long name, and the key
     /// may be of a type that this release lacks.
-    pub(crate) fn at(txn: &mut Txn, record: Key) -> Result<Self> {
+    pub(crate) fn open_at(txn: &mut Txn, record: Key) -> Result<Self> {
         let stored = txn.records.get(&record)?;
-        Self::unexpired(txn, record, stored)
+        Self::apply_expiry(txn, record, stored)
     }
 
-    fn unexpired(txn: &mut Txn, record: Key, stored: Option<Bytes>) -> Result<Self> {
+    fn apply_expiry(txn: &mut Txn, record: Key, stored: Option<Bytes>) -> Result<Self> {
         txn.records.add_to_read_set(&record);
         let mut entry = Self::as_stored(record, stored.as_ref())?;
         txn.home = entry.home;
@@ -79,7 +79,7 @@ impl Entry {
         let members = match txn.data_type_if_known(value.kind)? {
             _ if key_expired => None,
             Some(data_type) => {
-                let expire = data_type.expire.as_ref();
+                let expire = data_type.member_expiry.as_ref();
                 Some(expire.ok_or(Error::Corrupt("a key's type has no members that can expire"))?)
             }
             None => return Ok(entry),
@@ -91,7 +91,7 @@ impl Entry {
         }
         txn.records.require_writable()?;
         txn.expired.push(entry.record.clone());
-        txn.expiring(|txn| {
+        txn.as_expiry(|txn| {
             if let Some(members) = members {
                 return (members.delete)(txn, entry);
             }
@@ -126,7 +126,7 @@ impl Entry {
     }
 
     /// About the bytes of the key's own record, and the length of what it keeps in other records.
-    pub fn footprint(&self) -> Option<(u64, u64)> {
+    pub fn sizes(&self) -> Option<(u64, u64)> {
         let (meta, value) = (self.meta.as_ref()?, self.value()?);
         let name = meta.long_name.map_or(0, |name| name.len);
         let bytes = (self.record.len() + meta.encode().len()) as u64 + name;
@@ -136,7 +136,7 @@ impl Entry {
     /// Estimates the bytes that the key takes in the store, before compression, from about `samples`
     /// of its members. `None` for a missing key.
     pub fn stored_bytes(self, txn: &mut Txn, samples: u64) -> Result<Option<u64>> {
-        let Some(((own_bytes, len), kind)) = self.footprint().zip(self.kind()) else {
+        let Some(((own_bytes, len), kind)) = self.sizes().zip(self.kind()) else {
             return Ok(None);
         };
         let object_bytes = match len {
@@ -202,8 +202,8 @@ impl Entry {
         if let Some(object) = &mut value.object {
             // An object's records never mention its id, so a copy need not understand them.
             txn.home = target.home;
-            let (from, id) = (layout::object(object.id), txn.new_object()?);
-            let (to, mut is_in_use) = (layout::object(id), blob::in_use());
+            let (from, id) = (layout::object(object.id), txn.new_object_id()?);
+            let (to, mut is_in_use) = (layout::object(id), blob::in_use_filter());
             for (key, record) in txn.records.scan(&from, &layout::end_of(&from), usize::MAX)? {
                 if is_in_use(&key[from.len()..]) {
                     txn.records.put(layout::joined(&to, &key[from.len()..]), record)?;
@@ -248,7 +248,7 @@ impl Entry {
     }
 
     /// The key's database and name.
-    pub(crate) fn place(&self, txn: &Txn) -> Result<(Db, &[u8])> {
+    pub(crate) fn db_and_name(&self, txn: &Txn) -> Result<(Db, &[u8])> {
         let name = layout::plain_name(layout::split_meta(&self.record)?.1)?;
         let place =
             txn.catalog().db_of(self.home.keyspace()).zip(name.or(self.long_name.as_deref()));
@@ -319,7 +319,7 @@ impl Entry {
 
     /// Has the clients that are blocked on this key look at it again.
     pub(crate) fn wake_waiters(&self, txn: &mut Txn) {
-        let key = Layout::key_id_of_record(&self.record);
+        let key = Layout::name_hash_of_record(&self.record);
         if txn.ready_keys.keys.last() != key.as_ref() {
             txn.ready_keys.keys.extend(key);
         }
@@ -387,7 +387,7 @@ impl Entry {
             txn.new_id()?;
         }
         if let Some(new) = &mut new {
-            new.indexed_by = self.index_owner(txn, new);
+            new.indexed_by = self.choose_index_owner(txn, new);
         }
         let index_entry = |meta: &Option<Meta>| meta.as_ref()?.index_entry();
         let (old_entry, new_entry) = (index_entry(&self.meta), index_entry(&new));
@@ -403,7 +403,7 @@ impl Entry {
             None => txn.records.delete(record, self.value().map_or(0, |value| value.body.len()))?,
         }
         let counts = |meta: &Option<Meta>| meta.as_ref().map_or_else(Counts::default, Meta::counts);
-        txn.count(self.home.keyspace(), counts(&new).plus(counts(&self.meta), -1));
+        txn.note_key_change(self.home.keyspace(), counts(&new).plus(counts(&self.meta), -1));
         txn.events.stats.has_changed = true;
         // A stream that is deleted or replaced, for one, ends the wait of its groups' readers.
         let awaited_object = |meta: &Option<Meta>| {
@@ -419,11 +419,11 @@ impl Entry {
     }
 
     /// Whose queue in the key's slot is to list `new`. An entry whose time stays is not moved.
-    fn index_owner(&self, txn: &mut Txn, new: &Meta) -> Option<Owner> {
+    fn choose_index_owner(&self, txn: &mut Txn, new: &Meta) -> Option<QueueOwner> {
         let time = new.indexed_at.filter(|_| new.value.is_some())?;
         match &self.meta {
             Some(old) if old.value.is_some() && old.indexed_at == Some(time) => old.indexed_by,
-            _ => txn.queue_in(self.home, EXPIRY_TAG, time).map(|queue| queue.owner),
+            _ => txn.reserve_queue_in(self.home, EXPIRY_TAG, time).map(|queue| queue.owner),
         }
     }
 }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use rutile_txn::Result;
 
 use crate::encoding::catalog::{Db, SYSTEM_DB};
-use crate::keyspace::accesses::{Access, Accesses};
+use crate::keyspace::accesses::{Accesses, KeyAccess};
 use crate::keyspace::stats::Stats;
 use crate::keyspace::txn::Txn;
 
@@ -158,21 +158,24 @@ impl Events {
 
     /// An access that equals the last is dropped. Once there are too many, a final `Flushed` stands
     /// for all the rest.
-    pub fn note_access(&mut self, access: Access) {
+    pub fn note_access(&mut self, access: KeyAccess) {
         self.accesses.note(access);
     }
 
     pub(crate) fn note_change(&mut self, key: Bytes) {
-        self.note_access(Access::Changed { key, by: (!self.is_expiring).then_some(self.client) });
+        self.note_access(KeyAccess::Changed {
+            key,
+            by: (!self.is_expiring).then_some(self.client),
+        });
     }
 
     pub(crate) fn note_flush(&mut self) {
         if self.wants_changed_keys {
-            self.note_access(Access::Flushed);
+            self.note_access(KeyAccess::Flushed);
         }
     }
 
-    pub fn accesses(&self) -> &[Access] {
+    pub fn accesses(&self) -> &[KeyAccess] {
         self.accesses.as_slice()
     }
 
@@ -206,7 +209,7 @@ impl Events {
 
 impl Txn<'_> {
     /// Runs `work`, which deletes what has expired, without ascribing its changes to the client.
-    pub(crate) fn expiring<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+    pub(crate) fn as_expiry<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
         let before = std::mem::replace(&mut self.events.is_expiring, true);
         let result = work(self);
         self.events.is_expiring = before;

@@ -11,8 +11,8 @@ use crate::keyspace::txn::Txn;
 
 impl Txn<'_> {
     /// Leaves all records that start with `prefix` to the sweeper.
-    pub(crate) fn discard(&mut self, prefix: &[u8]) -> Result<()> {
-        let queue = self.queue_in(self.home, GARBAGE_TAG, self.now_ms());
+    pub(crate) fn queue_as_garbage(&mut self, prefix: &[u8]) -> Result<()> {
+        let queue = self.reserve_queue_in(self.home, GARBAGE_TAG, self.now_ms());
         let queue = queue.map_or_else(|| layout::GARBAGE.into(), Queue::prefix);
         self.records.put(layout::timed(&queue, self.now_ms(), prefix), prefix.to_vec())
     }
@@ -21,14 +21,14 @@ impl Txn<'_> {
     pub(crate) fn discard_keyspace(&mut self, keyspace: Keyspace) -> Result<()> {
         self.edit_catalog()?.spread.retain(|(spread, _)| *spread != keyspace);
         self.home = Home::ROOT;
-        self.discard(&layout::keyspace(keyspace))?;
-        self.discard(&layout::expiry_index(keyspace))
+        self.queue_as_garbage(&layout::keyspace(keyspace))?;
+        self.queue_as_garbage(&layout::expiry_index(keyspace))
     }
 }
 
 /// Leaves an object to the sweeper. That works for any type, even one that this release lacks.
 pub fn discard_object(txn: &mut Txn, object: Object) -> Result<()> {
-    txn.discard(&layout::object(object.id))
+    txn.queue_as_garbage(&layout::object(object.id))
 }
 
 /// Frees the object, if any, of a value that is gone.
@@ -41,16 +41,17 @@ pub fn free_object(txn: &mut Txn, value: &Value) -> Result<()> {
 }
 
 /// The range of records that a garbage entry still stands for, unless the entry is gone.
-pub fn rest_of(txn: &mut Txn, garbage: &Key) -> Result<Option<(Key, Key)>> {
+pub fn remaining_range(txn: &mut Txn, garbage: &Key) -> Result<Option<(Key, Key)>> {
     let end = layout::end_of(layout::split_entry(garbage)?.2);
     Ok(txn.records.get(garbage)?.map(|start| (Key::from_slice(&start), end)))
 }
 
 /// Deletes up to `page_len` of a garbage entry's records, and returns how many it met.
-pub fn collect_page(txn: &mut Txn, garbage: &Key, page_len: usize) -> Result<usize> {
-    let Some((start, end)) = rest_of(txn, garbage)? else { return Ok(0) };
+pub fn delete_garbage_page(txn: &mut Txn, garbage: &Key, page_len: usize) -> Result<usize> {
+    let Some((start, end)) = remaining_range(txn, garbage)? else { return Ok(0) };
     let records = txn.records.scan(&start, &end, page_len)?;
-    // An object in a flushed keyspace goes with its key, which may have been moved to another.
+    // Objects in a flushed keyspace are passed over here, and freed when their keys are met. That
+    // spares an object whose key has been moved to another database.
     let is_object = layout::object_of(layout::split_entry(garbage)?.2).is_some();
     let stays = |key: &Key| layout::object_of(key).filter(|_| !is_object);
     match records.get(page_len - 1) {
@@ -76,7 +77,7 @@ pub fn collect_page(txn: &mut Txn, garbage: &Key, page_len: usize) -> Result<usi
             && let Ok(meta) = Meta::decode(&record)
             && !has_damaged_type(txn, &meta)?
         {
-            // A placeholder may still serve a watcher, and is deleted through its own expiry index.
+            // A placeholder may still serve a watcher. It stays until its entry in the expiry index is due.
             let Some(value) = &meta.value else { continue };
             free_object(txn, value)?;
             meta.long_name.map(|name| Blob::of_object(name).free(txn)).transpose()?;

@@ -32,7 +32,7 @@ pub struct DataType {
     /// Deletes the object of a value that is gone, or leaves it to the sweeper.
     pub free: fn(&mut Txn, Object) -> Result<()>,
     /// For a type whose members can expire one by one.
-    pub expire: Option<MemberExpiry>,
+    pub member_expiry: Option<MemberExpiry>,
     /// The kind of value in an RDB file that `restore` takes.
     pub rdb_kind: rutile_rdb::Kind,
     /// The oldest RDB version that can hold the value. `None` if every version can.

@@ -24,5 +24,5 @@ pub(crate) mod walk;
 pub(crate) mod watch;
 
 pub use self::databases::{
-    Activity, RecentCounts, count, counts, flush, random_key, scan, swap, total_keys,
+    ChangeReading, RecentCounts, count, counts, flush, random_key, scan, swap, total_keys,
 };

@@ -13,7 +13,7 @@ pub const NEIGHBOURS: usize = 16;
 /// Records in the order of a number, their cursor.
 pub trait Ordered {
     /// How many cursors there are.
-    fn cursors(&self) -> u64;
+    fn cursor_count(&self) -> u64;
 
     /// The least key with this cursor. Beyond the last cursor, it is the end of all the records.
     fn key_at(&self, cursor: u64) -> Key;
@@ -27,7 +27,7 @@ pub trait Ordered {
 pub struct Named<'a>(pub &'a [u8]);
 
 impl Ordered for Named<'_> {
-    fn cursors(&self) -> u64 {
+    fn cursor_count(&self) -> u64 {
         1 << u32::BITS
     }
 
@@ -54,7 +54,7 @@ pub fn page(
     cursor: u64,
     count: usize,
 ) -> Result<(Vec<Record>, u64)> {
-    let (start, end) = (all.key_at(cursor), all.key_at(all.cursors()));
+    let (start, end) = (all.key_at(cursor), all.key_at(all.cursor_count()));
     let mut records = all.scan(txn, &start, &end, count.saturating_add(1))?;
     let next = records.get(count).map(|(key, _)| all.cursor_of(key)).transpose()?;
     let Some(next) = next else { return Ok((records, 0)) };
@@ -65,7 +65,7 @@ pub fn page(
         return Ok((records, next));
     }
     let records = all.scan(txn, &boundary, &all.key_at(next + 1), usize::MAX)?;
-    Ok((records, (next + 1) % all.cursors()))
+    Ok((records, (next + 1) % all.cursor_count()))
 }
 
 /// A random one of the records that `accept` takes, or `None` if it takes none.
@@ -74,9 +74,11 @@ pub fn pick<T>(
     all: &impl Ordered,
     mut accept: impl FnMut(Record) -> Result<Option<T>>,
 ) -> Result<Option<T>> {
-    let middle = all.key_at(txn.random_below(all.cursors()));
+    let middle = all.key_at(txn.random_below(all.cursor_count()));
     let mut candidates = Vec::new();
-    for (mut start, end) in [(middle.clone(), all.key_at(all.cursors())), (all.key_at(0), middle)] {
+    for (mut start, end) in
+        [(middle.clone(), all.key_at(all.cursor_count())), (all.key_at(0), middle)]
+    {
         let mut limit = NEIGHBOURS - candidates.len().min(NEIGHBOURS);
         while candidates.len() < NEIGHBOURS {
             let records = all.scan(txn, &start, &end, limit)?;

@@ -14,10 +14,10 @@ pub const ROWS_PER_PAGE: usize = 1024;
 pub const REPEATED: Error = Error::Malformed("a member is repeated");
 
 pub type Out<'a> = Writer<&'a mut dyn Write>;
-pub type TransferResult<T> = std::result::Result<T, Fault>;
+pub type TransferResult<T> = std::result::Result<T, TransferError>;
 
 #[derive(Debug, thiserror::Error)]
-pub enum Fault {
+pub enum TransferError {
     #[error(transparent)]
     Input(#[from] rutile_rdb::Error),
     #[error(transparent)]

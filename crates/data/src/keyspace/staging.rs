@@ -30,7 +30,7 @@ pub fn is_held_by(txn: &mut Txn, token: u64) -> Result<bool> {
     Ok(holder(txn)?.is_some_and(|(holder, _)| holder == token))
 }
 
-pub fn lease(txn: &mut Txn, token: u64) -> Result<()> {
+pub fn renew_lease(txn: &mut Txn, token: u64) -> Result<()> {
     let mut record = Vec::new();
     record.number(token);
     record.number(txn.now_ms() + LEASE_MS);
@@ -38,7 +38,7 @@ pub fn lease(txn: &mut Txn, token: u64) -> Result<()> {
 }
 
 /// The number under which `db` is staged.
-pub fn place_of(txn: &mut Txn, db: Db) -> Result<Db> {
+pub fn ensure_staged(txn: &mut Txn, db: Db) -> Result<Db> {
     let place = FIRST_STAGED + db;
     if txn.catalog().binding(place).epoch == 0 {
         let catalog = txn.edit_catalog()?;

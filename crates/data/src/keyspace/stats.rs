@@ -22,7 +22,7 @@ pub enum Noted {
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct KeyCounts {
+pub struct KeyStats {
     pub hits: u64,
     pub misses: u64,
     pub expired_keys: u64,
@@ -47,7 +47,7 @@ pub struct Usage {
 
 #[derive(Default)]
 pub struct Stats {
-    pub keys: KeyCounts,
+    pub keys: KeyStats,
     /// Lookups are for reading, so they count as hits and misses.
     pub is_reading: bool,
     /// Commands are those of blocked clients, which were counted when they blocked.
@@ -59,7 +59,7 @@ pub struct Stats {
     usages: Vec<Usage>,
     notes: Vec<Note>,
     /// The key counts, and the numbers of usages and notes, at the last savepoint.
-    saved: (KeyCounts, usize, usize),
+    saved: (KeyStats, usize, usize),
 }
 
 impl Stats {

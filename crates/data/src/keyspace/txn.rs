@@ -8,13 +8,13 @@ use bytes::Bytes;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use rutile_kv::{Key, Snapshot, WriteBatch};
-use rutile_txn::{Buffer, MemoryLimits, MemoryPool, Result};
+use rutile_txn::{Buffer, MemoryAccounts, MemoryLimits, Result};
 
 use crate::encoding::catalog::{Catalog, Db, Origin};
 use crate::encoding::counters::KeyspaceCounts;
-use crate::encoding::layout::{self, Home, Id, KeyId, Keyspace, Layout};
+use crate::encoding::layout::{self, Home, Id, Keyspace, Layout, NameHash};
 use crate::keyspace::caches::{Caches, Footprint, StoredCatalog};
-use crate::keyspace::counters::Writer;
+use crate::keyspace::counters::CountersWriter;
 use crate::keyspace::entry::Entry;
 use crate::keyspace::events::{Class, Events};
 use crate::keyspace::hooks::Registry;
@@ -34,7 +34,7 @@ pub(super) struct Changes {
 #[derive(Default)]
 pub struct ReadyKeys {
     /// Keys that have become something to pop from, and streams that have grown, come or gone.
-    pub keys: Vec<KeyId>,
+    pub keys: Vec<NameHash>,
     /// Databases have been swapped or flushed.
     pub databases_changed: bool,
 }
@@ -49,7 +49,7 @@ pub struct Txn<'a> {
     /// The slot whose counters record has vouched for a cached catalog, until the real one is read.
     /// The cached one may be wrong about other databases, and about the counters records.
     pub(super) vouched_by: Option<Home>,
-    pub(super) writer: Writer,
+    pub(super) writer: CountersWriter,
     /// The home of the key that was last looked up. New objects and garbage are put next to it.
     pub(crate) home: Home,
     pub(super) footprint: Footprint,
@@ -92,7 +92,7 @@ impl<'a> Txn<'a> {
                 (StoredCatalog::read(&mut records)?, None)
             }
         };
-        let writer = Writer::begin(&mut records, writer_id, slot)?;
+        let writer = CountersWriter::begin(&mut records, writer_id, slot)?;
         Ok(Self {
             records,
             layout,
@@ -189,7 +189,7 @@ impl<'a> Txn<'a> {
         db: Db,
         names: impl IntoIterator<Item = &'k [u8]>,
     ) -> Result<()> {
-        let (layout, keyspace) = (self.layout, self.binding(db)?.keyspace);
+        let (layout, keyspace) = (self.layout, self.resolve_binding(db)?.keyspace);
         self.records.prefetch(names.into_iter().map(|name| layout.meta_key_in(keyspace, name)))
     }
 
@@ -214,7 +214,7 @@ impl<'a> Txn<'a> {
     }
 
     /// In place of a budget, stops operations once they hold more memory than `limits` allow.
-    pub fn limit_memory(&mut self, pool: &Arc<MemoryPool>, limits: MemoryLimits) {
+    pub fn limit_memory(&mut self, pool: &Arc<MemoryAccounts>, limits: MemoryLimits) {
         self.records.meter.limit_memory(pool, limits);
     }
 
@@ -281,7 +281,7 @@ impl<'a> Txn<'a> {
     pub fn delete_expired_again(&mut self) -> Result<()> {
         std::mem::take(&mut self.expired)
             .into_iter()
-            .try_for_each(|key| Entry::at(self, key).map(drop))
+            .try_for_each(|key| Entry::open_at(self, key).map(drop))
     }
 
     /// Raises the events of what triggers have done, so that they follow the command's own.
@@ -301,7 +301,7 @@ impl<'a> Txn<'a> {
     pub fn take_footprint(&mut self) -> Footprint {
         let indexed =
             self.changes.key_counts.iter().map(|(_, counts)| counts.indexed.max(0) as u64);
-        self.footprint.is_visible |= self.changes.catalog.is_some();
+        self.footprint.changes_keys_or_catalog |= self.changes.catalog.is_some();
         Footprint { indexed_keys: indexed.sum(), ..std::mem::take(&mut self.footprint) }
     }
 
@@ -315,14 +315,14 @@ impl<'a> Txn<'a> {
         self.write_counters_and_catalog()?;
         let mut batch = self.records.into_batch();
         // An object is covered by its meta record, or once discarded by its garbage entry.
-        batch.covered = Some(layout::OBJECT_TAG);
+        batch.covered_tag = Some(layout::OBJECT_TAG);
         batch.unreachable = large_objects(&batch, |id| self.writer.has_issued(id));
         Ok(Some(batch))
     }
 
     /// The key of a key's meta record, which every change to it writes.
     pub fn meta_key(&mut self, db: Db, name: &[u8]) -> Result<Key> {
-        let keyspace = self.binding(db)?.keyspace;
+        let keyspace = self.resolve_binding(db)?.keyspace;
         Ok(self.layout.meta_key_in(keyspace, name))
     }
 

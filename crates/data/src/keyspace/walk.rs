@@ -24,7 +24,7 @@ const USEFUL_SHARE: usize = 8;
 const CURSOR_BITS: u32 = SLOT_BITS + u32::BITS;
 
 /// The first `limit` records with this tag from `start` up to `end`, which lie within keyspaces.
-pub fn tagged(
+pub fn scan_tagged(
     txn: &mut Txn,
     tag: u8,
     start: &[u8],
@@ -84,12 +84,12 @@ impl Keys {
 }
 
 impl Ordered for Keys {
-    fn cursors(&self) -> u64 {
+    fn cursor_count(&self) -> u64 {
         1 << (CURSOR_BITS - self.dropped_bits)
     }
 
     fn key_at(&self, cursor: u64) -> Key {
-        if cursor >= self.cursors() {
+        if cursor >= self.cursor_count() {
             return layout::end_of(&layout::keyspace(self.keyspace));
         }
         let cursor = cursor << self.dropped_bits;
@@ -104,6 +104,6 @@ impl Ordered for Keys {
     }
 
     fn scan(&self, txn: &mut Txn, start: &[u8], end: &[u8], limit: usize) -> Result<Vec<Record>> {
-        tagged(txn, META_TAG, start, end, limit)
+        scan_tagged(txn, META_TAG, start, end, limit)
     }
 }

@@ -28,8 +28,11 @@ pub const METAS: &[u8] = b"M";
 
 pub fn catalog(record: Option<&[u8]>) -> Result<Catalog> {
     let Some(mut reader) = record.map(Reader) else { return Ok(Catalog::default()) };
-    let mut catalog =
-        Catalog { flushes: reader.count()?, revision: reader.number()?, ..Catalog::default() };
+    let mut catalog = Catalog {
+        keyspaces_issued: reader.count()?,
+        revision: reader.number()?,
+        ..Catalog::default()
+    };
     catalog.is_following = reader.byte()? != 0;
     for _ in 0..reader.number()? {
         catalog.counters.push(reader.small_number()?);

@@ -101,7 +101,7 @@ fn convert_one(
         txn.records.put(layout::expiry_entry(index, time, &new_key)?, MARKER)?;
     }
     txn.records.put(new_key, meta.encode())?;
-    txn.count(keyspace, Counts { members: meta.counts().members, ..Counts::default() });
+    txn.note_key_change(keyspace, Counts { members: meta.counts().members, ..Counts::default() });
     progress.keys += 1;
     Ok(true)
 }

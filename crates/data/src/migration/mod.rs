@@ -162,7 +162,7 @@ fn settle_garbage(txn: &mut Txn, progress: &mut Progress) -> Result<()> {
             .is_some_and(|id| layout::object(id).len() < prefix.len())
         {
             // A blob, whose object may be about to move.
-            while garbage::collect_page(txn, &entry, GARBAGE_PER_PAGE)? == GARBAGE_PER_PAGE {
+            while garbage::delete_garbage_page(txn, &entry, GARBAGE_PER_PAGE)? == GARBAGE_PER_PAGE {
                 if txn.work() >= WORK_PER_STEP {
                     return Ok(());
                 }
@@ -184,7 +184,7 @@ fn restart_trimming(txn: &mut Txn) -> Result<()> {
         status => status?,
     };
     let passes = status.manual.iter_mut().map(|(pass, _)| pass).chain(&mut status.scheduled);
-    let cursors = passes.map(|pass| &mut pass.mark.cursor).chain(&mut status.stopped_at);
+    let cursors = passes.map(|pass| &mut pass.mark.cursor).chain(&mut status.stopped_cursor);
     match cursors.map(|cursor| *cursor = format_1::start_of_database(*cursor)).count() {
         0 => Ok(()),
         _ => status.write(txn),

@@ -87,8 +87,14 @@ fn in_format_1(store: &Memory) -> Records {
             b'F' => out.raw(&Format { version: 1, ..Format::decode(&value).unwrap() }.encode()),
             b'C' => {
                 let catalog = Catalog::decode(Some(&value)).unwrap();
-                let head =
-                    [catalog.flushes, catalog.revision, 0, 1, 0, catalog.bindings.len() as u64];
+                let head = [
+                    catalog.keyspaces_issued,
+                    catalog.revision,
+                    0,
+                    1,
+                    0,
+                    catalog.bindings.len() as u64,
+                ];
                 let bindings = catalog.bindings.iter();
                 let bindings =
                     bindings.flat_map(|(db, it)| [u64::from(*db), it.keyspace, it.epoch]);
@@ -112,7 +118,7 @@ fn in_format_1(store: &Memory) -> Records {
 }
 
 fn opened(store: Memory) -> Bench {
-    Bench { layout: Layout::open(&store).unwrap(), store, clock: Clock::manual(0) }
+    Bench { layout: Layout::open_or_initialize(&store).unwrap(), store, clock: Clock::manual(0) }
 }
 
 /// Every key's name, expiry and serialized value.
@@ -177,7 +183,10 @@ fn a_kill_at_any_step_changes_nothing_in_the_end() {
                 Fault::Unknown { applied: true },
             ];
             let restarted = load(&records_of(&store), has_regions);
-            assert!(matches!(Layout::open(&restarted), Err(FormatError::Outdated(1))));
+            assert!(matches!(
+                Layout::open_or_initialize(&restarted),
+                Err(FormatError::Outdated(1))
+            ));
             faults.into_iter().for_each(|fault| restarted.inject(fault));
             assert!(matches!(migrate(&restarted), Err(MigrationError::Interrupted(_))));
             migrate(&restarted).unwrap();
@@ -228,7 +237,7 @@ fn the_first_step_shuts_out_a_release_that_is_running() {
 fn a_stop_or_a_mere_opening_changes_nothing() {
     let store = load(&in_format_1(&Bench::new().store), false);
     assert!(matches!(run(&store, &AtomicBool::new(true)), Err(MigrationError::Interrupted(_))));
-    assert!(matches!(Layout::open(&store), Err(FormatError::Outdated(1))));
+    assert!(matches!(Layout::open_or_initialize(&store), Err(FormatError::Outdated(1))));
     assert_eq!(store.commits(), 1);
 }
 

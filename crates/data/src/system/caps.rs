@@ -178,7 +178,7 @@ fn enforce(txn: &mut Txn, entry: &mut Entry, change: Change) -> Result<()> {
     if rules.all().is_empty() {
         return Ok(());
     }
-    let (db, name) = entry.place(txn)?;
+    let (db, name) = entry.db_and_name(txn)?;
     let Some(rule) = rules.governing(txn, db, name)? else { return Ok(()) };
     if entry.value().map_or(Ok(0), sorted_set::len_of)? <= rule.max {
         return Ok(());
@@ -272,8 +272,8 @@ mod tests {
 
         let (second, batch) = begin(1);
         let keys: Vec<_> =
-            batch.conflict_keys().filter_map(|key| Layout::key_id_of_record(key)).collect();
-        assert_eq!(keys, [bench.layout.key_id(&FEED)]);
+            batch.conflict_keys().filter_map(|key| Layout::name_hash_of_record(key)).collect();
+        assert_eq!(keys, [bench.layout.name_hash(&FEED)]);
         cap(&bench, 2);
         assert!(matches!(second.commit(batch), Err(CommitError::Conflict)));
     }

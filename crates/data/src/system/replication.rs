@@ -79,10 +79,10 @@ pub struct ReplicationState {
     pub may_replace: bool,
     /// A fencing token, chosen by the connection that may apply commands. Any other finds it
     /// changed, and gives up.
-    pub owner: u64,
+    pub fencing_token: u64,
     pub position: Position,
     /// The stream has failed at the position, so it is not to be resumed there.
-    pub needs_snapshot: bool,
+    pub needs_full_sync: bool,
     pub heard_at: u64,
     /// How much of the master's snapshot has been read. The total is zero if the master has not said.
     pub read_bytes: u64,
@@ -121,9 +121,9 @@ impl ReplicationState {
             }
             // A replica that has taken the old master's place can go on from the same position.
             Some(old) => {
-                let needs_snapshot = old.needs_snapshot || old.phase == Phase::Stopped;
+                let needs_full_sync = old.needs_full_sync || old.phase == Phase::Stopped;
                 let position = old.position;
-                Self { master, may_replace, position, needs_snapshot, ..Self::default() }
+                Self { master, may_replace, position, needs_full_sync, ..Self::default() }
             }
         };
         state.save(txn).map(|()| Start::Started)
@@ -194,7 +194,7 @@ impl ReplicationState {
                     clear => Password::Clear(clear),
                 },
             },
-            owner: reader.number()?,
+            fencing_token: reader.number()?,
             position: Position {
                 history: text(reader)?,
                 offset: reader.number()?,
@@ -205,12 +205,12 @@ impl ReplicationState {
             total_bytes: reader.number()?,
             error: text(reader)?,
             may_replace: false,
-            needs_snapshot: false,
+            needs_full_sync: false,
         };
         // A record of Rutile 0.1 ends here.
         if !reader.is_empty() {
             state.may_replace = reader.byte()? != 0;
-            state.needs_snapshot = reader.byte()? != 0;
+            state.needs_full_sync = reader.byte()? != 0;
             if let sealed @ [_, ..] = reader.sized()? {
                 state.master.password = Password::Sealed(sealed.into());
             }
@@ -230,14 +230,14 @@ impl ReplicationState {
         out.raw(&master.port.to_be_bytes());
         out.sized(master.user.as_bytes());
         out.sized(clear);
-        out.number(self.owner);
+        out.number(self.fencing_token);
         out.sized(position.history.as_bytes());
         [position.offset, position.db.into(), self.heard_at, self.read_bytes, self.total_bytes]
             .into_iter()
             .for_each(|number| out.number(number));
         out.sized(self.error.as_bytes());
         out.byte(self.may_replace.into());
-        out.byte(self.needs_snapshot.into());
+        out.byte(self.needs_full_sync.into());
         out.sized(sealed);
         let flags = (self.phase != Phase::Ended, self.phase == Phase::Stopped);
         if (txn.catalog().is_following, txn.catalog().is_stopped) != flags {
@@ -269,7 +269,7 @@ mod tests {
         assert_eq!((&**host, *port, &**user), ("host", 6379, "ann"));
         assert!(*password == Password::Clear("pw".into()));
         assert_eq!((&*position.history, position.offset, position.db), ("id", 300, 3));
-        assert_eq!((state.phase, state.owner, state.heard_at), (Phase::Streaming, 7, 9));
+        assert_eq!((state.phase, state.fencing_token, state.heard_at), (Phase::Streaming, 7, 9));
         assert_eq!((state.read_bytes, state.total_bytes, &*state.error), (5, 6, "oops"));
     }
 }

@@ -23,7 +23,7 @@ static LATER: Registry = Registry {
         kind: VECTOR,
         name: "vector",
         feature: Some("vectors"),
-        expire: None,
+        member_expiry: None,
         ..string::TYPE
     }],
     triggers: &[],
@@ -58,7 +58,7 @@ fn edit_format(bench: &Bench, edit: impl FnOnce(&mut Format)) {
 /// The export is expected to fail for the sake of a key.
 fn export(txn: &mut Txn) -> Result<()> {
     match transfer::export(txn, transfer::Scope::All, &[], &mut Vec::new(), &mut |_| (), None) {
-        Err(transfer::Fault::Txn(error)) => Err(error),
+        Err(transfer::TransferError::Txn(error)) => Err(error),
         other => panic!("{:?}", other.map(|progress| progress.keys)),
     }
 }
@@ -77,7 +77,7 @@ fn an_unknown_version_or_database_feature_is_refused_untouched() {
         let bench = Bench::new();
         edit_format(&bench, edit);
         let commits = bench.store.commits();
-        let error = Layout::open(&bench.store).err().unwrap();
+        let error = Layout::open_or_initialize(&bench.store).err().unwrap();
         assert_eq!(bench.store.commits(), commits);
         error
     };
@@ -93,8 +93,8 @@ fn the_seed_in_use_is_the_stored_one_whatever_becomes_of_its_commit() {
     {
         let store = Memory::new(Clock::manual(1));
         store.inject(fault);
-        let first = Layout::open(&store).unwrap().database_id();
-        assert_eq!(Layout::open(&store).unwrap().database_id(), first);
+        let first = Layout::open_or_initialize(&store).unwrap().store_identity();
+        assert_eq!(Layout::open_or_initialize(&store).unwrap().store_identity(), first);
     }
 }
 
@@ -108,7 +108,10 @@ fn a_feature_is_recorded_once_with_the_first_key_of_its_type() {
         store_vector(&bench, name, None, None);
         assert_eq!(format_record(&bench), [&before[..], b"\x07vectors\x09"].concat());
     }
-    assert_eq!(Layout::open(&bench.store).unwrap().database_id(), bench.layout.database_id());
+    assert_eq!(
+        Layout::open_or_initialize(&bench.store).unwrap().store_identity(),
+        bench.layout.store_identity()
+    );
 }
 
 #[test]

@@ -10,16 +10,16 @@ use crate::keyspace::staging;
 use crate::types::string;
 use crate::*;
 
-fn changed(key: &str, by: Option<u64>) -> Access {
-    Access::Changed { key: key.to_owned().into(), by }
+fn changed(key: &str, by: Option<u64>) -> KeyAccess {
+    KeyAccess::Changed { key: key.to_owned().into(), by }
 }
 
-fn read(key: impl Into<Bytes>) -> Access {
-    Access::Read { key: key.into(), client: 1, since: 0 }
+fn read(key: impl Into<Bytes>) -> KeyAccess {
+    KeyAccess::Read { key: key.into(), client: 1, since: 0 }
 }
 
 /// What `work` notes when client 7 runs it.
-fn accesses<T>(bench: &Bench, work: impl FnOnce(&mut Txn) -> Result<T>) -> Vec<Access> {
+fn accesses<T>(bench: &Bench, work: impl FnOnce(&mut Txn) -> Result<T>) -> Vec<KeyAccess> {
     bench.run(|txn| {
         txn.events.want_changed_keys(true);
         txn.events.clear();
@@ -41,7 +41,7 @@ fn a_trigger_runs_for_each_stored_or_removed_key_and_for_a_swap() {
         triggers: &[&Trigger {
             on_key: |txn, entry, change| {
                 assert!(entry.exists());
-                let line = format!("{change:?} {}", entry.place(txn)?.1.escape_ascii());
+                let line = format!("{change:?} {}", entry.db_and_name(txn)?.1.escape_ascii());
                 log(txn, line)
             },
             on_swap: |txn, first, second| log(txn, format!("swap {first} {second}")),
@@ -75,12 +75,12 @@ fn only_changes_that_clients_can_see_are_noted() {
         let mut table = SystemTable::OPTIONS.open(txn)?;
         table.set(txn, "f".into(), "v".into(), None)?;
         table.save(txn)?;
-        let staged = staging::place_of(txn, 0)?;
+        let staged = staging::ensure_staged(txn, 0)?;
         Str::open(txn, staged, &"a".into())?.set(txn, "v".into(), Encoding::Raw)
     });
     assert_eq!(unseen, []);
-    assert_eq!(accesses(&bench, |txn| keyspace::flush(txn, Some(5))), [Access::Flushed]);
-    assert_eq!(accesses(&bench, |txn| keyspace::swap(txn, 0, 1)), [Access::Flushed]);
+    assert_eq!(accesses(&bench, |txn| keyspace::flush(txn, Some(5))), [KeyAccess::Flushed]);
+    assert_eq!(accesses(&bench, |txn| keyspace::swap(txn, 0, 1)), [KeyAccess::Flushed]);
 }
 
 #[test]
@@ -128,7 +128,7 @@ fn too_many_accesses_end_in_a_flush_that_survives_a_rollback() {
         assert_eq!(events.accesses().last(), Some(&read(keys[1].clone())));
         keys.iter().for_each(|key| events.note_access(read(key.clone())));
         events.roll_back();
-        assert_eq!(events.accesses()[kept..], [Access::Flushed]);
+        assert_eq!(events.accesses()[kept..], [KeyAccess::Flushed]);
         events.clear();
         events.note_access(read("r"));
         assert_eq!(events.accesses(), [read("r")]);

@@ -39,7 +39,7 @@ impl Bench {
     fn on(shape: fn(Memory) -> Memory) -> Self {
         let clock = Clock::manual(1_000_000);
         let store = shape(Memory::new(clock.clone()));
-        Self { layout: Layout::open(&store).unwrap(), store, clock }
+        Self { layout: Layout::open_or_initialize(&store).unwrap(), store, clock }
     }
 
     /// Runs and commits one transaction.

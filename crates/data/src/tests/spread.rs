@@ -9,7 +9,7 @@ use rutile_kv::{CommitError, Key, Store};
 
 use super::{Bench, set};
 use crate::encoding::layout::{self, Home};
-use crate::keyspace::Activity;
+use crate::keyspace::ChangeReading;
 use crate::sweep::{Duty, Sweeper};
 use crate::*;
 
@@ -50,8 +50,8 @@ impl<'b> FrontEnd<'b> {
         let commit = move || {
             let outcome = batch.map_or(Ok(()), |batch| transaction.commit(batch));
             match outcome {
-                Ok(()) => caches.committed(footprint),
-                Err(_) => caches.conflicted(&footprint),
+                Ok(()) => caches.note_commit(footprint),
+                Err(_) => caches.note_conflict(&footprint),
             }
             outcome
         };
@@ -187,10 +187,10 @@ fn a_cached_catalog_is_not_used_once_another_front_end_has_changed_it() {
         sees_old(expected);
     }
     front_end.run("a", |txn| set(txn, "a", None));
-    let before = bench.run(Activity::read).changes;
+    let before = bench.run(ChangeReading::read).changes;
     bench.run(|txn| keyspace::flush(txn, None));
     sees_old(false);
-    assert_eq!(bench.run(Activity::read).changes, before + 1);
+    assert_eq!(bench.run(ChangeReading::read).changes, before + 1);
 }
 
 #[test]
@@ -337,6 +337,6 @@ fn an_import_gives_up_a_spread_keyspace_that_has_no_keys_left() {
     bench.run(|txn| Entry::open(txn, 0, &"old".into())?.delete(txn));
     let spread_count = || bench.run(|txn| Ok(txn.catalog().spread_keyspaces().count()));
     assert_eq!(spread_count(), 1);
-    bench.run(|txn| staging::place_of(txn, 0).and_then(|_| staging::switch(txn)));
+    bench.run(|txn| staging::ensure_staged(txn, 0).and_then(|_| staging::switch(txn)));
     assert_eq!(spread_count(), 0);
 }

@@ -143,7 +143,7 @@ fn only_large_objects_that_the_transaction_has_made_are_unreachable() {
         layout::object(entry.value().unwrap().object.unwrap().id)
     });
     let batch = txn.finish().unwrap().unwrap();
-    assert_eq!((batch.covered, &batch.unreachable[..]), (Some(b'O'), &expected[..]));
+    assert_eq!((batch.covered_tag, &batch.unreachable[..]), (Some(b'O'), &expected[..]));
 }
 
 #[test]
@@ -155,7 +155,7 @@ fn stored_bytes_scale_with_the_members() {
         Str::open(txn, 0, &"string".into())?.write(txn, 0, &[1; 10_000])?;
         for (name, object_bytes) in [("list", 500 * (100 + 16)), ("string", 10_000)] {
             let entry = Entry::open(txn, 0, &name.into())?;
-            let (own_bytes, _) = entry.footprint().unwrap();
+            let (own_bytes, _) = entry.sizes().unwrap();
             assert_eq!(entry.stored_bytes(txn, 5)?, Some(own_bytes + object_bytes));
         }
         assert_eq!(Entry::open(txn, 0, &"missing".into())?.stored_bytes(txn, 5)?, None);
@@ -197,11 +197,11 @@ fn an_import_brings_every_type_back_in_spite_of_conflicts() {
 #[test]
 fn deleting_garbage_is_the_one_change_that_clients_cannot_see() {
     let bench = Bench::new();
-    let is_visible = |work: fn(&mut Txn) -> Result<()>| {
-        bench.run(|txn| work(txn).map(|()| txn.take_footprint().is_visible))
+    let changes_keys_or_catalog = |work: fn(&mut Txn) -> Result<()>| {
+        bench.run(|txn| work(txn).map(|()| txn.take_footprint().changes_keys_or_catalog))
     };
-    assert!(is_visible(|txn| set(txn, "k", None)));
-    assert!(is_visible(|txn| keyspace::flush(txn, None)));
-    assert!(!is_visible(|txn| sweep::Sweeper::default().look(txn)?.0.run(txn)));
+    assert!(changes_keys_or_catalog(|txn| set(txn, "k", None)));
+    assert!(changes_keys_or_catalog(|txn| keyspace::flush(txn, None)));
+    assert!(!changes_keys_or_catalog(|txn| sweep::Sweeper::default().look(txn)?.0.run(txn)));
     assert_eq!(bench.record_tags(), "");
 }

@@ -93,7 +93,7 @@ fn each_page(
     db: Db,
     mut visit: impl FnMut(&mut Txn, Vec<Record>) -> Result<bool>,
 ) -> Result<()> {
-    let keys = Keys::of(txn.binding(db)?.keyspace);
+    let keys = Keys::of(txn.resolve_binding(db)?.keyspace);
     let mut cursor = 0;
     loop {
         let (records, next) = positions::page(txn, &keys, cursor, KEYS_PER_PAGE)?;

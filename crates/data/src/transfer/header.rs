@@ -7,7 +7,7 @@ use rutile_rdb::{FileReader, Item};
 use super::{Out, Result};
 use crate::encoding::catalog::Origin;
 use crate::encoding::layout::Layout;
-use crate::keyspace::Activity;
+use crate::keyspace::ChangeReading;
 use crate::keyspace::txn::Txn;
 
 const RELEASE: &[u8] = b"rutile-ver";
@@ -22,7 +22,7 @@ pub struct Header {
     is_copy: bool,
     database: Option<u64>,
     /// The database's activity when the snapshot was taken.
-    pub activity: Option<Activity>,
+    pub activity: Option<ChangeReading>,
     /// The file is the first of Redis 7's append-only files, and others hold the later writes.
     pub is_aof_base: bool,
     /// The file is the start of an older append-only file, and the later writes follow it.
@@ -41,7 +41,10 @@ impl Header {
                 DATABASE => header.database = u64::from_str_radix(&text, 16).ok(),
                 ACTIVITY => {
                     header.activity = text.split_once(' ').and_then(|(changes, keys)| {
-                        Some(Activity { changes: changes.parse().ok()?, keys: keys.parse().ok()? })
+                        Some(ChangeReading {
+                            changes: changes.parse().ok()?,
+                            keys: keys.parse().ok()?,
+                        })
                     });
                 }
                 b"aof-base" => header.is_aof_base = text == "1",
@@ -62,16 +65,16 @@ impl Header {
     pub fn is_of(&self, layout: &Layout) -> Option<bool> {
         match self.database {
             None if self.is_rutiles => None,
-            database => Some(database == Some(layout.database_id())),
+            database => Some(database == Some(layout.store_identity())),
         }
     }
 }
 
 pub fn write(txn: &mut Txn, out: &mut Out) -> Result<()> {
-    let Activity { changes, keys } = Activity::read(txn)?;
+    let ChangeReading { changes, keys } = ChangeReading::read(txn)?;
     out.aux(RELEASE, env!("CARGO_PKG_VERSION").as_bytes())?;
     out.aux(b"ctime", (txn.now_ms() / 1000).to_string().as_bytes())?;
-    out.aux(DATABASE, format!("{:016x}", txn.layout.database_id()).as_bytes())?;
+    out.aux(DATABASE, format!("{:016x}", txn.layout.store_identity()).as_bytes())?;
     if txn.origin() == Origin::Copy {
         out.aux(COPY, b"1")?;
     }

@@ -12,11 +12,11 @@ use bytes::Bytes;
 use rutile_kv::{CommitError, Key, Snapshot, Store, WriteBatch};
 use rutile_rdb::{FileReader, Item, Part};
 use rutile_txn::Error;
-use rutile_txn::retry::{self, Failure, Work};
+use rutile_txn::retry::{self, Failure, Retryable};
 
 use super::bloom::{FilteredSnapshot, WrittenKeys};
 use super::restore::{Restorer, Target};
-use super::{Fault, Result, system_tables};
+use super::{Result, TransferError, system_tables};
 use crate::encoding::catalog::{Db, Origin};
 use crate::encoding::layout::Layout;
 use crate::keyspace::caches::Caches;
@@ -95,7 +95,7 @@ impl<'s> Import<'s> {
             now_ms = txn.now_ms();
             terms.admit(txn)?;
             staging::clear(txn)?;
-            Ok(staging::lease(txn, token)?)
+            Ok(staging::renew_lease(txn, token)?)
         })?;
         stage.filter = Some(WrittenKeys::new());
         let mut import = Self {
@@ -154,7 +154,8 @@ impl<'s> Import<'s> {
         let mut held = 0;
         while let Some(item) = file.item()? {
             let offset = file.offset();
-            let refusal = |cause: &str| Fault::Refused(format!("at offset {offset}: {cause}"));
+            let refusal =
+                |cause: &str| TransferError::Refused(format!("at offset {offset}: {cause}"));
             match item {
                 Item::Aux(name, value)
                     if name == system_tables::AUX_NAME && !self.terms.is_from_master =>
@@ -237,20 +238,22 @@ impl<'s> Import<'s> {
         let token = self.stage.token;
         self.stage.commit(false, |txn| {
             check_holder(txn, token)?;
-            staging::lease(txn, token)?;
-            Ok(new.iter().try_for_each(|db| staging::place_of(txn, *db).map(drop))?)
+            staging::renew_lease(txn, token)?;
+            Ok(new.iter().try_for_each(|db| staging::ensure_staged(txn, *db).map(drop))?)
         })
     }
 
     fn flush(&mut self) -> Result<()> {
         if self.stage.store.is_full() {
-            return Err(Fault::Interrupted("free disk space is below `min-free-space`".into()));
+            return Err(TransferError::Interrupted(
+                "free disk space is below `min-free-space`".into(),
+            ));
         }
         self.stage_databases()?;
         let (pieces, before, token) = (&self.pieces, self.restorer.clone(), self.stage.token);
         self.stage.commit(true, |txn| {
             check_holder(txn, token)?;
-            staging::lease(txn, token)?;
+            staging::renew_lease(txn, token)?;
             self.restorer.clone_from(&before);
             txn.verbatim(|txn| store_pieces(txn, &mut self.restorer, pieces))
         })?;
@@ -274,27 +277,29 @@ impl ImportOptions {
         } else {
             return Ok(());
         };
-        Err(Fault::Refused(cause.into()))
+        Err(TransferError::Refused(cause.into()))
     }
 }
 
 fn check_holder(txn: &mut Txn, token: u64) -> Result<()> {
     match staging::is_held_by(txn, token)? {
         true => Ok(()),
-        false => Err(Fault::Interrupted("another import has begun, or this one stalled".into())),
+        false => {
+            Err(TransferError::Interrupted("another import has begun, or this one stalled".into()))
+        }
     }
 }
 
 fn store_pieces(txn: &mut Txn, restorer: &mut Restorer, pieces: &[Piece]) -> Result<()> {
     for run in pieces.chunk_by(|a, b| a.target.db == b.target.db) {
-        let db = staging::place_of(txn, run[0].target.db)?;
+        let db = staging::ensure_staged(txn, run[0].target.db)?;
         txn.prefetch(db, run.iter().map(|piece| &piece.target.name[..]))?;
         for Piece { target, is_first, parts, offset } in run {
             match restorer.add(txn, &Target { db, ..target.clone() }, *is_first, parts) {
                 Err(Error::Malformed(cause)) => {
                     let name = rutile_rdb::excerpt(&target.name);
                     let text = format!("at offset {offset}: key \"{name}\" is damaged: {cause}");
-                    return Err(Fault::Refused(text));
+                    return Err(TransferError::Refused(text));
                 }
                 added => added?,
             }
@@ -321,11 +326,11 @@ impl Stage<'_> {
         match retry::run(store, Vec::new(), &mut commit) {
             Ok(_) => Ok(()),
             Err(Failure::Refused(fault)) if !commit.has_batch => Err(fault),
-            Err(Failure::Refused(fault) | Failure::Locked(fault)) => {
-                Err(Fault::Interrupted(fault.to_string()))
+            Err(Failure::Refused(fault) | Failure::LockTimeout(fault)) => {
+                Err(TransferError::Interrupted(fault.to_string()))
             }
             Err(Failure::Unknown(cause)) => {
-                Err(Fault::Interrupted(CommitError::Unknown(cause).to_string()))
+                Err(TransferError::Interrupted(CommitError::Unknown(cause).to_string()))
             }
         }
     }
@@ -340,8 +345,8 @@ struct Commit<'c, 's, F> {
     has_batch: bool,
 }
 
-impl<F: FnMut(&mut Txn) -> Result<()>> Work for Commit<'_, '_, F> {
-    type Error = Fault;
+impl<F: FnMut(&mut Txn) -> Result<()>> Retryable for Commit<'_, '_, F> {
+    type Error = TransferError;
 
     fn attempt(&mut self, snapshot: &dyn Snapshot) -> Result<Option<WriteBatch>> {
         self.has_batch = false;

@@ -24,11 +24,11 @@ use self::restore::{Restorer, Target};
 pub use self::salvage::LostKey;
 use crate::encoding::catalog::Db;
 use crate::keyspace::entry::Entry;
-pub use crate::keyspace::serialization::Fault;
 use crate::keyspace::serialization::Out;
+pub use crate::keyspace::serialization::TransferError;
 use crate::keyspace::txn::Txn;
 
-pub type Result<T> = std::result::Result<T, Fault>;
+pub type Result<T> = std::result::Result<T, TransferError>;
 
 /// Twice the longest argument, so that the longest string fits.
 const MAX_PAYLOAD_BYTES: usize = 1 << 30;
@@ -52,7 +52,7 @@ pub fn is_sound(txn: &mut Txn, payload: Payload) -> rutile_txn::Result<bool> {
         Result::Ok(txn.records.charge_bytes(part.weight())?)
     });
     match read {
-        Err(Fault::Txn(error)) => Err(error),
+        Err(TransferError::Txn(error)) => Err(error),
         read => Ok(read.is_ok() && has_parts),
     }
 }

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 
-use super::{Fault, Out, Result};
+use super::{Out, Result, TransferError};
 use crate::encoding::catalog::SYSTEM_DB;
 use crate::encoding::codec::{Put, Reader};
 use crate::keyspace;
@@ -91,7 +91,7 @@ impl Imported {
             }
             for (field, value) in fields {
                 if table.get(txn, field)?.is_some_and(|old| old != value) {
-                    return Err(Fault::Refused(format!(
+                    return Err(TransferError::Refused(format!(
                         "the file and the database differ on \"{}\" among their {}",
                         field.escape_ascii(),
                         name.escape_ascii()

@@ -42,7 +42,7 @@ pub struct Row {
 
 impl Table {
     pub fn create(txn: &mut Txn) -> Result<Self> {
-        txn.new_object().map(Self::within)
+        txn.new_object_id().map(Self::within)
     }
 
     /// An empty table in an object that has never had one.
@@ -193,12 +193,12 @@ impl Table {
         mut visit: impl FnMut(&mut UsedRecords, &Row, &[u8]) -> Result<()>,
     ) -> Result<u64> {
         let (prefix, mut rows) = (layout::fields(self.id), 0);
-        check::pages(txn, (&prefix, &layout::end_of(&prefix)), |txn, page| {
+        check::for_each_page(txn, (&prefix, &layout::end_of(&prefix)), |txn, page| {
             rows += page.len() as u64;
             page.into_iter().try_for_each(|record| {
                 let row = self.decode_row(record)?;
-                used.record(&row.key);
-                row.long_name.map(|blob| used.blob(blob)).transpose()?;
+                used.add_record(&row.key);
+                row.long_name.map(|blob| used.add_blob(blob)).transpose()?;
                 let name = self.name(txn, &row)?;
                 let is_in_place = txn.layout.named(prefix.clone(), &name) == row.key;
                 ensure(is_in_place, "a lookup would miss one of its members")?;

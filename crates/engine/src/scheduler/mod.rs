@@ -13,7 +13,7 @@ use std::collections::VecDeque;
 
 use foldhash::{HashMap, HashSet};
 
-use crate::KeyId;
+use crate::NameHash;
 
 /// The lowest idle worker is woken first, so few numbers are in use unless the load needs more.
 pub type WorkerId = usize;
@@ -25,7 +25,7 @@ const MAX_GROUP_GROWTH: u64 = 16;
 const PARALLEL_SHARE: u64 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Class {
+pub enum TaskClass {
     /// Quick. It shares a group, and so a commit, with others.
     Shared,
     /// Quick, but in a group of its own, since it may have to wait for a lock.
@@ -37,8 +37,8 @@ pub enum Class {
 }
 
 pub struct Task<T> {
-    pub class: Class,
-    pub keys: Vec<KeyId>,
+    pub class: TaskClass,
+    pub keys: Vec<NameHash>,
     /// A guess at its work, in microseconds.
     pub cost: u64,
     pub payload: T,
@@ -67,7 +67,7 @@ impl Limits {
 
 /// What a running group counts as.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Pool {
+enum GroupKind {
     Quick,
     Slow,
     Job,
@@ -75,9 +75,9 @@ enum Pool {
 }
 
 struct Running {
-    pool: Pool,
+    pool: GroupKind,
     takes_more: bool,
-    keys: Vec<KeyId>,
+    keys: Vec<NameHash>,
     cost: u64,
     /// The arrival number of its first task.
     arrival: u64,
@@ -113,24 +113,24 @@ pub struct Scheduler<T> {
     waiting_cost: u64,
     /// The status of each worker that has ever been woken.
     workers: Vec<Status>,
-    owners: HashMap<KeyId, WorkerId>,
+    owners: HashMap<NameHash, WorkerId>,
     #[cfg(test)]
     fault: Option<Fault>,
 }
 
-impl Class {
-    fn pool(self) -> Pool {
+impl TaskClass {
+    fn pool(self) -> GroupKind {
         match self {
-            Self::Shared | Self::Separate => Pool::Quick,
-            Self::Slow => Pool::Slow,
-            Self::Job => Pool::Job,
+            Self::Shared | Self::Separate => GroupKind::Quick,
+            Self::Slow => GroupKind::Slow,
+            Self::Job => GroupKind::Job,
         }
     }
 }
 
 impl<T> Task<T> {
     fn quick_cost(&self) -> u64 {
-        if self.class.pool() == Pool::Quick { self.cost } else { 0 }
+        if self.class.pool() == GroupKind::Quick { self.cost } else { 0 }
     }
 }
 
@@ -177,7 +177,7 @@ impl<T> Scheduler<T> {
         let (arrival, Task { class, .. }) = self.waiting[first];
         self.workers[worker] = Status::Running(Running {
             pool: class.pool(),
-            takes_more: class == Class::Shared,
+            takes_more: class == TaskClass::Shared,
             keys: Vec::new(),
             cost: 0,
             arrival,
@@ -194,10 +194,10 @@ impl<T> Scheduler<T> {
         else {
             return Poll { group: Vec::new(), wake: None };
         };
-        let (mut chosen, mut reserved) = (Vec::new(), HashSet::<KeyId>::default());
+        let (mut chosen, mut reserved) = (Vec::new(), HashSet::<NameHash>::default());
         for (index, (_, task)) in self.waiting.iter().enumerate() {
             let is_ours = |key| self.owners.get(key) == Some(&worker) && !reserved.contains(key);
-            let fits = task.class == Class::Shared && cost < self.max_group_cost();
+            let fits = task.class == TaskClass::Shared && cost < self.max_group_cost();
             if fits && !task.keys.is_empty() && task.keys.iter().all(is_ours) {
                 chosen.push(index);
                 cost += task.cost;
@@ -211,14 +211,14 @@ impl<T> Scheduler<T> {
     /// A group is about to wait, for the store or for locks on `keys`. It takes those keys, and lets
     /// another group have its place among the quick ones meanwhile.
     #[must_use]
-    pub fn yield_place(&mut self, worker: WorkerId, keys: &[KeyId]) -> Option<WorkerId> {
-        let has_room = self.room(Pool::Yielded) > 0;
+    pub fn yield_place(&mut self, worker: WorkerId, keys: &[NameHash]) -> Option<WorkerId> {
+        let has_room = self.room(GroupKind::Yielded) > 0;
         self.take_keys(worker, keys);
         if let Status::Running(running) = &mut self.workers[worker]
-            && running.pool == Pool::Quick
+            && running.pool == GroupKind::Quick
             && has_room
         {
-            running.pool = Pool::Yielded;
+            running.pool = GroupKind::Yielded;
         }
         self.wake_if_useful()
     }
@@ -233,16 +233,16 @@ impl<T> Scheduler<T> {
     }
 
     /// The cost of the waiting tasks, if there are some and they would all go into one small group.
-    pub fn small_backlog(&self) -> Option<u64> {
+    pub fn small_backlog_cost(&self) -> Option<u64> {
         let is_small = !self.waiting.is_empty()
             && self.waiting_cost < self.small_cost()
-            && self.waiting.iter().all(|(_, task)| task.class == Class::Shared);
+            && self.waiting.iter().all(|(_, task)| task.class == TaskClass::Shared);
         is_small.then_some(self.waiting_cost)
     }
 
     /// The keys of the slow tasks that are running.
-    pub fn slow_keys(&self) -> HashSet<KeyId> {
-        self.running(Pool::Slow).flat_map(|running| &running.keys).copied().collect()
+    pub fn slow_keys(&self) -> HashSet<NameHash> {
+        self.running(GroupKind::Slow).flat_map(|running| &running.keys).copied().collect()
     }
 
     #[cfg(test)]
@@ -264,7 +264,7 @@ impl<T> Scheduler<T> {
         self.limits.group_cost * MAX_GROUP_GROWTH
     }
 
-    fn running(&self, pool: Pool) -> impl Iterator<Item = &Running> {
+    fn running(&self, pool: GroupKind) -> impl Iterator<Item = &Running> {
         self.workers.iter().filter_map(move |status| match status {
             Status::Running(running) if running.pool == pool => Some(running),
             _ => None,
@@ -272,20 +272,20 @@ impl<T> Scheduler<T> {
     }
 
     /// How many more groups of a kind may start now.
-    fn room(&self, pool: Pool) -> usize {
+    fn room(&self, pool: GroupKind) -> usize {
         let worthwhile = self.small_cost();
         let limit = match pool {
-            Pool::Slow => self.limits.slow,
-            Pool::Job => self.limits.jobs,
-            Pool::Yielded => self.limits.yielded,
+            GroupKind::Slow => self.limits.slow,
+            GroupKind::Job => self.limits.jobs,
+            GroupKind::Yielded => self.limits.yielded,
             // A little work is better off waiting for a small group to end, and gathering meanwhile.
-            Pool::Quick
+            GroupKind::Quick
                 if self.waiting_cost < worthwhile
                     && self.running(pool).any(|running| running.cost < worthwhile) =>
             {
                 self.limits.eager
             }
-            Pool::Quick => self.limits.quick,
+            GroupKind::Quick => self.limits.quick,
         };
         limit.saturating_sub(self.running(pool).count())
     }
@@ -314,26 +314,27 @@ impl<T> Scheduler<T> {
         let mut owners = task.keys.iter().filter_map(|key| self.owners.get(key));
         owners.any(|owner| {
             matches!(&self.workers[*owner], Status::Running(running)
-                if matches!(running.pool, Pool::Slow | Pool::Yielded) && running.arrival < arrival)
+                if matches!(running.pool, GroupKind::Slow | GroupKind::Yielded) && running.arrival < arrival)
         })
     }
 
     /// The places in the queue of the tasks that a free worker would run now.
     fn choose_group(&self) -> Vec<usize> {
-        let mut room = [Pool::Quick, Pool::Slow, Pool::Job].map(|pool| self.room(pool));
+        let mut room =
+            [GroupKind::Quick, GroupKind::Slow, GroupKind::Job].map(|pool| self.room(pool));
         let fair_share = self.waiting_cost / self.limits.quick as u64;
         let enough = fair_share.clamp(self.limits.group_cost, self.max_group_cost());
         let (mut chosen, mut cost) = (Vec::new(), 0);
-        let mut own_keys = HashSet::<KeyId>::default();
-        let mut reserved = HashSet::<KeyId>::default();
+        let mut own_keys = HashSet::<NameHash>::default();
+        let mut reserved = HashSet::<NameHash>::default();
         // Slow tasks never pass, since they could hold these keys for long in their turn.
-        let mut reserved_against_slow = HashSet::<KeyId>::default();
+        let mut reserved_against_slow = HashSet::<NameHash>::default();
         for (index, (arrival, task)) in self.waiting.iter().enumerate() {
             let Task { class, keys, .. } = task;
             let room = &mut room[class.pool() as usize];
             let is_free =
                 keys.iter().all(|key| !self.owners.contains_key(key) && !reserved.contains(key));
-            let waits_for_slow = *class == Class::Slow
+            let waits_for_slow = *class == TaskClass::Slow
                 && (*room == 0 || keys.iter().any(|key| reserved_against_slow.contains(key)));
             if waits_for_slow || (!is_free && self.is_behind_long_work(*arrival, task)) {
                 reserved_against_slow.extend(keys);
@@ -345,8 +346,8 @@ impl<T> Scheduler<T> {
             }
             let fits = match (chosen.is_empty(), class) {
                 (true, _) => *room > 0,
-                (false, Class::Shared) if cost < enough => true,
-                (false, Class::Shared) => {
+                (false, TaskClass::Shared) if cost < enough => true,
+                (false, TaskClass::Shared) => {
                     cost < self.max_group_cost() && keys.iter().any(|key| own_keys.contains(key))
                 }
                 (false, _) => false,
@@ -354,13 +355,13 @@ impl<T> Scheduler<T> {
             if is_free && fits {
                 chosen.push(index);
                 cost += task.cost;
-                if *class != Class::Shared {
+                if *class != TaskClass::Shared {
                     break;
                 }
             } else if !self.has(Fault::NoReservations) {
                 reserved.extend(keys);
                 // A slow task also reserves a worker, or younger ones could take them all in turn.
-                *room -= usize::from(*class == Class::Slow);
+                *room -= usize::from(*class == TaskClass::Slow);
             }
         }
         chosen
@@ -382,7 +383,7 @@ impl<T> Scheduler<T> {
     }
 
     /// A key that another group has stays that group's.
-    fn take_keys(&mut self, worker: WorkerId, keys: &[KeyId]) {
+    fn take_keys(&mut self, worker: WorkerId, keys: &[NameHash]) {
         let Status::Running(running) = &mut self.workers[worker] else { return };
         for key in keys {
             self.owners.entry(*key).or_insert_with(|| {

@@ -10,7 +10,7 @@ use super::*;
 const SEEDS: u64 = 150;
 const STEPS: usize = 3000;
 const CLIENTS: usize = 30;
-const KEYS: KeyId = 16;
+const KEYS: NameHash = 16;
 /// A task counts as starved once this many that arrived after it have finished.
 const MAX_OVERTAKERS: usize = 150;
 
@@ -19,7 +19,7 @@ fn limits(eager: usize, quick: usize) -> Limits {
 }
 
 /// A task's arrival, and its keys.
-type Payload = (usize, Vec<KeyId>);
+type Payload = (usize, Vec<NameHash>);
 
 struct Simulation {
     scheduler: Scheduler<Payload>,
@@ -33,8 +33,8 @@ struct Simulation {
 
 impl Simulation {
     fn submit(&mut self) {
-        let classes = [Class::Separate, Class::Slow, Class::Job];
-        let class = *classes.get(self.rng.random_range(0..12)).unwrap_or(&Class::Shared);
+        let classes = [TaskClass::Separate, TaskClass::Slow, TaskClass::Job];
+        let class = *classes.get(self.rng.random_range(0..12)).unwrap_or(&TaskClass::Shared);
         // A few tasks want all keys, and those are the ones that would starve.
         let keys = match self.rng.random_range(0..40) {
             0 => Vec::from_iter(0..KEYS),
@@ -90,7 +90,8 @@ impl Simulation {
             }
         }
         // Work may wait for a quick group, which ends soon, but not for one that may take long.
-        let will_poll = !self.woken.is_empty() || self.scheduler.running(Pool::Quick).count() > 0;
+        let will_poll =
+            !self.woken.is_empty() || self.scheduler.running(GroupKind::Quick).count() > 0;
         if !will_poll && !self.scheduler.choose_group().is_empty() {
             return Err("a wake-up was lost");
         }
@@ -143,7 +144,7 @@ fn a_planted_starvation_is_caught() {
     assert_eq!(explore(Some(Fault::NoReservations)).unwrap().1, "a task starves");
 }
 
-fn task(name: &'static str, class: Class, keys: &[KeyId], cost: u64) -> Task<&'static str> {
+fn task(name: &'static str, class: TaskClass, keys: &[NameHash], cost: u64) -> Task<&'static str> {
     Task { class, keys: keys.into(), cost, payload: name }
 }
 
@@ -155,20 +156,20 @@ fn run(scheduler: &mut Scheduler<&'static str>, task: Task<&'static str>) -> Vec
 #[test]
 fn a_slow_task_holds_up_only_its_own_keys() {
     let scheduler = &mut Scheduler::new(limits(1, 1));
-    assert_eq!(run(scheduler, task("slow", Class::Slow, &[1], 1)), ["slow"]);
-    assert_eq!(run(scheduler, task("both", Class::Shared, &[1, 2], 1)), [""; 0]);
-    assert_eq!(run(scheduler, task("second slow", Class::Slow, &[2], 1)), [""; 0]);
-    assert_eq!(run(scheduler, task("quick", Class::Shared, &[2, 3], 1)), ["quick"]);
+    assert_eq!(run(scheduler, task("slow", TaskClass::Slow, &[1], 1)), ["slow"]);
+    assert_eq!(run(scheduler, task("both", TaskClass::Shared, &[1, 2], 1)), [""; 0]);
+    assert_eq!(run(scheduler, task("second slow", TaskClass::Slow, &[2], 1)), [""; 0]);
+    assert_eq!(run(scheduler, task("quick", TaskClass::Shared, &[2, 3], 1)), ["quick"]);
 }
 
 #[test]
 fn small_work_gathers_and_large_work_is_shared_out() {
     let scheduler = &mut Scheduler::new(limits(1, 2));
-    assert_eq!(run(scheduler, task("a", Class::Shared, &[1], 1)), ["a"]);
-    assert_eq!(run(scheduler, task("b", Class::Shared, &[2], 1)), [""; 0]);
-    assert_eq!(run(scheduler, task("c", Class::Shared, &[3], 50)), ["b", "c"]);
+    assert_eq!(run(scheduler, task("a", TaskClass::Shared, &[1], 1)), ["a"]);
+    assert_eq!(run(scheduler, task("b", TaskClass::Shared, &[2], 1)), [""; 0]);
+    assert_eq!(run(scheduler, task("c", TaskClass::Shared, &[3], 50)), ["b", "c"]);
     for (name, key) in [("d", 4), ("e", 5), ("f", 6), ("g", 7), ("h", 4)] {
-        assert_eq!(run(scheduler, task(name, Class::Shared, &[key], 100)), [""; 0]);
+        assert_eq!(run(scheduler, task(name, TaskClass::Shared, &[key], 100)), [""; 0]);
     }
     assert_eq!(scheduler.poll(0).group, ["d", "e", "f", "h"]);
     assert_eq!(scheduler.poll(1).group, ["g"]);
@@ -177,9 +178,9 @@ fn small_work_gathers_and_large_work_is_shared_out() {
 #[test]
 fn a_group_is_topped_up_without_passing_anyone() {
     let scheduler = &mut Scheduler::new(limits(1, 1));
-    run(scheduler, task("first", Class::Shared, &[1, 2], 1));
+    run(scheduler, task("first", TaskClass::Shared, &[1, 2], 1));
     for (name, keys) in [("a", &[1][..]), ("b", &[]), ("c", &[2, 3]), ("d", &[2]), ("e", &[1])] {
-        run(scheduler, task(name, Class::Shared, keys, 1));
+        run(scheduler, task(name, TaskClass::Shared, keys, 1));
     }
     assert_eq!(scheduler.top_up(0).group, ["a", "e"]);
 }

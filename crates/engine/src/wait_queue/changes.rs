@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Ending, Status, Wait, WaitQueues, Waiter};
-use crate::KeyId;
+use crate::NameHash;
 use crate::scheduler::WorkerId;
 
 pub struct WaiterChanges<P> {
@@ -13,7 +13,7 @@ pub struct WaiterChanges<P> {
     enqueued: Vec<Arc<Waiter<P>>>,
     served: Vec<(Arc<Waiter<P>>, Ending)>,
     /// Keys that were given data, and may have some left.
-    pub ready_keys: Vec<KeyId>,
+    pub ready_keys: Vec<NameHash>,
     /// The waiters numbered up to this have been offered all the data that this attempt has added.
     offered_up_to: u64,
 }
@@ -60,7 +60,7 @@ impl<P> WaiterChanges<P> {
     }
 
     /// Undoes the last attempt, if there was one, and prepares for the next.
-    pub fn restart(&mut self, waiters: &WaitQueues<P>) {
+    pub fn undo_attempt(&mut self, waiters: &WaitQueues<P>) {
         self.enqueued.iter().for_each(|waiter| waiters.dequeue(waiter));
         for (waiter, _) in self.served.drain(..) {
             if !self.enqueued.iter().any(|own| Arc::ptr_eq(own, &waiter)) {

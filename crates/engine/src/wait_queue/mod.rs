@@ -19,7 +19,7 @@ use tokio::sync::{Notify, broadcast};
 use tokio::time::Instant;
 
 pub use self::changes::WaiterChanges;
-use crate::KeyId;
+use crate::NameHash;
 use crate::scheduler::WorkerId;
 
 /// Buckets in which the latest wake-up of each key is remembered.
@@ -53,11 +53,11 @@ struct State {
 /// What a client waits for.
 pub struct Wait<P> {
     pub client: u64,
-    pub queues: Vec<(KeyId, QueueName)>,
+    pub queues: Vec<(NameHash, QueueName)>,
     /// Whether the deletion of a key ends the wait too.
     pub ends_with_its_key: bool,
     pub timeout: Option<Duration>,
-    pub is_gone: Option<DisconnectCheck>,
+    pub disconnect_check: Option<DisconnectCheck>,
     /// What the caller needs to serve the client.
     pub payload: P,
 }
@@ -65,12 +65,12 @@ pub struct Wait<P> {
 pub struct Waiter<P> {
     pub payload: P,
     client: u64,
-    queues: Vec<(KeyId, QueueName)>,
+    queues: Vec<(NameHash, QueueName)>,
     ends_with_its_key: bool,
     /// Waiters are numbered as they arrive.
     order: u64,
     deadline: Option<Instant>,
-    is_gone: Option<DisconnectCheck>,
+    disconnect_check: Option<DisconnectCheck>,
     state: Mutex<State>,
     ended: Notify,
 }
@@ -83,7 +83,7 @@ impl<P> Waiter<P> {
     /// Returns the status to go back to if nothing is popped after all.
     fn claim(&self, worker: WorkerId) -> Option<Status> {
         // The connection's task may not have noticed yet that its client has left.
-        if self.is_gone.as_ref().is_some_and(|is_gone| is_gone()) {
+        if self.disconnect_check.as_ref().is_some_and(|disconnect_check| disconnect_check()) {
             return None;
         }
         let status = &mut self.state.lock().status;
@@ -126,11 +126,11 @@ impl<P> Queue<P> {
 }
 
 struct Registry<P> {
-    queues: HashMap<KeyId, HashMap<QueueName, Queue<P>>>,
+    queues: HashMap<NameHash, HashMap<QueueName, Queue<P>>>,
     by_client: HashMap<u64, Arc<Waiter<P>>>,
     last_order: u64,
     /// Keys with a queue that may have been given data.
-    signalled: HashSet<KeyId>,
+    signalled: HashSet<NameHash>,
 }
 
 pub struct WaitQueues<P> {
@@ -141,7 +141,7 @@ pub struct WaitQueues<P> {
     woken_at: Vec<AtomicU64>,
     /// Notified when a key with waiters may have been given data.
     pub signals: Notify,
-    announcements: broadcast::Sender<Arc<[KeyId]>>,
+    announcements: broadcast::Sender<Arc<[NameHash]>>,
 }
 
 impl<P> Default for WaitQueues<P> {
@@ -194,12 +194,12 @@ impl<P> WaitQueues<P> {
     }
 
     /// Says that someone else's commit may have given these keys data.
-    pub fn wake(&self, keys: &[KeyId]) {
+    pub fn wake(&self, keys: &[NameHash]) {
         self.wake_after(keys, 0);
     }
 
     /// The same, where the waiters numbered up to `offered_up_to` have been offered the data already.
-    fn wake_after(&self, keys: &[KeyId], offered_up_to: u64) {
+    fn wake_after(&self, keys: &[NameHash], offered_up_to: u64) {
         let epoch = self.epoch.fetch_add(1, SeqCst) + 1;
         for key in keys {
             self.woken_at[*key as usize / 2 % WAKE_BUCKETS].fetch_max(epoch, SeqCst);
@@ -208,11 +208,11 @@ impl<P> WaitQueues<P> {
     }
 
     /// The keys that this front end's commits give data, for other front ends' waiters.
-    pub fn announcements(&self) -> broadcast::Receiver<Arc<[KeyId]>> {
+    pub fn subscribe_to_announcements(&self) -> broadcast::Receiver<Arc<[NameHash]>> {
         self.announcements.subscribe()
     }
 
-    fn announce(&self, keys: &[KeyId], offered_up_to: u64) {
+    fn announce(&self, keys: &[NameHash], offered_up_to: u64) {
         self.wake_after(keys, offered_up_to);
         // This fails only when there is no other front end.
         let _ = self.announcements.send(keys.into());
@@ -225,11 +225,11 @@ impl<P> WaitQueues<P> {
     /// Repeats the wake-ups since `epoch` that may have come before the waiter was in the queue.
     fn catch_up(&self, waiter: &Waiter<P>, epoch: u64) {
         let is_woken =
-            |key: &KeyId| self.woken_at[*key as usize / 2 % WAKE_BUCKETS].load(SeqCst) > epoch;
+            |key: &NameHash| self.woken_at[*key as usize / 2 % WAKE_BUCKETS].load(SeqCst) > epoch;
         self.signal(waiter.queues.iter().map(|(key, _)| *key).filter(is_woken), 0);
     }
 
-    fn signal(&self, keys: impl Iterator<Item = KeyId>, offered_up_to: u64) {
+    fn signal(&self, keys: impl Iterator<Item = NameHash>, offered_up_to: u64) {
         if !self.is_occupied() {
             return;
         }
@@ -243,7 +243,7 @@ impl<P> WaitQueues<P> {
         }
     }
 
-    pub fn take_signalled(&self) -> Vec<KeyId> {
+    pub fn take_signalled(&self) -> Vec<NameHash> {
         self.registry.lock().signalled.drain().collect()
     }
 
@@ -251,11 +251,11 @@ impl<P> WaitQueues<P> {
         self.is_occupied.load(SeqCst)
     }
 
-    pub fn keys(&self) -> Vec<KeyId> {
+    pub fn keys(&self) -> Vec<NameHash> {
         self.registry.lock().queues.keys().copied().collect()
     }
 
-    pub fn queues(&self, key: KeyId) -> Vec<QueueName> {
+    pub fn queue_names(&self, key: NameHash) -> Vec<QueueName> {
         self.registry.lock().queues.get(&key).into_iter().flat_map(HashMap::keys).cloned().collect()
     }
 
@@ -269,7 +269,7 @@ impl<P> WaitQueues<P> {
     /// there is none, unless somebody in the queue stops waiting when the key goes.
     pub fn next_in_queue(
         &self,
-        key: KeyId,
+        key: NameHash,
         name: &QueueName,
         after: u64,
         key_exists: bool,
@@ -286,7 +286,7 @@ impl<P> WaitQueues<P> {
 
     /// Puts a client at the end of its keys' queues.
     fn enqueue(&self, worker: WorkerId, wait: Wait<P>) -> Arc<Waiter<P>> {
-        let Wait { client, queues, ends_with_its_key, timeout, is_gone, payload } = wait;
+        let Wait { client, queues, ends_with_its_key, timeout, disconnect_check, payload } = wait;
         let mut registry = self.registry.lock();
         registry.last_order += 1;
         let waiter = Arc::new(Waiter {
@@ -298,7 +298,7 @@ impl<P> WaitQueues<P> {
             client,
             queues,
             ends_with_its_key,
-            is_gone,
+            disconnect_check,
         });
         for (key, name) in &waiter.queues {
             let queue = registry.queues.entry(*key).or_default().entry(name.clone());
@@ -339,7 +339,7 @@ impl<P> WaitQueues<P> {
     }
 
     /// Asks for an ending, and returns whether it took effect at once.
-    fn leave(&self, waiter: &Waiter<P>, ending: Ending) -> bool {
+    fn ask_to_end(&self, waiter: &Waiter<P>, ending: Ending) -> bool {
         waiter.state.lock().ending.get_or_insert(ending);
         self.end_if_asked(waiter)
     }
@@ -365,13 +365,13 @@ pub struct Blocked<P> {
 
 impl<P> Blocked<P> {
     /// Waits for data or the timeout. It is safe to cancel and call again, until it has completed.
-    pub async fn ending(&self, on_timeout: impl FnOnce(&P) -> Ending) -> Ending {
+    pub async fn wait_for_ending(&self, on_timeout: impl FnOnce(&P) -> Ending) -> Ending {
         let waiter = &*self.waiter;
         if let Some(deadline) = waiter.deadline {
             if tokio::time::timeout_at(deadline, waiter.ended.notified()).await.is_ok() {
                 return waiter.state.lock().ending.take().flatten();
             }
-            self.waiters.leave(waiter, on_timeout(&waiter.payload));
+            self.waiters.ask_to_end(waiter, on_timeout(&waiter.payload));
         }
         waiter.ended.notified().await;
         waiter.state.lock().ending.take().flatten()
@@ -384,7 +384,7 @@ impl<P> Blocked<P> {
 
     /// Ends the wait without a reply, unless data is already on its way.
     pub fn abandon(&self) {
-        self.waiters.leave(&self.waiter, None);
+        self.waiters.ask_to_end(&self.waiter, None);
     }
 }
 

@@ -163,7 +163,7 @@ impl Compactor {
         let mut outcome = None;
         if has_input {
             let output_bytes = table_bytes.min(shared.table_bytes.load(Relaxed));
-            if shared.room()? < output_bytes + SPARED_BYTES {
+            if shared.free_disk_bytes()? < output_bytes + SPARED_BYTES {
                 return Err(std::io::Error::from(std::io::ErrorKind::StorageFull).into());
             }
             let drops_deletions = last == manifest.runs.len();

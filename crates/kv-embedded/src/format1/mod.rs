@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use fjall::{Database, Keyspace, KeyspaceCreateOptions};
 
-use crate::files::numbered;
+use crate::files::file_numbers;
 use crate::recovery::VERSION_FILE;
 use crate::tables::{self, Manifest, Part, Run, TableFolder, TableWriter};
 use crate::{OpenError, Options, Sequence, TEMP_PREFIX};
@@ -68,7 +68,7 @@ pub fn convert(
     let scratch = options.dir.join(format!("{TEMP_PREFIX}upgrade"));
     remove_folder(&scratch)?;
     // An earlier attempt has left these. They are never listed while the old version file is there.
-    for id in numbered(&folder.path, tables::EXTENSION)? {
+    for id in file_numbers(&folder.path, tables::EXTENSION)? {
         folder.files.remove(&folder.path_of(id))?;
     }
     let store = source.join(crate::STORE_FOLDER);
@@ -109,7 +109,7 @@ fn open_copy(
         let bytes = fs::metadata(file)?.len();
         needed += if is_table(file) { bytes + bytes / 4 } else { 3 * bytes };
     }
-    let free = folder.files.room(&folder.path)?;
+    let free = folder.files.free_disk_bytes(&folder.path)?;
     if free < needed {
         return Err(UpgradeError::NoRoom { needed, free });
     }

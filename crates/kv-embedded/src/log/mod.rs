@@ -23,7 +23,7 @@ use parking_lot::Mutex;
 pub use self::frame::Frame;
 use self::frame::Seed;
 use crate::Sequence;
-use crate::files::{Files, WritableFile, numbered};
+use crate::files::{Files, WritableFile, file_numbers};
 
 pub const EXTENSION: &str = "log";
 pub const SPARE: &str = "spare";
@@ -152,7 +152,7 @@ impl Log {
 
     /// Gives up the segments that hold no commit after `checkpoint`, and keeps one as the spare.
     pub fn release(&self, checkpoint: Sequence) -> io::Result<()> {
-        let segments = numbered(&self.folder, EXTENSION)?;
+        let segments = file_numbers(&self.folder, EXTENSION)?;
         for &first in segments.iter().rev().filter(|first| **first <= checkpoint) {
             let path = segment_path(&self.folder, first);
             if self.spare_bytes.lock().is_some() {

@@ -13,7 +13,7 @@ use super::changes::{self, Change};
 use super::frame::{HEADER_BYTES, Header, Seed};
 use super::{EXTENSION, replay_cost, segment_path};
 use crate::Sequence;
-use crate::files::numbered;
+use crate::files::file_numbers;
 use crate::memtable::Memtable;
 
 const BUFFER_BYTES: usize = 1 << 20;
@@ -30,7 +30,7 @@ pub struct Replayed {
 }
 
 pub fn replay(folder: &Path, salt: u64, memtable: &Memtable) -> io::Result<Replayed> {
-    let mut segments = numbered(folder, EXTENSION)?;
+    let mut segments = file_numbers(folder, EXTENSION)?;
     segments.retain(|first| *first > memtable.start);
     let (mut last, mut synced, mut has_tail) = (memtable.start, 0, false);
     for (index, &first) in segments.iter().enumerate() {
@@ -176,7 +176,7 @@ fn apply_body(
     bad_patch: BadPatch,
 ) -> Option<()> {
     let (freed_bytes, changes) = changes::decode(body)?;
-    let (mut update, mut patched) = (memtable.update(sequence, sequence), Vec::new());
+    let (mut update, mut patched) = (memtable.begin_update(sequence, sequence), Vec::new());
     let mut cost = (HEADER_BYTES + body.len()) as u64;
     for (key, change) in changes {
         let value = match change {

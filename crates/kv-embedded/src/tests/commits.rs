@@ -17,14 +17,14 @@ fn copy() -> WriteBatch {
     WriteBatch {
         writes: keys.map(|key| (key, Some("copy".into()))).collect(),
         read_set: vec![key("source")],
-        covered: Some(b'o'),
+        covered_tag: Some(b'o'),
         unreachable: vec![key("o1")],
         ..WriteBatch::default()
     }
 }
 
 fn start_copy(store: &Embedded) -> LargeCommit<'_> {
-    let writer = Writer::begin(&store.shared, &[], Duration::MAX).unwrap();
+    let writer = EmbeddedTransaction::begin(&store.shared, &[], Duration::MAX).unwrap();
     LargeCommit::start(writer.into_registration(), copy()).unwrap()
 }
 

@@ -71,7 +71,7 @@ fn damage_is_reported_and_never_served() {
             }
             let (dir, case) =
                 (restore(&damaged), format!("{path:?}, attempt {attempt}, byte {at}"));
-            let reading = Options { access: Access::ReadOnly, ..uncached(dir.path()) };
+            let reading = Options { mode: OpenMode::ReadOnly, ..uncached(dir.path()) };
             if let Ok(store) = try_open(&reading) {
                 let is_table = path.extension().is_some_and(|extension| extension == "table");
                 assert_eq!(!store.verify_tables(&mut || true).is_empty(), is_table, "{case}");

@@ -207,15 +207,14 @@ fn every_view_agrees_with_a_model() {
 fn a_folder_serves_one_store_at_a_time() {
     let dir = temp_dir();
     let first = open(dir.path());
-    let second = |access| {
-        Embedded::open(&Options { access, ..Options::new(dir.path()) }, Clock::system()).err()
-    };
+    let second =
+        |mode| Embedded::open(&Options { mode, ..Options::new(dir.path()) }, Clock::system()).err();
     put(&first, "k", "v");
     drop(first);
     let first = open(dir.path());
     for _ in 0..2 {
-        assert!(matches!(second(Access::ReadWrite), Some(OpenError::InUse)));
-        assert!(matches!(second(Access::ReadOnly), Some(OpenError::InUse)));
+        assert!(matches!(second(OpenMode::ReadWrite), Some(OpenError::InUse)));
+        assert!(matches!(second(OpenMode::ReadOnly), Some(OpenError::InUse)));
         // Deleting the mark does not let a second one in.
         fs::remove_file(dir.path().join(MARK_FILE)).ok();
     }

@@ -242,7 +242,7 @@ impl Files for SimulatedDisk {
         Ok(())
     }
 
-    fn room(&self, _: &Path) -> io::Result<u64> {
+    fn free_disk_bytes(&self, _: &Path) -> io::Result<u64> {
         Ok(u64::MAX)
     }
 

@@ -83,7 +83,7 @@ impl Files for Watched {
         self.real().table_was_written(path)
     }
 
-    fn room(&self, _: &Path) -> std::io::Result<u64> {
+    fn free_disk_bytes(&self, _: &Path) -> std::io::Result<u64> {
         Ok(self.room)
     }
 
@@ -122,7 +122,7 @@ fn the_old_release_refuses_the_new_folder_and_leaves_it_alone() {
 fn reading_it_changes_no_byte() {
     let (image, model) = format_1();
     let dir = restore(&image);
-    let options = Options { access: Access::ReadOnly, ..small(dir.path()) };
+    let options = Options { mode: OpenMode::ReadOnly, ..small(dir.path()) };
     assert_eq!(contents(&Embedded::open(&options, Clock::system()).unwrap()).unwrap(), model);
     assert!(capture(dir.path()) == image);
 }

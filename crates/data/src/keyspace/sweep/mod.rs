@@ -23,9 +23,9 @@ use rutile_txn::{Error, Result};
 pub use self::slots::Duty;
 use self::slots::SlotQueues;
 use crate::encoding::catalog::FIRST_STAGED;
-use crate::encoding::layout::{self, KeyId, Keyspace, Layout};
+use crate::encoding::layout::{self, Keyspace, Layout, NameHash};
 use crate::keyspace::caches::Queued;
-use crate::keyspace::garbage::{collect_page, rest_of};
+use crate::keyspace::garbage::{delete_garbage_page, remaining_range};
 use crate::keyspace::txn::Txn;
 use crate::keyspace::{expiry, staging};
 
@@ -224,17 +224,17 @@ impl SweepStep {
     }
 
     /// How many entries of the expiry index it deals with.
-    pub fn expiries(&self) -> usize {
+    pub fn expiry_count(&self) -> usize {
         self.expiries.len()
     }
 
     /// The keys that the step may change.
-    pub fn key_ids(&self) -> Vec<KeyId> {
-        self.expiries.iter().filter_map(|(_, meta)| Layout::key_id_of_record(meta)).collect()
+    pub fn name_hashes(&self) -> Vec<NameHash> {
+        self.expiries.iter().filter_map(|(_, meta)| Layout::name_hash_of_record(meta)).collect()
     }
 
-    pub fn leave_out(&mut self, is_left: impl Fn(KeyId) -> bool) {
-        self.expiries.retain(|(_, meta)| !Layout::key_id_of_record(meta).is_some_and(&is_left));
+    pub fn leave_out(&mut self, is_left: impl Fn(NameHash) -> bool) {
+        self.expiries.retain(|(_, meta)| !Layout::name_hash_of_record(meta).is_some_and(&is_left));
     }
 
     /// Does as much as fits in a step. The next look finds the rest again.
@@ -245,7 +245,7 @@ impl SweepStep {
         if let Some(token) = self.mistimed_import
             && staging::is_held_by(txn, token)?
         {
-            staging::lease(txn, token)?;
+            staging::renew_lease(txn, token)?;
         }
         if self.has_abandoned_import && staging::is_abandoned(txn)? {
             staging::clear(txn)?;
@@ -263,13 +263,15 @@ impl SweepStep {
         }
         let (limit, mut records) = (txn.work() + WORK_PER_STEP, 0);
         for entries in self.garbage.chunks(GARBAGE_PER_FETCH) {
-            let ranges = entries.iter().filter_map(|garbage| rest_of(txn, garbage).ok()?).collect();
+            let ranges =
+                entries.iter().filter_map(|garbage| remaining_range(txn, garbage).ok()?).collect();
             txn.records.prefetch_scans(ranges, RECORDS_PER_FIRST_PAGE)?;
             for garbage in entries {
                 let mut page_len = RECORDS_PER_FIRST_PAGE;
                 loop {
-                    let deleted =
-                        drop_if_damaged(txn, garbage, |txn| collect_page(txn, garbage, page_len))?;
+                    let deleted = drop_if_damaged(txn, garbage, |txn| {
+                        delete_garbage_page(txn, garbage, page_len)
+                    })?;
                     records += deleted;
                     if records >= RECORDS_PER_STEP || txn.work() > limit {
                         return Ok(());

@@ -9,7 +9,7 @@ use rutile_kv::Key;
 use rutile_txn::Result;
 
 use super::{BEHIND_MS, SweepStep, has_expiry};
-use crate::encoding::layout::{self, EXPIRY_TAG, GARBAGE_TAG, Home, Keyspace, Owner, Queue};
+use crate::encoding::layout::{self, EXPIRY_TAG, GARBAGE_TAG, Home, Keyspace, Queue, QueueOwner};
 use crate::encoding::slot::{SLOTS, Slot};
 use crate::keyspace::caches::Queued;
 use crate::keyspace::txn::Txn;
@@ -40,8 +40,8 @@ impl Default for Duty {
 }
 
 impl Duty {
-    fn includes(&self, owner: Owner) -> bool {
-        let is_of = |node_id: &u32| *node_id as Owner == owner;
+    fn includes(&self, owner: QueueOwner) -> bool {
+        let is_of = |node_id: &u32| *node_id as QueueOwner == owner;
         is_of(&self.node_id) || self.runs_jobs && !self.others.iter().any(is_of)
     }
 }
@@ -72,7 +72,7 @@ impl SlotQueues {
 
     pub fn update(&mut self, queued: Queued, duty: Duty) {
         queued.0.into_iter().for_each(|(queue, time)| self.note(queue, time));
-        if (0..=Owner::MAX).any(|owner| duty.includes(owner) && !self.duty.includes(owner)) {
+        if (0..=QueueOwner::MAX).any(|owner| duty.includes(owner) && !self.duty.includes(owner)) {
             self.searched = None;
         }
         self.duty = duty;

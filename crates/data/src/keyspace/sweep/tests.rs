@@ -89,7 +89,7 @@ fn a_watch_survives_a_leap_and_its_placeholder_still_goes() {
 fn an_import_survives_a_jump_either_way_and_is_cleared_once_abandoned() {
     let (bench, mut sweeper) = (Bench::new(), Sweeper::default());
     let is_held = || bench.run(|txn| staging::is_held_by(txn, 7));
-    bench.run(|txn| staging::place_of(txn, 0).and_then(|_| staging::lease(txn, 7)));
+    bench.run(|txn| staging::ensure_staged(txn, 0).and_then(|_| staging::renew_lease(txn, 7)));
     sweep(&bench, &mut sweeper);
     bench.clock.advance(YEAR);
     sweep(&bench, &mut sweeper);

@@ -11,7 +11,7 @@ use rutile_txn::Result;
 
 pub use self::status::{Finished, Pass, SPEED_FACTORS, ScanPosition, Status};
 use crate::encoding::catalog::{Db, MAX_DATABASES};
-use crate::encoding::layout::KeyId;
+use crate::encoding::layout::NameHash;
 use crate::encoding::meta::Kind;
 use crate::keyspace;
 use crate::keyspace::databases::Live;
@@ -80,7 +80,7 @@ pub fn has_something_to_enforce(txn: &mut Txn, threshold: Option<Threshold>) -> 
 pub struct Oversized {
     db: Db,
     name: Bytes,
-    pub key_id: KeyId,
+    pub name_hash: NameHash,
     /// Where the walk was just before it.
     pub mark: ScanPosition,
     /// How many steps before the last its size calls for. It gets no more, or a busy writer could
@@ -105,7 +105,7 @@ pub fn survey(
 ) -> Result<Survey> {
     let cursor = |db: Db, position: u64| u64::from(db) << POSITION_BITS | position;
     let (db, position) = ((from.cursor >> POSITION_BITS) as Db, from.cursor % (1 << POSITION_BITS));
-    let keys = Keys::of(txn.binding(db)?.keyspace).with_cursor_bits(POSITION_BITS);
+    let keys = Keys::of(txn.resolve_binding(db)?.keyspace).with_cursor_bits(POSITION_BITS);
     let (records, next) = positions::page(txn, &keys, position, count)?;
     let mut survey = Survey { oversized: Vec::new(), keys: records.len() as u64, end: from };
     for record in records {
@@ -114,11 +114,11 @@ pub fn survey(
         let (name, len) = (key.name(txn)?, sorted_set::len_of(&key.value)?);
         let limit = Threshold::of_key(txn, db, &name, threshold)?;
         if let removal @ 1.. = limit.map_or(0, |limit| limit.removal(len)) {
-            let key_id = txn.layout.key_id(&name);
+            let name_hash = txn.layout.name_hash(&name);
             let mark =
                 ScanPosition { cursor: cursor(db, keys.cursor_of(&key.record)?), ..survey.end };
             let spare_steps = removal / STEP_MEMBERS + 1;
-            survey.oversized.push(Oversized { db, name, key_id, mark, spare_steps });
+            survey.oversized.push(Oversized { db, name, name_hash, mark, spare_steps });
         }
         survey.end.examined += 1;
     }

@@ -58,14 +58,14 @@ pub struct Status {
     /// When a scheduled pass last finished.
     pub scheduled_end_ms: Option<u64>,
     /// Where a manual pass was stopped, until a pass finishes.
-    pub stopped_at: Option<u64>,
+    pub stopped_cursor: Option<u64>,
 }
 
 impl Status {
     /// Returns whether a manual pass was under way.
     pub fn stop_manual(&mut self) -> bool {
         let Some((pass, _)) = self.manual.take() else { return false };
-        self.stopped_at = Some(pass.mark.cursor);
+        self.stopped_cursor = Some(pass.mark.cursor);
         true
     }
 
@@ -87,8 +87,8 @@ impl Status {
             Ok(Finished { pass, at_ms, reclaimed: reader.byte()? == 1 })
         })?;
         let scheduled_end_ms = reader.when(flags & SCHEDULED_END != 0, Reader::number)?;
-        let stopped_at = reader.when(flags & STOPPED != 0, Reader::number)?;
-        Ok(Self { manual, scheduled, last, scheduled_end_ms, stopped_at })
+        let stopped_cursor = reader.when(flags & STOPPED != 0, Reader::number)?;
+        Ok(Self { manual, scheduled, last, scheduled_end_ms, stopped_cursor })
     }
 
     pub fn write(&self, txn: &mut Txn) -> Result<()> {
@@ -97,7 +97,7 @@ impl Status {
                 | flag(self.scheduled.is_some(), SCHEDULED)
                 | flag(self.last.is_some(), LAST)
                 | flag(self.scheduled_end_ms.is_some(), SCHEDULED_END)
-                | flag(self.stopped_at.is_some(), STOPPED),
+                | flag(self.stopped_cursor.is_some(), STOPPED),
         ];
         if let Some((pass, factor)) = self.manual {
             pass.encode(&mut out);
@@ -112,7 +112,7 @@ impl Status {
             out.byte(last.reclaimed.into());
         }
         out.optional(self.scheduled_end_ms);
-        out.optional(self.stopped_at);
+        out.optional(self.stopped_cursor);
         let mut table = SystemTable::TRIMMING.open(txn)?;
         table.set(txn, FIELD.into(), out.into(), None)?;
         table.save(txn)

@@ -229,10 +229,10 @@ impl Large {
         self.table.audit(txn, used, |used, row, _| {
             let Some(item) = Item::decode(self.table.id, row)? else { return Ok(()) };
             if let Content::Chunked(blob) = item.content {
-                used.blob(blob)?;
+                used.add_blob(blob)?;
             }
             let Some(time) = item.expires_at else { return Ok(()) };
-            used.record(&layout::timed(&index, time, self.table.stored_name(row)));
+            used.add_record(&layout::timed(&index, time, self.table.stored_name(row)));
             ensure(self.first_expiry.is_some_and(|first| first <= time), super::EXPIRES_UNSEEN)
         })
     }

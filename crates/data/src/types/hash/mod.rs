@@ -151,7 +151,7 @@ impl Hash {
     }
 
     /// Redis changes a compact hash's encoding at the first attempt to set an expiry.
-    pub fn expect_expiries(&mut self, txn: &mut Txn) -> Result<()> {
+    pub fn recode_for_expiries(&mut self, txn: &mut Txn) -> Result<()> {
         if self.encoding == Encoding::Listpack && !self.is_empty() {
             self.encoding = Encoding::ListpackEx;
             self.entry.recode(txn, self.encoding)?;
@@ -220,7 +220,7 @@ impl Hash {
     ) -> Result<Vec<(Bytes, Bytes)>> {
         // Fields are picked at random among the stored rows, so none of those may have expired.
         if !txn.follows_master() && self.drop_expired(txn, usize::MAX)? {
-            txn.expiring(|txn| self.save(txn))?;
+            txn.as_expiry(|txn| self.save(txn))?;
         }
         if let Fields::Large(large) = &self.fields
             && let Some(rows) = picks.among_rows(txn, &large.table)?

@@ -25,7 +25,7 @@ pub static TYPE: DataType = DataType {
         Ok(size::extrapolate(hash.len(), sizes))
     },
     free: garbage::discard_object,
-    expire: Some(MemberExpiry { delete: drop_expired_fields, hide: without_expired_fields }),
+    member_expiry: Some(MemberExpiry { delete: drop_expired_fields, hide: without_expired_fields }),
     rdb_kind: rutile_rdb::Kind::Hash,
     rdb_version: Some(|txn, entry| {
         let may_expire = entry.value().is_some_and(|value| value.fields_expire_at.is_some());

@@ -68,7 +68,7 @@ impl Hash {
                 return Err(REPEATED);
             }
             if expires_at.is_some() {
-                self.expect_expiries(txn)?;
+                self.recode_for_expiries(txn)?;
             }
         }
         self.save(txn)

@@ -29,7 +29,7 @@ pub static TYPE: DataType = DataType {
         Ok(size::extrapolate(list.len(), elements.iter().map(Bytes::len)))
     },
     free: garbage::discard_object,
-    expire: None,
+    member_expiry: None,
     rdb_kind: rutile_rdb::Kind::List,
     rdb_version: None,
     first_record: None,

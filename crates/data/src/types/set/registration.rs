@@ -24,7 +24,7 @@ pub static TYPE: DataType = DataType {
         Ok(size::extrapolate(set.len(), members.iter().map(Bytes::len)))
     },
     free: garbage::discard_object,
-    expire: None,
+    member_expiry: None,
     rdb_kind: rutile_rdb::Kind::Set,
     rdb_version: None,
     first_record: None,

@@ -177,7 +177,7 @@ impl SortedSet {
     /// Starts afresh. The object is discarded here because the meta record may not refer to it yet.
     fn clear(&mut self, txn: &mut Txn) -> Result<()> {
         (self.tree, self.has_negative_zero) = (Tree::new(Shape::SORTED, None), false);
-        self.table.take().map_or(Ok(()), |table| txn.discard(&layout::object(table.id)))
+        self.table.take().map_or(Ok(()), |table| txn.queue_as_garbage(&layout::object(table.id)))
     }
 }
 

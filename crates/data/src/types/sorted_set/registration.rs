@@ -25,7 +25,7 @@ pub static TYPE: DataType = DataType {
         Ok(size::extrapolate(set.len(), sizes))
     },
     free: garbage::discard_object,
-    expire: None,
+    member_expiry: None,
     rdb_kind: rutile_rdb::Kind::SortedSet,
     rdb_version: None,
     first_record: None,

@@ -63,7 +63,7 @@ impl DetachedTree {
         visit: &mut dyn FnMut(&Bytes) -> Result<()>,
     ) -> Result<()> {
         if self.stored_len > 0 {
-            used.record(&self.key());
+            used.add_record(&self.key());
         }
         self.load(txn)?.audit(txn, used, visit)?;
         ensure(self.len() == self.stored_len, "a tree's length differs from its key's")

@@ -68,7 +68,7 @@ impl Stream {
         element.sized(&names);
         pairs.iter().for_each(|[_, value]| element.sized(value));
         self.entries.insert_at(txn, self.len(), [element])?;
-        let names = txn.layout.key_id(&names);
+        let names = txn.layout.name_hash(&names);
         self.nodes.add(txn, id, (fields, names), limits)?;
         if self.len() == 1 {
             self.first_id = id;

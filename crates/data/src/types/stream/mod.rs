@@ -109,7 +109,7 @@ impl Stream {
 
     /// Makes a key an empty stream with no expiry, whatever it held.
     pub fn create(txn: &mut Txn, entry: Entry) -> Result<Self> {
-        let object = txn.new_object()?;
+        let object = txn.new_object_id()?;
         Ok(Self {
             entry,
             expires_at: None,

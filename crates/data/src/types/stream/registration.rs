@@ -21,7 +21,7 @@ pub static TYPE: DataType = DataType {
     check: |txn, entry, used| existing(entry)?.audit(txn, used),
     size: |_, entry, _| Ok(size::extrapolate(existing(entry)?.len(), std::iter::empty())),
     free: garbage::discard_object,
-    expire: None,
+    member_expiry: None,
     rdb_kind: rutile_rdb::Kind::Stream,
     rdb_version: Some(|txn, entry| existing(entry)?.oldest_version(txn)),
     first_record: None,

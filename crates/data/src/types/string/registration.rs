@@ -25,13 +25,13 @@ pub static TYPE: DataType = DataType {
     wakes: Wakes::Never,
     check: |_, entry, used| {
         if let Some(object) = entry.value().and_then(|value| value.object) {
-            used.sparse_blob(object);
+            used.add_sparse_blob(object);
         }
         Ok(())
     },
     size: |_, entry, _| Ok(Str::of(entry)?.len() as u64),
     free: |txn, object| Blob::of_object(object).free(txn),
-    expire: None,
+    member_expiry: None,
     rdb_kind: rutile_rdb::Kind::String,
     rdb_version: None,
     // Most long strings have one chunk, so a page of them can share a round trip.

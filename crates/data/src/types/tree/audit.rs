@@ -43,7 +43,7 @@ impl Walk<'_> {
             let child = page.child(cell_index)?;
             let is_own = child.page <= self.tree.last_page && self.pages.insert(child.page);
             ensure(is_own, "a tree uses a page twice, or one that is yet to be issued")?;
-            self.used.record(&self.tree.key(child.page)?);
+            self.used.add_record(&self.tree.key(child.page)?);
             if cell_index > 0 {
                 self.separator = Some(child.separator.into());
             }
@@ -57,7 +57,7 @@ impl Walk<'_> {
         let cell = self.tree.element(leaf, cell_index)?;
         if let Some(blob) = cell.blob {
             self.blobs += 1;
-            self.used.blob(blob)?;
+            self.used.add_blob(blob)?;
         }
         let element = cell.read(txn, leaf)?;
         ensure(element.starts_with(cell.head), "a long element differs from its start")?;

@@ -128,7 +128,7 @@ impl Tree {
 
     /// The tree's object, which is made if there is none.
     pub fn own(&mut self, txn: &mut Txn) -> Result<Id> {
-        let id = self.owner.map_or_else(|| txn.new_object(), Ok)?;
+        let id = self.owner.map_or_else(|| txn.new_object_id(), Ok)?;
         Ok(*self.owner.insert(id))
     }
 

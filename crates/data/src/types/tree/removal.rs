@@ -46,7 +46,7 @@ impl Tree {
             return self.remove_around(txn, range);
         }
         let kept = self.cursor(range, Direction::Forward).collect(txn)?;
-        txn.discard(&layout::object(old))?;
+        txn.queue_as_garbage(&layout::object(old))?;
         *self = Self::new(self.shape, None);
         self.insert_at(txn, 0, kept)
     }

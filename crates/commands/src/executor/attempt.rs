@@ -5,7 +5,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use rutile_data::{Error, KeyId, Txn};
+use rutile_data::{Error, NameHash, Txn};
 use rutile_kv::Error::{NotCached, Unavailable};
 
 use super::batch::ClientBatch;
@@ -80,7 +80,9 @@ impl Attempt<'_> {
         txn: &mut Txn,
         batches: &mut [Box<ClientBatch>],
     ) -> rutile_data::Result<()> {
-        self.blocking.iter_mut().for_each(|blocking| blocking.changes.restart(blocking.waiters));
+        self.blocking
+            .iter_mut()
+            .for_each(|blocking| blocking.changes.undo_attempt(blocking.waiters));
         let work_limit = txn.work().saturating_add(self.budget.group);
         for batch in batches {
             batch.rewind();
@@ -101,8 +103,9 @@ impl Attempt<'_> {
         work_limit: u64,
     ) -> rutile_data::Result<()> {
         if let Some(job) = &mut batch.job {
-            job.failure =
-                isolated(txn, |txn| (job.run)(txn)).err().map(|failure| failure.to_string());
+            job.failure = undoing_on_failure(txn, |txn| (job.run)(txn))
+                .err()
+                .map(|failure| failure.to_string());
             self.serve(txn, job.serves.clone())?;
         }
         while batch.can_go_on()
@@ -124,7 +127,7 @@ impl Attempt<'_> {
             && call.may_block()
             && matches!(call.command.handler, Handler::Write(_))
         {
-            self.serve(txn, call.keys().map(|key| blocking.layout.key_id(key)).collect())?;
+            self.serve(txn, call.keys().map(|key| blocking.layout.name_hash(key)).collect())?;
         }
         let history = &self.context.shared.scripting.history;
         let is_read_among_writes = self.blocking.is_some()
@@ -181,7 +184,7 @@ impl Attempt<'_> {
     }
 
     /// Serves the clients that wait for `keys`, or for keys that have just been given data.
-    fn serve(&mut self, txn: &mut Txn, keys: Vec<KeyId>) -> rutile_data::Result<()> {
+    fn serve(&mut self, txn: &mut Txn, keys: Vec<NameHash>) -> rutile_data::Result<()> {
         let Some(blocking) =
             self.blocking.as_mut().filter(|_| !keys.is_empty() || txn.has_ready_keys())
         else {
@@ -214,22 +217,24 @@ fn run_request(
         progress,
         context,
         in_exec: matches!(request, Request::Exec(_)),
-        weight: 0,
+        reply_bytes: 0,
     };
-    let Err(failure) = isolated(txn, |txn| runner.run(txn, request)) else { return Ok(()) };
+    let Err(failure) = undoing_on_failure(txn, |txn| runner.run(txn, request)) else {
+        return Ok(());
+    };
     if let Some(before) = session_before {
         *runner.session = before;
     }
     runner.output.truncate(start.0);
     runner.progress.effects.truncate(start.1);
     match failure {
-        Failure::Txn(
+        RequestFailure::Txn(
             error @ (Error::NeedsWrite
             | Error::OverBudget
             | Error::Store(NotCached | Unavailable(_))),
         ) => Err(error),
         failure => {
-            if matches!(failure, Failure::Txn(Error::Corrupt(_))) {
+            if matches!(failure, RequestFailure::Txn(Error::Corrupt(_))) {
                 tracing::error!("{failure}");
             }
             runner.fail(request, &failure.to_string(), &mut txn.events);
@@ -239,7 +244,7 @@ fn run_request(
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Failure {
+enum RequestFailure {
     #[error(transparent)]
     Txn(Error),
     #[error("internal error: nothing was changed, and the server's log has the cause")]
@@ -247,14 +252,14 @@ enum Failure {
 }
 
 /// Runs `work` so that it changes nothing unless it succeeds.
-fn isolated(
+fn undoing_on_failure(
     txn: &mut Txn,
     work: impl FnOnce(&mut Txn) -> rutile_data::Result<()>,
-) -> Result<(), Failure> {
+) -> Result<(), RequestFailure> {
     txn.savepoint();
     let result = catch_unwind(AssertUnwindSafe(|| work(txn)));
     result
-        .map_or(Err(Failure::Panic), |result| result.map_err(Failure::Txn))
+        .map_or(Err(RequestFailure::Panic), |result| result.map_err(RequestFailure::Txn))
         .inspect_err(|_| txn.roll_back())
 }
 
@@ -264,7 +269,7 @@ pub fn run_without_data(batch: &mut ClientBatch, context: Context, failure: Opti
     let ClientBatch { session, output, progress, requests, span, job, events, .. } = batch;
     job.iter_mut().for_each(|job| job.failure = failure.map(str::to_owned));
     let start = output.len();
-    let mut runner = Runner { session, output, progress, context, in_exec: false, weight: 0 };
+    let mut runner = Runner { session, output, progress, context, in_exec: false, reply_bytes: 0 };
     for request in requests.range(..*span) {
         match failure.filter(|_| request.needs_data()) {
             Some(message) => runner.fail(request, message, events),
