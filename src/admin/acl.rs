@@ -39,7 +39,7 @@ const COMMANDS: &[Command] = &[
         .about("username [rule [rule ...]]", "Creates or changes a user.")
         .differs("The user is stored with the data, for all front ends. Inside MULTI it holds after EXEC."),
     reads("acl|users", 2, |call, _| Ok(Reply::array(stored::all(call.txn)?.into_keys()))).about("", "Lists the users."),
-    Command::local("acl|whoami", 2, |session, _, _| Ok(session.labels.user_name().into())).flags(ANYONE).about("", "Tells the connection's user."),
+    Command::local("acl|whoami", 2, |session, _, _| Ok(session.attributes.user_name().into())).flags(ANYONE).about("", "Tells the connection's user."),
 ];
 
 pub fn auth(session: &mut Session, context: Context, args: &mut Args) -> Result<Reply> {

@@ -49,18 +49,19 @@ const COMMANDS: &[Command] = &[
 impl ClientView {
     /// Its line in CLIENT LIST.
     pub(crate) fn line(&self) -> String {
-        let ClientView { id, address, local_address, descriptor, db, labels, watches, .. } = self;
-        let tracking = labels.tracking.as_ref();
+        let ClientView { id, address, local_address, descriptor, db, attributes, watches, .. } =
+            self;
+        let tracking = attributes.tracking.as_ref();
         let flags = [
-            (labels.is_monitor, 'O'),
+            (attributes.is_monitor, 'O'),
             (self.is_subscribed(), 'P'),
             (self.queued.is_some(), 'x'),
             (self.is_blocked, 'b'),
             (tracking.is_some(), 't'),
             (tracking.is_some_and(|it| it.is_redirect_broken.load(Relaxed)), 'R'),
             (tracking.is_some_and(|it| it.mode == Mode::Broadcast), 'B'),
-            (labels.no_evict, 'e'),
-            (labels.no_touch, 'T'),
+            (attributes.no_evict, 'e'),
+            (attributes.no_touch, 'T'),
         ];
         let flags: String =
             flags.into_iter().filter_map(|(is_on, flag)| is_on.then_some(flag)).collect();
@@ -72,8 +73,8 @@ impl ClientView {
          watch={watches} qbuf={input} qbuf-free=0 argv-mem=0 multi-mem=0 rbs=0 rbp=0 obl=0 oll=0 \
          omem={output} tot-mem={total} events={events} cmd={command} user={user} redir={redirect} \
          resp={resp} lib-name={library} lib-ver={version}\n",
-            user = String::from_utf8_lossy(&labels.user_name()),
-            name = String::from_utf8_lossy(&labels.name),
+            user = String::from_utf8_lossy(&attributes.user_name()),
+            name = String::from_utf8_lossy(&attributes.name),
             redirect = tracking.map_or(-1, |it| it.redirect.unwrap_or(0) as i64),
             age = self.age.as_secs(),
             idle = self.idle.as_secs(),
@@ -83,8 +84,8 @@ impl ClientView {
             events = if output > 0 { "rw" } else { "r" },
             command = self.command.map_or("NULL", |command| command.name),
             resp = 2 + u8::from(self.is_resp3),
-            library = String::from_utf8_lossy(&labels.library_name),
-            version = String::from_utf8_lossy(&labels.library_version),
+            library = String::from_utf8_lossy(&attributes.library_name),
+            version = String::from_utf8_lossy(&attributes.library_version),
         )
     }
 }
@@ -167,7 +168,7 @@ impl<'a> Filter<'a> {
         self.address.is_none_or(|address| *address == client.address.as_bytes())
             && self.local_address.is_none_or(|local| *local == client.local_address.as_bytes())
             && self.is_of_type.is_none_or(|is_of_type| is_of_type(client))
-            && self.user.is_none_or(|user| *user == client.labels.user_name())
+            && self.user.is_none_or(|user| *user == client.attributes.user_name())
             && client.age >= self.least_age
             && (self.includes_caller || client.id != caller)
     }
@@ -239,11 +240,11 @@ pub fn on_or_off(args: &mut Args) -> Result<bool> {
 }
 
 fn no_evict(session: &mut Session, _: Context, args: &mut Args) -> Result<Reply> {
-    Arc::make_mut(&mut session.labels).no_evict = on_or_off(args)?;
+    Arc::make_mut(&mut session.attributes).no_evict = on_or_off(args)?;
     Ok(Reply::OK)
 }
 
 fn no_touch(session: &mut Session, _: Context, args: &mut Args) -> Result<Reply> {
-    Arc::make_mut(&mut session.labels).no_touch = on_or_off(args)?;
+    Arc::make_mut(&mut session.attributes).no_touch = on_or_off(args)?;
     Ok(Reply::OK)
 }

@@ -143,7 +143,7 @@ fn label(text: &[u8]) -> Option<Bytes> {
 }
 
 fn set_name(session: &mut Session, name: &[u8]) -> Result<Reply> {
-    Arc::make_mut(&mut session.labels).name = label(name).ok_or(BAD_NAME)?;
+    Arc::make_mut(&mut session.attributes).name = label(name).ok_or(BAD_NAME)?;
     Ok(Reply::OK)
 }
 
@@ -163,14 +163,14 @@ fn unblock(_: &mut Session, context: Context, args: &mut Args) -> Result<Reply> 
 }
 
 fn getname(session: &mut Session, _: Context, _: &mut Args) -> Result<Reply> {
-    Ok(Some(session.labels.name.clone()).filter(|name| !name.is_empty()).into())
+    Ok(Some(session.attributes.name.clone()).filter(|name| !name.is_empty()).into())
 }
 
 fn setinfo(session: &mut Session, _: Context, args: &mut Args) -> Result<Reply> {
-    let (attribute, labels) = (args.bytes()?, Arc::make_mut(&mut session.labels));
+    let (attribute, attributes) = (args.bytes()?, Arc::make_mut(&mut session.attributes));
     let target = match &*Word::new(attribute) {
-        b"lib-name" => &mut labels.library_name,
-        b"lib-ver" => &mut labels.library_version,
+        b"lib-name" => &mut attributes.library_name,
+        b"lib-ver" => &mut attributes.library_version,
         _ => return Err(Error::quoting("Unrecognized option '", attribute, "'")),
     };
     let refusal =

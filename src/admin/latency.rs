@@ -62,7 +62,7 @@ const COMMANDS: &[Command] = &[
 ];
 
 fn monitor(session: &mut Session, _: Context, _: &mut Args) -> Result<Reply> {
-    Arc::make_mut(&mut session.labels).is_monitor = true;
+    Arc::make_mut(&mut session.attributes).is_monitor = true;
     Ok(Reply::OK)
 }
 

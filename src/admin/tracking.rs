@@ -32,7 +32,11 @@ const MAX_PREFIXES: usize = 1024;
 const MAX_PREFIX_BYTES: usize = 4096;
 
 fn redirect(session: &Session) -> i64 {
-    session.labels.tracking.as_ref().map_or(-1, |tracking| tracking.redirect.unwrap_or(0) as i64)
+    session
+        .attributes
+        .tracking
+        .as_ref()
+        .map_or(-1, |tracking| tracking.redirect.unwrap_or(0) as i64)
 }
 
 fn tracking(session: &mut Session, context: Context, args: &mut Args) -> Result<Reply> {
@@ -58,11 +62,11 @@ fn tracking(session: &mut Session, context: Context, args: &mut Args) -> Result<
         }
     }
     if !turns_on? {
-        Arc::make_mut(&mut session.labels).tracking = None;
+        Arc::make_mut(&mut session.attributes).tracking = None;
         session.has_caching_exception = false;
         return Ok(Reply::OK);
     }
-    let before = session.labels.tracking.as_deref();
+    let before = session.attributes.tracking.as_deref();
     if !broadcasts && !prefixes.is_empty() {
         return Err(Error::other("PREFIX option requires BCAST mode to be enabled"));
     }
@@ -74,7 +78,7 @@ fn tracking(session: &mut Session, context: Context, args: &mut Args) -> Result<
     all.dedup();
     let is_redirect_broken = false.into();
     let tracking = Tracking { mode, prefixes: all, redirect, is_redirect_broken, skips_own_writes };
-    Arc::make_mut(&mut session.labels).tracking = Some(Arc::new(tracking));
+    Arc::make_mut(&mut session.attributes).tracking = Some(Arc::new(tracking));
     Ok(Reply::OK)
 }
 
@@ -126,7 +130,7 @@ fn check_prefixes(existing: &[Bytes], new: &[Bytes]) -> Result<()> {
 }
 
 fn caching(session: &mut Session, _: Context, args: &mut Args) -> Result<Reply> {
-    let Some(tracking) = &session.labels.tracking else {
+    let Some(tracking) = &session.attributes.tracking else {
         return Err(Error::other(
             "CLIENT CACHING can be called only when the client is in tracking mode with OPTIN or \
              OPTOUT mode enabled",
@@ -147,7 +151,7 @@ fn caching(session: &mut Session, _: Context, args: &mut Args) -> Result<Reply> 
 }
 
 fn trackinginfo(session: &mut Session, _: Context, _: &mut Args) -> Result<Reply> {
-    let (tracking, is_exception) = (&session.labels.tracking, session.has_caching_exception);
+    let (tracking, is_exception) = (&session.attributes.tracking, session.has_caching_exception);
     let flags = tracking.as_ref().map_or(vec![("off", true)], |tracking| {
         let is = |mode| tracking.mode == mode;
         vec![

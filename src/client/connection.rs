@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rutile_commands::executor::{ClientBatch, Ending};
-use rutile_commands::{Labels, Request, Session};
+use rutile_commands::{ClientAttributes, Request, Session};
 use rutile_resp::Reply;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, sleep, sleep_until};
@@ -41,8 +41,8 @@ struct Connection<'a> {
     sent: usize,
     /// A reply that is held back, and until when.
     delayed: Option<(Instant, Vec<u8>)>,
-    /// The labels that other threads currently see in [`Client`].
-    labels: Arc<Labels>,
+    /// The attributes that other threads currently see in [`Client`].
+    attributes: Arc<ClientAttributes>,
     /// Encoded pushes that wait for the reply of a blocked command.
     held_pushes: Vec<u8>,
 }
@@ -55,7 +55,7 @@ pub async fn serve(mut reader: Wire, services: &Services) -> io::Result<()> {
     // A worker can then see that the client has left, sooner than this task would notice.
     let (has_left, watched) = (reader.watcher(), client.clone());
     batch.disconnect_check = Some(Arc::new(move || watched.is_killed() || has_left()));
-    let labels = batch.session.labels.clone();
+    let attributes = batch.session.attributes.clone();
     batch.session.reset_to_default_user(&state.shared.access);
     let mut own = Connection {
         state,
@@ -63,7 +63,7 @@ pub async fn serve(mut reader: Wire, services: &Services) -> io::Result<()> {
         input: Input::default(),
         sent: 0,
         delayed: None,
-        labels,
+        attributes,
         held_pushes: Vec::new(),
     };
     let mut stopping = pin!(state.stopping());
@@ -162,7 +162,7 @@ impl Connection<'_> {
         self.take_pushes(&mut batch);
         self.publish_status(&batch, false, true);
         let Session { protocol, subscriptions: before, .. } = batch.session;
-        let is_tracking = batch.session.labels.tracking.is_some();
+        let is_tracking = batch.session.attributes.tracking.is_some();
         batch.session.invalidations_seen =
             if is_tracking { self.state.trackers.invalidations() } else { 0 };
         let start = batch.output.len();
@@ -176,7 +176,7 @@ impl Connection<'_> {
         // A subscription that is made while its channel is being revoked is caught here too.
         let has_subscribed = batch.session.subscriptions != before;
         if (has_changed_users || has_subscribed)
-            && !users::may_stay(self.state, self.client.id, &batch.session.labels)
+            && !users::may_stay(self.state, self.client.id, &batch.session.attributes)
         {
             self.state.broker.forget(self.client.id);
             self.state.set_monitor(&self.client, false);
@@ -219,13 +219,13 @@ impl Connection<'_> {
     /// Tells the server of a change to the client's tracking. The reply waits until every front end
     /// knows, so that no later read misses a write.
     async fn apply_tracking_change(&mut self, session: &mut Session, services: &Services) {
-        let (before, after) = (&self.labels.tracking, &session.labels.tracking);
+        let (before, after) = (&self.attributes.tracking, &session.attributes.tracking);
         if before.as_ref().map(Arc::as_ptr) == after.as_ref().map(Arc::as_ptr) {
             return;
         }
         let has_begun = before.is_none();
         self.state.trackers.set_tracking(&self.client, after.as_ref());
-        self.publish_labels(session);
+        self.publish_attributes(session);
         if has_begun {
             peers::confirm_subscriptions(self.state).await;
             tracking::check_for_import(self.state, &services.executor).await;
@@ -240,7 +240,7 @@ impl Connection<'_> {
     fn take_pushes(&mut self, batch: &mut ClientBatch) {
         match &batch.blocked {
             _ if batch.is_closed() => {}
-            Some(blocked) if self.labels.tracking.is_some() => {
+            Some(blocked) if self.attributes.tracking.is_some() => {
                 self.client.take_pushes(&batch.session, &mut self.held_pushes);
                 if !blocked.is_being_served() {
                     batch.output.append(&mut self.held_pushes);
@@ -253,18 +253,19 @@ impl Connection<'_> {
         }
     }
 
-    fn publish_labels(&mut self, session: &Session) {
-        if !Arc::ptr_eq(&self.labels, &session.labels) {
-            self.labels = session.labels.clone();
-            let before = std::mem::replace(&mut *self.client.labels.lock(), self.labels.clone());
-            if before.is_monitor != self.labels.is_monitor {
-                self.state.set_monitor(&self.client, self.labels.is_monitor);
+    fn publish_attributes(&mut self, session: &Session) {
+        if !Arc::ptr_eq(&self.attributes, &session.attributes) {
+            self.attributes = session.attributes.clone();
+            let before =
+                std::mem::replace(&mut *self.client.attributes.lock(), self.attributes.clone());
+            if before.is_monitor != self.attributes.is_monitor {
+                self.state.set_monitor(&self.client, self.attributes.is_monitor);
             }
         }
     }
 
     fn publish_status(&mut self, batch: &ClientBatch, is_blocked: bool, is_busy: bool) {
-        self.publish_labels(&batch.session);
+        self.publish_attributes(&batch.session);
         let activity = Activity {
             now_ms: self.state.clock.now_ms(),
             command: batch.blocked_command().or(self.input.intake.command),

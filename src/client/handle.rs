@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use rutile_commands::{Command, Labels, Session, numbered_commands};
+use rutile_commands::{ClientAttributes, Command, Session, numbered_commands};
 use rutile_data::Message;
 use rutile_resp::{Protocol, Reply};
 use tokio::sync::mpsc;
@@ -69,7 +69,7 @@ pub struct Client {
     local_address: Arc<str>,
     descriptor: i32,
     opened_at_ms: u64,
-    pub labels: Mutex<Arc<Labels>>,
+    pub attributes: Mutex<Arc<ClientAttributes>>,
     status: SharedStatus,
     pushes: Mutex<Vec<Push>>,
     push_bytes: AtomicU64,
@@ -93,7 +93,7 @@ impl Client {
             local_address: wire.local_address.clone(),
             descriptor: wire.descriptor(),
             opened_at_ms: now_ms,
-            labels: Mutex::default(),
+            attributes: Mutex::default(),
             status: SharedStatus { active_at_ms: now_ms.into(), ..SharedStatus::default() },
             pushes: Mutex::default(),
             push_bytes: AtomicU64::new(0),
@@ -136,7 +136,7 @@ impl Client {
             descriptor: self.descriptor,
             age: since(self.opened_at_ms),
             idle: since(status.active_at_ms.load(Relaxed)),
-            labels: self.labels.lock().clone(),
+            attributes: self.attributes.lock().clone(),
             db: status.db.load(Relaxed),
             is_resp3: status.is_resp3.load(Relaxed),
             is_blocked: status.is_blocked.load(Relaxed),

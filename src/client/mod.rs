@@ -63,7 +63,7 @@ impl Drop for Registration<'_> {
     fn drop(&mut self) {
         self.state.broker.forget(self.client.id);
         self.state.set_monitor(&self.client, false);
-        let was_tracking = self.client.labels.lock().tracking.is_some();
+        let was_tracking = self.client.attributes.lock().tracking.is_some();
         if was_tracking {
             self.state.trackers.set_tracking(&self.client, None);
         }
@@ -158,7 +158,7 @@ pub async fn enforce_limits(state: Arc<State>) {
 fn evict(state: &State, limit: u64) {
     let bytes = |client: &ClientView| client.input_bytes + client.output_bytes;
     let mut clients = state.clients(None);
-    clients.retain(|client| !client.labels.no_evict);
+    clients.retain(|client| !client.attributes.no_evict);
     clients.sort_unstable_by_key(bytes);
     let mut total: u64 = clients.iter().map(bytes).sum();
     while let Some(largest) = clients.pop().filter(|_| total > limit) {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use rutile_commands::acl::{ConfiguredUsers, Remark, stored};
 use rutile_commands::executor::Executor;
-use rutile_commands::{Error, Labels, Session, Topic};
+use rutile_commands::{ClientAttributes, Error, Session, Topic};
 
 use crate::cluster::requests::{self, IfDisconnected};
 use crate::config::{UNKNOWN_PASSWORD, file};
@@ -156,14 +156,14 @@ pub async fn catch_up(state: Arc<State>, executor: Arc<Executor>) {
 }
 
 /// Whether a client's user still exists, and allows all that it is listening to.
-pub fn may_stay(state: &State, client: u64, labels: &Labels) -> bool {
-    let Some(account) = &labels.account else { return true };
+pub fn may_stay(state: &State, client: u64, attributes: &ClientAttributes) -> bool {
+    let Some(account) = &attributes.account else { return true };
     let may_listen = |topic| {
         let names = state.subscriptions(client, topic);
         names.iter().all(|name| account.allows_channel(name, topic == Topic::Pattern))
     };
     !account.is_deleted()
-        && (!labels.is_monitor || account.allows_monitor())
+        && (!attributes.is_monitor || account.allows_monitor())
         && (account.is_unrestricted() || Topic::ALL.into_iter().all(may_listen))
 }
 
@@ -180,7 +180,7 @@ async fn refresh(state: &State, executor: &Executor, spared: Option<u64>) -> Res
         *revision = latest;
         state.shared.access.update(users, state.users.keeps_password.load(SeqCst));
         for client in state.clients(None).iter().filter(|client| Some(client.id) != spared) {
-            if !may_stay(state, client.id, &client.labels) {
+            if !may_stay(state, client.id, &client.attributes) {
                 state.kill_client(client.id);
             }
         }

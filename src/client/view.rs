@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rutile_commands::{Command, Labels};
+use rutile_commands::{ClientAttributes, Command};
 use rutile_data::Db;
 
 /// A connection as CLIENT LIST shows it.
@@ -14,7 +14,7 @@ pub struct ClientView {
     pub descriptor: i32,
     pub age: Duration,
     pub idle: Duration,
-    pub labels: Arc<Labels>,
+    pub attributes: Arc<ClientAttributes>,
     pub db: Db,
     pub is_resp3: bool,
     pub is_blocked: bool,
@@ -36,6 +36,6 @@ impl ClientView {
     /// Whether the client is a subscriber or a monitor, and so gets output without sending
     /// requests.
     pub fn is_subscriber_or_monitor(&self) -> bool {
-        self.is_subscribed() || self.labels.is_monitor
+        self.is_subscribed() || self.attributes.is_monitor
     }
 }

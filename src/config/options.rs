@@ -22,7 +22,7 @@ pub struct OptionSpec {
     pub help: &'static str,
     /// CONFIG SET may change it.
     pub live: bool,
-    /// CONFIG SET stores it with the data, for all front ends. Its value is in `Config::database`.
+    /// CONFIG SET stores it with the data, for all front ends. Its value is in `Config::shared`.
     pub is_of_database: bool,
     /// Its value may be given as several words.
     pub takes_list: bool,

@@ -262,7 +262,7 @@ impl State {
 impl Tracker {
     /// A broadcast must not show a user the names of keys that are closed to it.
     fn may_read(&self, key: &[u8]) -> bool {
-        self.client.labels.lock().account.as_ref().is_none_or(|account| account.may_read(key))
+        self.client.attributes.lock().account.as_ref().is_none_or(|account| account.may_read(key))
     }
 }
 

@@ -44,5 +44,5 @@ pub use reference::reference;
 pub use replay::Replay;
 use rutile_data::glob;
 pub use rutile_script::REDIS_VERSION;
-pub use session::{Labels, Session, SnapshotRequest, Topic};
+pub use session::{ClientAttributes, Session, SnapshotRequest, Topic};
 pub use table::{Invocation, numbered_commands};

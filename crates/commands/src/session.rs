@@ -17,7 +17,7 @@ pub struct Session {
     pub id: u64,
     pub db: Db,
     pub protocol: Protocol,
-    pub labels: Arc<Labels>,
+    pub attributes: Arc<ClientAttributes>,
     pub subscriptions: Subscriptions,
     /// How long the connection is to hold back the reply that has just been made.
     pub delay: Option<Duration>,
@@ -47,7 +47,7 @@ pub struct Session {
 
 /// What other threads can see of a client.
 #[derive(Clone, Default)]
-pub struct Labels {
+pub struct ClientAttributes {
     pub name: Bytes,
     pub library_name: Bytes,
     pub library_version: Bytes,
@@ -58,7 +58,7 @@ pub struct Labels {
     pub account: Option<Arc<Account>>,
 }
 
-impl Labels {
+impl ClientAttributes {
     pub fn user_name(&self) -> Bytes {
         self.account.as_ref().map_or(DEFAULT_USER, |account| account.name.clone())
     }
@@ -137,9 +137,13 @@ impl Session {
 
     /// The session after RESET. The library's name and version outlast that.
     pub fn reset(&mut self) {
-        let Labels { library_name, library_version, .. } = (*self.labels).clone();
-        let labels = Arc::new(Labels { library_name, library_version, ..Labels::default() });
-        *self = Self { labels, ..Self::new(self.id) };
+        let ClientAttributes { library_name, library_version, .. } = (*self.attributes).clone();
+        let attributes = Arc::new(ClientAttributes {
+            library_name,
+            library_version,
+            ..ClientAttributes::default()
+        });
+        *self = Self { attributes, ..Self::new(self.id) };
     }
 
     pub fn is_muted(&self) -> bool {

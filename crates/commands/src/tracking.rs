@@ -34,13 +34,14 @@ pub struct Tracking {
 impl Session {
     /// Notes the keys that a command has read, if the client may now cache them.
     pub(crate) fn note_reads(&mut self, invocation: &Invocation, events: &mut Events) {
-        let is_tracked = match self.labels.tracking.as_ref().map(|tracking| tracking.mode) {
+        let is_tracked = match self.attributes.tracking.as_ref().map(|tracking| tracking.mode) {
             None | Some(Mode::Broadcast) => false,
             Some(Mode::Reads) => true,
             Some(Mode::OptIn) => self.has_caching_exception,
             Some(Mode::OptOut) => !self.has_caching_exception,
         };
-        self.has_untracked_reads |= self.labels.tracking.is_some() && self.invalidations_seen == 0;
+        self.has_untracked_reads |=
+            self.attributes.tracking.is_some() && self.invalidations_seen == 0;
         // A script's commands count one by one.
         if is_tracked
             && invocation.command.flags.contains(Flags::READONLY)

@@ -123,8 +123,11 @@ impl<'a> LargeCommit<'a> {
             return Ok(false);
         }
         let shared = self.registration.shared;
-        let piece =
-            WriteBatch { writes, covered_tag: self.last.covered_tag, ..WriteBatch::default() };
+        let piece = WriteBatch {
+            writes,
+            conflict_exempt_tag: self.last.conflict_exempt_tag,
+            ..WriteBatch::default()
+        };
         let piece = Prepared::new(shared, piece);
         piece.apply(shared, lock_with_room(shared), Duration::ZERO)?;
         Ok(true)

@@ -156,9 +156,11 @@ pub struct Prepared {
 
 impl Prepared {
     pub fn new(shared: &Shared, batch: WriteBatch) -> Self {
-        let WriteBatch { writes, covered_tag, freed_bytes, on_durable, .. } = batch;
-        let keys =
-            writes.iter().map(|(key, _)| key).filter(|key| key.first() != covered_tag.as_ref());
+        let WriteBatch { writes, conflict_exempt_tag, freed_bytes, on_durable, .. } = batch;
+        let keys = writes
+            .iter()
+            .map(|(key, _)| key)
+            .filter(|key| key.first() != conflict_exempt_tag.as_ref());
         let written_hashes = keys.map(|key| shared.hasher.hash_one(key)).collect();
         Self { writes, written_hashes, freed_bytes, on_durable }
     }

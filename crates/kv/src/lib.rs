@@ -70,7 +70,7 @@ pub struct WriteBatch {
     pub read_set: Vec<Key>,
     /// Records whose keys start with this byte need no check for conflicts, since whoever writes one
     /// also writes a record that covers it.
-    pub covered_tag: Option<u8>,
+    pub conflict_exempt_tag: Option<u8>,
     /// Roughly how much stored data the deletions remove. It tells a store when to tidy up.
     pub freed_bytes: u64,
     /// Prefixes, in order, under which the snapshot has no record, and under which nobody looks until
@@ -88,7 +88,7 @@ impl WriteBatch {
 
     /// The records on which a conflict would show.
     pub fn conflict_keys(&self) -> impl Iterator<Item = &Key> {
-        self.all_keys().filter(|key| key.first() != self.covered_tag.as_ref())
+        self.all_keys().filter(|key| key.first() != self.conflict_exempt_tag.as_ref())
     }
 
     pub fn check_sizes(&self) -> Result<()> {

@@ -39,7 +39,7 @@ pub trait Retryable {
     }
 
     /// Whether a record needs no lock, since whoever writes it also writes another that is locked.
-    fn is_covered(&self, _record: &[u8]) -> bool {
+    fn is_conflict_exempt(&self, _record: &[u8]) -> bool {
         false
     }
 
@@ -102,7 +102,8 @@ pub fn run<W: Retryable>(
         if conflicts >= OPTIMISTIC_ATTEMPTS
             || batch.writes.len() + batch.read_set.len() >= MANY_RECORDS
         {
-            locks.extend(batch.conflict_keys().filter(|key| !work.is_covered(key)).cloned());
+            locks
+                .extend(batch.conflict_keys().filter(|key| !work.is_conflict_exempt(key)).cloned());
         }
         match transaction.commit(batch) {
             Ok(()) => return Ok(true),

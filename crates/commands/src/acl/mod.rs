@@ -221,7 +221,7 @@ impl Access {
 impl Session {
     pub fn reset_to_default_user(&mut self, access: &Access) {
         self.is_unauthenticated = !access.is_open();
-        Arc::make_mut(&mut self.labels).account = access.account(&DEFAULT_USER);
+        Arc::make_mut(&mut self.attributes).account = access.account(&DEFAULT_USER);
     }
 
     pub fn log_in(&mut self, access: &Access, name: &Bytes, password: &[u8]) -> Result<()> {
@@ -234,7 +234,7 @@ impl Session {
             ));
         }
         self.is_unauthenticated = false;
-        Arc::make_mut(&mut self.labels).account = account;
+        Arc::make_mut(&mut self.attributes).account = account;
         Ok(())
     }
 
@@ -243,7 +243,7 @@ impl Session {
     }
 
     fn restricted_account(&self) -> Option<&Account> {
-        self.labels.account.as_deref().filter(|account| !account.is_unrestricted())
+        self.attributes.account.as_deref().filter(|account| !account.is_unrestricted())
     }
 
     pub fn refusal(&self, command: &'static Command, words: &[Bytes]) -> Option<Refusal> {
@@ -288,7 +288,7 @@ impl Session {
 
     fn refuse(&self, refusal: Option<Refusal>, in_multi: bool, stats: &mut Stats) -> Result<()> {
         let Some(refusal) = refusal else { return Ok(()) };
-        let user = self.labels.user_name();
+        let user = self.attributes.user_name();
         refusal.note(self, &user, in_multi, stats);
         let code: &[u8] = if self.in_script { b"ERR ACL failure in script: " } else { b"NOPERM " };
         Err(Error::Reply([code, &refusal.text(&user, false)].concat().into()))

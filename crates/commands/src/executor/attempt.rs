@@ -50,10 +50,14 @@ pub struct Attempt<'a> {
     pub budget: Budget,
     pub wanted: Wanted,
     /// Blocked clients are served only where the transaction can write.
-    pub blocking: Option<Blocking<'a>>,
+    pub wait_queues: Option<Blocking<'a>>,
 }
 
 impl Attempt<'_> {
+    fn is_writer(&self) -> bool {
+        self.wait_queues.is_some()
+    }
+
     /// Runs the group so that, where reads are round trips, those of all its commands share them.
     pub fn run_batching_reads(
         &mut self,
@@ -80,9 +84,9 @@ impl Attempt<'_> {
         txn: &mut Txn,
         batches: &mut [Box<ClientBatch>],
     ) -> rutile_data::Result<()> {
-        self.blocking
+        self.wait_queues
             .iter_mut()
-            .for_each(|blocking| blocking.changes.undo_attempt(blocking.waiters));
+            .for_each(|wait_queues| wait_queues.changes.undo_attempt(wait_queues.waiters));
         let work_limit = txn.work().saturating_add(self.budget.group);
         for batch in batches {
             batch.rewind();
@@ -122,15 +126,15 @@ impl Attempt<'_> {
     /// Runs the batch's next request, and returns whether the batch may go on in this group.
     fn step(&mut self, txn: &mut Txn, batch: &mut ClientBatch) -> rutile_data::Result<bool> {
         // A client that may block goes behind those that are waiting for the same keys.
-        if let (Some(blocking), Request::Call(call)) =
-            (&self.blocking, &batch.requests[batch.progress.requests])
+        if let (Some(wait_queues), Request::Call(call)) =
+            (&self.wait_queues, &batch.requests[batch.progress.requests])
             && call.may_block()
             && matches!(call.command.handler, Handler::Write(_))
         {
-            self.serve(txn, call.keys().map(|key| blocking.layout.name_hash(key)).collect())?;
+            self.serve(txn, call.keys().map(|key| wait_queues.layout.name_hash(key)).collect())?;
         }
         let history = &self.context.shared.scripting.history;
-        let is_read_among_writes = self.blocking.is_some()
+        let is_read_among_writes = self.is_writer()
             && self.budget.request.is_some()
             && !batch.escalation.write
             && batch.span > 1
@@ -158,7 +162,7 @@ impl Attempt<'_> {
         }
         match ran {
             // Only a writer can put a client in the queue, although it need write nothing.
-            Ok(()) if self.blocking.is_none() && batch.progress.blocks.take().is_some() => {
+            Ok(()) if !self.is_writer() && batch.progress.blocks.take().is_some() => {
                 batch.progress.escalation.write = true;
                 return Ok(false);
             }
@@ -176,23 +180,24 @@ impl Attempt<'_> {
             }
         }
         batch.progress.end_request(&mut batch.session, request);
-        if let (Some(blocking), Some(blocked)) = (&mut self.blocking, batch.progress.blocks.take())
+        if let (Some(wait_queues), Some(blocked)) =
+            (&mut self.wait_queues, batch.progress.blocks.take())
         {
-            batch.progress.waiter = Some(blocking.enqueue(batch, blocked));
+            batch.progress.waiter = Some(wait_queues.enqueue(batch, blocked));
         }
         self.serve(txn, Vec::new()).map(|()| true)
     }
 
     /// Serves the clients that wait for `keys`, or for keys that have just been given data.
     fn serve(&mut self, txn: &mut Txn, keys: Vec<NameHash>) -> rutile_data::Result<()> {
-        let Some(blocking) =
-            self.blocking.as_mut().filter(|_| !keys.is_empty() || txn.has_ready_keys())
+        let Some(wait_queues) =
+            self.wait_queues.as_mut().filter(|_| !keys.is_empty() || txn.has_ready_keys())
         else {
             return Ok(());
         };
         txn.savepoint();
         txn.events.stats.is_resuming = true;
-        let served = blocking.serve(txn, keys);
+        let served = wait_queues.serve(txn, keys);
         txn.events.stats.is_resuming = false;
         match served.inspect_err(|_| txn.roll_back()) {
             Err(Error::Store(NotCached)) => Ok(()),

@@ -93,7 +93,7 @@ impl Blocking<'_> {
             let Some((key, is_news)) = to_serve.pop_front() else { return Ok(()) };
             let queues =
                 if self.waiters.is_occupied() { self.waiters.queue_names(key) } else { Vec::new() };
-            // With several queues under one id, which of their keys got the data is not known.
+            // With several queues under one name hash, which of their keys got the data is not known.
             let mut is_drained = queues.len() == 1;
             for queue in &queues {
                 is_drained &= match self.serve_queue(txn, key, queue) {

@@ -97,8 +97,8 @@ impl Group {
         let is_alone = batches.iter().any(|batch| batch.escalation.alone);
         let budget = if is_alone { Budget::UNLIMITED } else { Budget::SHARED };
         core.shared.with_context(&*core.server, |context| {
-            let blocking = writer_id.map(|_| Blocking { waiters, changes, context, layout });
-            Attempt { context, budget, wanted, blocking }.run_batching_reads(&mut txn, batches)
+            let wait_queues = writer_id.map(|_| Blocking { waiters, changes, context, layout });
+            Attempt { context, budget, wanted, wait_queues }.run_batching_reads(&mut txn, batches)
         })?;
         began.filter(|_| !is_alone).inspect(|began| core.stalls.record(began.elapsed()));
         Ok((txn, wanted.changed_keys))
@@ -180,7 +180,7 @@ struct Writing<'a> {
     has_listed_keys: bool,
     has_announced: bool,
     commit_began: Option<Instant>,
-    /// That of the latest attempt.
+    /// What the latest attempt has touched.
     footprint: Footprint,
 }
 
@@ -216,8 +216,8 @@ impl Retryable for Writing<'_> {
         self.core.caches.locks_against_all_writers()
     }
 
-    fn is_covered(&self, record: &[u8]) -> bool {
-        Layout::is_covered(record)
+    fn is_conflict_exempt(&self, record: &[u8]) -> bool {
+        Layout::is_conflict_exempt(record)
     }
 
     fn conflicted(&mut self, conflicts: usize, locks: &[Key]) {

@@ -209,7 +209,8 @@ impl Executor {
             let (layout, expected) = (core.layout, std::iter::empty());
             let mut txn = Txn::with_caches(&*snapshot, layout, None, &core.caches, expected)?;
             let wanted = core.listeners.wanted(&mut txn)?;
-            let mut attempt = Attempt { context, budget: Budget::IN_PLACE, wanted, blocking: None };
+            let mut attempt =
+                Attempt { context, budget: Budget::IN_PLACE, wanted, wait_queues: None };
             attempt.run(&mut txn, std::slice::from_mut(batch))
         });
         if ran.is_err() {

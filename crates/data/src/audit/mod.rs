@@ -184,14 +184,14 @@ impl Audit {
         }
         let (Some(value), Some(db)) = (&meta.value, db) else {
             return ensure(
-                meta.indexed_at.is_some(),
+                meta.sweep_due_at.is_some(),
                 "it is a placeholder that nothing will delete",
             );
         };
         let is_swept = meta.indexed_by.is_none() || txn.catalog().is_spread(keyspace);
         ensure(is_swept, "its entry in the expiry index is where no sweeper looks")?;
         let mut due = value.expires_at.into_iter().chain(value.fields_expire_at);
-        let is_indexed = due.all(|due| meta.indexed_at.is_some_and(|at| at <= due));
+        let is_indexed = due.all(|due| meta.sweep_due_at.is_some_and(|at| at <= due));
         ensure(is_indexed, "it expires before its entry in the expiry index")?;
 
         let name = match (layout::plain_name(stored_name)?, meta.long_name) {

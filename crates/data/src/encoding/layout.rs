@@ -166,7 +166,7 @@ impl Layout {
 
     /// Whether a record belongs to an object, so that whoever writes it also writes the object's
     /// meta record or its garbage entry.
-    pub fn is_covered(record: &[u8]) -> bool {
+    pub fn is_conflict_exempt(record: &[u8]) -> bool {
         tag_of(record) == Some(OBJECT_TAG)
     }
 

@@ -106,7 +106,7 @@ pub struct Meta {
     /// New with every change to the key.
     pub stamp: Id,
     /// The time of the key's entry in the expiry index. Nothing in the key expires before it.
-    pub indexed_at: Option<u64>,
+    pub sweep_due_at: Option<u64>,
     /// Whose queue in the key's slot has that entry. `None` if it is at the root.
     pub indexed_by: Option<QueueOwner>,
     /// The key's name, when the record's key holds only its digest.
@@ -133,7 +133,7 @@ impl Meta {
         self.value.as_ref().map_or_else(Counts::default, |value| Counts {
             keys: 1,
             expiring: value.expires_at.is_some().into(),
-            indexed: self.indexed_at.is_some().into(),
+            indexed: self.sweep_due_at.is_some().into(),
             members: value.object.map_or(0, |object| match value.encoding {
                 Encoding::Raw => object.len / BYTES_PER_MEMBER,
                 _ => object.len,
@@ -147,7 +147,7 @@ impl Meta {
             Some(_) => self.indexed_by.map_or(Index::Keys, Index::Slot),
             None => Index::Placeholders,
         };
-        Some((index, self.indexed_at?))
+        Some((index, self.sweep_due_at?))
     }
 
     pub fn encode(&self) -> Bytes {
@@ -156,7 +156,7 @@ impl Meta {
         let expires_at = value.and_then(|value| value.expires_at);
         let fields_expire_at = value.and_then(|value| value.fields_expire_at);
         let object = value.and_then(|value| value.object);
-        let index_time = self.indexed_at.filter(|_| self.indexed_at != expires_at);
+        let index_time = self.sweep_due_at.filter(|_| self.sweep_due_at != expires_at);
         let homes = [self.long_name, object]
             .map(|object| object.map(|it| it.id.home).filter(|home| *home != Home::ROOT));
 
@@ -187,7 +187,7 @@ impl Meta {
         let (tag, flags, stamp) = (reader.byte()?, reader.byte()?, Id::decode(&mut reader)?);
         let expires_at = reader.when(flags & EXPIRES != 0, Reader::number)?;
         let fields_expire_at = reader.when(flags & FIELDS_EXPIRE != 0, Reader::number)?;
-        let indexed_at = reader.when(flags & INDEX_TIME != 0, Reader::number)?.or(expires_at);
+        let sweep_due_at = reader.when(flags & INDEX_TIME != 0, Reader::number)?.or(expires_at);
         let mut long_name = reader.when(flags & LONG_NAME != 0, Object::decode)?;
         let mut object = reader.when(flags & OBJECT != 0, Object::decode)?;
         let indexed_by = reader.when(flags & INDEX_IN_SLOT != 0, Reader::byte)?;
@@ -206,6 +206,6 @@ impl Meta {
             _ if tag == 0 => None,
             _ => return Err(Error::Corrupt("a key has an unknown type")),
         };
-        Ok(Self { stamp, indexed_at, indexed_by, long_name, value })
+        Ok(Self { stamp, sweep_due_at, indexed_by, long_name, value })
     }
 }

@@ -280,8 +280,8 @@ impl Entry {
         }
         // An earlier index entry is left in place, so that prolonging a key writes one record, not
         // three.
-        let old_time = self.value().and(self.meta.as_ref()).and_then(|meta| meta.indexed_at);
-        let indexed_at = first_expiry(&value).map(|due| old_time.map_or(due, |old| old.min(due)));
+        let old_time = self.value().and(self.meta.as_ref()).and_then(|meta| meta.sweep_due_at);
+        let sweep_due_at = first_expiry(&value).map(|due| old_time.map_or(due, |old| old.min(due)));
         let long_name = match (self.meta.as_ref().and_then(|meta| meta.long_name), &self.long_name)
         {
             (None, Some(name)) => Some(Blob::create_object(txn, name)?),
@@ -290,7 +290,7 @@ impl Entry {
         let stamp = txn.new_id()?;
         self.replace(
             txn,
-            Some(Meta { stamp, indexed_at, indexed_by: None, long_name, value: Some(value) }),
+            Some(Meta { stamp, sweep_due_at, indexed_by: None, long_name, value: Some(value) }),
         )?;
         self.note_change(txn)?;
         self.run_triggers(txn, change)
@@ -332,15 +332,15 @@ impl Entry {
         // A placeholder that lasts longer still was made before the clock was set back.
         let is_fitting = |at| (until..=until + life_ms).contains(&at);
         if self.exists()
-            || self.meta.as_ref().and_then(|meta| meta.indexed_at).is_some_and(is_fitting)
+            || self.meta.as_ref().and_then(|meta| meta.sweep_due_at).is_some_and(is_fitting)
         {
             return Ok(());
         }
         let stamp = self.stamp().map_or_else(|| txn.new_id(), Ok)?;
-        let indexed_at = Some(until + life_ms);
+        let sweep_due_at = Some(until + life_ms);
         self.replace(
             txn,
-            Some(Meta { stamp, indexed_at, indexed_by: None, long_name: None, value: None }),
+            Some(Meta { stamp, sweep_due_at, indexed_by: None, long_name: None, value: None }),
         )
     }
 
@@ -348,7 +348,7 @@ impl Entry {
     /// The lookup has already deleted what had expired. This keeps the stamp.
     pub(crate) fn renew_index_entry(&mut self, txn: &mut Txn) -> Result<()> {
         let due =
-            self.meta.as_ref().filter(|meta| meta.indexed_at.is_some_and(|at| at < txn.now_ms()));
+            self.meta.as_ref().filter(|meta| meta.sweep_due_at.is_some_and(|at| at < txn.now_ms()));
         let Some(meta) = due else { return Ok(()) };
         let Some(value) = meta.value.clone() else { return self.replace(txn, None) };
         let mut members_at = value.fields_expire_at;
@@ -356,8 +356,8 @@ impl Entry {
             // Otherwise the entry would stay due, and hold up those behind it.
             members_at = members_at.map(|at| at.max(txn.now_ms() + UNKNOWN_TYPE_DELAY_MS));
         }
-        let indexed_at = value.expires_at.into_iter().chain(members_at).min();
-        self.replace(txn, Some(Meta { indexed_at, value: Some(value), ..*meta }))
+        let sweep_due_at = value.expires_at.into_iter().chain(members_at).min();
+        self.replace(txn, Some(Meta { sweep_due_at, value: Some(value), ..*meta }))
     }
 
     /// Removes the key and hands over its value, object included.
@@ -418,11 +418,11 @@ impl Entry {
         Ok(())
     }
 
-    /// Whose queue in the key's slot is to list `new`. An entry whose time stays is not moved.
+    /// Returns the owner of the queue, in the key's slot, that is to list `new`. An entry whose time stays is not moved.
     fn choose_index_owner(&self, txn: &mut Txn, new: &Meta) -> Option<QueueOwner> {
-        let time = new.indexed_at.filter(|_| new.value.is_some())?;
+        let time = new.sweep_due_at.filter(|_| new.value.is_some())?;
         match &self.meta {
-            Some(old) if old.value.is_some() && old.indexed_at == Some(time) => old.indexed_by,
+            Some(old) if old.value.is_some() && old.sweep_due_at == Some(time) => old.indexed_by,
             _ => txn.reserve_queue_in(self.home, EXPIRY_TAG, time).map(|queue| queue.owner),
         }
     }

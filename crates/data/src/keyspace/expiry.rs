@@ -28,10 +28,10 @@ pub fn visit(txn: &mut Txn, index_entry: &Key, meta: &Key, skipped: &Range<u64>)
         return txn.records.delete(index_entry.clone(), 0);
     };
     let is_mistimed = |at| at > latest_placeholder_end(txn.now_ms()) || skipped.contains(&at);
-    if stored.value.is_none() && stored.indexed_at.is_some_and(is_mistimed) {
+    if stored.value.is_none() && stored.sweep_due_at.is_some_and(is_mistimed) {
         // The placeholder gets a new life, and keeps its stamp, as a client may still be watching.
         Entry::open_at(txn, meta.clone())?.hold_place(txn, PLACEHOLDER_LIFE_MS)?;
-    } else if stored.indexed_at.is_some_and(|at| at < txn.now_ms()) {
+    } else if stored.sweep_due_at.is_some_and(|at| at < txn.now_ms()) {
         Entry::open_at(txn, meta.clone())?.renew_index_entry(txn)?;
     }
     Ok(())

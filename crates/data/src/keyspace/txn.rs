@@ -315,7 +315,7 @@ impl<'a> Txn<'a> {
         self.write_counters_and_catalog()?;
         let mut batch = self.records.into_batch();
         // An object is covered by its meta record, or once discarded by its garbage entry.
-        batch.covered_tag = Some(layout::OBJECT_TAG);
+        batch.conflict_exempt_tag = Some(layout::OBJECT_TAG);
         batch.unreachable = large_objects(&batch, |id| self.writer.has_issued(id));
         Ok(Some(batch))
     }

@@ -75,7 +75,7 @@ pub fn expiry_entry(record: &[u8], meta: &Meta) -> Result<Option<Key>> {
     let (keyspace, name) = split_meta(record)?;
     let keyspace = if meta.value.is_some() { keyspace } else { layout::PLACEHOLDER_INDEX };
     let queue = layout::expiry_shard(keyspace, (layout::position(name)? / 2 % 4) as u8);
-    Ok(meta.indexed_at.map(|time| layout::timed(&queue, time, record)))
+    Ok(meta.sweep_due_at.map(|time| layout::timed(&queue, time, record)))
 }
 
 /// The first trimming cursor in the same database as `cursor`.

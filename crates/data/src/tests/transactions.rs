@@ -143,7 +143,7 @@ fn only_large_objects_that_the_transaction_has_made_are_unreachable() {
         layout::object(entry.value().unwrap().object.unwrap().id)
     });
     let batch = txn.finish().unwrap().unwrap();
-    assert_eq!((batch.covered_tag, &batch.unreachable[..]), (Some(b'O'), &expected[..]));
+    assert_eq!((batch.conflict_exempt_tag, &batch.unreachable[..]), (Some(b'O'), &expected[..]));
 }
 
 #[test]

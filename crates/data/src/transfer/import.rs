@@ -367,8 +367,8 @@ impl<F: FnMut(&mut Txn) -> Result<()>> Retryable for Commit<'_, '_, F> {
         self.stage.caches.locks_against_all_writers()
     }
 
-    fn is_covered(&self, record: &[u8]) -> bool {
-        Layout::is_covered(record)
+    fn is_conflict_exempt(&self, record: &[u8]) -> bool {
+        Layout::is_conflict_exempt(record)
     }
 }
 

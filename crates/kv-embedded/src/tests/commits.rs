@@ -17,7 +17,7 @@ fn copy() -> WriteBatch {
     WriteBatch {
         writes: keys.map(|key| (key, Some("copy".into()))).collect(),
         read_set: vec![key("source")],
-        covered_tag: Some(b'o'),
+        conflict_exempt_tag: Some(b'o'),
         unreachable: vec![key("o1")],
         ..WriteBatch::default()
     }
