@@ -6,7 +6,9 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
-use rutile_commands::{AnyServer, Call, Context, Error, Handler, Intake, Request, Session, Shared};
+use rutile_commands::{
+    AnyServer, Call, CommandState, Context, Error, Handler, Intake, Request, Session,
+};
 use rutile_data::{Layout, Txn};
 use rutile_kv::{Key, Record, Snapshot};
 use rutile_resp::{Protocol, Reply};
@@ -29,7 +31,7 @@ pub const KEYS: &[&str] = &[
     "stream",
 ];
 
-static SERVER: LazyLock<(Arc<Shared>, Box<AnyServer>)> = LazyLock::new(|| {
+static SERVER: LazyLock<(Arc<CommandState>, Box<AnyServer>)> = LazyLock::new(|| {
     let folder = tempfile::tempdir().expect("a temporary folder");
     let folder = folder.path().to_string_lossy();
     let options =

@@ -7,7 +7,7 @@ use rutile_data::replication::ReplicationState;
 
 use super::prelude::*;
 use super::server::{ADMIN, config_set, options_matching};
-use crate::config::shared::StoredOptions;
+use crate::config::store_wide::StoredOptions;
 use rutile_commands::acl;
 use rutile_data::glob;
 

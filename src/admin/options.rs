@@ -7,7 +7,7 @@ use rutile_commands::{Error, Result};
 use rutile_data::Txn;
 use rutile_kv_embedded::Fsync;
 
-use crate::config::shared::StoredOptions;
+use crate::config::store_wide::StoredOptions;
 use crate::net::tls::Contexts;
 use crate::state::{ServerCounters, State};
 use crate::{Config, ConfigError};
@@ -57,7 +57,7 @@ impl State {
         }
         self.shared.settings.store(changed.settings().into());
         self.stored_options.log_changes(&changed, changes);
-        *config = changed.with(&config.shared);
+        *config = changed.with(&config.store_wide);
         if let Some(store) = self.embedded.upgrade() {
             store.set_fsync(config.fsync);
         }

@@ -10,8 +10,8 @@ mod output_limits;
 mod process;
 mod reference;
 mod replication;
-pub(crate) mod shared;
 mod snapshots;
+pub(crate) mod store_wide;
 mod tls;
 pub(crate) mod trimming;
 mod values;
@@ -34,7 +34,7 @@ use self::inert::Inert;
 use self::options::TIKV_TLS_OPTIONS;
 pub use self::output_limits::OutputLimit;
 use self::output_limits::OutputLimits;
-use self::shared::SharedOptions;
+use self::store_wide::StoreWideOptions;
 pub use self::tls::{ClientCertificates, Tls};
 use self::values::Bind;
 use crate::descriptors::Descriptors;
@@ -53,7 +53,7 @@ pub struct Config {
     pub(crate) bind: Vec<Bind>,
     pub(crate) dir: PathBuf,
     pub(crate) databases: u32,
-    pub(crate) shared: SharedOptions,
+    pub(crate) store_wide: StoreWideOptions,
     pub(crate) fsync: Fsync,
     pub(crate) transaction_rollback: bool,
     pub(crate) hll_sparse_max_bytes: u64,
@@ -126,7 +126,7 @@ impl Default for Config {
             bind: Bind::LOOPBACK.to_vec(),
             dir: store.dir,
             databases: 16,
-            shared: SharedOptions::default(),
+            store_wide: StoreWideOptions::default(),
             fsync: store.fsync,
             transaction_rollback: false,
             hll_sparse_max_bytes: 3000,

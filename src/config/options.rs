@@ -22,8 +22,8 @@ pub struct OptionSpec {
     pub help: &'static str,
     /// CONFIG SET may change it.
     pub live: bool,
-    /// CONFIG SET stores it with the data, for all front ends. Its value is in `Config::shared`.
-    pub is_of_database: bool,
+    /// CONFIG SET stores it with the data, for all front ends. Its value is in `Config::store_wide`.
+    pub is_store_wide: bool,
     /// Its value may be given as several words.
     pub takes_list: bool,
     /// Each line of a file adds to its value, and an empty one clears it.
@@ -38,7 +38,7 @@ impl OptionSpec {
             name,
             help,
             live: false,
-            is_of_database: false,
+            is_store_wide: false,
             takes_list: false,
             adds_up: false,
             get,
@@ -50,8 +50,8 @@ impl OptionSpec {
         Self { live: true, ..self }
     }
 
-    const fn shared(self) -> Self {
-        Self { is_of_database: true, ..self.live() }
+    const fn store_wide(self) -> Self {
+        Self { is_store_wide: true, ..self.live() }
     }
 
     pub const fn list(self) -> Self {
@@ -98,10 +98,10 @@ macro_rules! trimming {
         OptionSpec::new(
             $name,
             $help,
-            |config| config.shared.trimming.$field.to_string(),
-            |config, text| $parse(text).map(|value| config.shared.trimming.$field = value),
+            |config| config.store_wide.trimming.$field.to_string(),
+            |config, text| $parse(text).map(|value| config.store_wide.trimming.$field = value),
         )
-        .shared()
+        .store_wide()
     };
 }
 
@@ -282,10 +282,10 @@ const OPTIONS: &[OptionSpec] = &[
     OptionSpec::new(
         "zset-auto-del-cron",
         "The hours in which scheduled passes run, such as `02-04` or `22-02`, in the server's time zone.",
-        |config| config.shared.trimming.window.map(|window| window.to_string()).unwrap_or_default(),
-        |config, text| Window::parse(text).map(|window| config.shared.trimming.window = window),
+        |config| config.store_wide.trimming.window.map(|window| window.to_string()).unwrap_or_default(),
+        |config, text| Window::parse(text).map(|window| config.store_wide.trimming.window = window),
     )
-    .shared(),
+    .store_wide(),
     trimming!("zset-auto-del-interval", interval_hours, |text| at_least(text, 0), "The hours from the end of one scheduled pass to the start of the next."),
     trimming!("zset-auto-del-cron-speed-factor", speed_factor, |text| float_within(text, SPEED_FACTORS), "After a trim, a scheduled pass sleeps this many times as long as it took: 0 to 1000."),
     trimming!("zset-auto-del-scan-round-num", round_keys, |text| at_least(text, 1), "The keys that a pass examines in one round, after which it stores its cursor."),
@@ -309,10 +309,10 @@ const OPTIONS: &[OptionSpec] = &[
     OptionSpec::new(
         "notify-keyspace-events",
         "Which [keyspace events](pubsub.md#keyspace-events) are published, in Redis's letters.",
-        |config| config.shared.keyspace_events.to_string(),
-        |config, text| Class::parse(text).map(|all| config.shared.keyspace_events = all).ok_or("Invalid event class character. Use 'Ag$lshzxeKEtmdn'.".into()),
+        |config| config.store_wide.keyspace_events.to_string(),
+        |config, text| Class::parse(text).map(|all| config.store_wide.keyspace_events = all).ok_or("Invalid event class character. Use 'Ag$lshzxeKEtmdn'.".into()),
     )
-    .shared(),
+    .store_wide(),
     OptionSpec::new(
         "stream-node-max-entries",
         "The most entries in a stream's node, or 0 for no limit. Trimming with `~` removes whole nodes; they do not affect how entries are stored.",

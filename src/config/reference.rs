@@ -85,7 +85,7 @@ impl Config {
         let rows = options::all().map(|option| {
             let default = (option.get)(&defaults);
             let default = if default.is_empty() { "\"\"" } else { &default };
-            let live = match (option.is_of_database, option.live) {
+            let live = match (option.is_store_wide, option.live) {
                 (true, _) => "stored",
                 (false, true) => "yes",
                 (false, false) => "no",

@@ -65,7 +65,7 @@ impl Diagnostics {
             time,
             words: words.map(Bytes::from).collect(),
             address: client.map(|client| client.address.to_string()).unwrap_or_default(),
-            name: client.map(|client| client.labels.name.clone()).unwrap_or_default(),
+            name: client.map(|client| client.attributes.name.clone()).unwrap_or_default(),
         });
         log.truncate(most);
     }

@@ -8,7 +8,7 @@ use rutile_data::trimming::{self, Finished, Pass, Status, Threshold};
 use rutile_data::{Result, Txn};
 
 use super::schedule::Schedule;
-use crate::config::shared::SharedOptions;
+use crate::config::store_wide::StoreWideOptions;
 use crate::state::State;
 
 /// The pass whose turn it is.
@@ -20,7 +20,7 @@ pub struct Task {
 }
 
 pub struct TrimState {
-    options: Arc<SharedOptions>,
+    options: Arc<StoreWideOptions>,
     status: Status,
     schedule: Schedule,
     has_limits_to_enforce: bool,

@@ -1,6 +1,6 @@
 //! Strings.
 
-use rutile_data::{Encoding, Entry, Str};
+use rutile_data::{Entry, ReportedEncoding, Str};
 
 use super::lcs::lcs;
 use super::prelude::*;
@@ -63,7 +63,13 @@ const COMMANDS: &[Command] = &[
 const MAX_INTEGER_BYTES: usize = 20;
 
 fn store(call: &mut Call, entry: &mut Entry, value: &Bytes, expires_at: Option<u64>) -> Result<()> {
-    Ok(Str::replace(call.txn, entry, value.clone(), Encoding::of_string(value), expires_at)?)
+    Ok(Str::replace(
+        call.txn,
+        entry,
+        value.clone(),
+        ReportedEncoding::of_string(value),
+        expires_at,
+    )?)
 }
 
 /// Stores a whole new value, as SET does.
@@ -277,7 +283,7 @@ fn add(call: &mut Call, key: &Bytes, increment: i64) -> Result<Reply> {
     let text = string.read(call.txn, 0..MAX_INTEGER_BYTES + 1)?;
     let old = if string.entry.exists() { int(&text)? } else { 0 };
     let new = old.checked_add(increment).ok_or(Error::OVERFLOW)?;
-    string.set(call.txn, int_bytes(new), Encoding::Int)?;
+    string.set(call.txn, int_bytes(new), ReportedEncoding::Int)?;
     call.notify(Class::STRING, "incrby", key);
     Ok(new.into())
 }
@@ -294,7 +300,7 @@ fn incrbyfloat(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let old = if string.entry.exists() { LongDouble::parse(&text) } else { Some(LongDouble::ZERO) };
     let (old, increment) = old.zip(LongDouble::parse(args.bytes()?)).ok_or(Error::NOT_FLOAT)?;
     let new = old.sum_text(increment).ok_or(Error::NOT_FINITE)?;
-    string.set(call.txn, new.clone(), Encoding::of_text(&new))?;
+    string.set(call.txn, new.clone(), ReportedEncoding::of_text(&new))?;
     call.notify(Class::STRING, "incrbyfloat", key);
     Ok(new.into())
 }

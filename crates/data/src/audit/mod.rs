@@ -188,7 +188,7 @@ impl Audit {
                 "it is a placeholder that nothing will delete",
             );
         };
-        let is_swept = meta.indexed_by.is_none() || txn.catalog().is_spread(keyspace);
+        let is_swept = meta.expiry_queue_owner.is_none() || txn.catalog().is_spread(keyspace);
         ensure(is_swept, "its entry in the expiry index is where no sweeper looks")?;
         let mut due = value.expires_at.into_iter().chain(value.fields_expire_at);
         let is_indexed = due.all(|due| meta.sweep_due_at.is_some_and(|at| at <= due));

@@ -290,7 +290,7 @@ pub fn expiry_shard(keyspace: Keyspace, shard: u8) -> Key {
 
 /// Where a meta record is listed in the expiry index.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Index {
+pub enum ExpiryIndex {
     /// At the root, with the keys of its keyspace.
     Keys,
     /// At the root, with all placeholders.
@@ -299,13 +299,13 @@ pub enum Index {
     Slot(QueueOwner),
 }
 
-pub fn expiry_entry(index: Index, time: u64, meta: &[u8]) -> Result<Key> {
+pub fn expiry_entry(index: ExpiryIndex, time: u64, meta: &[u8]) -> Result<Key> {
     let (home, name) = split_meta(meta)?;
     let shard = ((position(name)? >> 1) % u32::from(EXPIRY_SHARDS)) as u8;
     let queue = match index {
-        Index::Keys => expiry_shard(home.keyspace(), shard),
-        Index::Placeholders => expiry_shard(PLACEHOLDER_INDEX, shard),
-        Index::Slot(owner) => Queue { home, tag: EXPIRY_TAG, owner }.prefix(),
+        ExpiryIndex::Keys => expiry_shard(home.keyspace(), shard),
+        ExpiryIndex::Placeholders => expiry_shard(PLACEHOLDER_INDEX, shard),
+        ExpiryIndex::Slot(owner) => Queue { home, tag: EXPIRY_TAG, owner }.prefix(),
     };
     Ok(timed(&queue, time, meta))
 }

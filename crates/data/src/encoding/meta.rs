@@ -5,7 +5,7 @@ use rutile_txn::{Error, Result};
 
 use crate::encoding::codec::{Put, Reader, flag};
 use crate::encoding::counters::Counts;
-use crate::encoding::layout::{Home, Id, Index, QueueOwner};
+use crate::encoding::layout::{ExpiryIndex, Home, Id, QueueOwner};
 
 /// A data type's number in meta records, from 1 to 15. Each type's folder defines its constant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,7 +14,7 @@ pub struct Kind(pub(crate) u8);
 /// The encoding that Redis would use. Clients see it in OBJECT ENCODING and, for collections, in
 /// the order of members. It says nothing of how the value is stored here.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Encoding {
+pub enum ReportedEncoding {
     Raw = 0,
     Int = 1,
     Embstr = 2,
@@ -27,7 +27,7 @@ pub enum Encoding {
     Stream = 9,
 }
 
-impl Encoding {
+impl ReportedEncoding {
     const ALL: &[Self] = &[
         Self::Raw,
         Self::Int,
@@ -92,7 +92,7 @@ impl Object {
 #[derive(Clone)]
 pub struct Value {
     pub kind: Kind,
-    pub encoding: Encoding,
+    pub encoding: ReportedEncoding,
     pub expires_at: Option<u64>,
     /// No field expires before this.
     pub fields_expire_at: Option<u64>,
@@ -108,7 +108,7 @@ pub struct Meta {
     /// The time of the key's entry in the expiry index. Nothing in the key expires before it.
     pub sweep_due_at: Option<u64>,
     /// Whose queue in the key's slot has that entry. `None` if it is at the root.
-    pub indexed_by: Option<QueueOwner>,
+    pub expiry_queue_owner: Option<QueueOwner>,
     /// The key's name, when the record's key holds only its digest.
     pub long_name: Option<Object>,
     pub value: Option<Value>,
@@ -135,17 +135,17 @@ impl Meta {
             expiring: value.expires_at.is_some().into(),
             indexed: self.sweep_due_at.is_some().into(),
             members: value.object.map_or(0, |object| match value.encoding {
-                Encoding::Raw => object.len / BYTES_PER_MEMBER,
+                ReportedEncoding::Raw => object.len / BYTES_PER_MEMBER,
                 _ => object.len,
             }) as i64,
         })
     }
 
     /// Which expiry index lists it, and at what time.
-    pub fn index_entry(&self) -> Option<(Index, u64)> {
+    pub fn index_entry(&self) -> Option<(ExpiryIndex, u64)> {
         let index = match self.value {
-            Some(_) => self.indexed_by.map_or(Index::Keys, Index::Slot),
-            None => Index::Placeholders,
+            Some(_) => self.expiry_queue_owner.map_or(ExpiryIndex::Keys, ExpiryIndex::Slot),
+            None => ExpiryIndex::Placeholders,
         };
         Some((index, self.sweep_due_at?))
     }
@@ -168,14 +168,14 @@ impl Meta {
                 | flag(index_time.is_some(), INDEX_TIME)
                 | flag(self.long_name.is_some(), LONG_NAME)
                 | flag(object.is_some(), OBJECT)
-                | flag(self.indexed_by.is_some(), INDEX_IN_SLOT)
+                | flag(self.expiry_queue_owner.is_some(), INDEX_IN_SLOT)
                 | flag(homes[0].is_some(), LONG_NAME_IN_SLOT)
                 | flag(homes[1].is_some(), OBJECT_IN_SLOT),
         );
         self.stamp.encode(&mut out);
         [expires_at, fields_expire_at, index_time].into_iter().for_each(|time| out.optional(time));
         [self.long_name, object].into_iter().flatten().for_each(|object| object.encode(&mut out));
-        out.extend(self.indexed_by);
+        out.extend(self.expiry_queue_owner);
         homes.into_iter().flatten().for_each(|home| out.number(home.0));
         out.raw(body);
         out.into()
@@ -190,14 +190,14 @@ impl Meta {
         let sweep_due_at = reader.when(flags & INDEX_TIME != 0, Reader::number)?.or(expires_at);
         let mut long_name = reader.when(flags & LONG_NAME != 0, Object::decode)?;
         let mut object = reader.when(flags & OBJECT != 0, Object::decode)?;
-        let indexed_by = reader.when(flags & INDEX_IN_SLOT != 0, Reader::byte)?;
+        let expiry_queue_owner = reader.when(flags & INDEX_IN_SLOT != 0, Reader::byte)?;
         for (object, bit) in [(&mut long_name, LONG_NAME_IN_SLOT), (&mut object, OBJECT_IN_SLOT)] {
             if let Some(object) = object.as_mut().filter(|_| flags & bit != 0) {
                 object.id.home = Home(reader.number()?);
             }
         }
         let kind = Some(tag >> 4).filter(|number| *number != 0).map(Kind);
-        let encoding = Encoding::ALL.iter().find(|encoding| **encoding as u8 == tag & 0xf);
+        let encoding = ReportedEncoding::ALL.iter().find(|encoding| **encoding as u8 == tag & 0xf);
         let value = match (kind, encoding) {
             (Some(kind), Some(&encoding)) => {
                 let body = reader.rest_of(record);
@@ -206,6 +206,6 @@ impl Meta {
             _ if tag == 0 => None,
             _ => return Err(Error::Corrupt("a key has an unknown type")),
         };
-        Ok(Self { stamp, sweep_due_at, indexed_by, long_name, value })
+        Ok(Self { stamp, sweep_due_at, expiry_queue_owner, long_name, value })
     }
 }

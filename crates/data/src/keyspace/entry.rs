@@ -9,7 +9,7 @@ use rutile_txn::{Error, Result};
 use crate::encoding::catalog::{Db, FIRST_STAGED, SYSTEM_DB};
 use crate::encoding::counters::Counts;
 use crate::encoding::layout::{self, EXPIRY_TAG, Home, Id, Layout, QueueOwner};
-use crate::encoding::meta::{Encoding, Kind, Meta, Value};
+use crate::encoding::meta::{Kind, Meta, ReportedEncoding, Value};
 use crate::keyspace::blob::{self, Blob};
 use crate::keyspace::check::ensure;
 use crate::keyspace::events::Class;
@@ -116,7 +116,7 @@ impl Entry {
         self.value().map(|value| value.kind)
     }
 
-    pub fn encoding(&self) -> Option<Encoding> {
+    pub fn encoding(&self) -> Option<ReportedEncoding> {
         self.value().map(|value| value.encoding)
     }
 
@@ -126,7 +126,7 @@ impl Entry {
     }
 
     /// About the bytes of the key's own record, and the length of what it keeps in other records.
-    pub fn sizes(&self) -> Option<(u64, u64)> {
+    pub fn meta_bytes_and_object_len(&self) -> Option<(u64, u64)> {
         let (meta, value) = (self.meta.as_ref()?, self.value()?);
         let name = meta.long_name.map_or(0, |name| name.len);
         let bytes = (self.record.len() + meta.encode().len()) as u64 + name;
@@ -136,7 +136,8 @@ impl Entry {
     /// Estimates the bytes that the key takes in the store, before compression, from about `samples`
     /// of its members. `None` for a missing key.
     pub fn stored_bytes(self, txn: &mut Txn, samples: u64) -> Result<Option<u64>> {
-        let Some(((own_bytes, len), kind)) = self.sizes().zip(self.kind()) else {
+        let Some(((own_bytes, len), kind)) = self.meta_bytes_and_object_len().zip(self.kind())
+        else {
             return Ok(None);
         };
         let object_bytes = match len {
@@ -290,7 +291,13 @@ impl Entry {
         let stamp = txn.new_id()?;
         self.replace(
             txn,
-            Some(Meta { stamp, sweep_due_at, indexed_by: None, long_name, value: Some(value) }),
+            Some(Meta {
+                stamp,
+                sweep_due_at,
+                expiry_queue_owner: None,
+                long_name,
+                value: Some(value),
+            }),
         )?;
         self.note_change(txn)?;
         self.run_triggers(txn, change)
@@ -301,7 +308,7 @@ impl Entry {
         triggers.iter().try_for_each(|trigger| (trigger.on_key)(txn, self, change))
     }
 
-    pub(crate) fn recode(&mut self, txn: &mut Txn, encoding: Encoding) -> Result<()> {
+    pub(crate) fn recode(&mut self, txn: &mut Txn, encoding: ReportedEncoding) -> Result<()> {
         self.amend(txn, |value| Value { encoding, ..value })
     }
 
@@ -340,7 +347,13 @@ impl Entry {
         let sweep_due_at = Some(until + life_ms);
         self.replace(
             txn,
-            Some(Meta { stamp, sweep_due_at, indexed_by: None, long_name: None, value: None }),
+            Some(Meta {
+                stamp,
+                sweep_due_at,
+                expiry_queue_owner: None,
+                long_name: None,
+                value: None,
+            }),
         )
     }
 
@@ -374,7 +387,7 @@ impl Entry {
         Ok(Some(value))
     }
 
-    /// Stores or deletes the meta record. It decides on `indexed_by` itself.
+    /// Stores or deletes the meta record. It decides on `expiry_queue_owner` itself.
     fn replace(&mut self, txn: &mut Txn, mut new: Option<Meta>) -> Result<()> {
         // On a follower only WATCH and the sweeper get here. What has expired is the master's to
         // delete.
@@ -387,7 +400,7 @@ impl Entry {
             txn.new_id()?;
         }
         if let Some(new) = &mut new {
-            new.indexed_by = self.choose_index_owner(txn, new);
+            new.expiry_queue_owner = self.choose_index_owner(txn, new);
         }
         let index_entry = |meta: &Option<Meta>| meta.as_ref()?.index_entry();
         let (old_entry, new_entry) = (index_entry(&self.meta), index_entry(&new));
@@ -422,7 +435,9 @@ impl Entry {
     fn choose_index_owner(&self, txn: &mut Txn, new: &Meta) -> Option<QueueOwner> {
         let time = new.sweep_due_at.filter(|_| new.value.is_some())?;
         match &self.meta {
-            Some(old) if old.value.is_some() && old.sweep_due_at == Some(time) => old.indexed_by,
+            Some(old) if old.value.is_some() && old.sweep_due_at == Some(time) => {
+                old.expiry_queue_owner
+            }
             _ => txn.reserve_queue_in(self.home, EXPIRY_TAG, time).map(|queue| queue.owner),
         }
     }

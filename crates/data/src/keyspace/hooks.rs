@@ -78,7 +78,7 @@ pub enum Change {
     /// A value has been stored.
     Stored,
     /// A value has been stored by a step of trimming, which further steps may follow.
-    Trimmed,
+    CapTrimStep,
     /// A write to a sorted set has turned out to change nothing.
     Untouched,
     /// The key is about to be deleted, to expire or to be moved away. The entry still has its value.

@@ -96,7 +96,7 @@ fn convert_one(
     }
     delete_old(txn, (key, stored), Some(&meta))?;
     // The first front end to join gets node id 0, and searches for its queues.
-    meta.indexed_by =
+    meta.expiry_queue_owner =
         (meta.sweep_due_at.is_some() && txn.catalog().is_spread(keyspace)).then_some(0);
     if let Some((index, time)) = meta.index_entry() {
         txn.records.put(layout::expiry_entry(index, time, &new_key)?, MARKER)?;

@@ -155,7 +155,7 @@ fn stored_bytes_scale_with_the_members() {
         Str::open(txn, 0, &"string".into())?.write(txn, 0, &[1; 10_000])?;
         for (name, object_bytes) in [("list", 500 * (100 + 16)), ("string", 10_000)] {
             let entry = Entry::open(txn, 0, &name.into())?;
-            let (own_bytes, _) = entry.sizes().unwrap();
+            let (own_bytes, _) = entry.meta_bytes_and_object_len().unwrap();
             assert_eq!(entry.stored_bytes(txn, 5)?, Some(own_bytes + object_bytes));
         }
         assert_eq!(Entry::open(txn, 0, &"missing".into())?.stored_bytes(txn, 5)?, None);

@@ -26,7 +26,7 @@ pub(crate) use self::registration::TYPE;
 use crate::encoding::catalog::Db;
 use crate::encoding::codec::{Put, Reader};
 use crate::encoding::layout;
-use crate::encoding::meta::{Encoding, Kind, Value};
+use crate::encoding::meta::{Kind, ReportedEncoding, Value};
 use crate::keyspace::check::{self, Fingerprint, UsedRecords};
 use crate::keyspace::entry::Entry;
 use crate::keyspace::hooks::Change;
@@ -45,7 +45,7 @@ const MISMATCH: Error = Error::Corrupt("a sorted set's order and scores disagree
 pub struct SortedSet {
     entry: Entry,
     expires_at: Option<u64>,
-    encoding: Encoding,
+    encoding: ReportedEncoding,
     tree: Tree,
     table: Option<Table>,
     has_negative_zero: bool,
@@ -79,7 +79,7 @@ impl SortedSet {
         Self {
             entry,
             expires_at: None,
-            encoding: Encoding::Listpack,
+            encoding: ReportedEncoding::Listpack,
             tree: Tree::new(Shape::SORTED, None),
             table: None,
             has_negative_zero: false,
@@ -97,14 +97,14 @@ impl SortedSet {
 
     /// Whether Redis would keep the set in a listpack.
     pub fn is_compact(&self) -> bool {
-        self.encoding == Encoding::Listpack
+        self.encoding == ReportedEncoding::Listpack
     }
 
     /// Leaves the compact encoding if it could not hold that many members, or one that long.
     /// Redis does so for what a command announces, before it looks for repeats.
     pub fn expect(&mut self, members: u64, member_bytes: usize) {
         if members > MAX_LISTPACK_MEMBERS || member_bytes > MAX_LISTPACK_MEMBER_BYTES {
-            self.encoding = Encoding::Skiplist;
+            self.encoding = ReportedEncoding::Skiplist;
         }
     }
 
@@ -120,7 +120,7 @@ impl SortedSet {
 
     /// For trims, which may leave a set over its cap between their steps.
     pub(crate) fn save_trimmed(self, txn: &mut Txn) -> Result<()> {
-        self.save_as(txn, Change::Trimmed)
+        self.save_as(txn, Change::CapTrimStep)
     }
 
     fn save_as(mut self, txn: &mut Txn, change: Change) -> Result<()> {

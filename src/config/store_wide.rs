@@ -18,7 +18,7 @@ use super::trimming::Trimming;
 /// The values of the options that the table marks with `shared`. Those in [`Config`] are only
 /// what the server was started with: ask [`StoredOptions::current`] for those in force.
 #[derive(Clone, Debug, Default)]
-pub struct SharedOptions {
+pub struct StoreWideOptions {
     pub trimming: Trimming,
     pub keyspace_events: Class,
 }
@@ -33,44 +33,44 @@ impl Config {
     }
 
     /// A copy with other values for the options of the database.
-    pub(crate) fn with(&self, shared: &SharedOptions) -> Self {
-        Self { shared: shared.clone(), ..self.clone() }
+    pub(crate) fn with(&self, store_wide: &StoreWideOptions) -> Self {
+        Self { store_wide: store_wide.clone(), ..self.clone() }
     }
 }
 
 pub struct StoredOptions {
     /// The options that the server was started with.
     given: Config,
-    unchanged: Arc<SharedOptions>,
+    unchanged: Arc<StoreWideOptions>,
     /// `None` until a system table is first revised.
-    cached: Cached<Option<Arc<SharedOptions>>>,
+    cached: Cached<Option<Arc<StoreWideOptions>>>,
     /// `notify-keyspace-events` in the low 16 bits. The other bits have the revision at which it
     /// holds.
     keyspace_events: AtomicU64,
 }
 
-fn shared_options() -> impl Iterator<Item = &'static OptionSpec> {
-    options::all().filter(|option| option.is_of_database)
+fn store_wide_options() -> impl Iterator<Item = &'static OptionSpec> {
+    options::all().filter(|option| option.is_store_wide)
 }
 
 impl StoredOptions {
     pub fn new(given: &Config) -> Self {
-        let unchanged = Arc::new(given.shared.clone());
+        let unchanged = Arc::new(given.store_wide.clone());
         Self {
             given: given.clone(),
             unchanged,
             cached: Cached::default(),
-            keyspace_events: u64::from(given.shared.keyspace_events.bits()).into(),
+            keyspace_events: u64::from(given.store_wide.keyspace_events.bits()).into(),
         }
     }
 
     pub fn names() -> Vec<&'static str> {
-        shared_options().map(|option| option.name).collect()
+        store_wide_options().map(|option| option.name).collect()
     }
 
     /// The values in force. This reads no record unless a system table has changed since the last
     /// call.
-    pub fn current(&self, txn: &mut Txn) -> Result<Arc<SharedOptions>> {
+    pub fn current(&self, txn: &mut Txn) -> Result<Arc<StoreWideOptions>> {
         let loaded = self.cached.get(txn, |txn| self.load(txn).map(|all| Some(Arc::new(all))))?;
         Ok(Arc::clone(Option::as_ref(&loaded).unwrap_or(&self.unchanged)))
     }
@@ -87,11 +87,11 @@ impl StoredOptions {
         Ok(classes)
     }
 
-    fn load(&self, txn: &mut Txn) -> Result<SharedOptions> {
+    fn load(&self, txn: &mut Txn) -> Result<StoreWideOptions> {
         let mut config = self.given.clone();
         for (name, value) in SystemTable::OPTIONS.open(txn)?.all(txn, true)? {
             // A newer version may have stored options, or values, that this one does not know.
-            let Some(option) = shared_options().find(|option| option.name == name) else {
+            let Some(option) = store_wide_options().find(|option| option.name == name) else {
                 continue;
             };
             if self.given.disarming_options().any(|own| own == option.name)
@@ -103,7 +103,7 @@ impl StoredOptions {
                 tracing::error!("cannot use a stored option: {error}");
             }
         }
-        Ok(config.shared)
+        Ok(config.store_wide)
     }
 
     /// Stores the values that `changed` has for those of `changes` that belong to the database.
@@ -127,9 +127,9 @@ impl StoredOptions {
     }
 
     /// Logs each value in force that is not the one that the server was started with.
-    pub fn log_differences(&self, current: &SharedOptions) {
+    pub fn log_differences(&self, current: &StoreWideOptions) {
         let current = self.given.with(current);
-        shared_options().for_each(|option| self.log_difference(option, &current));
+        store_wide_options().for_each(|option| self.log_difference(option, &current));
     }
 
     /// The same for the options that CONFIG SET has just stored.
@@ -155,7 +155,7 @@ fn unmark_as_imported(txn: &mut Txn, name: &str) -> Result<()> {
 }
 
 fn named_in(changes: &[[Bytes; 2]]) -> impl Iterator<Item = &'static OptionSpec> {
-    shared_options().filter(|option| {
+    store_wide_options().filter(|option| {
         changes.iter().any(|[name, _]| name.eq_ignore_ascii_case(option.name.as_bytes()))
     })
 }
