@@ -125,7 +125,7 @@ pub fn info(call: &mut Call) -> Result<Option<InfoSection>> {
     add("slave_read_only", &1);
     add("replica_announced", &u8::from(options.is_announced));
     add("connected_slaves", &0);
-    add("master_replid", &format!("{:0>40}", replication.position.history));
+    add("master_replid", &format!("{:0>40}", replication.position.replication_id));
     add("master_repl_offset", &offset);
     Ok(Some(InfoSection { title: "Replication", fields }))
 }

@@ -1,7 +1,7 @@
 //! The table of options.
 
 use rutile_commands::executor::MAX_WORKERS;
-use rutile_data::Class;
+use rutile_data::EventClass;
 use rutile_data::trimming::SPEED_FACTORS;
 use rutile_kv_embedded::Fsync;
 use rutile_resp::MAX_BULK_BYTES;
@@ -310,7 +310,7 @@ const OPTIONS: &[OptionSpec] = &[
         "notify-keyspace-events",
         "Which [keyspace events](pubsub.md#keyspace-events) are published, in Redis's letters.",
         |config| config.store_wide.keyspace_events.to_string(),
-        |config, text| Class::parse(text).map(|all| config.store_wide.keyspace_events = all).ok_or("Invalid event class character. Use 'Ag$lshzxeKEtmdn'.".into()),
+        |config, text| EventClass::parse(text).map(|all| config.store_wide.keyspace_events = all).ok_or("Invalid event class character. Use 'Ag$lshzxeKEtmdn'.".into()),
     )
     .store_wide(),
     OptionSpec::new(

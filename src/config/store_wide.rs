@@ -9,18 +9,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::Bytes;
-use rutile_data::{Cached, Class, Result, SystemTable, Txn};
+use rutile_data::{Cached, EventClass, Result, SystemTable, Txn};
 
 use super::Config;
 use super::options::{self, OptionSpec};
 use super::trimming::Trimming;
 
-/// The values of the options that the table marks with `shared`. Those in [`Config`] are only
+/// The values of the options that the table marks with `store_wide`. Those in [`Config`] are only
 /// what the server was started with: ask [`StoredOptions::current`] for those in force.
 #[derive(Clone, Debug, Default)]
 pub struct StoreWideOptions {
     pub trimming: Trimming,
-    pub keyspace_events: Class,
+    pub keyspace_events: EventClass,
 }
 
 impl Config {
@@ -76,11 +76,11 @@ impl StoredOptions {
     }
 
     /// Every GET asks for this, so unlike `current` it takes no lock and writes nothing shared.
-    pub fn keyspace_events(&self, txn: &mut Txn) -> Result<Class> {
+    pub fn keyspace_events(&self, txn: &mut Txn) -> Result<EventClass> {
         let (known, revision) =
             (self.keyspace_events.load(Relaxed), txn.system_revision() >> u16::BITS);
         if known >> u16::BITS == revision {
-            return Ok(Class::from_bits_retain(known as u16));
+            return Ok(EventClass::from_bits_retain(known as u16));
         }
         let classes = self.current(txn)?.keyspace_events;
         self.keyspace_events.store(revision << u16::BITS | u64::from(classes.bits()), Relaxed);

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use parking_lot::RwLock;
 use rutile_commands::Topic;
 use rutile_commands::executor::Listener;
-use rutile_data::{Class, Events, Message, Txn, glob};
+use rutile_data::{EventClass, Events, Message, Txn, glob};
 
 use crate::client::{Client, Push};
 use crate::cluster::frame::Frame;
@@ -183,7 +183,7 @@ impl Drop for Attachment<'_> {
 pub struct Publisher(pub Arc<State>);
 
 impl Listener for Publisher {
-    fn event_classes(&self, txn: &mut Txn) -> rutile_data::Result<Class> {
+    fn event_classes(&self, txn: &mut Txn) -> rutile_data::Result<EventClass> {
         self.0.stored_options.keyspace_events(txn)
     }
 

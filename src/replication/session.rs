@@ -38,9 +38,11 @@ pub fn run(fence: &Fence, replication: &ReplicationState) -> Result<Infallible> 
     let mut position = replication.position.clone();
     // A master may make a snapshot, and close the connection, without an answer.
     fence.has_cost_snapshot.set(true);
-    let resumes = !position.history.is_empty() && !replication.needs_full_sync;
+    let resumes = !position.replication_id.is_empty() && !replication.needs_full_sync;
     let reply = match resumes {
-        true => ask(master, &["PSYNC", &position.history, &(position.offset + 1).to_string()])?,
+        true => {
+            ask(master, &["PSYNC", &position.replication_id, &(position.offset + 1).to_string()])?
+        }
         false => ask(master, &["PSYNC", "?", "-1"])?,
     };
     fence.has_cost_snapshot.set(reply.starts_with("+FULLRESYNC"));
@@ -48,12 +50,16 @@ pub fn run(fence: &Fence, replication: &ReplicationState) -> Result<Infallible> 
     match reply.split(' ').collect::<Vec<_>>()[..] {
         ["+CONTINUE"] if resumes => {}
         // After a failover, the same history goes on under a new id.
-        ["+CONTINUE", history] if resumes && history.len() == MARK_BYTES => {
-            position.history = history.into();
+        ["+CONTINUE", replication_id] if resumes && replication_id.len() == MARK_BYTES => {
+            position.replication_id = replication_id.into();
         }
-        ["+FULLRESYNC", history, offset] if history.len() == MARK_BYTES => {
+        ["+FULLRESYNC", replication_id, offset] if replication_id.len() == MARK_BYTES => {
             let offset = offset.parse().ok().filter(|offset| *offset <= i64::MAX as u64);
-            position = Position { history: history.into(), offset: offset.ok_or_else(odd)?, db: 0 };
+            position = Position {
+                replication_id: replication_id.into(),
+                offset: offset.ok_or_else(odd)?,
+                db: 0,
+            };
             load(master, fence, &mut position)?;
         }
         _ => return Err(odd()),
@@ -174,9 +180,10 @@ fn load(master: &mut Master, fence: &Fence, position: &mut Position) -> Result<(
     position.db = import.stream_db;
     // The fencing token is checked once more in the commit, and until then nothing else changes the
     // data.
-    let history = position.history.clone();
-    let objection = fence
-        .write(move |txn, replication| replication.objection(txn, &history, (keys, libraries)))?;
+    let replication_id = position.replication_id.clone();
+    let objection = fence.write(move |txn, replication| {
+        replication.objection(txn, &replication_id, (keys, libraries))
+    })?;
     if let Some(cause) = objection {
         return Err(Halt::Stuck(format!(
             "keeping the data and not the master's, as {cause}. REPLICAOF NO ONE serves the data, \

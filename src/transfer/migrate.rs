@@ -10,7 +10,7 @@ use std::io::{self, BufReader, BufWriter, Write};
 use bytes::Bytes;
 use rutile_commands::{Error, Result};
 use rutile_data::transfer::{self, TransferError};
-use rutile_data::{Class, Entry, Txn};
+use rutile_data::{Entry, EventClass, Txn};
 use rutile_resp::Reply;
 use tokio::runtime::Handle;
 
@@ -46,7 +46,7 @@ pub fn run(Services { state, executor, .. }: Services, migration: Migration) -> 
                     "IOERR a key changed as it was moved, and is on both servers".into(),
                 );
             } else if Entry::open(txn, db, key)?.delete(txn)? {
-                txn.events.raise(Class::GENERIC, "del", db, key);
+                txn.events.raise(EventClass::GENERIC, "del", db, key);
             }
         }
         Ok(error.map_or(Ok(Reply::OK), |text| Err(Error::Reply(text.into()))))

@@ -1,7 +1,7 @@
 //! What a handler works with.
 
 use bytes::Bytes;
-use rutile_data::{Class, Entry, Hash, List, Set, SortedSet, Str, Txn};
+use rutile_data::{Entry, EventClass, Hash, List, Set, SortedSet, Str, Txn};
 use rutile_resp::MAX_BULK_BYTES;
 
 use crate::{Context, Result, Session};
@@ -39,28 +39,28 @@ impl Call<'_, '_> {
     }
 
     /// Raises a keyspace event for a key of the selected database.
-    pub(crate) fn notify(&mut self, class: Class, event: &'static str, key: &Bytes) {
+    pub(crate) fn notify(&mut self, class: EventClass, event: &'static str, key: &Bytes) {
         self.txn.events.raise(class, event, self.session.db, key);
     }
 
     /// Raises an event that took members away, and then `del` if it took the last.
     pub(crate) fn notify_removal(
         &mut self,
-        class: Class,
+        class: EventClass,
         event: &'static str,
         key: &Bytes,
         is_empty: bool,
     ) {
         self.notify(class, event, key);
         if is_empty {
-            self.notify(Class::GENERIC, "del", key);
+            self.notify(EventClass::GENERIC, "del", key);
         }
     }
 
     /// Raises the event for a result that has replaced a key. An empty result deletes the key.
     pub(crate) fn notify_stored(
         &mut self,
-        class: Class,
+        class: EventClass,
         event: &'static str,
         key: &Bytes,
         existed: bool,
@@ -69,7 +69,7 @@ impl Call<'_, '_> {
         if len > 0 {
             self.notify(class, event, key);
         } else if existed {
-            self.notify(Class::GENERIC, "del", key);
+            self.notify(EventClass::GENERIC, "del", key);
         }
     }
 

@@ -43,7 +43,7 @@ pub use keyspace::accesses::KeyAccess;
 pub use keyspace::caches::{Cached, Caches, Footprint, Queued};
 pub use keyspace::counters::SPREAD_KEYS;
 pub use keyspace::entry::Entry;
-pub use keyspace::events::{Class, Events, Message};
+pub use keyspace::events::{EventClass, Events, Message};
 pub use keyspace::stats::{KeyStats, Note, Noted, Stats, Usage};
 pub use keyspace::sweep;
 pub use keyspace::txn::{ReadyKeys, Txn};

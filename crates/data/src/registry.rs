@@ -12,12 +12,12 @@ use crate::encoding::catalog::Db;
 use crate::encoding::layout::Layout;
 use crate::encoding::meta::Kind;
 use crate::keyspace::caches::Caches;
-use crate::keyspace::hooks::Registry;
+use crate::keyspace::hooks::HookRegistry;
 use crate::keyspace::txn::Txn;
 use crate::system::caps;
 use crate::types::{hash, list, set, sorted_set, stream, string};
 
-pub static REGISTRY: Registry = Registry {
+pub static REGISTRY: HookRegistry = HookRegistry {
     types: &[&string::TYPE, &hash::TYPE, &list::TYPE, &set::TYPE, &sorted_set::TYPE, &stream::TYPE],
     triggers: &[&caps::TRIGGER],
 };

@@ -8,7 +8,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use rutile_data::{Class, Events, Txn};
+use rutile_data::{EventClass, Events, Txn};
 
 use super::commit::Group;
 
@@ -18,8 +18,8 @@ pub trait Listener: Send + Sync {
     fn on_events(&self, events: &Events);
 
     /// The keyspace events that transactions are to raise for it.
-    fn event_classes(&self, _txn: &mut Txn) -> rutile_data::Result<Class> {
-        Ok(Class::empty())
+    fn event_classes(&self, _txn: &mut Txn) -> rutile_data::Result<EventClass> {
+        Ok(EventClass::empty())
     }
 
     /// Whether transactions are to list the keys that they change.
@@ -37,7 +37,7 @@ pub trait Listener: Send + Sync {
 /// What a transaction gathers for the listeners. What nobody wants costs nothing.
 #[derive(Clone, Copy)]
 pub struct Wanted {
-    pub classes: Class,
+    pub classes: EventClass,
     pub changed_keys: bool,
 }
 
@@ -73,7 +73,7 @@ impl Listeners {
     }
 
     pub fn wanted(&self, txn: &mut Txn) -> rutile_data::Result<Wanted> {
-        let mut classes = Class::empty();
+        let mut classes = EventClass::empty();
         for listener in &self.0 {
             classes |= listener.event_classes(txn)?;
         }

@@ -219,7 +219,7 @@ fn run(call: &mut Call, key: &Bytes, steps: &[Step]) -> Result<Reply> {
         string.make_raw(call.txn)?;
     }
     if changed {
-        call.notify(Class::STRING, "setbit", key);
+        call.notify(EventClass::STRING, "setbit", key);
     }
     Ok(Reply::array(replies))
 }

@@ -103,7 +103,7 @@ fn setbit(call: &mut Call, args: &mut Args) -> Result<Reply> {
         string.make_raw(call.txn)?;
     } else {
         string.write(call.txn, index, &[new])?;
-        call.notify(Class::STRING, "setbit", key);
+        call.notify(EventClass::STRING, "setbit", key);
     }
     Ok((old & mask != 0).into())
 }
@@ -266,7 +266,7 @@ fn bitop(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let mut target = call.entry(destination)?;
     if len == 0 {
         if target.delete(call.txn)? {
-            call.notify(Class::GENERIC, "del", destination);
+            call.notify(EventClass::GENERIC, "del", destination);
         }
         return Ok(len.into());
     }
@@ -282,6 +282,6 @@ fn bitop(call: &mut Call, args: &mut Args) -> Result<Reply> {
         }
         Ok(result)
     })?;
-    call.notify(Class::STRING, "set", destination);
+    call.notify(EventClass::STRING, "set", destination);
     Ok(len.into())
 }

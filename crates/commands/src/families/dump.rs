@@ -78,12 +78,12 @@ fn restore(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let existed = entry.delete(call.txn)?;
     if expires_at.is_some_and(|at| at <= call.txn.expiry_horizon()) {
         if existed {
-            call.notify(Class::GENERIC, "del", key);
+            call.notify(EventClass::GENERIC, "del", key);
         }
         return Ok(Reply::OK);
     }
     transfer::restore(call.txn, call.session.db, key, payload)?;
-    call.notify(Class::GENERIC, "restore", key);
+    call.notify(EventClass::GENERIC, "restore", key);
     // Even with no expiry, this is where expired fields go and a cap applies.
     call.entry(key)?.set_expiry(call.txn, expires_at)?;
     Ok(Reply::OK)

@@ -86,10 +86,10 @@ fn expire(call: &mut Call, args: &mut Args, timing: Timing) -> Result<Reply> {
     }
     if deadline <= call.txn.expiry_horizon() as i64 {
         entry.delete(call.txn)?;
-        call.notify(Class::GENERIC, "del", key);
+        call.notify(EventClass::GENERIC, "del", key);
     } else {
         entry.set_expiry(call.txn, Some(deadline as u64))?;
-        call.notify(Class::GENERIC, "expire", key);
+        call.notify(EventClass::GENERIC, "expire", key);
     }
     Ok(true.into())
 }
@@ -109,7 +109,7 @@ fn persist(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let expires = entry.expires_at().is_some();
     if expires {
         entry.set_expiry(call.txn, None)?;
-        call.notify(Class::GENERIC, "persist", key);
+        call.notify(EventClass::GENERIC, "persist", key);
     }
     Ok(expires.into())
 }

@@ -58,7 +58,7 @@ pub fn search(call: &mut Call, args: &mut Args, form: Form) -> Result<Reply> {
     let (count, mut entry) = (hits.len(), call.entry(destination)?);
     if hits.is_empty() {
         if entry.delete(call.txn)? {
-            call.notify(Class::GENERIC, "del", destination);
+            call.notify(EventClass::GENERIC, "del", destination);
         }
         return Ok(count.into());
     }
@@ -76,7 +76,7 @@ pub fn search(call: &mut Call, args: &mut Args, form: Form) -> Result<Reply> {
     target.save(call.txn)?;
     let event =
         if matches!(form, Form::Search { .. }) { "geosearchstore" } else { "georadiusstore" };
-    call.notify(Class::SORTED_SET, event, destination);
+    call.notify(EventClass::SORTED_SET, event, destination);
     Ok(count.into())
 }
 

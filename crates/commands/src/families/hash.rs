@@ -100,7 +100,7 @@ fn hmget(call: &mut Call, args: &mut Args) -> Result<Reply> {
 }
 
 fn value_len(call: &mut Call, args: &mut Args) -> Result<Option<u64>> {
-    Ok(call.hash(args.bytes()?)?.describe(call.txn, args.bytes()?)?.map(|(len, _)| len))
+    Ok(call.hash(args.bytes()?)?.field_len_and_expiry(call.txn, args.bytes()?)?.map(|(len, _)| len))
 }
 
 fn all(call: &mut Call, args: &mut Args, with_values: bool) -> Result<Vec<(Bytes, Bytes)>> {
@@ -124,7 +124,7 @@ fn hset(call: &mut Call, args: &mut Args) -> Result<Reply> {
         added += i64::from(hash.set(call.txn, field.clone(), value.clone(), None)?);
     }
     hash.save(call.txn)?;
-    call.notify(Class::HASH, "hset", key);
+    call.notify(EventClass::HASH, "hset", key);
     Ok(added.into())
 }
 
@@ -143,14 +143,15 @@ fn hdel(call: &mut Call, args: &mut Args) -> Result<Reply> {
     }
     hash.save(call.txn)?;
     if removed > 0 {
-        call.notify_removal(Class::HASH, "hdel", key, hash.is_empty());
+        call.notify_removal(EventClass::HASH, "hdel", key, hash.is_empty());
     }
     Ok(removed.into())
 }
 
 /// Stores a field's new value and keeps its expiry.
 fn update(call: &mut Call, mut hash: Hash, field: &Bytes, value: Bytes) -> Result<()> {
-    let expires_at = hash.describe(call.txn, field)?.and_then(|(_, expires_at)| expires_at);
+    let expires_at =
+        hash.field_len_and_expiry(call.txn, field)?.and_then(|(_, expires_at)| expires_at);
     hash.set(call.txn, field.clone(), value, expires_at)?;
     Ok(hash.save(call.txn)?)
 }
@@ -162,7 +163,7 @@ fn hincrby(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let old = old.ok_or(Error::fixed("ERR hash value is not an integer"))?;
     let new = old.checked_add(increment).ok_or(Error::OVERFLOW)?;
     update(call, hash, field, int_bytes(new))?;
-    call.notify(Class::HASH, "hincrby", key);
+    call.notify(EventClass::HASH, "hincrby", key);
     Ok(new.into())
 }
 
@@ -179,7 +180,7 @@ fn hincrbyfloat(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let old = old.ok_or(Error::fixed("ERR hash value is not a float"))?;
     let new = old.sum_text(increment).ok_or(Error::NOT_FINITE)?;
     update(call, hash, field, new.clone())?;
-    call.notify(Class::HASH, "hincrbyfloat", key);
+    call.notify(EventClass::HASH, "hincrbyfloat", key);
     Ok(new.into())
 }
 

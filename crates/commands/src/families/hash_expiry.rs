@@ -105,7 +105,7 @@ fn for_fields(
     hash.prefetch(call.txn, fields)?;
     let mut answers = Vec::with_capacity(fields.len());
     for field in fields {
-        answers.push(match hash.describe(call.txn, field)? {
+        answers.push(match hash.field_len_and_expiry(call.txn, field)? {
             Some((_, expiry)) => visit(call, hash, field, expiry)?,
             None => NO_FIELD,
         });
@@ -140,9 +140,9 @@ fn hexpire(call: &mut Call, args: &mut Args, timing: Timing) -> Result<Reply> {
         Ok(CHANGED)
     })?;
     if answers.contains(&DELETED) {
-        call.notify_removal(Class::HASH, "hdel", key, hash.is_empty());
+        call.notify_removal(EventClass::HASH, "hdel", key, hash.is_empty());
     } else if answers.contains(&CHANGED) {
-        call.notify(Class::HASH, "hexpire", key);
+        call.notify(EventClass::HASH, "hexpire", key);
     }
     Ok(Reply::array(answers))
 }
@@ -167,7 +167,7 @@ fn hpersist(call: &mut Call, args: &mut Args) -> Result<Reply> {
             Ok(CHANGED)
         })?;
     if answers.contains(&CHANGED) {
-        call.notify(Class::HASH, "hpersist", key);
+        call.notify(EventClass::HASH, "hpersist", key);
     }
     Ok(Reply::array(answers))
 }

@@ -81,7 +81,7 @@ fn pfadd(call: &mut Call, args: &mut Args) -> Result<Reply> {
     }
     if changed {
         store(call, &mut string, sketch)?;
-        call.notify(Class::STRING, "pfadd", key);
+        call.notify(EventClass::STRING, "pfadd", key);
     }
     Ok(changed.into())
 }
@@ -134,6 +134,6 @@ fn pfmerge(call: &mut Call, args: &mut Args) -> Result<Reply> {
     call.txn.charge(2 * PASS_WORK + (searched * searched / SEARCHED_BYTES_PER_WORK) as u64)?;
     sketch.absorb(&union, max_sparse_bytes)?;
     store(call, &mut string, sketch)?;
-    call.notify(Class::STRING, "pfadd", key);
+    call.notify(EventClass::STRING, "pfadd", key);
     Ok(Reply::OK)
 }

@@ -60,7 +60,7 @@ fn del(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let mut deleted = 0u64;
     for key in args.rest() {
         if call.entry(key)?.delete(call.txn)? {
-            call.notify(Class::GENERIC, "del", key);
+            call.notify(EventClass::GENERIC, "del", key);
             deleted += 1;
         }
     }
@@ -105,8 +105,8 @@ fn relocate(
 ) -> Result<bool> {
     let Some((mut source, mut target)) = ends(call, key, to, replace)? else { return Ok(false) };
     source.move_to(call.txn, &mut target)?;
-    call.notify(Class::GENERIC, left, key);
-    call.txn.events.raise(Class::GENERIC, arrived, to.0, to.1);
+    call.notify(EventClass::GENERIC, left, key);
+    call.txn.events.raise(EventClass::GENERIC, arrived, to.0, to.1);
     Ok(true)
 }
 
@@ -139,7 +139,7 @@ fn copy(call: &mut Call, args: &mut Args) -> Result<Reply> {
         return Ok(false.into());
     };
     source.copy_to(call.txn, &mut target)?;
-    call.txn.events.raise(Class::GENERIC, "copy_to", db, new_key);
+    call.txn.events.raise(EventClass::GENERIC, "copy_to", db, new_key);
     Ok(true.into())
 }
 

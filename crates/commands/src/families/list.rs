@@ -88,7 +88,7 @@ fn push(call: &mut Call, args: &mut Args, end: End, may_create: bool) -> Result<
     list.push(call.txn, end, args.rest())?;
     let len = list.len();
     list.save(call.txn)?;
-    call.notify(Class::LIST, push_event(end), key);
+    call.notify(EventClass::LIST, push_event(end), key);
     Ok(len.into())
 }
 
@@ -114,7 +114,7 @@ fn lset(call: &mut Call, args: &mut Args) -> Result<Reply> {
         return Err(NO_SUCH_INDEX);
     }
     list.save(call.txn)?;
-    call.notify(Class::LIST, "lset", key);
+    call.notify(EventClass::LIST, "lset", key);
     Ok(Reply::OK)
 }
 
@@ -131,7 +131,7 @@ fn ltrim(call: &mut Call, args: &mut Args) -> Result<Reply> {
     list.trim(call.txn, kept.clone())?;
     list.save(call.txn)?;
     if existed {
-        call.notify_removal(Class::LIST, "ltrim", key, kept.is_empty());
+        call.notify_removal(EventClass::LIST, "ltrim", key, kept.is_empty());
     }
     Ok(Reply::OK)
 }
@@ -150,7 +150,7 @@ fn linsert(call: &mut Call, args: &mut Args) -> Result<Reply> {
     list.insert(call.txn, index + offset, element)?;
     let len = list.len();
     list.save(call.txn)?;
-    call.notify(Class::LIST, "linsert", key);
+    call.notify(EventClass::LIST, "linsert", key);
     Ok(len.into())
 }
 
@@ -159,7 +159,7 @@ fn lrem(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let (mut list, limit) = (call.list(key)?, zero_for_all(count.unsigned_abs()));
     let removed = list.remove(call.txn, element, end_for(count), limit)?;
     if removed > 0 {
-        call.notify_removal(Class::LIST, "lrem", key, list.is_empty());
+        call.notify_removal(EventClass::LIST, "lrem", key, list.is_empty());
     }
     list.save(call.txn)?;
     Ok(removed.into())

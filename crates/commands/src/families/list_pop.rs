@@ -70,7 +70,7 @@ pub fn pop_first<'k>(
         if !list.is_empty() {
             let popped = list.pop(call.txn, end, count)?;
             if !popped.is_empty() {
-                call.notify_removal(Class::LIST, pop_event(end), key, list.is_empty());
+                call.notify_removal(EventClass::LIST, pop_event(end), key, list.is_empty());
             }
             list.save(call.txn)?;
             return Ok(Some((key, popped)));
@@ -97,8 +97,8 @@ pub fn move_element(
     let is_emptied = source.is_empty();
     source.save(call.txn)?;
     destination.map(|list| list.save(call.txn)).transpose()?;
-    call.notify(Class::LIST, push_event(to), destination_key);
-    call.notify_removal(Class::LIST, pop_event(from), source_key, is_emptied);
+    call.notify(EventClass::LIST, push_event(to), destination_key);
+    call.notify_removal(EventClass::LIST, pop_event(from), source_key, is_emptied);
     Ok(moved.pop())
 }
 

@@ -79,7 +79,7 @@ pub const FAMILIES: &[Family] = &[
 /// What every family's file needs.
 pub mod prelude {
     pub use bytes::Bytes;
-    pub use rutile_data::Class;
+    pub use rutile_data::EventClass;
     pub use rutile_resp::Reply;
 
     pub use crate::args::{Args, Word};

@@ -94,7 +94,7 @@ fn sadd(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let added = set.add(call.txn, args.rest())?;
     set.save(call.txn)?;
     if added > 0 {
-        call.notify(Class::SET, "sadd", key);
+        call.notify(EventClass::SET, "sadd", key);
     }
     Ok(added.into())
 }
@@ -104,7 +104,7 @@ fn srem(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let mut set = call.set(key)?;
     let removed = set.remove(call.txn, args.rest())?;
     if removed > 0 {
-        call.notify_removal(Class::SET, "srem", key, set.is_empty());
+        call.notify_removal(EventClass::SET, "srem", key, set.is_empty());
     }
     set.save(call.txn)?;
     Ok(removed.into())
@@ -134,11 +134,11 @@ fn smove(call: &mut Call, args: &mut Args) -> Result<Reply> {
         return Ok(false.into());
     }
     let added = destination.add(call.txn, member)?;
-    call.notify_removal(Class::SET, "srem", from, source.is_empty());
+    call.notify_removal(EventClass::SET, "srem", from, source.is_empty());
     source.save(call.txn)?;
     destination.save(call.txn)?;
     if added > 0 {
-        call.notify(Class::SET, "sadd", to);
+        call.notify(EventClass::SET, "sadd", to);
     }
     Ok(true.into())
 }
@@ -153,7 +153,7 @@ fn spop(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let mut set = call.set(key)?;
     let mut popped = set.pop(call.txn, count.unwrap_or(1))?;
     if !popped.is_empty() {
-        call.notify_removal(Class::SET, "spop", key, set.is_empty());
+        call.notify_removal(EventClass::SET, "spop", key, set.is_empty());
     }
     set.save(call.txn)?;
     Ok(if count.is_some() { set_reply(popped) } else { popped.pop().into() })
@@ -202,7 +202,7 @@ fn store(call: &mut Call, args: &mut Args, operation: SetOperation) -> Result<Re
     let destination = call.entry(key)?;
     let existed = destination.exists();
     let len = Combination::new(call.txn, operation, sets)?.store(call.txn, destination)?;
-    call.notify_stored(Class::SET, args.command, key, existed, len);
+    call.notify_stored(EventClass::SET, args.command, key, existed, len);
     Ok(len.into())
 }
 

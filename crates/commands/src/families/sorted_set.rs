@@ -149,7 +149,7 @@ fn add(call: &mut Call, args: &mut Args, mut options: AddOptions) -> Result<Repl
     }
     set.save(call.txn)?;
     if is_changed {
-        call.notify(Class::SORTED_SET, if options.increments { "zincr" } else { "zadd" }, key);
+        call.notify(EventClass::SORTED_SET, if options.increments { "zincr" } else { "zadd" }, key);
     }
     Ok(if options.increments { last.into() } else { count.into() })
 }
@@ -159,7 +159,7 @@ fn zrem(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let mut set = call.sorted_set(key)?;
     let removed = set.remove(call.txn, args.rest())?;
     if removed > 0 {
-        call.notify_removal(Class::SORTED_SET, "zrem", key, set.is_empty());
+        call.notify_removal(EventClass::SORTED_SET, "zrem", key, set.is_empty());
     }
     set.save(call.txn)?;
     Ok(removed.into())

@@ -114,7 +114,13 @@ fn store(call: &mut Call, args: &mut Args, operation: Operation) -> Result<Reply
     let (existed, mut target) = (entry.exists(), SortedSet::replacing(entry));
     target.fill(call.txn, &members)?;
     target.save(call.txn)?;
-    call.notify_stored(Class::SORTED_SET, args.command, destination, existed, members.len() as u64);
+    call.notify_stored(
+        EventClass::SORTED_SET,
+        args.command,
+        destination,
+        existed,
+        members.len() as u64,
+    );
     Ok(members.len().into())
 }
 

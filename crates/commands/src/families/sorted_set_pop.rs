@@ -63,7 +63,7 @@ impl<'a> Pop<'a> {
                         Direction::Forward => "zpopmin",
                         Direction::Backward => "zpopmax",
                     };
-                    call.notify_removal(Class::SORTED_SET, event, key, set.is_empty());
+                    call.notify_removal(EventClass::SORTED_SET, event, key, set.is_empty());
                 }
                 set.save(call.txn)?;
                 return Ok(Some(Popped { key, members }));

@@ -217,7 +217,7 @@ fn zrangestore(call: &mut Call, args: &mut Args) -> Result<Reply> {
     }
     target.copy_range(call.txn, &source, ranks, query.direction)?;
     target.save(call.txn)?;
-    call.notify_stored(Class::SORTED_SET, "zrangestore", destination, existed, count);
+    call.notify_stored(EventClass::SORTED_SET, "zrangestore", destination, existed, count);
     Ok(count.into())
 }
 
@@ -237,7 +237,7 @@ fn remove(call: &mut Call, args: &mut Args, by: By) -> Result<Reply> {
     let (mut set, ranks) = locate(call, args, by)?;
     set.remove_ranks(call.txn, ranks.clone())?;
     if !ranks.is_empty() {
-        call.notify_removal(Class::SORTED_SET, args.command, key, set.is_empty());
+        call.notify_removal(EventClass::SORTED_SET, args.command, key, set.is_empty());
     }
     set.save(call.txn)?;
     Ok(size(&ranks).into())

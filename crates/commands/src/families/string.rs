@@ -81,7 +81,7 @@ fn assign(
     expires_at: Option<u64>,
 ) -> Result<()> {
     store(call, entry, value, expires_at)?;
-    call.notify(Class::STRING, "set", key);
+    call.notify(EventClass::STRING, "set", key);
     Ok(())
 }
 
@@ -165,7 +165,7 @@ fn set(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let expires_at = if matches!(expiry, Expiry::Keyword) { entry.expires_at() } else { deadline };
     assign(call, key, &mut entry, value, expires_at)?;
     if deadline.is_some() {
-        call.notify(Class::GENERIC, "expire", key);
+        call.notify(EventClass::GENERIC, "expire", key);
     }
     Ok(old.unwrap_or(Reply::OK))
 }
@@ -175,7 +175,7 @@ fn setex(call: &mut Call, args: &mut Args, timing: Timing) -> Result<Reply> {
     let deadline = Expiry::Time(timing, amount).deadline(call, args.command)?;
     let mut entry = call.entry(key)?;
     assign(call, key, &mut entry, value, deadline)?;
-    call.notify(Class::GENERIC, "expire", key);
+    call.notify(EventClass::GENERIC, "expire", key);
     Ok(Reply::OK)
 }
 
@@ -209,7 +209,7 @@ fn getdel(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let mut string = string_to_read(call, key)?;
     let old = string.get(call.txn)?;
     if string.entry.delete(call.txn)? {
-        call.notify(Class::GENERIC, "del", key);
+        call.notify(EventClass::GENERIC, "del", key);
     }
     Ok(old.into())
 }
@@ -224,12 +224,16 @@ fn getex(call: &mut Call, args: &mut Args) -> Result<Reply> {
     match expiry.deadline(call, args.command)? {
         Some(deadline) if deadline <= call.txn.expiry_horizon() => {
             string.entry.delete(call.txn)?;
-            call.notify(Class::GENERIC, "del", key);
+            call.notify(EventClass::GENERIC, "del", key);
         }
         None if matches!(expiry, Expiry::Absent) || string.entry.expires_at().is_none() => {}
         deadline => {
             string.entry.set_expiry(call.txn, deadline)?;
-            call.notify(Class::GENERIC, if deadline.is_some() { "expire" } else { "persist" }, key);
+            call.notify(
+                EventClass::GENERIC,
+                if deadline.is_some() { "expire" } else { "persist" },
+                key,
+            );
         }
     }
     Ok(value.into())
@@ -262,7 +266,8 @@ fn setrange(call: &mut Call, args: &mut Args) -> Result<Reply> {
     if value.is_empty() {
         return Ok(string.len().into());
     }
-    write(call, &mut string, offset, value).inspect(|_| call.notify(Class::STRING, "setrange", key))
+    write(call, &mut string, offset, value)
+        .inspect(|_| call.notify(EventClass::STRING, "setrange", key))
 }
 
 fn append(call: &mut Call, args: &mut Args) -> Result<Reply> {
@@ -274,7 +279,7 @@ fn append(call: &mut Call, args: &mut Args) -> Result<Reply> {
     } else {
         store(call, &mut string.entry, value, None)?;
     }
-    call.notify(Class::STRING, "append", key);
+    call.notify(EventClass::STRING, "append", key);
     Ok(string.len().into())
 }
 
@@ -284,7 +289,7 @@ fn add(call: &mut Call, key: &Bytes, increment: i64) -> Result<Reply> {
     let old = if string.entry.exists() { int(&text)? } else { 0 };
     let new = old.checked_add(increment).ok_or(Error::OVERFLOW)?;
     string.set(call.txn, int_bytes(new), ReportedEncoding::Int)?;
-    call.notify(Class::STRING, "incrby", key);
+    call.notify(EventClass::STRING, "incrby", key);
     Ok(new.into())
 }
 
@@ -301,6 +306,6 @@ fn incrbyfloat(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let (old, increment) = old.zip(LongDouble::parse(args.bytes()?)).ok_or(Error::NOT_FLOAT)?;
     let new = old.sum_text(increment).ok_or(Error::NOT_FINITE)?;
     string.set(call.txn, new.clone(), ReportedEncoding::of_text(&new))?;
-    call.notify(Class::STRING, "incrbyfloat", key);
+    call.notify(EventClass::STRING, "incrbyfloat", key);
     Ok(new.into())
 }

@@ -30,7 +30,9 @@ fn hsetex(call: &mut Call, args: &mut Args) -> Result<Reply> {
     hash.prefetch(call.txn, pairs.iter().map(|[field, _]| field))?;
     for [field, value] in pairs {
         let expires_at = match keeps_expiry {
-            true => hash.describe(call.txn, field)?.and_then(|(_, expires_at)| expires_at),
+            true => {
+                hash.field_len_and_expiry(call.txn, field)?.and_then(|(_, expires_at)| expires_at)
+            }
             false => expires_at,
         };
         hash.set(call.txn, field.clone(), value.clone(), expires_at)?;
@@ -39,6 +41,6 @@ fn hsetex(call: &mut Call, args: &mut Args) -> Result<Reply> {
         hash.recode_for_expiries(call.txn)?;
     }
     hash.save(call.txn)?;
-    call.notify(Class::HASH, "hset", key);
+    call.notify(EventClass::HASH, "hset", key);
     Ok(Reply::OK)
 }

@@ -69,7 +69,11 @@ pub fn find_or_add(call: &mut Call, text: &Bytes) -> Result<Arc<Script>> {
 /// Stores a script until the next flush.
 pub fn load(call: &mut Call, text: &Bytes) -> Result<Digest> {
     let digest = digest(call, text)?;
-    if SystemTable::SCRIPTS.open(call.txn)?.describe(call.txn, digest.as_bytes())?.is_none() {
+    if SystemTable::SCRIPTS
+        .open(call.txn)?
+        .field_len_and_expiry(call.txn, digest.as_bytes())?
+        .is_none()
+    {
         add(call, digest, text)?;
     }
     let mut line = SystemTable::EVICTABLE_SCRIPTS.open(call.txn)?;
@@ -83,7 +87,7 @@ pub fn exist(txn: &mut Txn, digests: &[Bytes]) -> Result<Vec<bool>> {
     let digests: Vec<Bytes> =
         digests.iter().map(|digest| digest.to_ascii_lowercase().into()).collect();
     scripts.prefetch(txn, &digests)?;
-    digests.iter().map(|digest| Ok(scripts.describe(txn, digest)?.is_some())).collect()
+    digests.iter().map(|digest| Ok(scripts.field_len_and_expiry(txn, digest)?.is_some())).collect()
 }
 
 pub fn count(txn: &mut Txn) -> Result<u64> {

@@ -269,7 +269,7 @@ impl Audit {
             _ => match &key[..] {
                 layout::REPLICATION => ReplicationState::last(txn).map(drop),
                 layout::FORMAT | layout::CATALOG | layout::IMPORT => Ok(()),
-                _ => ensure(key.starts_with(layout::MEMBERS), "it is of no known kind"),
+                _ => ensure(key.starts_with(layout::FRONT_ENDS), "it is of no known kind"),
             },
         }
     }

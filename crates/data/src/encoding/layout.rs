@@ -34,7 +34,7 @@ use crate::encoding::slot::{SLOT_BITS, SLOTS, Slot, slot_of};
 
 pub const FORMAT: &[u8] = b"F";
 pub const CATALOG: &[u8] = b"C";
-pub const MEMBERS: &[u8] = b"R";
+pub const FRONT_ENDS: &[u8] = b"R";
 pub const REPLICATION: &[u8] = b"L";
 pub const IMPORT: &[u8] = b"I";
 pub const KEYSPACE_TAG: u8 = b'K';
@@ -224,8 +224,8 @@ pub fn writer_lock(writer_id: u32) -> Key {
     tagged(b'B', writer_id.into())
 }
 
-pub fn member(node_id: u32) -> Key {
-    tagged(MEMBERS[0], node_id.into())
+pub fn front_end(node_id: u32) -> Key {
+    tagged(FRONT_ENDS[0], node_id.into())
 }
 
 /// What the keys of all records in a keyspace's slots start with.
@@ -305,7 +305,7 @@ pub fn expiry_entry(index: ExpiryIndex, time: u64, meta: &[u8]) -> Result<Key> {
     let queue = match index {
         ExpiryIndex::Keys => expiry_shard(home.keyspace(), shard),
         ExpiryIndex::Placeholders => expiry_shard(PLACEHOLDER_INDEX, shard),
-        ExpiryIndex::Slot(owner) => Queue { home, tag: EXPIRY_TAG, owner }.prefix(),
+        ExpiryIndex::Slot(owner) => SlotQueue { home, tag: EXPIRY_TAG, owner }.prefix(),
     };
     Ok(timed(&queue, time, meta))
 }
@@ -316,7 +316,7 @@ pub const GARBAGE: &[u8] = &[GARBAGE_TAG];
 /// The expiry index or the garbage queue that one front end keeps in one slot. Each front end sweeps
 /// what it has queued, so sweeping grows with the writers and they never meet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Queue {
+pub struct SlotQueue {
     pub home: Home,
     pub tag: u8,
     pub owner: QueueOwner,
@@ -325,7 +325,7 @@ pub struct Queue {
 /// The low byte of a front end's node id.
 pub type QueueOwner = u8;
 
-impl Queue {
+impl SlotQueue {
     pub fn prefix(self) -> Key {
         joined(&self.home.key(self.tag), &[self.owner])
     }
@@ -333,12 +333,12 @@ impl Queue {
 
 /// The time and subject of an entry in any expiry index or garbage queue, and the queue if it is in
 /// a slot.
-pub fn split_entry(entry: &[u8]) -> Result<(Option<Queue>, u64, &[u8])> {
+pub fn split_entry(entry: &[u8]) -> Result<(Option<SlotQueue>, u64, &[u8])> {
     let (home, rest) = split_home(entry)?;
     let mut reader = Reader(rest);
     let tag = reader.byte()?;
     let queue =
-        reader.when(home != Home::ROOT, Reader::byte)?.map(|owner| Queue { home, tag, owner });
+        reader.when(home != Home::ROOT, Reader::byte)?.map(|owner| SlotQueue { home, tag, owner });
     if queue.is_none() && tag == EXPIRY_TAG {
         let _keyspace_and_shard = (reader.number()?, reader.byte()?);
     }

@@ -13,7 +13,7 @@ use rutile_kv::Key;
 use rutile_txn::{Buffer, Result};
 
 use crate::encoding::catalog::{Catalog, Db};
-use crate::encoding::layout::{self, COUNTERS_TAG, Home, Layout, Queue};
+use crate::encoding::layout::{self, COUNTERS_TAG, Home, Layout, SlotQueue};
 use crate::encoding::slot::SLOTS;
 use crate::keyspace::counters;
 use crate::keyspace::txn::Txn;
@@ -25,10 +25,10 @@ const DETOURS_PER_CONFLICT: u8 = 32;
 
 /// Queues in slots, each with the earliest time of the entries that have been added to it.
 #[derive(Default)]
-pub struct Queued(pub(super) HashMap<Queue, u64>);
+pub struct Queued(pub(super) HashMap<SlotQueue, u64>);
 
 impl Queued {
-    pub(super) fn note(&mut self, queue: Queue, time: u64) {
+    pub(super) fn note(&mut self, queue: SlotQueue, time: u64) {
         let earliest = self.0.entry(queue).or_insert(time);
         *earliest = time.min(*earliest);
     }

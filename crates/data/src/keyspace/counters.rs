@@ -13,7 +13,7 @@ use rutile_txn::{Buffer, Result};
 
 use crate::encoding::catalog::{Binding, Catalog, Db, MAX_SPREAD, SYSTEM_DB};
 use crate::encoding::counters::{CountersRecord, Counts, KeyspaceCounts, queue_owner};
-use crate::encoding::layout::{self, COUNTERS_TAG, Home, Id, Keyspace, Queue};
+use crate::encoding::layout::{self, COUNTERS_TAG, Home, Id, Keyspace, SlotQueue};
 use crate::keyspace::txn::Txn;
 
 /// A keyspace is spread once it has this many keys. Counting it then reads a record for each slot,
@@ -107,8 +107,8 @@ impl Txn<'_> {
 
     /// This front end's queue in `home`, if the keyspace has queues in its slots. The caller is about
     /// to add an entry with this time.
-    pub(super) fn reserve_queue_in(&mut self, home: Home, tag: u8, time: u64) -> Option<Queue> {
-        let queue = Queue { home, tag, owner: queue_owner(self.writer.number) };
+    pub(super) fn reserve_queue_in(&mut self, home: Home, tag: u8, time: u64) -> Option<SlotQueue> {
+        let queue = SlotQueue { home, tag, owner: queue_owner(self.writer.number) };
         let is_spread = self.catalog().is_spread(home.keyspace());
         is_spread.then_some(queue).inspect(|queue| self.footprint.queued.note(*queue, time))
     }

@@ -15,7 +15,7 @@ use crate::encoding::meta::{Kind, Meta, Value};
 use crate::keyspace::blob::Blob;
 use crate::keyspace::positions::{self, Named};
 use crate::keyspace::txn::Txn;
-use crate::keyspace::walk::Keys;
+use crate::keyspace::walk::MetaRecords;
 
 /// How old [`RecentCounts`] may be.
 const RECENT_MS: u64 = 5_000;
@@ -129,7 +129,7 @@ pub fn swap(txn: &mut Txn, first: Db, second: Db) -> Result<()> {
 pub fn scan(txn: &mut Txn, db: Db, cursor: u64, count: usize) -> Result<(Vec<(Bytes, Kind)>, u64)> {
     let keyspace = txn.resolve_binding(db)?.keyspace;
     txn.depend_on(Some(keyspace))?;
-    let (records, next) = positions::page(txn, &Keys::of(keyspace), cursor, count)?;
+    let (records, next) = positions::page(txn, &MetaRecords::of(keyspace), cursor, count)?;
     let mut keys = Vec::with_capacity(records.len());
     for record in records {
         if let Some(key) = Live::of(record, txn.now_ms())? {
@@ -144,7 +144,9 @@ pub fn random_key(txn: &mut Txn, db: Db) -> Result<Option<Bytes>> {
     let (keyspace, now) = (txn.resolve_binding(db)?.keyspace, txn.now_ms());
     txn.depend_on(Some(keyspace))?;
     let live = |record| Live::of(record, now);
-    let Some(key) = positions::pick(txn, &Keys::of(keyspace), live)? else { return Ok(None) };
+    let Some(key) = positions::pick(txn, &MetaRecords::of(keyspace), live)? else {
+        return Ok(None);
+    };
     // A random position nearly always falls between two slots, so that pick favours a slot's first
     // keys. A second pick, within the slot, gives its other keys their chance.
     let in_slot = layout::split_meta(&key.record)?.0.key(META_TAG);

@@ -12,7 +12,7 @@ use crate::encoding::layout::{self, EXPIRY_TAG, Home, Id, Layout, QueueOwner};
 use crate::encoding::meta::{Kind, Meta, ReportedEncoding, Value};
 use crate::keyspace::blob::{self, Blob};
 use crate::keyspace::check::ensure;
-use crate::keyspace::events::Class;
+use crate::keyspace::events::EventClass;
 use crate::keyspace::garbage;
 use crate::keyspace::hooks::{Change, Wakes};
 use crate::keyspace::txn::Txn;
@@ -51,7 +51,7 @@ impl Entry {
                 txn.events.stats.keys.hits += 1;
             } else {
                 txn.events.stats.keys.misses += 1;
-                txn.events.raise(Class::MISS, "keymiss", db, name);
+                txn.events.raise(EventClass::MISS, "keymiss", db, name);
             }
         }
         Ok(Self { long_name: layout::is_long(name).then(|| name.clone()), ..entry })
@@ -96,7 +96,7 @@ impl Entry {
                 return (members.delete)(txn, entry);
             }
             txn.events.stats.keys.expired_keys += 1;
-            entry.raise(txn, Class::EXPIRED, "expired")?;
+            entry.raise(txn, EventClass::EXPIRED, "expired")?;
             entry.delete(txn)?;
             Ok(entry)
         })
@@ -148,7 +148,12 @@ impl Entry {
     }
 
     /// Raises a keyspace event. The key's name is worked out only if the event is wanted.
-    pub(crate) fn raise(&self, txn: &mut Txn, class: Class, event: &'static str) -> Result<()> {
+    pub(crate) fn raise(
+        &self,
+        txn: &mut Txn,
+        class: EventClass,
+        event: &'static str,
+    ) -> Result<()> {
         let db = txn.events.wants(class).then(|| txn.catalog().db_of(self.home.keyspace()));
         let Some(db) = db.flatten() else { return Ok(()) };
         let name = self.name(txn)?;
@@ -277,7 +282,7 @@ impl Entry {
             }
         }
         if !self.exists() {
-            self.raise(txn, Class::NEW, "new")?;
+            self.raise(txn, EventClass::NEW, "new")?;
         }
         // An earlier index entry is left in place, so that prolonging a key writes one record, not
         // three.

@@ -17,7 +17,7 @@ const MAX_MESSAGE_BYTES: usize = 2 << 30;
 bitflags::bitflags! {
     /// The kinds of event that `notify-keyspace-events` chooses from, and where they go.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    pub struct Class: u16 {
+    pub struct EventClass: u16 {
         const GENERIC = 1;
         const STRING = 1 << 1;
         const LIST = 1 << 2;
@@ -38,7 +38,7 @@ bitflags::bitflags! {
     }
 }
 
-impl Class {
+impl EventClass {
     const CHANNELS: Self = Self::KEYSPACE.union(Self::KEYEVENT);
     /// What `A` stands for.
     const USUAL: Self = Self::all().difference(Self::CHANNELS.union(Self::MISS).union(Self::NEW));
@@ -67,7 +67,7 @@ impl Class {
     }
 }
 
-impl fmt::Display for Class {
+impl fmt::Display for EventClass {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let mut left = *self;
         for (letter, class) in Self::LETTERS {
@@ -94,7 +94,7 @@ pub struct Events {
     pub stats: Stats,
     /// The client whose command is running, and to whom changes are ascribed.
     pub client: u64,
-    wanted: Class,
+    wanted: EventClass,
     wants_changed_keys: bool,
     /// Changes are being made because something has expired, and so are no client's.
     is_expiring: bool,
@@ -107,23 +107,24 @@ pub struct Events {
 
 impl Events {
     /// Events of other classes cost nothing, and are not kept.
-    pub fn want(&mut self, classes: Class) {
-        self.wanted = if classes.intersects(Class::CHANNELS) { classes } else { Class::empty() };
+    pub fn want(&mut self, classes: EventClass) {
+        self.wanted =
+            if classes.intersects(EventClass::CHANNELS) { classes } else { EventClass::empty() };
     }
 
-    pub(crate) fn wants(&self, class: Class) -> bool {
+    pub(crate) fn wants(&self, class: EventClass) -> bool {
         self.wanted.contains(class)
     }
 
-    pub fn raise(&mut self, class: Class, name: &'static str, db: Db, key: &Bytes) {
+    pub fn raise(&mut self, class: EventClass, name: &'static str, db: Db, key: &Bytes) {
         if !self.wants(class) || db == SYSTEM_DB {
             return;
         }
-        if self.wants(Class::KEYSPACE) {
+        if self.wants(EventClass::KEYSPACE) {
             let channel = [format!("__keyspace@{db}__:").as_bytes(), key].concat().into();
             self.publish(Message { is_sharded: false, channel, payload: name.into() });
         }
-        if self.wants(Class::KEYEVENT) {
+        if self.wants(EventClass::KEYEVENT) {
             let channel = format!("__keyevent@{db}__:{name}").into();
             self.publish(Message { is_sharded: false, channel, payload: key.clone() });
         }

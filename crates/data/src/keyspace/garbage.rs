@@ -4,7 +4,7 @@
 use rutile_kv::Key;
 use rutile_txn::{Error, Result};
 
-use crate::encoding::layout::{self, GARBAGE_TAG, Home, Keyspace, META_TAG, OBJECT_TAG, Queue};
+use crate::encoding::layout::{self, GARBAGE_TAG, Home, Keyspace, META_TAG, OBJECT_TAG, SlotQueue};
 use crate::encoding::meta::{Meta, Object, Value};
 use crate::keyspace::blob::Blob;
 use crate::keyspace::txn::Txn;
@@ -13,7 +13,7 @@ impl Txn<'_> {
     /// Leaves all records that start with `prefix` to the sweeper.
     pub(crate) fn queue_as_garbage(&mut self, prefix: &[u8]) -> Result<()> {
         let queue = self.reserve_queue_in(self.home, GARBAGE_TAG, self.now_ms());
-        let queue = queue.map_or_else(|| layout::GARBAGE.into(), Queue::prefix);
+        let queue = queue.map_or_else(|| layout::GARBAGE.into(), SlotQueue::prefix);
         self.records.put(layout::timed(&queue, self.now_ms(), prefix), prefix.to_vec())
     }
 

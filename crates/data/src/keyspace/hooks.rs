@@ -80,18 +80,18 @@ pub enum Change {
     /// A value has been stored by a step of trimming, which further steps may follow.
     CapTrimStep,
     /// A write to a sorted set has turned out to change nothing.
-    Untouched,
+    SortedSetNoOp,
     /// The key is about to be deleted, to expire or to be moved away. The entry still has its value.
     Removing,
 }
 
-pub struct Registry {
+pub struct HookRegistry {
     pub types: &'static [&'static DataType],
     /// In the order in which they run.
     pub triggers: &'static [&'static Trigger],
 }
 
-impl Registry {
+impl HookRegistry {
     pub fn data_type(&self, kind: Kind) -> Option<&'static DataType> {
         self.types.iter().copied().find(|data_type| data_type.kind == kind)
     }

@@ -16,8 +16,8 @@ use crate::encoding::layout::{self, Home, Id, Keyspace, Layout, NameHash};
 use crate::keyspace::caches::{Caches, Footprint, StoredCatalog};
 use crate::keyspace::counters::CountersWriter;
 use crate::keyspace::entry::Entry;
-use crate::keyspace::events::{Class, Events};
-use crate::keyspace::hooks::Registry;
+use crate::keyspace::events::{EventClass, Events};
+use crate::keyspace::hooks::HookRegistry;
 
 /// A new object with this many records, or this many bytes, is worth writing ahead of its commit.
 const LARGE_OBJECT_RECORDS: usize = 1024;
@@ -25,7 +25,7 @@ const LARGE_OBJECT_BYTES: usize = 1 << 20;
 
 /// What a transaction has changed and will write only when it finishes.
 #[derive(Clone, Default)]
-pub(super) struct Changes {
+pub(super) struct PendingChanges {
     pub key_counts: KeyspaceCounts,
     pub catalog: Option<Arc<Catalog>>,
 }
@@ -42,7 +42,7 @@ pub struct ReadyKeys {
 pub struct Txn<'a> {
     pub(crate) records: Buffer<'a>,
     pub(crate) layout: Layout,
-    pub(crate) registry: &'static Registry,
+    pub(crate) registry: &'static HookRegistry,
     caches: Option<Arc<Caches>>,
     now_ms: u64,
     pub(super) stored: Guard<Arc<StoredCatalog>>,
@@ -55,13 +55,13 @@ pub struct Txn<'a> {
     pub(super) footprint: Footprint,
     /// The keyspaces whose counters records are in the read set. `None` stands for all.
     pub(super) dependencies: Vec<Option<Keyspace>>,
-    pub(super) changes: Changes,
-    saved_changes: Changes,
+    pub(super) changes: PendingChanges,
+    saved_changes: PendingChanges,
     /// The meta records in which something was found expired since the last savepoint.
     pub(crate) expired: Vec<Key>,
     pub(crate) ready_keys: ReadyKeys,
     /// Keyspace events of triggers, which wait until the running command has raised its own.
-    deferred_events: Vec<(Class, &'static str, Db, Bytes)>,
+    deferred_events: Vec<(EventClass, &'static str, Db, Bytes)>,
     pub events: Events,
     /// The random numbers after a savepoint follow from the seed and the number of savepoints. So
     /// work that starts over picks the same members, whose records have been fetched by then.
@@ -74,7 +74,7 @@ pub struct Txn<'a> {
 impl<'a> Txn<'a> {
     /// What `Txn::new` and `Txn::with_caches` do, with the given data types and triggers.
     pub(crate) fn begin<'k>(
-        registry: &'static Registry,
+        registry: &'static HookRegistry,
         snapshot: &'a dyn Snapshot,
         layout: Layout,
         writer_id: Option<u32>,
@@ -107,8 +107,8 @@ impl<'a> Txn<'a> {
             home: Home::ROOT,
             footprint: Footprint { slot, ..Footprint::default() },
             dependencies: Vec::new(),
-            changes: Changes::default(),
-            saved_changes: Changes::default(),
+            changes: PendingChanges::default(),
+            saved_changes: PendingChanges::default(),
             expired: Vec::new(),
             ready_keys: ReadyKeys::default(),
             deferred_events: Vec::new(),
@@ -244,7 +244,7 @@ impl<'a> Txn<'a> {
         let deferred = self.records.set_deferring(false);
         self.records.restart();
         self.dependencies.clear();
-        self.changes = Changes::default();
+        self.changes = PendingChanges::default();
         self.deferred_events.clear();
         self.events.clear();
         self.savepoint();
@@ -291,7 +291,13 @@ impl<'a> Txn<'a> {
         }
     }
 
-    pub(crate) fn defer_event(&mut self, class: Class, name: &'static str, db: Db, key: Bytes) {
+    pub(crate) fn defer_event(
+        &mut self,
+        class: EventClass,
+        name: &'static str,
+        db: Db,
+        key: Bytes,
+    ) {
         if self.events.wants(class) {
             self.deferred_events.push((class, name, db, key));
         }

@@ -66,13 +66,13 @@ fn next_after(record: &[u8], tag: u8) -> Key {
 }
 
 /// The meta records of a keyspace, in the order of their slots and then of their positions.
-pub struct Keys {
+pub struct MetaRecords {
     keyspace: Keyspace,
     /// How many of a cursor's lowest bits are left out.
     dropped_bits: u32,
 }
 
-impl Keys {
+impl MetaRecords {
     pub fn of(keyspace: Keyspace) -> Self {
         Self { keyspace, dropped_bits: 0 }
     }
@@ -83,7 +83,7 @@ impl Keys {
     }
 }
 
-impl Ordered for Keys {
+impl Ordered for MetaRecords {
     fn cursor_count(&self) -> u64 {
         1 << (CURSOR_BITS - self.dropped_bits)
     }

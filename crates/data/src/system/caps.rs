@@ -16,7 +16,7 @@ use crate::encoding::codec::{Put, Reader};
 use crate::encoding::glob;
 use crate::encoding::meta::Kind;
 use crate::keyspace::entry::Entry;
-use crate::keyspace::events::Class;
+use crate::keyspace::events::EventClass;
 use crate::keyspace::hooks::{Change, Trigger};
 use crate::keyspace::txn::Txn;
 use crate::system::table::SystemTable;
@@ -59,7 +59,7 @@ pub struct Rule {
 
 /// Why a rule was not set. Nothing has changed.
 #[derive(Debug, thiserror::Error)]
-pub enum Refusal {
+pub enum RuleRefusal {
     #[error("the cap must be at least 1")]
     Zero,
     #[error("the pattern is longer than {MAX_PATTERN_BYTES} bytes")]
@@ -118,17 +118,17 @@ pub fn rules(txn: &mut Txn) -> Result<Arc<Rules>> {
 }
 
 /// Adds a rule, or replaces the one with the same database and pattern. It trims nothing.
-pub fn set(txn: &mut Txn, rule: &Rule) -> Result<std::result::Result<(), Refusal>> {
+pub fn set(txn: &mut Txn, rule: &Rule) -> Result<std::result::Result<(), RuleRefusal>> {
     if rule.max == 0 {
-        return Ok(Err(Refusal::Zero));
+        return Ok(Err(RuleRefusal::Zero));
     }
     if rule.pattern.len() > MAX_PATTERN_BYTES {
-        return Ok(Err(Refusal::LongPattern));
+        return Ok(Err(RuleRefusal::LongPattern));
     }
     let (table, field, value) =
         (SystemTable::CAPS.open(txn)?, field(rule.db, &rule.pattern), rule.value());
     match table.get(txn, &field)? {
-        None if table.len() >= MAX_RULES => return Ok(Err(Refusal::TooMany)),
+        None if table.len() >= MAX_RULES => return Ok(Err(RuleRefusal::TooMany)),
         // Applications set their rules at every start, which should disturb no writer.
         Some(old) if old == value => return Ok(Ok(())),
         _ => {}
@@ -170,7 +170,7 @@ fn swap(txn: &mut Txn, first: Db, second: Db) -> Result<()> {
 /// Trims the sorted set that has just been stored through `entry`, if it is over its cap.
 fn enforce(txn: &mut Txn, entry: &mut Entry, change: Change) -> Result<()> {
     let applies = entry.kind() == Some(Kind::SORTED_SET)
-        && matches!(change, Change::Stored | Change::Untouched);
+        && matches!(change, Change::Stored | Change::SortedSetNoOp);
     if !applies || txn.catalog().revision == 0 || txn.is_verbatim() {
         return Ok(());
     }
@@ -188,7 +188,7 @@ fn enforce(txn: &mut Txn, entry: &mut Entry, change: Change) -> Result<()> {
     set.remove_ranks(txn, rule.side.ranks(set.len(), set.len().saturating_sub(rule.max)))?;
     set.save_trimmed(txn)?;
     *entry = Entry::open(txn, db, &name)?;
-    txn.defer_event(Class::SORTED_SET, EVENT, db, name);
+    txn.defer_event(EventClass::SORTED_SET, EVENT, db, name);
     Ok(())
 }
 
@@ -284,9 +284,9 @@ mod tests {
         cap(&bench, 5);
         for (count, expected) in [(5, &["zadd"][..]), (6, &["zadd", EVENT])] {
             let names = bench.run(|txn| {
-                txn.events.want(Class::SORTED_SET | Class::KEYSPACE);
+                txn.events.want(EventClass::SORTED_SET | EventClass::KEYSPACE);
                 add(txn, count)?;
-                txn.events.raise(Class::SORTED_SET, "zadd", 0, &FEED);
+                txn.events.raise(EventClass::SORTED_SET, "zadd", 0, &FEED);
                 txn.raise_deferred_events();
                 Ok(event_names(txn))
             });
@@ -304,7 +304,7 @@ mod tests {
         let mut pass = Pass::default();
         for (done, len) in [(0, 688), (0, 176), (1, 5)] {
             let outcome = bench.run(|txn| {
-                txn.events.want(Class::SORTED_SET | Class::KEYSPACE);
+                txn.events.want(EventClass::SORTED_SET | EventClass::KEYSPACE);
                 let done = trimming::trim(txn, &sets, None, &mut pass)?;
                 Ok((done, SortedSet::open(txn, 0, &FEED)?.len(), event_names(txn)))
             });

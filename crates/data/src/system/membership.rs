@@ -28,7 +28,7 @@ pub struct Identity {
 }
 
 #[derive(Clone, Debug)]
-pub struct Member {
+pub struct FrontEndLease {
     pub node_id: u32,
     pub identity: Identity,
     joined_at: u64,
@@ -38,14 +38,14 @@ pub struct Member {
 /// The live front ends, as one of them saw it.
 #[derive(Clone, Debug)]
 pub struct Membership {
-    pub own: Member,
-    pub others: Vec<Member>,
+    pub own: FrontEndLease,
+    pub others: Vec<FrontEndLease>,
 }
 
 impl Membership {
     /// The longest-standing member runs the background jobs.
     pub fn runs_jobs(&self) -> bool {
-        let rank = |member: &Member| (member.joined_at, member.node_id);
+        let rank = |member: &FrontEndLease| (member.joined_at, member.node_id);
         self.others.iter().all(|other| rank(&self.own) < rank(other))
     }
 
@@ -60,13 +60,13 @@ impl Membership {
                 Some(own) => (own.node_id, own.joined_at),
                 None => (free().ok_or_else(|| failure("there are too many front ends"))?, now),
             };
-            let own = Member {
+            let own = FrontEndLease {
                 node_id,
                 identity: identity.clone(),
                 joined_at,
                 expires_at: now + LEASE_MS,
             };
-            Ok((Some((layout::member(node_id), Some(own.encode()))), Self { own, others }))
+            Ok((Some((layout::front_end(node_id), Some(own.encode()))), Self { own, others }))
         })
     }
 
@@ -74,7 +74,7 @@ impl Membership {
     pub fn leave(store: &dyn Store, identity: &Identity) -> Result<()> {
         update(store, |members, _| {
             let own = members.iter().find(|member| member.identity == *identity);
-            Ok((own.map(|own| (layout::member(own.node_id), None)), ()))
+            Ok((own.map(|own| (layout::front_end(own.node_id), None)), ()))
         })
     }
 }
@@ -85,12 +85,12 @@ type Write = (Key, Option<Bytes>);
 /// start together go for the same node id, and the losers decide again.
 fn update<T>(
     store: &dyn Store,
-    decide: impl Fn(Vec<Member>, u64) -> Result<(Option<Write>, T)>,
+    decide: impl Fn(Vec<FrontEndLease>, u64) -> Result<(Option<Write>, T)>,
 ) -> Result<T> {
     let outcome = retry::transact(store, |snapshot| {
-        let end = layout::end_of(layout::MEMBERS);
-        let records = snapshot.scan(layout::MEMBERS, &end, MAX_NODES as usize)?;
-        let members = records.iter().filter_map(|record| Member::decode(record).transpose());
+        let end = layout::end_of(layout::FRONT_ENDS);
+        let records = snapshot.scan(layout::FRONT_ENDS, &end, MAX_NODES as usize)?;
+        let members = records.iter().filter_map(|record| FrontEndLease::decode(record).transpose());
         let mut members = members.collect::<Result<Vec<_>>>()?;
         members.retain(|member| member.expires_at >= snapshot.now_ms());
         let (write, value) = decide(members, snapshot.now_ms())?;
@@ -103,7 +103,7 @@ fn failure(cause: &str) -> Error {
     rutile_kv::Error::Failed(cause.into()).into()
 }
 
-impl Member {
+impl FrontEndLease {
     fn encode(&self) -> Bytes {
         let mut out = Vec::new();
         out.number(self.joined_at);
@@ -117,7 +117,7 @@ impl Member {
     /// `None` for a front end of another format. It can serve nothing, and must be given no job.
     fn decode((key, value): &rutile_kv::Record) -> Result<Option<Self>> {
         let (node_id, mut reader) =
-            (Reader(&key[layout::MEMBERS.len()..]).small_number()?, Reader(value));
+            (Reader(&key[layout::FRONT_ENDS.len()..]).small_number()?, Reader(value));
         let (joined_at, expires_at, secret) = (reader.number()?, reader.number()?, reader.array()?);
         let address = String::from_utf8_lossy(reader.sized()?).into_owned();
         let member =
@@ -135,7 +135,7 @@ mod tests {
     fn a_stored_member_is_read_unless_it_is_of_another_format() {
         let decode = |format: &[u8]| {
             let value = [&b"\x05\xac\x02"[..], &[9; 32], b"\x03a:1", format].concat();
-            Member::decode(&(Key::from_slice(b"R\x07"), value.into())).unwrap()
+            FrontEndLease::decode(&(Key::from_slice(b"R\x07"), value.into())).unwrap()
         };
         assert!(decode(b"").is_none() && decode(b"\x03").is_none());
         let member = decode(b"\x02").unwrap();

@@ -65,7 +65,7 @@ fn holds_own_data(txn: &mut Txn) -> Result<bool> {
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Position {
     /// The master's replication id. It is empty until a snapshot has been loaded.
-    pub history: String,
+    pub replication_id: String,
     pub offset: u64,
     /// The database that the stream has selected.
     pub db: Db,
@@ -129,7 +129,7 @@ impl ReplicationState {
         state.save(txn).map(|()| Start::Started)
     }
 
-    /// Why a snapshot of `history` with this many keys and libraries must not replace the data, if
+    /// Why a snapshot of `replication_id` with this many keys and libraries must not replace the data, if
     /// so.
     ///
     /// A master that restarts without its data has a new history, and only the few keys that
@@ -138,10 +138,10 @@ impl ReplicationState {
     pub fn objection(
         &self,
         txn: &mut Txn,
-        history: &str,
+        replication_id: &str,
         (keys, libraries): (u64, u64),
     ) -> Result<Option<String>> {
-        if self.may_replace || self.position.history == history {
+        if self.may_replace || self.position.replication_id == replication_id {
             return Ok(None);
         }
         let held = keyspace::total_keys(txn)?;
@@ -196,7 +196,7 @@ impl ReplicationState {
             },
             fencing_token: reader.number()?,
             position: Position {
-                history: text(reader)?,
+                replication_id: text(reader)?,
                 offset: reader.number()?,
                 db: reader.small_number()?,
             },
@@ -231,7 +231,7 @@ impl ReplicationState {
         out.sized(master.user.as_bytes());
         out.sized(clear);
         out.number(self.fencing_token);
-        out.sized(position.history.as_bytes());
+        out.sized(position.replication_id.as_bytes());
         [position.offset, position.db.into(), self.heard_at, self.read_bytes, self.total_bytes]
             .into_iter()
             .for_each(|number| out.number(number));
@@ -244,7 +244,7 @@ impl ReplicationState {
             let catalog = txn.edit_catalog()?;
             (catalog.is_following, catalog.is_stopped) = flags;
         }
-        if !position.history.is_empty() {
+        if !position.replication_id.is_empty() {
             txn.set_origin(Origin::Copy)?;
         }
         txn.records.put(layout::REPLICATION.into(), out)
@@ -268,7 +268,7 @@ mod tests {
             &state;
         assert_eq!((&**host, *port, &**user), ("host", 6379, "ann"));
         assert!(*password == Password::Clear("pw".into()));
-        assert_eq!((&*position.history, position.offset, position.db), ("id", 300, 3));
+        assert_eq!((&*position.replication_id, position.offset, position.db), ("id", 300, 3));
         assert_eq!((state.phase, state.fencing_token, state.heard_at), (Phase::Streaming, 7, 9));
         assert_eq!((state.read_bytes, state.total_bytes, &*state.error), (5, 6, "oops"));
     }

@@ -11,14 +11,14 @@ use crate::encoding::format::{Feature, Format};
 use crate::encoding::layout;
 use crate::encoding::meta::Value;
 use crate::keyspace::blob::Blob;
-use crate::keyspace::hooks::{DataType, Registry};
+use crate::keyspace::hooks::{DataType, HookRegistry};
 use crate::types::string;
 use crate::*;
 
 const VECTOR: Kind = Kind(9);
 
 /// A later release, which has one type.
-static LATER: Registry = Registry {
+static LATER: HookRegistry = HookRegistry {
     types: &[&DataType {
         kind: VECTOR,
         name: "vector",

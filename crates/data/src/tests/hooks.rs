@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::{Bench, set};
-use crate::keyspace::hooks::{Registry, Trigger};
+use crate::keyspace::hooks::{HookRegistry, Trigger};
 use crate::keyspace::staging;
 use crate::types::string;
 use crate::*;
@@ -36,7 +36,7 @@ fn a_trigger_runs_for_each_stored_or_removed_key_and_for_a_swap() {
         txn.events.publish(Message { is_sharded: false, channel: "".into(), payload: line.into() });
         Ok(())
     }
-    static LOGGING: Registry = Registry {
+    static LOGGING: HookRegistry = HookRegistry {
         types: &[&string::TYPE],
         triggers: &[&Trigger {
             on_key: |txn, entry, change| {

@@ -15,7 +15,7 @@ use rutile_kv::memory::Memory;
 use rutile_kv::{Clock, CommitError, Store};
 
 use crate::encoding::layout;
-use crate::keyspace::hooks::Registry;
+use crate::keyspace::hooks::HookRegistry;
 use crate::keyspace::positions::{self, Named};
 use crate::keyspace::sweep::Sweeper;
 use crate::*;
@@ -52,7 +52,7 @@ impl Bench {
     /// The same in a release that has other data types or triggers.
     fn run_with<T>(
         &self,
-        registry: &'static Registry,
+        registry: &'static HookRegistry,
         work: impl FnOnce(&mut Txn) -> Result<T>,
     ) -> T {
         self.run(|txn| {

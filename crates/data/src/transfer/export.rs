@@ -12,9 +12,9 @@ use crate::encoding::catalog::Db;
 use crate::encoding::meta::Meta;
 use crate::keyspace::databases::Live;
 use crate::keyspace::entry::Entry;
-use crate::keyspace::hooks::Registry;
+use crate::keyspace::hooks::HookRegistry;
 use crate::keyspace::txn::Txn;
-use crate::keyspace::walk::Keys;
+use crate::keyspace::walk::MetaRecords;
 use crate::keyspace::{self, positions};
 
 const KEYS_PER_PAGE: usize = 1024;
@@ -93,7 +93,7 @@ fn each_page(
     db: Db,
     mut visit: impl FnMut(&mut Txn, Vec<Record>) -> Result<bool>,
 ) -> Result<()> {
-    let keys = Keys::of(txn.resolve_binding(db)?.keyspace);
+    let keys = MetaRecords::of(txn.resolve_binding(db)?.keyspace);
     let mut cursor = 0;
     loop {
         let (records, next) = positions::page(txn, &keys, cursor, KEYS_PER_PAGE)?;
@@ -137,7 +137,7 @@ fn write_page(txn: &mut Txn, records: Vec<Record>, horizon: u64, out: &mut Out) 
     Ok(keys)
 }
 
-fn first_record(registry: &Registry, meta: &Bytes) -> Option<Key> {
+fn first_record(registry: &HookRegistry, meta: &Bytes) -> Option<Key> {
     let value = Meta::decode(meta).ok()?.value?;
     Some(registry.data_type(value.kind)?.first_record?(value.object?))
 }

@@ -44,7 +44,7 @@ pub struct ImportOptions {
 }
 
 /// Some of the parts of one key.
-struct Piece {
+struct ImportPiece {
     target: Target,
     is_first: bool,
     parts: Vec<Part>,
@@ -57,7 +57,7 @@ pub struct Import<'s> {
     stage: Stage<'s>,
     terms: ImportOptions,
     restorer: Restorer,
-    pieces: Vec<Piece>,
+    pieces: Vec<ImportPiece>,
     weight: usize,
     /// The databases that have been given a staged keyspace.
     staged: BTreeSet<Db>,
@@ -215,8 +215,8 @@ impl<'s> Import<'s> {
         match self.pieces.last_mut().filter(|_| !is_first) {
             Some(piece) => piece.parts.push(part),
             None => {
-                self.weight += size_of::<Piece>() + target.name.len();
-                self.pieces.push(Piece {
+                self.weight += size_of::<ImportPiece>() + target.name.len();
+                self.pieces.push(ImportPiece {
                     target: target.clone(),
                     is_first,
                     parts: vec![part],
@@ -290,11 +290,11 @@ fn check_holder(txn: &mut Txn, token: u64) -> Result<()> {
     }
 }
 
-fn store_pieces(txn: &mut Txn, restorer: &mut Restorer, pieces: &[Piece]) -> Result<()> {
+fn store_pieces(txn: &mut Txn, restorer: &mut Restorer, pieces: &[ImportPiece]) -> Result<()> {
     for run in pieces.chunk_by(|a, b| a.target.db == b.target.db) {
         let db = staging::ensure_staged(txn, run[0].target.db)?;
         txn.prefetch(db, run.iter().map(|piece| &piece.target.name[..]))?;
-        for Piece { target, is_first, parts, offset } in run {
+        for ImportPiece { target, is_first, parts, offset } in run {
             match restorer.add(txn, &Target { db, ..target.clone() }, *is_first, parts) {
                 Err(Error::Malformed(cause)) => {
                     let name = rutile_rdb::excerpt(&target.name);

@@ -126,7 +126,7 @@ fn sort(call: &mut Call, args: &mut Args, may_store: bool) -> Result<Reply> {
     let entry = call.entry(destination)?;
     let existed = entry.exists();
     List::replace(call.txn, entry, &values)?;
-    call.notify_stored(Class::LIST, "sortstore", destination, existed, values.len() as u64);
+    call.notify_stored(EventClass::LIST, "sortstore", destination, existed, values.len() as u64);
     Ok(values.len().into())
 }
 

@@ -134,9 +134,9 @@ fn xadd(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let trim = |threshold| stream.trim(call.txn, threshold, options.trim(nodes));
     let trimmed = options.threshold.map_or(Ok(0), trim)?;
     stream.save(call.txn)?;
-    call.notify(Class::STREAM, "xadd", key);
+    call.notify(EventClass::STREAM, "xadd", key);
     if trimmed > 0 {
-        call.notify(Class::STREAM, "xtrim", key);
+        call.notify(EventClass::STREAM, "xtrim", key);
     }
     Ok(id_reply(id))
 }
@@ -154,7 +154,7 @@ fn xtrim(call: &mut Call, args: &mut Args) -> Result<Reply> {
         stream.trim(call.txn, threshold, options.trim(call.context.settings.stream_nodes))?;
     stream.save(call.txn)?;
     if trimmed > 0 {
-        call.notify(Class::STREAM, "xtrim", key);
+        call.notify(EventClass::STREAM, "xtrim", key);
     }
     Ok(trimmed.into())
 }
@@ -169,7 +169,7 @@ fn xdel(call: &mut Call, args: &mut Args) -> Result<Reply> {
     }
     stream.save(call.txn)?;
     if deleted > 0 {
-        call.notify(Class::STREAM, "xdel", key);
+        call.notify(EventClass::STREAM, "xdel", key);
     }
     Ok(deleted.into())
 }
@@ -228,6 +228,6 @@ fn xsetid(call: &mut Call, args: &mut Args) -> Result<Reply> {
         return Err(too_small("entries_added", "the target stream length"));
     }
     stream.save(call.txn)?;
-    call.notify(Class::STREAM, "xsetid", key);
+    call.notify(EventClass::STREAM, "xsetid", key);
     Ok(Reply::OK)
 }

@@ -63,7 +63,7 @@ fn create(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let group = stream.add_group(call.txn, name, start, entries_read)?;
     group.ok_or(Error::fixed("BUSYGROUP Consumer Group name already exists"))?;
     stream.save(call.txn)?;
-    call.notify(Class::STREAM, "xgroup-create", key);
+    call.notify(EventClass::STREAM, "xgroup-create", key);
     Ok(Reply::OK)
 }
 
@@ -80,7 +80,7 @@ fn set_id(call: &mut Call, args: &mut Args) -> Result<Reply> {
     stream.put_group(call.txn, &group)?;
     stream.wake_readers();
     stream.save(call.txn)?;
-    call.notify(Class::STREAM, "xgroup-setid", key);
+    call.notify(EventClass::STREAM, "xgroup-setid", key);
     Ok(Reply::OK)
 }
 
@@ -90,7 +90,7 @@ fn destroy(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let Some(group) = stream.group(call.txn, name)? else { return Ok(false.into()) };
     stream.remove_group(call.txn, &group)?;
     stream.save(call.txn)?;
-    call.notify(Class::STREAM, "xgroup-destroy", key);
+    call.notify(EventClass::STREAM, "xgroup-destroy", key);
     Ok(true.into())
 }
 
@@ -101,7 +101,7 @@ fn create_consumer(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let (_, is_new) = stream.add_consumer(call.txn, &group, args.bytes()?)?;
     stream.save(call.txn)?;
     if is_new {
-        call.notify(Class::STREAM, "xgroup-createconsumer", key);
+        call.notify(EventClass::STREAM, "xgroup-createconsumer", key);
     }
     Ok(is_new.into())
 }
@@ -115,6 +115,6 @@ fn delete_consumer(call: &mut Call, args: &mut Args) -> Result<Reply> {
     };
     let pending = stream.remove_consumer(call.txn, &group, &consumer)?;
     stream.save(call.txn)?;
-    call.notify(Class::STREAM, "xgroup-delconsumer", key);
+    call.notify(EventClass::STREAM, "xgroup-delconsumer", key);
     Ok(pending.into())
 }

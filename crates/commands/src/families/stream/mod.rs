@@ -80,7 +80,7 @@ fn attend(
 ) -> Result<Consumer> {
     let (mut consumer, is_new) = stream.add_consumer(call.txn, group, name)?;
     if is_new {
-        call.notify(Class::STREAM, "xgroup-createconsumer", key);
+        call.notify(EventClass::STREAM, "xgroup-createconsumer", key);
     }
     consumer.seen_at = call.txn.now_ms();
     Ok(consumer)

@@ -9,7 +9,9 @@ use rutile_kv::Key;
 use rutile_txn::Result;
 
 use super::{BEHIND_MS, SweepStep, has_expiry};
-use crate::encoding::layout::{self, EXPIRY_TAG, GARBAGE_TAG, Home, Keyspace, Queue, QueueOwner};
+use crate::encoding::layout::{
+    self, EXPIRY_TAG, GARBAGE_TAG, Home, Keyspace, QueueOwner, SlotQueue,
+};
 use crate::encoding::slot::{SLOTS, Slot};
 use crate::keyspace::caches::Queued;
 use crate::keyspace::txn::Txn;
@@ -58,7 +60,7 @@ struct Visit {
 pub(super) struct SlotQueues {
     duty: Duty,
     /// The queues that may have entries: at most two for each owner in each slot.
-    visits: HashMap<Queue, Visit>,
+    visits: HashMap<SlotQueue, Visit>,
     /// The keyspaces that remain to be searched, each with its next slot.
     unsearched: Vec<(Keyspace, Slot)>,
     /// When the last search began, and the catalog's count of imports then.
@@ -78,7 +80,7 @@ impl SlotQueues {
         self.duty = duty;
     }
 
-    fn note(&mut self, queue: Queue, time: u64) {
+    fn note(&mut self, queue: SlotQueue, time: u64) {
         // Garbage is due at once, even if the clock has since been set back.
         let at = if queue.tag == GARBAGE_TAG { 0 } else { time };
         let visit = self.visits.entry(queue).or_insert(Visit { from: time, at });
@@ -101,7 +103,7 @@ impl SlotQueues {
             step.is_full = true;
         }
         let limit = ENTRIES_PER_LOOK / due.len().max(2);
-        let range = |queue: Queue, from| {
+        let range = |queue: SlotQueue, from| {
             let prefix = queue.prefix();
             (layout::timed(&prefix, from, b""), layout::end_of(&prefix))
         };
@@ -118,7 +120,7 @@ impl SlotQueues {
     /// Adds the due ones among a queue's first `limit` entries to `step`, and plans the next visit.
     fn take_due(
         &mut self,
-        queue: Queue,
+        queue: SlotQueue,
         entries: impl Iterator<Item = Key>,
         (now, limit): (u64, usize),
         step: &mut SweepStep,

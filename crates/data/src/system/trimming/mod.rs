@@ -16,10 +16,10 @@ use crate::encoding::meta::Kind;
 use crate::keyspace;
 use crate::keyspace::databases::Live;
 use crate::keyspace::entry::Entry;
-use crate::keyspace::events::Class;
+use crate::keyspace::events::EventClass;
 use crate::keyspace::positions::{self, Ordered};
 use crate::keyspace::txn::Txn;
-use crate::keyspace::walk::Keys;
+use crate::keyspace::walk::MetaRecords;
 use crate::system::caps::{self, Side};
 use crate::types::sorted_set::{self, SortedSet};
 
@@ -105,7 +105,7 @@ pub fn survey(
 ) -> Result<Survey> {
     let cursor = |db: Db, position: u64| u64::from(db) << POSITION_BITS | position;
     let (db, position) = ((from.cursor >> POSITION_BITS) as Db, from.cursor % (1 << POSITION_BITS));
-    let keys = Keys::of(txn.resolve_binding(db)?.keyspace).with_cursor_bits(POSITION_BITS);
+    let keys = MetaRecords::of(txn.resolve_binding(db)?.keyspace).with_cursor_bits(POSITION_BITS);
     let (records, next) = positions::page(txn, &keys, position, count)?;
     let mut survey = Survey { oversized: Vec::new(), keys: records.len() as u64, end: from };
     for record in records {
@@ -160,7 +160,7 @@ pub fn trim(
         }
         set.remove_ranks(txn, limit.side.ranks(set.len(), now))?;
         set.save_trimmed(txn)?;
-        txn.events.raise(Class::SORTED_SET, caps::EVENT, *db, name);
+        txn.events.raise(EventClass::SORTED_SET, caps::EVENT, *db, name);
         pass.removed += now;
         if now < all && *spare_steps > 0 {
             return Ok(done);

@@ -113,7 +113,11 @@ impl Large {
         self.live(txn, &row)?.map(|item| item.value(txn)).transpose()
     }
 
-    pub fn describe(&self, txn: &mut Txn, name: &[u8]) -> Result<Option<(u64, FieldExpiry)>> {
+    pub fn field_len_and_expiry(
+        &self,
+        txn: &mut Txn,
+        name: &[u8],
+    ) -> Result<Option<(u64, FieldExpiry)>> {
         let row = self.table.row(txn, name)?;
         Ok(self.live(txn, &row)?.map(|item| (item.len(), item.expires_at)))
     }

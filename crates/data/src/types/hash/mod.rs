@@ -23,7 +23,7 @@ use crate::encoding::layout;
 use crate::encoding::meta::{Kind, ReportedEncoding, Value};
 use crate::keyspace::check::{self, UsedRecords, ensure};
 use crate::keyspace::entry::Entry;
-use crate::keyspace::events::Class;
+use crate::keyspace::events::EventClass;
 use crate::keyspace::txn::Txn;
 use crate::types::sample::Picks;
 
@@ -123,12 +123,16 @@ impl Hash {
     }
 
     /// The length of a field's value and its expiry, without reading a long value.
-    pub fn describe(&self, txn: &mut Txn, name: &[u8]) -> Result<Option<(u64, FieldExpiry)>> {
+    pub fn field_len_and_expiry(
+        &self,
+        txn: &mut Txn,
+        name: &[u8],
+    ) -> Result<Option<(u64, FieldExpiry)>> {
         match &self.fields {
             Fields::Small(small) => {
                 Ok(small.get(name).map(|f| (f.value.len() as u64, f.expires_at)))
             }
-            Fields::Large(large) => large.describe(txn, name),
+            Fields::Large(large) => large.field_len_and_expiry(txn, name),
         }
     }
 
@@ -305,9 +309,9 @@ impl Hash {
         self.changed |= due;
         if self.len() < len {
             txn.events.stats.keys.expired_fields += len - self.len();
-            self.entry.raise(txn, Class::HASH, "hexpired")?;
+            self.entry.raise(txn, EventClass::HASH, "hexpired")?;
             if self.is_empty() {
-                self.entry.raise(txn, Class::GENERIC, "del")?;
+                self.entry.raise(txn, EventClass::GENERIC, "del")?;
             }
         }
         Ok(due)

@@ -115,7 +115,7 @@ impl SortedSet {
         }
         self.save_encoding(txn)?;
         // A write that changes nothing must not leave the set over its cap either.
-        if self.is_empty() { Ok(()) } else { self.entry.run_triggers(txn, Change::Untouched) }
+        if self.is_empty() { Ok(()) } else { self.entry.run_triggers(txn, Change::SortedSetNoOp) }
     }
 
     /// For trims, which may leave a set over its cap between their steps.
