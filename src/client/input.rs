@@ -43,7 +43,7 @@ impl Input {
 
     fn parse(&mut self, batch: &mut ClientBatch, state: &State, context: Context) {
         self.pauses_parsing &= !batch.is_empty();
-        self.parser.max_bulk_bytes = Some(context.settings.max_string_bytes);
+        self.parser.max_bulk_bytes = Some(context.settings.max_bulk_bytes);
         let mut bytes = batch.bytes();
         while !self.finished
             && !self.pauses_parsing

@@ -271,7 +271,7 @@ impl Config {
         CommandSettings {
             databases: self.databases,
             rolls_back: self.transaction_rollback,
-            max_string_bytes: self.max_bulk_bytes as usize,
+            max_bulk_bytes: self.max_bulk_bytes as usize,
             hll_sparse_max_bytes: self.hll_sparse_max_bytes as usize,
             stream_nodes: self.stream_nodes,
             memory: MemoryLimits { each_bytes, total_bytes },

@@ -83,8 +83,8 @@ impl Call<'_, '_> {
     }
 
     /// The longest that a command may make a string. What a master has done is not questioned.
-    pub(crate) fn max_string_bytes(&self) -> usize {
-        if self.txn.is_verbatim() { MAX_BULK_BYTES } else { self.context.settings.max_string_bytes }
+    pub(crate) fn max_bulk_bytes(&self) -> usize {
+        if self.txn.is_verbatim() { MAX_BULK_BYTES } else { self.context.settings.max_bulk_bytes }
     }
 
     /// The transaction's time in Unix milliseconds.

@@ -20,7 +20,7 @@ pub struct CommandSettings {
     /// Whether an EXEC in which a command fails is undone.
     pub rolls_back: bool,
     /// The longest that a client may make a string.
-    pub max_string_bytes: usize,
+    pub max_bulk_bytes: usize,
     /// The length beyond which a sparse HyperLogLog turns dense.
     pub hll_sparse_max_bytes: usize,
     /// The size of the nodes in which approximate trimming removes a stream's entries.

@@ -37,7 +37,7 @@ pub use encoding::counters::{Counts, counters_number};
 pub use encoding::format::{FORMAT_VERSION, FormatError};
 pub use encoding::glob;
 pub use encoding::layout::{Layout, NameHash};
-pub use encoding::meta::{Kind, ReportedEncoding};
+pub use encoding::meta::{Kind, RedisEncoding};
 pub use encoding::slot::{SLOTS, Slot, slot_of};
 pub use keyspace::accesses::KeyAccess;
 pub use keyspace::caches::{Cached, Caches, Footprint, Queued};

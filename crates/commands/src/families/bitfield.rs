@@ -182,7 +182,7 @@ pub fn bitfield_ro(call: &mut Call, args: &mut Args) -> Result<Reply> {
 
 fn run(call: &mut Call, key: &Bytes, steps: &[Step]) -> Result<Reply> {
     let end = written_end(steps);
-    if end > Some(call.max_string_bytes() as u64 * 8) {
+    if end > Some(call.max_bulk_bytes() as u64 * 8) {
         return Err(BAD_OFFSET);
     }
     let mut string = call.string(key)?;

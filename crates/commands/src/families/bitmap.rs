@@ -79,7 +79,7 @@ pub fn bytes_of(bits: &Range<u64>) -> Range<usize> {
 fn locate(call: &Call, args: &mut Args) -> Result<(usize, u8)> {
     let offset = bit_offset(args.bytes()?, 1)?;
     let byte = (offset / 8) as usize;
-    (byte < call.max_string_bytes()).then_some((byte, 0x80 >> (offset % 8))).ok_or(BAD_OFFSET)
+    (byte < call.max_bulk_bytes()).then_some((byte, 0x80 >> (offset % 8))).ok_or(BAD_OFFSET)
 }
 
 fn getbit(call: &mut Call, args: &mut Args) -> Result<Reply> {

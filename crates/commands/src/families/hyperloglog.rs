@@ -1,6 +1,6 @@
 //! HyperLogLogs, which are strings to every other command.
 
-use rutile_data::{ReportedEncoding, Str};
+use rutile_data::{RedisEncoding, Str};
 
 use super::prelude::*;
 use crate::command::KeyUse;
@@ -64,7 +64,7 @@ fn store(call: &mut Call, string: &mut Str, sketch: Sketch) -> Result<()> {
     // Writing in place keeps a dense string's object, and so rewrites one chunk and deletes none.
     Ok(match sketch.as_bytes().len() == string.len() {
         true => string.write(call.txn, 0, sketch.as_bytes()),
-        false => string.set(call.txn, sketch.into_bytes().into(), ReportedEncoding::Raw),
+        false => string.set(call.txn, sketch.into_bytes().into(), RedisEncoding::Raw),
     }?)
 }
 

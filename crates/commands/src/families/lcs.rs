@@ -29,7 +29,7 @@ pub fn lcs(call: &mut Call, args: &mut Args) -> Result<Reply> {
         return Err(Error::other("If you want both the length and indexes, please just use IDX."));
     }
     let cells = (first.len() + 1).saturating_mul(second.len() + 1);
-    if cells > call.max_string_bytes() / size_of::<u32>() {
+    if cells > call.max_bulk_bytes() / size_of::<u32>() {
         return Err(Error::other(
             "Insufficient memory, transient memory for LCS exceeds proto-max-bulk-len",
         ));

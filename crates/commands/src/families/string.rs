@@ -1,6 +1,6 @@
 //! Strings.
 
-use rutile_data::{Entry, ReportedEncoding, Str};
+use rutile_data::{Entry, RedisEncoding, Str};
 
 use super::lcs::lcs;
 use super::prelude::*;
@@ -63,13 +63,7 @@ const COMMANDS: &[Command] = &[
 const MAX_INTEGER_BYTES: usize = 20;
 
 fn store(call: &mut Call, entry: &mut Entry, value: &Bytes, expires_at: Option<u64>) -> Result<()> {
-    Ok(Str::replace(
-        call.txn,
-        entry,
-        value.clone(),
-        ReportedEncoding::of_string(value),
-        expires_at,
-    )?)
+    Ok(Str::replace(call.txn, entry, value.clone(), RedisEncoding::of_string(value), expires_at)?)
 }
 
 /// Stores a whole new value, as SET does.
@@ -252,7 +246,7 @@ fn getrange(call: &mut Call, args: &mut Args) -> Result<Reply> {
 }
 
 fn write(call: &mut Call, string: &mut Str, offset: usize, value: &[u8]) -> Result<Reply> {
-    if offset.saturating_add(value.len()) > call.max_string_bytes() {
+    if offset.saturating_add(value.len()) > call.max_bulk_bytes() {
         return Err(Error::other("string exceeds maximum allowed size (proto-max-bulk-len)"));
     }
     string.write(call.txn, offset, value)?;
@@ -288,7 +282,7 @@ fn add(call: &mut Call, key: &Bytes, increment: i64) -> Result<Reply> {
     let text = string.read(call.txn, 0..MAX_INTEGER_BYTES + 1)?;
     let old = if string.entry.exists() { int(&text)? } else { 0 };
     let new = old.checked_add(increment).ok_or(Error::OVERFLOW)?;
-    string.set(call.txn, int_bytes(new), ReportedEncoding::Int)?;
+    string.set(call.txn, int_bytes(new), RedisEncoding::Int)?;
     call.notify(EventClass::STRING, "incrby", key);
     Ok(new.into())
 }
@@ -305,7 +299,7 @@ fn incrbyfloat(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let old = if string.entry.exists() { LongDouble::parse(&text) } else { Some(LongDouble::ZERO) };
     let (old, increment) = old.zip(LongDouble::parse(args.bytes()?)).ok_or(Error::NOT_FLOAT)?;
     let new = old.sum_text(increment).ok_or(Error::NOT_FINITE)?;
-    string.set(call.txn, new.clone(), ReportedEncoding::of_text(&new))?;
+    string.set(call.txn, new.clone(), RedisEncoding::of_text(&new))?;
     call.notify(EventClass::STRING, "incrbyfloat", key);
     Ok(new.into())
 }

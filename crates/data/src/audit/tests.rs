@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::*;
-use crate::encoding::meta::ReportedEncoding;
+use crate::encoding::meta::RedisEncoding;
 use crate::keyspace::watch::Watch;
 use crate::tests::Bench;
 use crate::types::hash::Hash;
@@ -20,7 +20,7 @@ pub fn fill(txn: &mut Txn) -> Result<()> {
     let later = Some(txn.now_ms() + 1_000);
 
     let mut entry = Entry::open(txn, 0, &vec![b'k'; 600].into())?;
-    Str::replace(txn, &mut entry, "v".into(), ReportedEncoding::Raw, later)?;
+    Str::replace(txn, &mut entry, "v".into(), RedisEncoding::Raw, later)?;
     Watch::start(txn, 0, &"missing".into())?;
     let mut hash = Hash::open(txn, 0, &"hash".into())?;
     for (member, expiry) in members.iter().zip([None, later].into_iter().cycle()) {

@@ -14,7 +14,7 @@ pub const FORMAT_VERSION: u64 = 2;
 const MAGIC: &[u8] = b"rutile";
 const HASH_NAME: &[u8] = b"siphash-1-3";
 /// The features without a type that this release understands. Any other refuses the start.
-const DATABASE_FEATURES: &[&str] = &[MIGRATING];
+const STORE_WIDE_FEATURES: &[&str] = &[MIGRATING];
 /// The feature that marks a migration under way.
 pub const MIGRATING: &str = "migrating";
 
@@ -100,7 +100,7 @@ impl Format {
     /// Fails if the whole database needs a feature that this release lacks.
     pub fn check_features(&self) -> Result<(), FormatError> {
         let is_unknown = |feature: &&Feature| {
-            feature.kind.is_none() && !DATABASE_FEATURES.contains(&feature.name.as_str())
+            feature.kind.is_none() && !STORE_WIDE_FEATURES.contains(&feature.name.as_str())
         };
         let unknown = self.features.iter().find(is_unknown);
         unknown.map_or(Ok(()), |feature| Err(FormatError::UnknownFeature(feature.name.clone())))

@@ -11,10 +11,10 @@ use crate::encoding::layout::{ExpiryIndex, Home, Id, QueueOwner};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Kind(pub(crate) u8);
 
-/// The encoding that Redis would use. Clients see it in OBJECT ENCODING and, for collections, in
-/// the order of members. It says nothing of how the value is stored here.
+/// The encoding that Redis would use for the value, which OBJECT ENCODING reports. It does not choose
+/// the value's records, but behaviour that Redis ties to it follows it, such as the order of fields.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ReportedEncoding {
+pub enum RedisEncoding {
     Raw = 0,
     Int = 1,
     Embstr = 2,
@@ -27,7 +27,7 @@ pub enum ReportedEncoding {
     Stream = 9,
 }
 
-impl ReportedEncoding {
+impl RedisEncoding {
     const ALL: &[Self] = &[
         Self::Raw,
         Self::Int,
@@ -92,7 +92,7 @@ impl Object {
 #[derive(Clone)]
 pub struct Value {
     pub kind: Kind,
-    pub encoding: ReportedEncoding,
+    pub encoding: RedisEncoding,
     pub expires_at: Option<u64>,
     /// No field expires before this.
     pub fields_expire_at: Option<u64>,
@@ -135,7 +135,7 @@ impl Meta {
             expiring: value.expires_at.is_some().into(),
             indexed: self.sweep_due_at.is_some().into(),
             members: value.object.map_or(0, |object| match value.encoding {
-                ReportedEncoding::Raw => object.len / BYTES_PER_MEMBER,
+                RedisEncoding::Raw => object.len / BYTES_PER_MEMBER,
                 _ => object.len,
             }) as i64,
         })
@@ -197,7 +197,7 @@ impl Meta {
             }
         }
         let kind = Some(tag >> 4).filter(|number| *number != 0).map(Kind);
-        let encoding = ReportedEncoding::ALL.iter().find(|encoding| **encoding as u8 == tag & 0xf);
+        let encoding = RedisEncoding::ALL.iter().find(|encoding| **encoding as u8 == tag & 0xf);
         let value = match (kind, encoding) {
             (Some(kind), Some(&encoding)) => {
                 let body = reader.rest_of(record);

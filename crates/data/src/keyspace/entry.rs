@@ -9,7 +9,7 @@ use rutile_txn::{Error, Result};
 use crate::encoding::catalog::{Db, FIRST_STAGED, SYSTEM_DB};
 use crate::encoding::counters::Counts;
 use crate::encoding::layout::{self, EXPIRY_TAG, Home, Id, Layout, QueueOwner};
-use crate::encoding::meta::{Kind, Meta, ReportedEncoding, Value};
+use crate::encoding::meta::{Kind, Meta, RedisEncoding, Value};
 use crate::keyspace::blob::{self, Blob};
 use crate::keyspace::check::ensure;
 use crate::keyspace::events::EventClass;
@@ -116,7 +116,7 @@ impl Entry {
         self.value().map(|value| value.kind)
     }
 
-    pub fn encoding(&self) -> Option<ReportedEncoding> {
+    pub fn encoding(&self) -> Option<RedisEncoding> {
         self.value().map(|value| value.encoding)
     }
 
@@ -313,7 +313,7 @@ impl Entry {
         triggers.iter().try_for_each(|trigger| (trigger.on_key)(txn, self, change))
     }
 
-    pub(crate) fn recode(&mut self, txn: &mut Txn, encoding: ReportedEncoding) -> Result<()> {
+    pub(crate) fn recode(&mut self, txn: &mut Txn, encoding: RedisEncoding) -> Result<()> {
         self.amend(txn, |value| Value { encoding, ..value })
     }
 

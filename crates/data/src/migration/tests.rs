@@ -44,7 +44,7 @@ fn sample() -> Bench {
         {
             let (mut entry, expiry) = (Entry::open(txn, db, &name.clone().into())?, 2_000_000);
             let expiry = name.ends_with(['7', 'k']).then_some(expiry);
-            Str::replace(txn, &mut entry, "v".into(), ReportedEncoding::Raw, expiry)?;
+            Str::replace(txn, &mut entry, "v".into(), RedisEncoding::Raw, expiry)?;
         }
         for (db, members) in [(1, LARGE_SET_MEMBERS), (3, 600)] {
             let mut set = Set::open(txn, db, &"large".into())?;

@@ -34,7 +34,7 @@ fn store_vector(bench: &Bench, name: &'static str, life_ms: Option<u64>, member_
     bench.run_with(&LATER, |txn| {
         let value = Value {
             kind: VECTOR,
-            encoding: ReportedEncoding::Raw,
+            encoding: RedisEncoding::Raw,
             expires_at: life_ms.map(|ms| txn.now_ms() + ms),
             fields_expire_at: member_ms.map(|ms| txn.now_ms() + ms),
             object: Some(Blob::create_object(txn, b"members")?),

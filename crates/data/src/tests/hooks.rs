@@ -71,12 +71,12 @@ fn only_changes_that_clients_can_see_are_noted() {
     let unseen = accesses(&bench, |txn| {
         Watch::start(txn, 0, &"missing".into())?;
         Entry::open(txn, 0, &"missing".into())?.delete(txn)?;
-        Entry::open(txn, 0, &"b".into())?.recode(txn, ReportedEncoding::Embstr)?;
+        Entry::open(txn, 0, &"b".into())?.recode(txn, RedisEncoding::Embstr)?;
         let mut table = SystemTable::OPTIONS.open(txn)?;
         table.set(txn, "f".into(), "v".into(), None)?;
         table.save(txn)?;
         let staged = staging::ensure_staged(txn, 0)?;
-        Str::open(txn, staged, &"a".into())?.set(txn, "v".into(), ReportedEncoding::Raw)
+        Str::open(txn, staged, &"a".into())?.set(txn, "v".into(), RedisEncoding::Raw)
     });
     assert_eq!(unseen, []);
     assert_eq!(accesses(&bench, |txn| keyspace::flush(txn, Some(5))), [KeyAccess::Flushed]);
@@ -89,7 +89,7 @@ fn expiry_is_no_clients_change_and_long_names_are_given_whole() {
     bench.run(|txn| {
         let now = Some(txn.now_ms());
         let mut entry = Entry::open(txn, 0, &long.clone().into())?;
-        Str::replace(txn, &mut entry, "v".into(), ReportedEncoding::Raw, now)?;
+        Str::replace(txn, &mut entry, "v".into(), RedisEncoding::Raw, now)?;
         set(txn, "prolonged", now)?;
         set(txn, "prolonged", now.map(|now| now + 100))?;
         let mut hash = Hash::open(txn, 0, &"h".into())?;

@@ -97,7 +97,7 @@ impl Bench {
 
 fn set(txn: &mut Txn, name: &'static str, expires_at: Option<u64>) -> Result<()> {
     let mut entry = Entry::open(txn, 0, &name.into())?;
-    Str::replace(txn, &mut entry, "v".into(), ReportedEncoding::Raw, expires_at)
+    Str::replace(txn, &mut entry, "v".into(), RedisEncoding::Raw, expires_at)
 }
 
 fn random_change(txn: &mut Txn, rng: &mut SmallRng) -> Result<()> {
@@ -117,7 +117,7 @@ fn random_change(txn: &mut Txn, rng: &mut SmallRng) -> Result<()> {
         6..9 => entry.set_expiry(txn, expiry),
         9..11 => Entry::open(txn, 1 - db, &other).and_then(|mut to| entry.move_to(txn, &mut to)),
         11..13 => Entry::open(txn, 1 - db, &other).and_then(|mut to| entry.copy_to(txn, &mut to)),
-        13..15 => Str::replace(txn, &mut entry, value, ReportedEncoding::Raw, expiry),
+        13..15 => Str::replace(txn, &mut entry, value, RedisEncoding::Raw, expiry),
         15..18 => Str::of(entry)?.write(txn, rng.random_range(0..50_000), &value),
         choice => {
             let mut hash = Hash::open(txn, db, &key)?;

@@ -277,7 +277,7 @@ fn a_keyspace_is_spread_once_it_is_large_and_only_where_there_are_regions() {
             bench.run(|txn| {
                 names.into_iter().try_for_each(|n| {
                     let mut entry = Entry::open(txn, 0, &n.to_string().into())?;
-                    Str::replace(txn, &mut entry, "v".into(), ReportedEncoding::Raw, None)
+                    Str::replace(txn, &mut entry, "v".into(), RedisEncoding::Raw, None)
                 })
             });
             bench.sweep();
@@ -322,7 +322,7 @@ fn a_random_key_can_be_any_of_many_in_one_slot() {
     Bench::new().run(|txn| {
         for n in 0..100 {
             let mut entry = Entry::open(txn, 0, &format!("{{t}}{n}").into())?;
-            Str::replace(txn, &mut entry, "v".into(), ReportedEncoding::Raw, None)?;
+            Str::replace(txn, &mut entry, "v".into(), RedisEncoding::Raw, None)?;
         }
         let picks = (0..10_000).map(|_| keyspace::random_key(txn, 0));
         assert_eq!(picks.collect::<Result<BTreeSet<_>>>()?.len(), 100);

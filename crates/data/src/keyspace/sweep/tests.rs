@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Sweeper;
-use crate::encoding::meta::ReportedEncoding;
+use crate::encoding::meta::RedisEncoding;
 use crate::keyspace::entry::Entry;
 use crate::keyspace::watch::Watch;
 use crate::keyspace::{self, staging};
@@ -28,7 +28,7 @@ fn set(bench: &Bench, name: &str, life_ms: Option<u64>) {
     bench.run(|txn| {
         let mut entry = Entry::open(txn, 0, &name.to_owned().into())?;
         let expires_at = life_ms.map(|life| txn.now_ms() + life);
-        Str::replace(txn, &mut entry, "v".into(), ReportedEncoding::Raw, expires_at)
+        Str::replace(txn, &mut entry, "v".into(), RedisEncoding::Raw, expires_at)
     });
 }
 

@@ -20,7 +20,7 @@ pub(crate) use self::registration::TYPE;
 use self::small::Small;
 use crate::encoding::catalog::Db;
 use crate::encoding::layout;
-use crate::encoding::meta::{Kind, ReportedEncoding, Value};
+use crate::encoding::meta::{Kind, RedisEncoding, Value};
 use crate::keyspace::check::{self, UsedRecords, ensure};
 use crate::keyspace::entry::Entry;
 use crate::keyspace::events::EventClass;
@@ -56,7 +56,7 @@ enum Fields {
 /// A key that holds a hash or is missing. Changes count only once [`Hash::save`] is called.
 pub struct Hash {
     entry: Entry,
-    encoding: ReportedEncoding,
+    encoding: RedisEncoding,
     fields: Fields,
     changed: bool,
 }
@@ -68,7 +68,7 @@ impl Hash {
 
     pub fn of(entry: Entry) -> Result<Self> {
         let (encoding, fields) = match entry.value_of(Kind::HASH)? {
-            None => (ReportedEncoding::Listpack, Fields::Small(Small::default())),
+            None => (RedisEncoding::Listpack, Fields::Small(Small::default())),
             Some(value) => match value.object {
                 None => (value.encoding, Fields::Small(Small::decode(&value.body)?)),
                 Some(object) => (value.encoding, Fields::Large(Large::decode(object, value)?)),
@@ -145,19 +145,19 @@ impl Hash {
         expires_at: FieldExpiry,
     ) -> Result<bool> {
         if name.len().max(value.len()) > MAX_COMPACT_BYTES {
-            self.encoding = ReportedEncoding::Hashtable;
+            self.encoding = RedisEncoding::Hashtable;
         }
         let is_new = self.put(txn, Field { name, value, expires_at })?;
         if self.len() > MAX_COMPACT_FIELDS {
-            self.encoding = ReportedEncoding::Hashtable;
+            self.encoding = RedisEncoding::Hashtable;
         }
         Ok(is_new)
     }
 
     /// Redis changes a compact hash's encoding at the first attempt to set an expiry.
     pub fn recode_for_expiries(&mut self, txn: &mut Txn) -> Result<()> {
-        if self.encoding == ReportedEncoding::Listpack && !self.is_empty() {
-            self.encoding = ReportedEncoding::ListpackEx;
+        if self.encoding == RedisEncoding::Listpack && !self.is_empty() {
+            self.encoding = RedisEncoding::ListpackEx;
             self.entry.recode(txn, self.encoding)?;
         }
         Ok(())
@@ -209,7 +209,7 @@ impl Hash {
             Fields::Large(large) if self.is_compact() => (large.all(txn, with_values)?, 0),
             Fields::Large(large) => large.scan(txn, cursor, count, with_values)?,
         };
-        if self.encoding == ReportedEncoding::ListpackEx {
+        if self.encoding == RedisEncoding::ListpackEx {
             // Redis keeps such a hash in order of expiry.
             fields.sort_by_key(|field| field.expires_at.unwrap_or(u64::MAX));
         }
@@ -275,7 +275,7 @@ impl Hash {
     }
 
     fn is_compact(&self) -> bool {
-        self.encoding != ReportedEncoding::Hashtable
+        self.encoding != RedisEncoding::Hashtable
     }
 
     fn put(&mut self, txn: &mut Txn, field: Field) -> Result<bool> {

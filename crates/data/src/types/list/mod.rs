@@ -14,7 +14,7 @@ use rutile_txn::Result;
 pub(crate) use self::registration::TYPE;
 use crate::encoding::catalog::Db;
 use crate::encoding::codec::{Put, Reader};
-use crate::encoding::meta::{Kind, ReportedEncoding, Value};
+use crate::encoding::meta::{Kind, RedisEncoding, Value};
 use crate::keyspace::check::UsedRecords;
 use crate::keyspace::entry::Entry;
 use crate::keyspace::txn::Txn;
@@ -51,7 +51,7 @@ impl End {
 pub struct List {
     entry: Entry,
     expires_at: Option<u64>,
-    encoding: ReportedEncoding,
+    encoding: RedisEncoding,
     /// The elements take at least this much in a listpack.
     packed_bytes: u64,
     tree: Tree,
@@ -85,7 +85,7 @@ impl List {
         Self {
             entry,
             expires_at: None,
-            encoding: ReportedEncoding::Listpack,
+            encoding: RedisEncoding::Listpack,
             packed_bytes: 0,
             tree: Tree::new(Shape::SEQUENCE, None),
             changed: false,
@@ -233,12 +233,12 @@ impl List {
             return self.entry.delete(txn).map(drop);
         }
         if self.shrunk
-            && self.encoding == ReportedEncoding::Quicklist
+            && self.encoding == RedisEncoding::Quicklist
             && self.packed_bytes <= MAX_REPACKED_BYTES
         {
             self.measure(txn)?;
             if self.packed_bytes <= MAX_REPACKED_BYTES {
-                self.encoding = ReportedEncoding::Listpack;
+                self.encoding = RedisEncoding::Listpack;
             }
         }
         let (object, mut body) = (self.tree.object(), Vec::new());
@@ -260,7 +260,7 @@ impl List {
 
     fn expect(&mut self, more_bytes: u64) {
         if self.packed_bytes.saturating_add(more_bytes) > MAX_PACKED_BYTES {
-            self.encoding = ReportedEncoding::Quicklist;
+            self.encoding = RedisEncoding::Quicklist;
         }
     }
 

@@ -9,7 +9,7 @@ use rutile_resp::parse_int;
 use rutile_txn::Result;
 
 use super::{MAX_INTSET_MEMBERS, Set};
-use crate::encoding::meta::ReportedEncoding;
+use crate::encoding::meta::RedisEncoding;
 use crate::keyspace::entry::Entry;
 use crate::keyspace::txn::Txn;
 
@@ -99,7 +99,7 @@ impl Combination {
                 && result.is_empty()
                 && page.iter().any(|member| parse_int(member).is_none())
             {
-                result.encoding = ReportedEncoding::Listpack;
+                result.encoding = RedisEncoding::Listpack;
             }
             result.extend(txn, &page)?;
         }

@@ -19,7 +19,7 @@ use self::large::Large;
 pub(crate) use self::registration::TYPE;
 use self::small::Small;
 use crate::encoding::catalog::Db;
-use crate::encoding::meta::{Kind, ReportedEncoding, Value};
+use crate::encoding::meta::{Kind, RedisEncoding, Value};
 use crate::keyspace::check::{self, UsedRecords};
 use crate::keyspace::entry::Entry;
 use crate::keyspace::txn::Txn;
@@ -42,7 +42,7 @@ enum Members {
 pub struct Set {
     entry: Entry,
     expires_at: Option<u64>,
-    encoding: ReportedEncoding,
+    encoding: RedisEncoding,
     members: Members,
     changed: bool,
 }
@@ -68,7 +68,7 @@ impl Set {
     /// then, other handles can go on reading the old value.
     fn replacing(entry: Entry) -> Self {
         let members = Members::Small(Small::default());
-        Self { entry, expires_at: None, encoding: ReportedEncoding::Intset, members, changed: true }
+        Self { entry, expires_at: None, encoding: RedisEncoding::Intset, members, changed: true }
     }
 
     pub fn len(&self) -> u64 {
@@ -109,7 +109,7 @@ impl Set {
     pub fn add(&mut self, txn: &mut Txn, members: &[Bytes]) -> Result<u64> {
         // Redis picks an encoding for the number of arguments, before it looks for repeats.
         if self.is_empty() && members.first().is_some_and(|first| parse_int(first).is_none()) {
-            self.encoding = ReportedEncoding::Listpack;
+            self.encoding = RedisEncoding::Listpack;
         }
         self.outgrow(members.len() as u64);
         self.extend(txn, members)
@@ -197,7 +197,7 @@ impl Set {
     }
 
     fn is_compact(&self) -> bool {
-        self.encoding != ReportedEncoding::Hashtable
+        self.encoding != RedisEncoding::Hashtable
     }
 
     fn prefetch(&self, txn: &mut Txn, members: &[Bytes]) -> Result<()> {
@@ -213,9 +213,9 @@ impl Set {
         for member in members {
             // A member that does not fit the encoding cannot be in the set yet.
             if member.len() > MAX_LISTPACK_MEMBER_BYTES {
-                self.encoding = ReportedEncoding::Hashtable;
-            } else if self.encoding == ReportedEncoding::Intset && parse_int(member).is_none() {
-                self.encoding = ReportedEncoding::Listpack;
+                self.encoding = RedisEncoding::Hashtable;
+            } else if self.encoding == RedisEncoding::Intset && parse_int(member).is_none() {
+                self.encoding = RedisEncoding::Listpack;
             }
             self.changed |= self.insert(txn, member)?;
             self.outgrow(self.len());
@@ -225,9 +225,9 @@ impl Set {
 
     /// Leaves a compact encoding that cannot hold `len` members.
     fn outgrow(&mut self, len: u64) {
-        let is_intset = self.encoding == ReportedEncoding::Intset;
+        let is_intset = self.encoding == RedisEncoding::Intset;
         if len > if is_intset { MAX_INTSET_MEMBERS } else { MAX_LISTPACK_MEMBERS } {
-            self.encoding = ReportedEncoding::Hashtable;
+            self.encoding = RedisEncoding::Hashtable;
         }
     }
 
@@ -236,7 +236,7 @@ impl Set {
         let small = match &mut self.members {
             Members::Small(small) => small,
             Members::Large(large) => {
-                return large.insert(txn, member, self.encoding == ReportedEncoding::Listpack);
+                return large.insert(txn, member, self.encoding == RedisEncoding::Listpack);
             }
         };
         txn.charge(1 + small.len / MEMBERS_PER_WORK)?;
@@ -244,7 +244,7 @@ impl Set {
             return Ok(false);
         }
         if small.has_room_for(member) {
-            small.insert(member, self.encoding == ReportedEncoding::Intset);
+            small.insert(member, self.encoding == RedisEncoding::Intset);
             return Ok(true);
         }
         let large = Large::create(txn)?;

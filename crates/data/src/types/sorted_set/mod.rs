@@ -26,7 +26,7 @@ pub(crate) use self::registration::TYPE;
 use crate::encoding::catalog::Db;
 use crate::encoding::codec::{Put, Reader};
 use crate::encoding::layout;
-use crate::encoding::meta::{Kind, ReportedEncoding, Value};
+use crate::encoding::meta::{Kind, RedisEncoding, Value};
 use crate::keyspace::check::{self, Fingerprint, UsedRecords};
 use crate::keyspace::entry::Entry;
 use crate::keyspace::hooks::Change;
@@ -45,7 +45,7 @@ const MISMATCH: Error = Error::Corrupt("a sorted set's order and scores disagree
 pub struct SortedSet {
     entry: Entry,
     expires_at: Option<u64>,
-    encoding: ReportedEncoding,
+    encoding: RedisEncoding,
     tree: Tree,
     table: Option<Table>,
     has_negative_zero: bool,
@@ -79,7 +79,7 @@ impl SortedSet {
         Self {
             entry,
             expires_at: None,
-            encoding: ReportedEncoding::Listpack,
+            encoding: RedisEncoding::Listpack,
             tree: Tree::new(Shape::SORTED, None),
             table: None,
             has_negative_zero: false,
@@ -97,14 +97,14 @@ impl SortedSet {
 
     /// Whether Redis would keep the set in a listpack.
     pub fn is_compact(&self) -> bool {
-        self.encoding == ReportedEncoding::Listpack
+        self.encoding == RedisEncoding::Listpack
     }
 
     /// Leaves the compact encoding if it could not hold that many members, or one that long.
     /// Redis does so for what a command announces, before it looks for repeats.
     pub fn expect(&mut self, members: u64, member_bytes: usize) {
         if members > MAX_LISTPACK_MEMBERS || member_bytes > MAX_LISTPACK_MEMBER_BYTES {
-            self.encoding = ReportedEncoding::Skiplist;
+            self.encoding = RedisEncoding::Skiplist;
         }
     }
 

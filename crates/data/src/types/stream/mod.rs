@@ -40,7 +40,7 @@ pub(crate) use self::registration::TYPE;
 use crate::encoding::catalog::Db;
 use crate::encoding::codec::{Put, Reader};
 use crate::encoding::layout::{self, Id};
-use crate::encoding::meta::{Kind, Object, ReportedEncoding, Value};
+use crate::encoding::meta::{Kind, Object, RedisEncoding, Value};
 use crate::keyspace::entry::Entry;
 use crate::keyspace::txn::Txn;
 use crate::types::tree::{Direction, Shape, Tree};
@@ -189,7 +189,7 @@ impl Stream {
         }
         let value = Value {
             kind: Kind::STREAM,
-            encoding: ReportedEncoding::Stream,
+            encoding: RedisEncoding::Stream,
             expires_at: self.expires_at,
             fields_expire_at: None,
             object: Some(Object { id: self.object, len: self.len() }),

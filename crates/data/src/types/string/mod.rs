@@ -9,7 +9,7 @@ use rutile_txn::Result;
 
 pub(crate) use self::registration::TYPE;
 use crate::encoding::catalog::Db;
-use crate::encoding::meta::{Kind, Object, ReportedEncoding, Value};
+use crate::encoding::meta::{Kind, Object, RedisEncoding, Value};
 use crate::keyspace::blob::{Blob, MAX_INLINE_BYTES};
 use crate::keyspace::entry::Entry;
 use crate::keyspace::txn::Txn;
@@ -34,7 +34,7 @@ impl Str {
         txn: &mut Txn,
         entry: &mut Entry,
         bytes: Bytes,
-        encoding: ReportedEncoding,
+        encoding: RedisEncoding,
         expires_at: Option<u64>,
     ) -> Result<()> {
         let (object, body) = match bytes.len() > MAX_INLINE_BYTES {
@@ -54,11 +54,11 @@ impl Str {
     ) -> Result<()> {
         if len > MAX_INLINE_BYTES {
             let object = Blob::create_object_in_pieces(txn, len, piece)?;
-            return entry.put(txn, string(ReportedEncoding::Raw, None, Some(object), Bytes::new()));
+            return entry.put(txn, string(RedisEncoding::Raw, None, Some(object), Bytes::new()));
         }
         let mut bytes = piece(txn, 0..len)?;
         bytes.resize(len, 0);
-        Self::replace(txn, entry, bytes.into(), ReportedEncoding::Raw, None)
+        Self::replace(txn, entry, bytes.into(), RedisEncoding::Raw, None)
     }
 
     /// Fetches parts of strings that are about to be read, as far as one round trip goes.
@@ -97,7 +97,7 @@ impl Str {
     }
 
     /// Sets the whole string and keeps the expiry.
-    pub fn set(&mut self, txn: &mut Txn, bytes: Bytes, encoding: ReportedEncoding) -> Result<()> {
+    pub fn set(&mut self, txn: &mut Txn, bytes: Bytes, encoding: RedisEncoding) -> Result<()> {
         let expires_at = self.entry.expires_at();
         Self::replace(txn, &mut self.entry, bytes, encoding, expires_at)
     }
@@ -105,8 +105,8 @@ impl Str {
     /// Changes only the encoding, as Redis does when it gets ready to edit a string in place.
     pub fn make_raw(&mut self, txn: &mut Txn) -> Result<()> {
         match self.entry.encoding() {
-            None | Some(ReportedEncoding::Raw) => Ok(()),
-            Some(_) => self.entry.recode(txn, ReportedEncoding::Raw),
+            None | Some(RedisEncoding::Raw) => Ok(()),
+            Some(_) => self.entry.recode(txn, RedisEncoding::Raw),
         }
     }
 
@@ -122,19 +122,19 @@ impl Str {
                 let mut new = inline.to_vec();
                 new.resize(new.len().max(end), 0);
                 new[offset..end].copy_from_slice(bytes);
-                return self.set(txn, new.into(), ReportedEncoding::Raw);
+                return self.set(txn, new.into(), RedisEncoding::Raw);
             }
         };
         let mut blob = Blob::of_object(object);
         blob.write(txn, offset, bytes)?;
         let object = Some(Object { len: blob.len, ..object });
         self.entry
-            .put(txn, string(ReportedEncoding::Raw, self.entry.expires_at(), object, Bytes::new()))
+            .put(txn, string(RedisEncoding::Raw, self.entry.expires_at(), object, Bytes::new()))
     }
 }
 
 fn string(
-    encoding: ReportedEncoding,
+    encoding: RedisEncoding,
     expires_at: Option<u64>,
     object: Option<Object>,
     body: Bytes,

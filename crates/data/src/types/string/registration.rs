@@ -4,7 +4,7 @@ use rutile_rdb::{Head, Part};
 use rutile_txn::Result;
 
 use super::Str;
-use crate::encoding::meta::{Kind, ReportedEncoding};
+use crate::encoding::meta::{Kind, RedisEncoding};
 use crate::keyspace::blob::Blob;
 use crate::keyspace::entry::Entry;
 use crate::keyspace::hooks::{DataType, Wakes};
@@ -61,7 +61,7 @@ fn restore(txn: &mut Txn, entry: Entry, piece: Piece) -> Result<()> {
             string.write(txn, string.len(), chunk)?;
             continue;
         }
-        let encoding = ReportedEncoding::of_string(chunk);
+        let encoding = RedisEncoding::of_string(chunk);
         Str::replace(txn, &mut string.entry, chunk.clone(), encoding, piece.expires_at)?;
     }
     Ok(())
