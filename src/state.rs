@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::RwLock;
 use rutile_commands::executor::{Executor, ExecutorStats, WaitQueues};
-use rutile_commands::{AnyServer, CommandState, Context};
+use rutile_commands::{AnyServer, Context, SharedCommandState};
 use rutile_data::Layout;
 use rutile_data::keyspace::RecentCounts;
 use rutile_data::membership::Membership;
@@ -35,7 +35,7 @@ pub struct Services {
 }
 
 /// What commands need of a server, with no sockets, workers or jobs. For fuzzing.
-pub fn detached(config: Config) -> anyhow::Result<(Arc<CommandState>, Box<AnyServer>)> {
+pub fn detached(config: Config) -> anyhow::Result<(Arc<SharedCommandState>, Box<AnyServer>)> {
     let (backend, _) = Backend::open(&config, &Clock::system())?;
     let state = State::new(config, Clock::system(), &backend);
     Ok((state.shared.clone(), Box::new(state)))
@@ -72,7 +72,7 @@ pub struct State {
     pub key_counts: RecentCounts,
     pub statistics: Statistics,
     pub clients: ClientRegistry,
-    pub shared: Arc<CommandState>,
+    pub shared: Arc<SharedCommandState>,
     pub acl_log: acl_log::Log,
     pub trackers: Trackers,
     pub users: crate::client::users::UserCacheState,
@@ -104,7 +104,7 @@ impl State {
     pub fn new(config: Config, clock: Clock, backend: &Backend) -> Self {
         Self {
             stored_options: StoredOptions::new(&config),
-            shared: Arc::new(CommandState::new(config.settings(), &backend.store())),
+            shared: Arc::new(SharedCommandState::new(config.settings(), &backend.store())),
             config: RwLock::new(config),
             clock,
             started: Instant::now(),

@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use rutile_commands::{
-    AnyServer, Call, CommandState, Context, Error, Handler, Intake, Request, Session,
+    AnyServer, Call, Context, Error, Handler, Intake, Request, Session, SharedCommandState,
 };
 use rutile_data::{Layout, Txn};
 use rutile_kv::{Key, Record, Snapshot};
@@ -31,7 +31,7 @@ pub const KEYS: &[&str] = &[
     "stream",
 ];
 
-static SERVER: LazyLock<(Arc<CommandState>, Box<AnyServer>)> = LazyLock::new(|| {
+static SERVER: LazyLock<(Arc<SharedCommandState>, Box<AnyServer>)> = LazyLock::new(|| {
     let folder = tempfile::tempdir().expect("a temporary folder");
     let folder = folder.path().to_string_lossy();
     let options =

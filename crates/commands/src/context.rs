@@ -45,7 +45,7 @@ pub struct ReplicaOptions {
 }
 
 /// What the commands of all of a front end's connections share.
-pub struct CommandState {
+pub struct SharedCommandState {
     pub settings: ArcSwap<CommandSettings>,
     pub access: Access,
     pub scripting: Scripting,
@@ -62,11 +62,11 @@ pub type AnyServer = dyn Any + Send + Sync;
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
     pub settings: &'a CommandSettings,
-    pub shared: &'a CommandState,
+    pub shared: &'a SharedCommandState,
     pub server: &'a AnyServer,
 }
 
-impl CommandState {
+impl SharedCommandState {
     pub fn new(settings: CommandSettings, store: &Arc<dyn Store>) -> Self {
         Self {
             settings: ArcSwap::from_pointee(settings),

@@ -36,7 +36,7 @@ pub use admission::staleness_refusal;
 pub use awaited::{Awaited, KeyState};
 pub use call::Call;
 pub use command::{Command, Flags, Handler};
-pub use context::{AnyServer, CommandSettings, CommandState, Context, ReplicaOptions};
+pub use context::{AnyServer, CommandSettings, Context, ReplicaOptions, SharedCommandState};
 pub use error::{Error, Result, Wait};
 pub use intake::{Intake, Request};
 use observe::{count_refusal, note_control};

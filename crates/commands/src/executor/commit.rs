@@ -269,7 +269,7 @@ pub fn write(core: &Core, worker: &Worker<SubmittedBatch>, members: Vec<Submitte
     let Writing { mut group, has_listed_keys, has_announced, commit_began, footprint, .. } =
         writing;
     if matches!(outcome, Ok(true) | Err(Failure::Unknown(_))) {
-        core.pacing.spend(footprint.indexed_keys);
+        core.pacing.spend(footprint.expiry_entries_added);
         core.caches.note_commit(footprint);
     }
     let commit_began = commit_began.filter(|_| matches!(outcome, Ok(true)));

@@ -44,7 +44,7 @@ pub use self::route::Route;
 use self::stalls::{MAX_STALLED_WORKERS, Stalls};
 pub use self::stats::{Buckets, ExecutorStats, Histogram, cumulative};
 use crate::scripting::{STACK_BYTES, scripts};
-use crate::{AnyServer, Call, CommandState, Session};
+use crate::{AnyServer, Call, Session, SharedCommandState};
 
 /// The most that `workers` may be.
 pub const MAX_WORKERS: usize = 256;
@@ -58,7 +58,7 @@ const YIELDED_WORKERS: usize = 32;
 pub struct Parts {
     pub store: Arc<dyn Store>,
     pub layout: Layout,
-    pub shared: Arc<CommandState>,
+    pub shared: Arc<SharedCommandState>,
     pub server: Arc<AnyServer>,
     pub waiters: Arc<WaitQueues>,
     pub stats: Arc<ExecutorStats>,
@@ -71,7 +71,7 @@ pub struct Parts {
 struct Core {
     store: Arc<dyn Store>,
     layout: Layout,
-    shared: Arc<CommandState>,
+    shared: Arc<SharedCommandState>,
     server: Arc<AnyServer>,
     caches: Arc<Caches>,
     waiters: Arc<WaitQueues>,

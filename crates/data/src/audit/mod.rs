@@ -224,7 +224,7 @@ impl Audit {
         for (keyspace, excess) in std::mem::take(&mut self.key_counts).iter() {
             let mut problem = format!(
                 "its counts are off by {} keys, {} that expire and {} in the expiry index",
-                excess.keys, excess.expiring, excess.indexed
+                excess.keys, excess.expiring, excess.in_expiry_index
             );
             if excess.members != 0 {
                 problem += &format!(", and by {} members", excess.members);

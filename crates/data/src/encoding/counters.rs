@@ -33,7 +33,7 @@ pub struct Counts {
     /// Keys with an expiry time.
     pub expiring: i64,
     /// Keys in the expiry index: those that expire, or have fields that do.
-    pub indexed: i64,
+    pub in_expiry_index: i64,
     /// The members of the values that have objects. A string has one for every 128 bytes.
     pub members: i64,
 }
@@ -44,7 +44,7 @@ impl Counts {
         Self {
             keys: add(self.keys, other.keys),
             expiring: add(self.expiring, other.expiring),
-            indexed: add(self.indexed, other.indexed),
+            in_expiry_index: add(self.in_expiry_index, other.in_expiry_index),
             members: add(self.members, other.members),
         }
     }
@@ -107,8 +107,8 @@ impl CountersRecord {
         out.number(self.last_serial);
         for (keyspace, counts) in self.key_counts.iter() {
             out.number(keyspace);
-            let Counts { keys, expiring, indexed, members } = counts;
-            [keys, expiring, indexed, members].into_iter().for_each(|n| out.signed(n));
+            let Counts { keys, expiring, in_expiry_index, members } = counts;
+            [keys, expiring, in_expiry_index, members].into_iter().for_each(|n| out.signed(n));
         }
         out.into()
     }
@@ -124,7 +124,7 @@ impl CountersRecord {
                 Counts {
                     keys,
                     expiring: reader.signed()?,
-                    indexed: reader.signed()?,
+                    in_expiry_index: reader.signed()?,
                     members: reader.signed()?,
                 },
             );

@@ -133,7 +133,7 @@ impl Meta {
         self.value.as_ref().map_or_else(Counts::default, |value| Counts {
             keys: 1,
             expiring: value.expires_at.is_some().into(),
-            indexed: self.sweep_due_at.is_some().into(),
+            in_expiry_index: self.sweep_due_at.is_some().into(),
             members: value.object.map_or(0, |object| match value.encoding {
                 RedisEncoding::Raw => object.len / BYTES_PER_MEMBER,
                 _ => object.len,

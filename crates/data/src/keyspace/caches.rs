@@ -40,7 +40,7 @@ pub struct Footprint {
     /// It has written a key or the catalog, which a step that only deletes garbage has not.
     pub changes_keys_or_catalog: bool,
     /// How many more keys the expiry index lists.
-    pub indexed_keys: u64,
+    pub expiry_entries_added: u64,
     /// The slot whose counters record it writes through.
     pub(super) slot: Option<Home>,
     pub(super) queued: Queued,

@@ -306,9 +306,9 @@ impl<'a> Txn<'a> {
     /// What the caches are to hear of, once the commit's outcome is known.
     pub fn take_footprint(&mut self) -> Footprint {
         let indexed =
-            self.changes.key_counts.iter().map(|(_, counts)| counts.indexed.max(0) as u64);
+            self.changes.key_counts.iter().map(|(_, counts)| counts.in_expiry_index.max(0) as u64);
         self.footprint.changes_keys_or_catalog |= self.changes.catalog.is_some();
-        Footprint { indexed_keys: indexed.sum(), ..std::mem::take(&mut self.footprint) }
+        Footprint { expiry_entries_added: indexed.sum(), ..std::mem::take(&mut self.footprint) }
     }
 
     /// What to commit, or `None` if nothing has changed.

@@ -57,8 +57,8 @@ pub fn counters(record: Option<&[u8]>) -> Result<CountersRecord> {
     let mut counters = CountersRecord { last_serial: reader.count()?, ..Default::default() };
     while !reader.is_empty() {
         let (keyspace, keys) = (reader.number()?, reader.signed()?);
-        let (expiring, indexed) = (reader.signed()?, reader.signed()?);
-        counters.key_counts.add(keyspace, Counts { keys, expiring, indexed, members: 0 });
+        let (expiring, in_expiry_index) = (reader.signed()?, reader.signed()?);
+        counters.key_counts.add(keyspace, Counts { keys, expiring, in_expiry_index, members: 0 });
     }
     Ok(counters)
 }

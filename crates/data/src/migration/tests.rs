@@ -105,7 +105,7 @@ fn in_format_1(store: &Memory) -> Records {
                 out.number(counters.last_serial);
                 for (keyspace, counts) in counters.key_counts.iter() {
                     out.number(keyspace);
-                    [counts.keys, counts.expiring, counts.indexed]
+                    [counts.keys, counts.expiring, counts.in_expiry_index]
                         .iter()
                         .for_each(|n| out.signed(*n));
                 }

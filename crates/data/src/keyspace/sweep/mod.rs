@@ -119,7 +119,7 @@ impl Sweeper {
         }
         // A spread keyspace may still have entries from before.
         let indexed =
-            key_counts.iter().filter(|(_, n)| n.indexed > 0).map(|(keyspace, _)| keyspace);
+            key_counts.iter().filter(|(_, n)| n.in_expiry_index > 0).map(|(keyspace, _)| keyspace);
         let indexed = indexed.chain(txn.catalog().spread_keyspaces());
         let indexed: Vec<_> = indexed.filter(|keyspace| has_expiry(txn, *keyspace)).collect();
         let (now, mut rewind_ms) = (txn.now_ms(), 0);
