@@ -126,8 +126,11 @@ fn a_locked_key_holds_up_no_other(backend: Backend) -> Result<()> {
     // A busy machine may leave a thread unscheduled for a whole round.
     const MOST_STALLS: u64 = 2;
     let database = start(backend, Time::System, "")?;
+    // A group may rightly wait 100 ms for a lock, or 200 ms for a read, before it breaks up. The
+    // script must last well beyond that.
+    let turns = 3 * SLOW_TURNS;
     let script = format!(
-        "redis.call('INCRBY', KEYS[1], 1000) for i = 1, {SLOW_TURNS} do end \
+        "redis.call('INCRBY', KEYS[1], 1000) for i = 1, {turns} do end \
          return redis.call('INCR', KEYS[1])"
     );
     let served: [AtomicU64; BYSTANDERS] = Default::default();
