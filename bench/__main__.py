@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import caps, cores, large, soak, speed, tikv
+from bench import caps, cluster, cores, flush, large, soak, speed, tikv
 from bench.resp import ServerError
 from bench.servers import LaunchError, Setup
 
@@ -18,6 +18,8 @@ BENCHMARKS: dict[str, Callable[[Setup], None]] = {
     "cores": cores.run,
     "large": large.run,
     "tikv": tikv.run,
+    "cluster": cluster.run,
+    "flush": flush.run,
     "caps": caps.run,
     "soak": soak.run,
 }
@@ -38,6 +40,13 @@ def positive(text: str) -> float:
     return value
 
 
+def peer(text: str) -> tuple[str, int]:
+    name, _, port = text.rpartition("=")
+    if not (name and port.isdecimal() and 0 < int(port) < 65536):
+        raise argparse.ArgumentTypeError("it must be NAME=PORT")
+    return name, int(port)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python3 -m bench",
@@ -47,7 +56,7 @@ def main() -> None:
     )
     parser.add_argument("benchmark", choices=BENCHMARKS, nargs="?", default="speed")
     parser.add_argument(
-        "--store", choices=["embedded", "tikv"], default="embedded", help="for caps and soak"
+        "--store", choices=["embedded", "tikv"], default="embedded", help="for caps, flush and soak"
     )
     parser.add_argument(
         "--chart", type=Path, default=Path("target/speed.svg"), help="where speed draws its chart"
@@ -56,14 +65,24 @@ def main() -> None:
     parser.add_argument(
         "--tikv-dir", type=Path, help="a local TiKV's data folder, for measuring disk use"
     )
+    parser.add_argument(
+        "--peer",
+        type=peer,
+        action="append",
+        default=[],
+        metavar="NAME=PORT",
+        help="for cluster: a server on loopback that runs on the cluster at PD. It gets test data",
+    )
     args = parser.parse_args()
     if args.tikv_dir and not args.tikv_dir.is_dir():
         parser.error(f"{args.tikv_dir} is not a folder")
 
     # Unwinding is what stops the servers.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
-    setup = Setup(args.store == "tikv", args.scale, args.tikv_dir, args.chart)
-    store = f" on {setup.store_name}" if args.benchmark in ("caps", "soak") else ""
+    on_tikv = args.store == "tikv" or args.benchmark == "cluster"
+    setup = Setup(on_tikv, args.scale, args.tikv_dir, args.chart, args.peer)
+    names_store = args.benchmark in ("caps", "cluster", "flush", "soak")
+    store = f" on {setup.store_name}" if names_store else ""
     print(f"{args.benchmark}{store} at scale {setup.scale:g}", end=", ")
     print(f"{os.cpu_count()} CPUs, {platform.system()} {platform.machine()}", flush=True)
     try:

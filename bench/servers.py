@@ -1,5 +1,6 @@
 """Starts a database on loopback for a benchmark, and stops it afterwards."""
 
+import json
 import os
 import re
 import secrets
@@ -17,6 +18,8 @@ from bench.resp import Client
 RELEASE = Path(__file__).resolve().parent.parent / "target" / "release"
 START_SECONDS = 60
 STOP_SECONDS = 60
+# Small regions, so that a benchmark's data lies in many, as a real cluster's would.
+SHAPE = ["--stores", "10", "--region-split-kib", "256"]
 # Both programs log this once they are ready.
 LISTENING = re.compile(r"listening on 127\.0\.0\.1:(\d+)\s")
 T = TypeVar("T")
@@ -34,6 +37,7 @@ class Setup:
     scale: float
     tikv_dir: Path | None
     chart: Path = Path()
+    peers: Sequence[tuple[str, int]] = ()
 
     @property
     def store_name(self) -> str:
@@ -95,15 +99,15 @@ class Simulator:
     address: str
     process: Process
 
-    def calls(self) -> int:
+    def stats(self) -> dict[str, int]:
         def answers() -> list[str]:
-            return re.findall(r'"calls": (\d+),', self.process.log.read_text())
+            return re.findall(r'(\{.*"calls".*\})\n', self.process.log.read_text())
 
         before, pipe = len(answers()), self.process.popen.stdin
         assert pipe is not None
         pipe.write(b"stats\n")
         pipe.flush()
-        return int(self.process.wait_for(lambda: answers()[before:] or None)[0])
+        return dict(json.loads(self.process.wait_for(lambda: answers()[before:] or None)[0]))
 
 
 @contextmanager
@@ -133,7 +137,7 @@ def rutile(*options: str, cores: Sequence[int] = ()) -> Iterator[Database]:
 
 @contextmanager
 def simulator(*options: str) -> Iterator[Simulator]:
-    with run(_built("TIKV_SIM_BIN", "tikv-sim"), "--port", "0", *options) as process:
+    with run(_built("TIKV_SIM_BIN", "tikv-sim"), "--port", "0", *SHAPE, *options) as process:
         yield Simulator(f"127.0.0.1:{process.logged_port()}", process)
 
 

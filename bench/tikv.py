@@ -22,20 +22,33 @@ def run(setup: Setup) -> None:
     with simulator("--latency-ms", "1") as cluster:
         options = new_namespace(cluster.address)
         with rutile(*options) as first:
+            peers.Load(requests, KEYS, depth=16).measure(first, COMMANDS[0].split())
             title = f"{CLIENTS} clients of one front end, with 1 ms added to each call"
-            report.table(title, "command", "calls to PD and TiKV per command", "commands a second")
+            report.table(
+                title,
+                "command",
+                "regions",
+                "calls per command",
+                "Raft writes per command",
+                "commands a second",
+            )
             for command in COMMANDS:
-                before = cluster.calls()
+                before = cluster.stats()
                 result = peers.Load(requests, KEYS, clients=CLIENTS).measure(first, command.split())
-                share = (cluster.calls() - before) / requests
-                report.row(command.split()[0], f"{share:.3f}", f"{result.rate:,.0f}")
+                after = cluster.stats()
+                shares = (
+                    f"{(after[it] - before[it]) / requests:.2f}" for it in ("calls", "raft_writes")
+                )
+                report.row(
+                    command.split()[0], str(after["regions"]), *shares, f"{result.rate:,.0f}"
+                )
 
             report.table(
                 f"{CLIENTS} clients in all", "keys", "front ends", "commands a second", "conflicts"
             )
             report.row("one", "1", *spread([first], requests, "INCR hot"))
             with rutile(*options) as second:
-                # A lane's first commit registers it, which conflicts with all others, once.
+                # A worker's first commit registers it, which conflicts with all others, once.
                 spread([first, second], requests // 4, "SET {}:__rand_int__ value")
                 report.row("one", "2", *spread([first, second], requests, "INCR hot"))
                 report.row(

@@ -17,7 +17,7 @@ use crate::backend::{self, Backend};
 use crate::client::{self, users};
 use crate::cluster::{self, Lease, peers};
 use crate::descriptors::Descriptors;
-use crate::jobs::{sweeper, trimmer};
+use crate::jobs::{purger, sweeper, trimmer};
 use crate::net::listener::{self, ListeningSocket};
 use crate::net::tls::{self, Contexts};
 use crate::observe::{Observer, metrics};
@@ -170,6 +170,7 @@ impl Server {
             }
         }
         tasks.spawn_on(sweeper::run(state.clone(), executor.clone()), runtime.handle());
+        tasks.spawn_on(purger::run(state.clone(), executor.clone()), runtime.handle());
         tasks.spawn_on(trimmer, runtime.handle());
         tasks.spawn_on(saving::keep_schedule(services.clone()), runtime.handle());
         tasks.spawn_on(replication::run(services.clone()), runtime.handle());

@@ -30,6 +30,9 @@ const MAX_UNSENT_BYTES: usize = 64 << 20;
 const FREE_OUTPUT_BYTES: usize = 16 << 10;
 /// How long a closing connection waits for the client to stop sending.
 const LINGER_TIME: Duration = Duration::from_secs(1);
+/// A pipeline that is still arriving is waited for this long at a time, and this long in all.
+const GATHER_GAP: Duration = Duration::from_millis(2);
+const GATHER_TIME: Duration = Duration::from_millis(50);
 const PUSH_RETRY_TIME: Duration = Duration::from_millis(1);
 
 /// All of a connection but its socket, and its batch, which travels to the executor and back.
@@ -67,10 +70,17 @@ pub async fn serve(mut reader: Wire, services: &Services) -> io::Result<()> {
         held_pushes: Vec::new(),
     };
     let mut stopping = pin!(state.stopping());
-    let (mut at_end, mut stopped) = (false, false);
+    let (mut has_read, mut at_end, mut stopped) = (false, false, false);
     loop {
         own.input.finished |= batch.is_closed() || stopped;
         own.input.fill_batch(&mut batch, services);
+        if std::mem::take(&mut has_read)
+            && own.input.is_cut_short(&batch, state)
+            && own.can_run(&batch)
+            && batch.changes_data()
+        {
+            at_end = own.gather(&mut reader, &mut batch, services).await?;
+        }
         let pause =
             (!batch.is_empty()).then(|| state.pause_wait(|| batch.writes_or_publishes())).flatten();
         let ran = pause.is_none() && own.can_run(&batch);
@@ -125,7 +135,7 @@ pub async fn serve(mut reader: Wire, services: &Services) -> io::Result<()> {
             read = reader.read_buf(&mut own.input.buffer), if !has_work && !at_end => {
                 let read = read?;
                 state.statistics.count(Count::BytesRead, read);
-                at_end = read == 0;
+                (has_read, at_end) = (read > 0, read == 0);
             }
             // Last, so that a flood of messages cannot keep UNSUBSCRIBE from being read.
             _ = registration.wake_up.recv() => own.take_pushes(&mut batch),
@@ -149,6 +159,30 @@ impl Connection<'_> {
             && batch.blocked.is_none()
             && self.delayed.is_none()
             && batch.output.len() - self.sent < MAX_UNSENT_BYTES
+    }
+
+    /// Takes in the rest of a pipeline that is longer than one read, so that its writes share a commit.
+    /// The client is in the middle of a request, so more is on its way. Returns whether the input has
+    /// ended.
+    async fn gather(
+        &mut self,
+        reader: &mut Wire,
+        batch: &mut ClientBatch,
+        services: &Services,
+    ) -> io::Result<bool> {
+        let deadline = Instant::now() + GATHER_TIME;
+        while self.input.is_cut_short(batch, self.state) && Instant::now() < deadline {
+            self.input.reserve(batch, self.state)?;
+            let read = tokio::time::timeout(GATHER_GAP, reader.read_buf(&mut self.input.buffer));
+            match read.await {
+                // The requests that have arrived whole still run.
+                Ok(Ok(0) | Err(_)) => return Ok(true),
+                Ok(Ok(bytes)) => self.state.statistics.count(Count::BytesRead, bytes),
+                Err(_silence) => break,
+            }
+            self.input.fill_batch(batch, services);
+        }
+        Ok(false)
     }
 
     /// Runs some of the batch's requests. One that changes subscriptions or delays its reply is a

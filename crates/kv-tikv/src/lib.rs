@@ -183,6 +183,24 @@ impl Store for Tikv {
     ) -> Result<Box<dyn Transaction + '_>> {
         Ok(Box::new(self.open(locks, lock_wait, timeout)?))
     }
+
+    /// The oldest snapshot is the one at the safe point, whoever moves that.
+    fn are_in_oldest_snapshot(&self, keys: &[Key]) -> Result<Vec<bool>> {
+        let deadline = Instant::now() + self.timeout;
+        let keys: Vec<Bytes> = keys.iter().map(|key| self.key(key)).collect();
+        let values = self.runtime.block_on(async {
+            match self.client.safe_point(deadline).await? {
+                0 => Ok(vec![None; keys.len()]),
+                safe_point => self.client.snapshot(safe_point).batch_get(&keys, deadline).await,
+            }
+        });
+        Ok(values.map_err(store_error)?.iter().map(Option::is_some).collect())
+    }
+
+    fn purge(&self, start: &[u8], end: &[u8]) -> Result<()> {
+        let (range, deadline) = (self.key(start)..self.key(end), Instant::now() + self.timeout);
+        self.runtime.block_on(self.client.destroy_range(range, deadline)).map_err(store_error)
+    }
 }
 
 impl Drop for Tikv {
@@ -260,6 +278,10 @@ impl Snapshot for Pinned<'_> {
 
     fn round_trip_micros(&self) -> u64 {
         ROUND_TRIP_MICROS
+    }
+
+    fn is_partitioned(&self) -> bool {
+        true
     }
 
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {

@@ -122,7 +122,8 @@ pub trait Snapshot {
     }
 
     /// Whether the records are divided by key into regions that commit and fail separately. It then
-    /// pays to keep the records of one transaction next to each other.
+    /// pays to keep the records of one transaction next to each other, and to leave large ranges of
+    /// garbage to [`Store::purge`].
     fn is_partitioned(&self) -> bool {
         false
     }
@@ -217,6 +218,20 @@ pub trait Store: Send + Sync {
         self.when_durable(Box::new(move || drop(done)));
         // Nothing is sent: the wait ends when the sender has gone.
         let _ = wait.recv();
+    }
+
+    /// For each of `keys`, whether even the oldest snapshot that may still be read has that record.
+    /// A store that cannot tell says no.
+    fn are_in_oldest_snapshot(&self, keys: &[Key]) -> Result<Vec<bool>> {
+        Ok(vec![false; keys.len()])
+    }
+
+    /// Removes the records from `start` up to `end` outside any transaction, and frees their space.
+    /// Snapshots lose them too, and may meanwhile see deleted ones again. So it is only for a range
+    /// that not even the [oldest snapshot](Self::are_in_oldest_snapshot) has a use for, and that is
+    /// never written again. After a failure, call it again.
+    fn purge(&self, _start: &[u8], _end: &[u8]) -> Result<()> {
+        Err(Error::Failed("this store cannot purge a range".into()))
     }
 
     /// Whether space has run so low that only deletions should be let through.

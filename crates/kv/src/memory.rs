@@ -130,6 +130,16 @@ impl Store for Memory {
         Ok(Box::new(self.view(locks, lock_wait)?))
     }
 
+    /// It takes the newest snapshot for the oldest, so a test must have no other open.
+    fn are_in_oldest_snapshot(&self, keys: &[Key]) -> Result<Vec<bool>> {
+        Ok(self.snapshot()?.get_many(keys)?.iter().map(Option::is_some).collect())
+    }
+
+    fn purge(&self, start: &[u8], end: &[u8]) -> Result<()> {
+        self.available_state()?.records.retain(|key, _| !(start..end).contains(&&key[..]));
+        Ok(())
+    }
+
     fn when_durable(&self, then: Callback) {
         let _in_order = self.commit_order.lock();
         then();

@@ -347,6 +347,11 @@ impl<'a> Buffer<'a> {
         self.write(key, None)
     }
 
+    /// Counts data that the transaction has made garbage, but does not delete itself.
+    pub fn note_freed(&mut self, bytes: u64) {
+        self.sizes.freed_bytes = self.sizes.freed_bytes.saturating_add(bytes);
+    }
+
     fn write(&mut self, key: Key, value: Value) -> Result<()> {
         self.require_writable()?;
         self.charge_record(&value)?;

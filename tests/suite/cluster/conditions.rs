@@ -75,6 +75,7 @@ fn a_full_cluster_still_deletes() -> Result<()> {
     let fields: String = (0..2000).map(|n| format!(" field:{n} value")).collect();
     client.run(&format!("HSET large{fields}"))?;
     client.run("SET small 1")?;
+    client.run("SET flushed 1")?;
     cluster.simulator()?.set_disks_full(true);
     let reply = client.call(words("SET other 1"))?;
     ensure!(reply.is_error() && reply.to_string().contains("disk full"), "SET gave {reply}");
@@ -82,6 +83,7 @@ fn a_full_cluster_still_deletes() -> Result<()> {
     // Another front end can take a lease.
     let (_second, mut client) = serve(&cluster, &[])?;
     expect(&mut client, "DEL large", "(integer) 1")?;
+    expect(&mut client, "FLUSHALL", "OK")?;
     cluster.simulator()?.set_disks_full(false);
     expect(&mut client, "DBSIZE", "(integer) 0")
 }

@@ -8,7 +8,7 @@ use tikv_sim::{Call, Config, Method};
 use super::{Test, serve};
 use crate::support::client::{Client, Command, words};
 use crate::support::tikv::Cluster;
-use crate::support::{in_parallel, scaled};
+use crate::support::{in_parallel, scaled, wait_for};
 
 pub const TESTS: &[Test] = &[
     ("costs::round_trips_are_few_and_shared", || undisturbed(round_trips_are_few_and_shared)),
@@ -16,6 +16,8 @@ pub const TESTS: &[Test] = &[
     ("costs::bits_and_places_read_only_what_they_need", || undisturbed(parts_are_cheap)),
     ("costs::scripts_pay_for_their_reads_only", || undisturbed(scripts_pay_for_their_reads_only)),
     ("costs::reads_that_depend_on_reads_are_shared", || undisturbed(dependent_reads_are_shared)),
+    ("costs::all_regions_are_reached_in_one_round", || undisturbed(all_regions_in_one_round)),
+    ("costs::a_pipeline_of_large_values_shares_its_commits", large_values_share_commits),
     ("costs::a_hot_key_shares_its_commits", a_hot_key_shares_its_commits),
 ];
 
@@ -186,6 +188,32 @@ fn dependent_reads_are_shared(cluster: &Cluster, client: &mut Client) -> Result<
         ensure!(round_trips <= limit, "{what} took {round_trips} round trips");
     }
     Ok(())
+}
+
+/// Too many keys for an async commit, so the primary is committed before the reply.
+fn all_regions_in_one_round(cluster: &Cluster, client: &mut Client) -> Result<()> {
+    for slot in (0..rutile_data::SLOTS).step_by(128) {
+        cluster.simulator()?.split_at(cluster.slot_key(0, slot));
+    }
+    let commands = Vec::from_iter((0..300).map(|n| words(&format!("SET key:{n} 1"))));
+    client.pipeline(&commands)?;
+    cluster.simulator()?.set_latency(8 * LATENCY);
+    let counted = cost(cluster, client, &commands, 6)?;
+    ensure!(counted == (6, 2), "(round trips, Raft writes) are {counted:?}");
+    Ok(())
+}
+
+/// The pipeline is far longer than one read. A busy machine can make a gap in it, so the best try counts.
+fn large_values_share_commits() -> Result<()> {
+    let cluster = Cluster::simulated(Config::default())?;
+    let (_server, mut client) = serve(&cluster, &[])?;
+    let value = "v".repeat(10_000);
+    let commands = Vec::from_iter((0..100).map(|n| words(&format!("SET key:{n} {value}"))));
+    wait_for("the pipeline to be one commit", || {
+        let before = client.info("total_commits")?;
+        client.pipeline(&commands)?;
+        Ok((client.info("total_commits")? == before + 1).then_some(()))
+    })
 }
 
 /// One client needs a commit for each increment. Many clients must not.

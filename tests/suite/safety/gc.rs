@@ -6,14 +6,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use libtest_mimic::Trial;
-use rutile_kv::Store;
-use rutile_kv_tikv::{ClientConfig, Options, Tikv};
+use rutile_kv::{Snapshot, Store};
+use rutile_kv_tikv::{ClientConfig, Options, ReadCheck, Tikv};
 use rutile_tikv::timestamp::{compose, physical_ms};
 use rutiledb::{Clock, Server};
 use tempfile::TempDir;
 use tikv_sim::{Config, Controls, LockKind, Method, PdVersion, PlantedLock, Verdict};
 
 use crate::process::Rutile;
+use crate::support::backend::check;
 use crate::support::client::{Client, words};
 use crate::support::tikv::Cluster;
 use crate::support::{in_parallel, trial, wait_for};
@@ -30,6 +31,7 @@ const TESTS: &[Test] = &[
     ("namespaces_take_turns", namespaces_take_turns),
     ("the_longest_life_time_counts", the_longest_life_time_counts),
     ("a_pinned_snapshot_holds_collection_back", a_pinned_snapshot_holds_collection_back),
+    ("a_large_database_is_purged_once_the_safe_point_is_past_its_flush", a_flush_is_purged),
     ("no_stops_auto_in_other_namespaces_but_not_yes", no_is_a_veto),
     ("yes_clears_shared_locks_and_passes_raw_bounds", yes_collects_a_shared_cluster),
     ("a_region_without_a_leader_shows_and_delays", a_failing_region_shows),
@@ -298,6 +300,41 @@ fn a_pinned_snapshot_holds_collection_back(pd: PdVersion) -> Result<()> {
     drop(snapshot);
     site.pass(6);
     site.wait_for_round(10).map(drop)
+}
+
+fn a_flush_is_purged(pd: PdVersion) -> Result<()> {
+    const KEYS: usize = 1000;
+    let site = Site::new(pd)?;
+    let mut end = site.serve(&[])?;
+    let fill = Vec::from_iter((0..KEYS).map(|n| words(&format!("SET key:{n} old"))));
+    end.client.pipeline(&fill)?;
+    site.cluster.spread(&mut end.client, &[0])?;
+    let exporter = site.cluster.store(ReadCheck::Adaptive)?;
+    let snapshot = exporter.pinned_snapshot()?;
+    let flushed = |snapshot: &dyn Snapshot| snapshot.scan(b"K\x01", b"K\x02", usize::MAX);
+    let before = flushed(&*snapshot)?;
+    end.client.pipeline(&[words("FLUSHALL"), words("SET key:0 new")])?;
+
+    let first = site.sim.gc_safe_point();
+    site.pass(25);
+    wait_for("a round", || Ok((site.sim.gc_safe_point() > first).then_some(())))?;
+    // The second look at the orders shows that the first has ended.
+    let order = [site.cluster.key("PK").as_bytes(), &[1]].concat();
+    site.sim.reset_trace();
+    wait_for("two looks", || {
+        let looks =
+            site.sim.trace().filter(|it| it.method == Method::BatchGet && it.has_key(&order));
+        Ok((looks.calls.len() >= 2).then_some(()))
+    })?;
+    ensure!(flushed(&*snapshot)? == before, "the export has lost records");
+    ensure!(flushed(&*exporter.snapshot()?)?.len() > KEYS, "they are deleted one by one");
+
+    drop(snapshot);
+    site.pass(6);
+    wait_for("the purge", || Ok((site.sim.contents().keys < 100).then_some(())))?;
+    ensure!(end.client.run("GET key:0")?.bytes()? == b"new");
+    drop(end);
+    check(rutiledb::Config::from_args(site.cluster.options())?)
 }
 
 fn no_is_a_veto(pd: PdVersion) -> Result<()> {

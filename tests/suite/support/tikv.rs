@@ -14,7 +14,7 @@ use super::backend::{Deployment, check};
 use super::client::Client;
 use super::{wait_for, with_workers};
 
-/// Small, so that ordinary tests spread over several regions.
+/// Small, so that a large value spreads over several regions too.
 const REGION_BYTES: usize = 256 << 10;
 pub const SLOTS_PER_REGION: Slot = 512;
 
@@ -33,20 +33,25 @@ impl Cluster {
     }
 
     pub fn any() -> Result<Cluster> {
-        let config = tikv_sim::Config { region_split_bytes: REGION_BYTES, ..Default::default() };
-        Cluster::real().map_or_else(|| Cluster::simulated(config), Ok)
+        Cluster::real().map_or_else(|| Cluster::simulated(tikv_sim::Config::default()), Ok)
     }
 
-    /// For tests that need the simulator's controls.
+    /// For tests that need the simulator's controls. Even a few keys lie in many regions.
     pub fn simulated(config: tikv_sim::Config) -> Result<Cluster> {
-        let simulator = Simulator::start(config)?;
+        let region_split_bytes = config.region_split_bytes.min(REGION_BYTES);
+        let simulator = Simulator::start(tikv_sim::Config { region_split_bytes, ..config })?;
         let cluster = Cluster {
             pd: simulator.pd_address(),
             namespace: new_namespace(),
             simulator: Some(simulator),
         };
-        // Keys and the counters records at the root are then in different regions.
-        cluster.simulator()?.split_at(cluster.key("R"));
+        let at_root = ["E", "G", "K", "L", "S"].map(|tag| cluster.key(tag).into_bytes());
+        // Those of databases 0 and 1, and of the first two flushes.
+        let slots = || (0..SLOTS).step_by(SLOTS_PER_REGION.into());
+        let homes = (1..=4).flat_map(|keyspace| slots().map(move |slot| (keyspace, slot)));
+        for key in at_root.into_iter().chain(homes.map(|(it, slot)| cluster.home_key(it, slot))) {
+            cluster.simulator()?.split_at(key);
+        }
         Ok(cluster)
     }
 
@@ -61,11 +66,14 @@ impl Cluster {
 
     /// The key in TiKV at which a slot of a database starts, unless that has been flushed or swapped.
     pub fn slot_key(&self, db: u8, slot: Slot) -> Vec<u8> {
-        [self.key("K").as_bytes(), &[2 * db + 1], &slot.to_be_bytes()].concat()
+        self.home_key(2 * db + 1, slot)
+    }
+
+    fn home_key(&self, keyspace: u8, slot: Slot) -> Vec<u8> {
+        [self.key("K").as_bytes(), &[keyspace], &slot.to_be_bytes()].concat()
     }
 
     /// Makes these databases large, with one sparse string each, and waits until they are spread.
-    /// On the simulator each then has a region for every [`SLOTS_PER_REGION`] slots.
     pub fn spread(&self, client: &mut Client, databases: &[u8]) -> Result<()> {
         for &db in databases {
             client.run(&format!("SELECT {db}"))?;
@@ -74,9 +82,6 @@ impl Cluster {
             wait_for("the spread", || {
                 Ok((!self.stored(counters.clone())?.is_empty()).then_some(()))
             })?;
-            for slot in (0..SLOTS).step_by(SLOTS_PER_REGION.into()) {
-                self.simulator.iter().for_each(|it| it.split_at(self.slot_key(db, slot)));
-            }
         }
         client.run("SELECT 0").map(drop)
     }

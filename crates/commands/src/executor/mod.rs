@@ -245,6 +245,17 @@ impl Executor {
         self.writers.slow_keys()
     }
 
+    /// Runs work that blocks on the store outside any transaction, on a thread of its own.
+    pub async fn with_store<T, F>(&self, work: F) -> Result<T, String>
+    where
+        T: Send + 'static,
+        F: FnOnce(&dyn Store) -> rutile_data::Result<T> + Send + 'static,
+    {
+        let store = Arc::clone(&self.core.store);
+        let outcome = tokio::task::spawn_blocking(move || work(&*store)).await;
+        outcome.map_err(|panic| panic.to_string())?.map_err(|error| error.to_string())
+    }
+
     pub fn pacing(&self) -> &Pacing {
         &self.core.pacing
     }

@@ -1,19 +1,22 @@
-//! Which records the sweeper will delete.
+//! Which records the sweeper will delete, and which the store is to purge.
 
 use std::collections::BTreeSet;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use rutile_kv::{Key, Record};
-use rutile_txn::Result;
+use rutile_txn::{Error, Result};
 
 use super::ensure;
 use crate::encoding::layout;
+use crate::keyspace::purge;
 
 #[derive(Default)]
 pub struct Garbage {
     /// For each prefix, the key from which its records remain to be deleted.
     starts: HashMap<Key, Key>,
     prefix_lengths: BTreeSet<usize>,
+    /// The prefixes of the keyspaces and objects that have a purge order.
+    purged: HashSet<Key>,
 }
 
 impl Garbage {
@@ -32,8 +35,27 @@ impl Garbage {
         Ok(())
     }
 
+    pub fn add_purge_order(&mut self, (order, _): &Record) -> Result<()> {
+        let prefix =
+            purge::prefix_of(order).ok_or(Error::Corrupt("it is a malformed purge order"))?;
+        self.purged.insert(prefix.into());
+        Ok(())
+    }
+
+    pub fn is_purged(&self, record: &[u8]) -> bool {
+        let Some((home, _)) = layout::split_home(record).ok().filter(|_| !self.purged.is_empty())
+        else {
+            return false;
+        };
+        self.purged.contains(&layout::keyspace(home.keyspace()))
+            || layout::object_of(record).is_some_and(|id| self.purged.contains(&layout::object(id)))
+    }
+
     pub fn covers(&self, record: &[u8]) -> bool {
-        // An object is not deleted with the keyspace that it lies in.
+        if self.is_purged(record) {
+            return true;
+        }
+        // The sweeper does not delete an object with the keyspace that it lies in.
         let shortest = layout::object_of(record).map_or(0, |id| layout::object(id).len());
         let prefixes = self.prefix_lengths.range(shortest..).map_while(|len| record.get(..*len));
         prefixes.filter_map(|prefix| self.starts.get(prefix)).any(|start| start[..] <= *record)

@@ -1,7 +1,7 @@
 //! Checks that one snapshot's records agree with each other.
 //!
 //! From each key, its type says which records it uses and whether they are consistent. Then every
-//! record has to be explained: by a key, or by an entry in the garbage queue.
+//! record has to be explained: by a key, by an entry in the garbage queue, or by a purge order.
 
 mod garbage;
 #[cfg(test)]
@@ -16,7 +16,9 @@ use self::garbage::Garbage;
 use crate::encoding::catalog::{Db, FIRST_STAGED, SYSTEM_DB};
 use crate::encoding::codec::Reader;
 use crate::encoding::counters::{CountersRecord, Counts, KeyspaceCounts};
-use crate::encoding::layout::{self, COUNTERS_TAG, GARBAGE_TAG, Home, Id, KEYSPACE_TAG, META_TAG};
+use crate::encoding::layout::{
+    self, COUNTERS_TAG, GARBAGE_TAG, Home, Id, KEYSPACE_TAG, META_TAG, PURGE_TAG,
+};
 use crate::encoding::meta::{Meta, Object};
 use crate::keyspace::blob::Blob;
 use crate::keyspace::check::{RECORDS_PER_PAGE, UsedRecords, ensure, for_each_page};
@@ -51,6 +53,9 @@ pub fn check(txn: &mut Txn, goes_on: &mut dyn FnMut(u64) -> bool) -> Result<Repo
     for_each_page(txn, (&[GARBAGE_TAG], &[GARBAGE_TAG + 1]), |txn, page| {
         audit.each(txn, page, add_garbage)
     })?;
+    for_each_page(txn, (&[PURGE_TAG], &[PURGE_TAG + 1]), |txn, page| {
+        audit.each(txn, page, |audit, _, order| audit.garbage.add_purge_order(order))
+    })?;
     pages_in_slots(txn, GARBAGE_TAG, |txn, page| {
         report(0).and_then(|()| audit.each(txn, page, add_garbage))
     })?;
@@ -63,7 +68,8 @@ pub fn check(txn: &mut Txn, goes_on: &mut dyn FnMut(u64) -> bool) -> Result<Repo
     audit.sort_objects();
     for_each_page(txn, (&[1], &[u8::MAX]), |txn, mut page| {
         page.retain(|(key, _)| {
-            layout::tag_of(key) != Some(GARBAGE_TAG) && layout::split_meta(key).is_err()
+            !matches!(layout::tag_of(key), Some(GARBAGE_TAG | PURGE_TAG))
+                && layout::split_meta(key).is_err()
         });
         audit.each(txn, page, |audit, txn, record| {
             report(audit.report.keys).and_then(|()| audit.explain(txn, record))
@@ -162,9 +168,12 @@ impl Audit {
     fn key(&mut self, txn: &mut Txn, record @ (key, stored): &Record) -> Result<()> {
         let (meta, (home, stored_name)) = (Meta::decode(stored)?, layout::split_meta(key)?);
         let keyspace = home.keyspace();
-        let objects = [meta.long_name, meta.value.as_ref().and_then(|value| value.object)];
-        self.objects.extend(objects.iter().flatten().map(|object| object.id));
         let db = txn.catalog().db_of(keyspace);
+        if db.is_none() && self.garbage.is_purged(key) {
+            self.report.garbage += 1;
+            return Ok(());
+        }
+        self.objects.extend(meta.object_ids().into_iter().flatten());
         let is_garbage = self.garbage.covers(key);
         if db.is_some() {
             self.key_counts.add(keyspace, Counts::default().plus(meta.counts(), -1));
@@ -174,7 +183,11 @@ impl Audit {
             self.report.garbage += 1;
             return ensure(is_garbage, "its database was flushed, and nothing will delete it");
         }
-        let ids = objects.iter().flatten().map(|object| object.id);
+        for mark in txn.marks_for(keyspace, &meta) {
+            let is_marked = txn.records.get(&mark)?.is_some();
+            ensure(is_marked, "its object is in another keyspace, and a flush would not know")?;
+        }
+        let ids = meta.object_ids().into_iter().flatten();
         ids.chain([meta.stamp]).try_for_each(|id| self.check_issued(txn, id))?;
         if let Some(index_entry) = counterpart(record) {
             ensure(
@@ -257,6 +270,14 @@ impl Audit {
             [layout::EXPIRY_TAG, ..] => {
                 let meta = counterpart(record).ok_or(Error::Corrupt("it is malformed"))?;
                 let stored = txn.records.get(&meta)?;
+                // A placeholder may have been purged with its keyspace before it was due.
+                let is_flushed =
+                    txn.catalog().db_of(layout::split_meta(&meta)?.0.keyspace()).is_none();
+                let is_placeholder =
+                    key.starts_with(&layout::expiry_index(layout::PLACEHOLDER_INDEX));
+                if is_placeholder && is_flushed && txn.can_purge() {
+                    return Ok(());
+                }
                 let index_entry = stored.and_then(|stored| counterpart(&(meta, stored)));
                 ensure(
                     index_entry.as_ref() == Some(key),
@@ -266,6 +287,10 @@ impl Audit {
             [COUNTERS_TAG, ..] => {
                 ensure(is_in_catalog(txn, key)?, "it is a counters record that the catalog lacks")
             }
+            [layout::FOREIGN_OBJECTS_TAG, keyspace @ ..] => ensure(
+                txn.catalog().db_of(Reader(keyspace).number()?).is_some(),
+                "it marks a keyspace that is not in use",
+            ),
             _ => match &key[..] {
                 layout::REPLICATION => ReplicationState::last(txn).map(drop),
                 layout::FORMAT | layout::CATALOG | layout::IMPORT => Ok(()),

@@ -15,6 +15,8 @@
 //! O object ...                   O object ...             the records of an object
 //! E keyspace shard time meta     E owner time meta        expiry index entry
 //! G time prefix                  G owner time prefix      garbage
+//! P prefix                                                purge order
+//! X keyspace                                              mark of foreign objects
 //! ```
 //!
 //! An object has fields (`F name`), pages (`P tree page`), chunks (`C blob index`) and field expiries
@@ -43,6 +45,8 @@ pub const OBJECT_TAG: u8 = b'O';
 pub const COUNTERS_TAG: u8 = b'S';
 pub const EXPIRY_TAG: u8 = b'E';
 pub const GARBAGE_TAG: u8 = b'G';
+pub const PURGE_TAG: u8 = b'P';
+pub const FOREIGN_OBJECTS_TAG: u8 = b'X';
 /// Follows an object's id in the keys of its chunks.
 pub const CHUNK_PART: u8 = b'C';
 
@@ -222,6 +226,16 @@ pub fn counters(number: u32) -> Key {
 /// The record that a writer locks before all others. It is never written.
 pub fn writer_lock(writer_id: u32) -> Key {
     tagged(b'B', writer_id.into())
+}
+
+/// The record that leaves all records with this prefix to be purged.
+pub fn purge_order(prefix: &[u8]) -> Key {
+    joined(&[PURGE_TAG], prefix)
+}
+
+/// The record that says that a keyspace's keys and the objects in its slots are not all each other's.
+pub fn foreign_objects_mark(keyspace: Keyspace) -> Key {
+    tagged(FOREIGN_OBJECTS_TAG, keyspace)
 }
 
 pub fn front_end(node_id: u32) -> Key {

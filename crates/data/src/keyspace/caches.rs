@@ -19,6 +19,10 @@ use crate::keyspace::counters;
 use crate::keyspace::txn::Txn;
 
 const NO_VERSION: u64 = u64::MAX;
+/// A slot vouches only for a catalog that was current this recently. While a flushed keyspace is being
+/// purged, its counters records can reappear. That is 10 minutes after the flush at the earliest, and
+/// a transaction reads for 5.
+const MAX_VOUCHED_AGE_MS: u64 = 4 * 60 * 1000;
 /// After a conflict, this many writers pass over the slot's counters record for their own at the
 /// root. So writers of different keys under one hash tag seldom conflict.
 const DETOURS_PER_CONFLICT: u8 = 32;
@@ -53,11 +57,24 @@ pub(crate) struct StoredCatalog {
     /// The version of a snapshot that holds this record. Most commits leave the catalog alone, so
     /// this moves on while the rest stays.
     version: AtomicU64,
+    /// The time of the latest snapshot from which this record was read, if a keyspace is spread.
+    seen_at_ms: AtomicU64,
 }
 
 impl StoredCatalog {
     pub fn read(records: &mut Buffer) -> Result<Guard<Arc<Self>>> {
         Ok(Guard::from_inner(Arc::new(Self::decode(records.get(layout::CATALOG)?)?)))
+    }
+
+    fn is_recent(&self, now_ms: u64) -> bool {
+        now_ms.abs_diff(self.seen_at_ms.load(Ordering::Relaxed)) < MAX_VOUCHED_AGE_MS
+    }
+
+    /// Notes that the buffer's snapshot holds this record.
+    fn note_seen(&self, records: &Buffer) {
+        if !self.catalog.spread.is_empty() {
+            self.seen_at_ms.store(records.snapshot().now_ms(), Ordering::Relaxed);
+        }
     }
 
     fn decode(record: Option<Bytes>) -> Result<Self> {
@@ -67,7 +84,8 @@ impl StoredCatalog {
 
 impl Default for StoredCatalog {
     fn default() -> Self {
-        Self { catalog: Catalog::default(), record: None, version: NO_VERSION.into() }
+        let (version, seen_at_ms) = (NO_VERSION.into(), 0.into());
+        Self { catalog: Catalog::default(), record: None, version, seen_at_ms }
     }
 }
 
@@ -153,6 +171,7 @@ impl Caches {
         let first = metas.first().and_then(|meta| layout::split_meta(meta).ok());
         let slot = first.map(|(home, _)| home).filter(|home| {
             last.catalog.is_spread(home.keyspace())
+                && last.is_recent(records.snapshot().now_ms())
                 && (writer_id.is_none() || !self.try_take_detour(*home))
         });
         if let Some(home) = slot {
@@ -179,17 +198,20 @@ impl Caches {
             records.prefetch(along.chain((!is_current).then(|| layout::CATALOG.into())))?;
         }
         if is_current {
+            last.note_seen(records);
             return Ok(last);
         }
         let record = records.get(layout::CATALOG)?;
         if record == last.record {
             last.version.store(version, Ordering::Relaxed);
+            last.note_seen(records);
             return Ok(last);
         }
         // A copy, because a slice could pin a whole block or response of the store's.
         let record = record.as_deref().map(Bytes::copy_from_slice);
         let new =
             Arc::new(StoredCatalog { version: version.into(), ..StoredCatalog::decode(record)? });
+        new.note_seen(records);
         self.catalog.store(Arc::clone(&new));
         Ok(Guard::from_inner(new))
     }

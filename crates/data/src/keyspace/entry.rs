@@ -254,11 +254,9 @@ impl Entry {
     }
 
     /// The key's database and name.
-    pub(crate) fn db_and_name(&self, txn: &Txn) -> Result<(Db, &[u8])> {
-        let name = layout::plain_name(layout::split_meta(&self.record)?.1)?;
-        let place =
-            txn.catalog().db_of(self.home.keyspace()).zip(name.or(self.long_name.as_deref()));
-        place.ok_or(Error::Corrupt("a key's database or name is unknown"))
+    pub(crate) fn db_and_name(&self, txn: &mut Txn) -> Result<(Db, Bytes)> {
+        let db = txn.catalog().db_of(self.home.keyspace());
+        Ok((db.ok_or(Error::Corrupt("a key's database is unknown"))?, self.name(txn)?))
     }
 
     /// Stores a value, and runs the triggers. If the old value had an object that the new one has
@@ -406,6 +404,9 @@ impl Entry {
         }
         if let Some(new) = &mut new {
             new.expiry_queue_owner = self.choose_index_owner(txn, new);
+            if self.meta.as_ref().map(Meta::object_ids) != Some(new.object_ids()) {
+                txn.mark_foreign_objects(self.home.keyspace(), new)?;
+            }
         }
         let index_entry = |meta: &Option<Meta>| meta.as_ref()?.index_entry();
         let (old_entry, new_entry) = (index_entry(&self.meta), index_entry(&new));

@@ -20,6 +20,10 @@ pub const PLACEHOLDER_LIFE_MS: u64 = 10 * 60 * 1000;
 /// Acts on an index entry that the sweeper has found for the record `meta`. The clock has leapt over
 /// the times in `skipped`.
 pub fn visit(txn: &mut Txn, index_entry: &Key, meta: &Key, skipped: &Range<u64>) -> Result<()> {
+    if txn.is_left_to_purge(meta)? {
+        let is_at_root = layout::split_entry(index_entry)?.0.is_none();
+        return if is_at_root { txn.records.delete(index_entry.clone(), 0) } else { Ok(()) };
+    }
     let stored = txn.records.get(meta)?.as_ref().map(Meta::decode).transpose()?;
     let is_flushed = txn.catalog().db_of(layout::split_meta(meta)?.0.keyspace()).is_none();
     // A flushed key is garbage, and counts no more.

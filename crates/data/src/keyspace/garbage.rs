@@ -1,5 +1,6 @@
 //! The garbage queue. Deleting a large value or a whole database only queues the prefix of its
-//! records, and the sweeper deletes them later, a page at a time.
+//! records, and the sweeper deletes them later, a page at a time. The largest garbage on TiKV is
+//! [purged](super::purge) instead.
 
 use rutile_kv::Key;
 use rutile_txn::{Error, Result};
@@ -9,19 +10,33 @@ use crate::encoding::meta::{Meta, Object, Value};
 use crate::keyspace::blob::Blob;
 use crate::keyspace::txn::Txn;
 
+/// What a flush claims to free, so that a cluster whose disks are nearly full lets it through. It is
+/// more than the catalog and the counters records that the flush rewrites.
+const FLUSH_FREES_BYTES: u64 = 1 << 20;
+
 impl Txn<'_> {
     /// Leaves all records that start with `prefix` to the sweeper.
     pub(crate) fn queue_as_garbage(&mut self, prefix: &[u8]) -> Result<()> {
-        let queue = self.reserve_queue_in(self.home, GARBAGE_TAG, self.now_ms());
+        // An entry must not be purged with one keyspace while its records are in another.
+        let is_near = layout::split_home(prefix)
+            .is_ok_and(|(home, _)| home.keyspace() == self.home.keyspace());
+        let home = if is_near { self.home } else { Home::ROOT };
+        let queue = self.reserve_queue_in(home, GARBAGE_TAG, self.now_ms());
         let queue = queue.map_or_else(|| layout::GARBAGE.into(), SlotQueue::prefix);
         self.records.put(layout::timed(&queue, self.now_ms(), prefix), prefix.to_vec())
     }
 
     /// Leaves a keyspace that no database is on any more to the sweeper.
     pub(crate) fn discard_keyspace(&mut self, keyspace: Keyspace) -> Result<()> {
+        let was_spread = self.catalog().is_spread(keyspace);
         self.edit_catalog()?.spread.retain(|(spread, _)| *spread != keyspace);
         self.home = Home::ROOT;
-        self.queue_as_garbage(&layout::keyspace(keyspace))?;
+        if self.can_purge() {
+            self.records.note_freed(FLUSH_FREES_BYTES);
+        }
+        if !self.purge_keyspace(keyspace, was_spread)? {
+            self.queue_as_garbage(&layout::keyspace(keyspace))?;
+        }
         self.queue_as_garbage(&layout::expiry_index(keyspace))
     }
 }
@@ -34,6 +49,9 @@ pub fn discard_object(txn: &mut Txn, object: Object) -> Result<()> {
 /// Frees the object, if any, of a value that is gone.
 pub fn free_object(txn: &mut Txn, value: &Value) -> Result<()> {
     let Some(object) = value.object else { return Ok(()) };
+    if txn.purge_object(value)? {
+        return Ok(());
+    }
     match txn.registry.data_type(value.kind) {
         Some(data_type) => (data_type.free)(txn, object),
         None => discard_object(txn, object),
@@ -49,6 +67,12 @@ pub fn remaining_range(txn: &mut Txn, garbage: &Key) -> Result<Option<(Key, Key)
 /// Deletes up to `page_len` of a garbage entry's records, and returns how many it met.
 pub fn delete_garbage_page(txn: &mut Txn, garbage: &Key, page_len: usize) -> Result<usize> {
     let Some((start, end)) = remaining_range(txn, garbage)? else { return Ok(0) };
+    if txn.is_left_to_purge(garbage)? {
+        return Ok(0);
+    }
+    if txn.is_left_to_purge(layout::split_entry(garbage)?.2)? {
+        return txn.records.delete(garbage.clone(), start.len()).map(|()| 0);
+    }
     let records = txn.records.scan(&start, &end, page_len)?;
     // Objects in a flushed keyspace are passed over here, and freed when their keys are met. That
     // spares an object whose key has been moved to another database.

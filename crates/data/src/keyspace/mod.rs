@@ -15,6 +15,7 @@ pub(crate) mod expiry;
 pub(crate) mod garbage;
 pub(crate) mod hooks;
 pub(crate) mod positions;
+pub mod purge;
 pub(crate) mod serialization;
 pub(crate) mod staging;
 pub(crate) mod stats;

@@ -101,6 +101,8 @@ fn convert_one(
     if let Some((index, time)) = meta.index_entry() {
         txn.records.put(layout::expiry_entry(index, time, &new_key)?, MARKER)?;
     }
+    // A long name stays at the root.
+    txn.mark_foreign_objects(keyspace, &meta)?;
     txn.records.put(new_key, meta.encode())?;
     txn.note_key_change(keyspace, Counts { members: meta.counts().members, ..Counts::default() });
     progress.keys += 1;

@@ -179,11 +179,10 @@ fn enforce(txn: &mut Txn, entry: &mut Entry, change: Change) -> Result<()> {
         return Ok(());
     }
     let (db, name) = entry.db_and_name(txn)?;
-    let Some(rule) = rules.governing(txn, db, name)? else { return Ok(()) };
+    let Some(rule) = rules.governing(txn, db, &name)? else { return Ok(()) };
     if entry.value().map_or(Ok(0), sorted_set::len_of)? <= rule.max {
         return Ok(());
     }
-    let name = Bytes::copy_from_slice(name);
     let mut set = SortedSet::open(txn, db, &name)?;
     set.remove_ranks(txn, rule.side.ranks(set.len(), set.len().saturating_sub(rule.max)))?;
     set.save_trimmed(txn)?;

@@ -3,6 +3,7 @@
 mod features;
 mod hooks;
 mod layers;
+mod purge;
 mod spread;
 mod transactions;
 
@@ -17,6 +18,7 @@ use rutile_kv::{Clock, CommitError, Store};
 use crate::encoding::layout;
 use crate::keyspace::hooks::HookRegistry;
 use crate::keyspace::positions::{self, Named};
+use crate::keyspace::purge::PurgeOrder;
 use crate::keyspace::sweep::Sweeper;
 use crate::*;
 
@@ -85,11 +87,19 @@ impl Bench {
         }
     }
 
-    /// The tags, sorted, of all records but the format, catalog and counters.
+    pub fn purge(&self) {
+        let orders = self.run(|txn| PurgeOrder::page(txn, None));
+        for order in PurgeOrder::ripe(&orders, &self.store).unwrap() {
+            order.carry_out(&self.store).unwrap();
+            self.run(|txn| order.close(txn));
+        }
+    }
+
+    /// The tags, sorted, of all records but the format, catalog, counters and marks.
     pub fn record_tags(&self) -> String {
         let records = self.store.begin(&[]).unwrap().scan(b"A", b"Z", usize::MAX).unwrap();
         let tags = records.iter().map(|(key, _)| char::from(layout::tag_of(key).unwrap()));
-        let mut tags: Vec<_> = tags.filter(|tag| !"FCS".contains(*tag)).collect();
+        let mut tags: Vec<_> = tags.filter(|tag| !"FCSX".contains(*tag)).collect();
         tags.sort_unstable();
         tags.into_iter().collect()
     }
@@ -163,6 +173,9 @@ fn counts_stay_exact_and_no_record_outlives_its_key() {
                 let report = bench.run(|txn| audit::check(txn, &mut |_| true));
                 assert_eq!(report.problems, [""; 0], "seed {seed}, step {step}");
                 bench.sweep();
+                if step % 50 == 0 {
+                    bench.purge();
+                }
                 for db in 0..2 {
                     let counts = bench.run(keyspace::counts);
                     let counted = counts.iter().find(|(n, _)| *n == db).map_or(0, |(_, c)| c.keys);
@@ -174,6 +187,7 @@ fn counts_stay_exact_and_no_record_outlives_its_key() {
         bench.run(|txn| keyspace::flush(txn, None));
         bench.clock.advance(Duration::from_secs(3600));
         bench.sweep();
+        bench.purge();
         assert_eq!(bench.record_tags(), "", "seed {seed}");
     }
 }

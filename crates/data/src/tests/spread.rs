@@ -78,7 +78,7 @@ impl<'b> FrontEnd<'b> {
     }
 }
 
-fn spread() -> Bench {
+pub fn spread() -> Bench {
     let bench = Bench::with_regions();
     bench.run(|txn| set(txn, "old", None).and(txn.spread(1)));
     bench
@@ -92,17 +92,17 @@ fn tags(records: &[Key]) -> String {
     records.iter().map(|record| char::from(layout::tag_of(record).unwrap())).collect()
 }
 
-fn large_hash(txn: &mut Txn, db: Db, name: &'static str) -> Result<()> {
+pub fn large_hash(txn: &mut Txn, db: Db, name: &'static str) -> Result<()> {
     let mut hash = Hash::open(txn, db, &name.into())?;
     hash.set(txn, "field".into(), vec![0; 2000].into(), None)?;
     hash.save(txn)
 }
 
-fn delete(txn: &mut Txn, name: &'static str) -> Result<()> {
+pub fn delete(txn: &mut Txn, name: &'static str) -> Result<()> {
     Entry::open(txn, 0, &name.into())?.delete(txn).map(drop)
 }
 
-fn assert_sound(bench: &Bench) {
+pub fn assert_sound(bench: &Bench) {
     assert_eq!(bench.run(|txn| audit::check(txn, &mut |_| true)).problems, [""; 0]);
 }
 
@@ -191,6 +191,20 @@ fn a_cached_catalog_is_not_used_once_another_front_end_has_changed_it() {
     bench.run(|txn| keyspace::flush(txn, None));
     sees_old(false);
     assert_eq!(bench.run(ChangeReading::read).changes, before + 1);
+}
+
+/// A purge can bring the deleted counters records of a flushed keyspace back for a moment.
+#[test]
+fn a_slot_does_not_vouch_for_a_catalog_that_is_minutes_old() {
+    let bench = spread();
+    let front_end = FrontEnd::new(&bench, 1);
+    let counters = Home::new(1, slot_of(b"a")).key(layout::COUNTERS_TAG);
+    let before = bench.run(|txn| txn.records.get(&counters)).unwrap();
+    bench.run(|txn| keyspace::flush(txn, None));
+    bench.clock.advance(Duration::from_secs(600));
+    bench.run(|txn| txn.records.put(counters, before));
+    front_end.run("a", |txn| set(txn, "a", None));
+    assert!(bench.run(|txn| Entry::open(txn, 0, &"a".into())).exists());
 }
 
 #[test]

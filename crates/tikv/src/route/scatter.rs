@@ -13,6 +13,9 @@ use futures_util::stream::FuturesUnordered;
 use super::{Route, Router};
 use crate::error::{Error, Failure, Result};
 
+/// However small they are, one piece of work has no more batches in flight.
+const MAX_BATCHES_IN_FLIGHT: usize = 1024;
+
 /// Something that belongs to a key.
 pub(crate) trait Item {
     fn key(&self) -> &Bytes;
@@ -36,7 +39,9 @@ pub(crate) struct Limits {
     pub batch_bytes: usize,
     /// Added to the weight of each item.
     pub overhead_bytes: usize,
-    pub batches_in_flight: usize,
+    /// A smaller batch counts for its share of a full one, so a few keys in each of many regions go
+    /// out in one round.
+    pub full_batches_in_flight: usize,
 }
 
 impl Limits {
@@ -48,6 +53,14 @@ impl Limits {
             bytes <= self.batch_bytes && route.region.contains(item.key())
         });
         fitting.count().max(1)
+    }
+
+    /// How much of the room for batches in flight this one takes, out of [`MAX_BATCHES_IN_FLIGHT`].
+    fn load(&self, items: &[impl Item]) -> usize {
+        let full = MAX_BATCHES_IN_FLIGHT / self.full_batches_in_flight;
+        let bytes: usize = items.iter().map(|item| item.weight() + self.overhead_bytes).sum();
+        let by_items = (full * items.len()).div_ceil(self.batch_items);
+        by_items.max(full.saturating_mul(bytes).div_ceil(self.batch_bytes)).min(full)
     }
 }
 
@@ -75,32 +88,34 @@ impl Router {
             start = end;
         }
 
-        let run = |batch: Range<usize>| {
+        let run = |batch: Range<usize>, load: usize| {
             let attempt = &attempt;
             async move {
                 let rest = &items[batch.clone()];
                 let head = |route| {
                     let cut = batch.start + limits.fit(rest, &route);
                     let result = attempt(route, batch.start..cut);
-                    async move { Ok((result.await?, cut..batch.end)) }
+                    async move { Ok((result.await?, cut..batch.end, load)) }
                 };
                 self.with_region::<_, E, _>(rest[0].key(), deadline, head).await
             }
         };
-        let mut batches = batches.into_iter();
-        let mut in_flight = FuturesUnordered::new();
-        let mut results = Vec::new();
+        let (mut in_flight, mut total_load) = (FuturesUnordered::new(), 0);
+        let (mut batches, mut results) = (batches.into_iter(), Vec::new());
         loop {
-            while in_flight.len() < limits.batches_in_flight
+            while total_load < MAX_BATCHES_IN_FLIGHT
                 && let Some(batch) = batches.next()
             {
-                in_flight.push(run(batch));
+                let load = limits.load(&items[batch.clone()]);
+                total_load += load;
+                in_flight.push(run(batch, load));
             }
             let Some(finished) = in_flight.next().await else { return Ok(results) };
-            let (result, left_over) = finished?;
+            let (result, left_over, load) = finished?;
             results.push(result);
-            if !left_over.is_empty() {
-                in_flight.push(run(left_over));
+            match left_over.is_empty() {
+                true => total_load -= load,
+                false => in_flight.push(run(left_over, load)),
             }
         }
     }

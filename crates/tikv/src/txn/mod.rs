@@ -45,8 +45,12 @@ pub use pessimistic::PessimisticTxn;
 pub use snapshot::Snapshot;
 
 /// For requests that name keys only. Committing a key copies a value of up to 255 bytes.
-const KEY_BATCHES: Limits =
-    Limits { batch_items: 2048, batch_bytes: 2 << 20, overhead_bytes: 320, batches_in_flight: 16 };
+const KEY_BATCHES: Limits = Limits {
+    batch_items: 2048,
+    batch_bytes: 2 << 20,
+    overhead_bytes: 320,
+    full_batches_in_flight: 16,
+};
 
 /// How long locks are worked on after the caller has its answer. Longer than an election.
 const CLEANUP_TIME: Duration = Duration::from_secs(30);

@@ -34,11 +34,8 @@ const BATCH_KEYS: usize = 4096;
 /// What a lock takes besides its key, value and primary.
 const LOCK_OVERHEAD_BYTES: usize = 64;
 
-/// A small transaction reaches all its regions in one round.
-const SMALL_BATCHES_IN_FLIGHT: usize = 64;
-
 /// Stays well below the 100 MiB of pending writes at which a store turns requests away.
-const LARGE_BATCHES_IN_FLIGHT: usize = 8;
+const FULL_BATCHES_IN_FLIGHT: usize = 8;
 
 /// A prewrite that arrives later than this cannot commit by itself, and falls back to two phases.
 const COMMIT_WINDOW_MS: u64 = 2000;
@@ -133,10 +130,7 @@ impl<'a> Prewrite<'a> {
             batch_items: BATCH_KEYS,
             batch_bytes: BATCH_BYTES,
             overhead_bytes: txn.primary.len() + LOCK_OVERHEAD_BYTES,
-            batches_in_flight: match txn.is_small {
-                true => SMALL_BATCHES_IN_FLIGHT,
-                false => LARGE_BATCHES_IN_FLIGHT,
-            },
+            full_batches_in_flight: FULL_BATCHES_IN_FLIGHT,
         };
         let attempt = |route, batch| self.batch(route, batch, now + 1, deadline);
         let batches = cluster.router.scatter(&txn.mutations, limits, deadline, attempt).await?;

@@ -30,11 +30,11 @@ pub(super) const READ_BATCHES: Limits = Limits {
     batch_items: PAGE_ROWS,
     batch_bytes: 1 << 20,
     overhead_bytes: 0,
-    batches_in_flight: 16,
+    full_batches_in_flight: 16,
 };
 
 /// Enough for every key of a full set of batches to be locked by a different transaction.
-const MAX_VERDICTS: usize = READ_BATCHES.batch_items * READ_BATCHES.batches_in_flight;
+const MAX_VERDICTS: usize = READ_BATCHES.batch_items * READ_BATCHES.full_batches_in_flight;
 
 /// The data as of one timestamp.
 pub struct Snapshot {

@@ -251,7 +251,10 @@ impl SweepStep {
             staging::clear(txn)?;
         }
         let metas = self.expiries.iter().map(|(_, meta)| meta);
-        txn.records.prefetch(metas.chain(&self.garbage).cloned())?;
+        let prefixes = self.garbage.iter().filter_map(|entry| layout::split_entry(entry).ok());
+        let orders: Vec<_> =
+            prefixes.flat_map(|(_, _, prefix)| txn.orders_around(prefix)).collect();
+        txn.records.prefetch(metas.chain(&self.garbage).cloned().chain(orders))?;
         let limit = txn.work() + WORK_PER_STEP;
         for (index_entry, meta) in &self.expiries {
             if txn.work() > limit {
