@@ -12,7 +12,7 @@ use rutile_commands::executor::{ClientBatch, Ending};
 use rutile_commands::{ClientAttributes, Request, Session};
 use rutile_resp::Reply;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::input::{Input, MAX_IDLE_BUFFER_BYTES, MAX_UNAUTHENTICATED_BYTES};
 use crate::client::users;
@@ -74,12 +74,11 @@ pub async fn serve(mut reader: Wire, services: &Services) -> io::Result<()> {
     loop {
         own.input.finished |= batch.is_closed() || stopped;
         own.input.fill_batch(&mut batch, services);
-        if std::mem::take(&mut has_read)
-            && own.input.is_cut_short(&batch, state)
-            && own.can_run(&batch)
-            && batch.changes_data()
-        {
-            at_end = own.gather(&mut reader, &mut batch, services).await?;
+        if std::mem::take(&mut has_read) && own.can_run(&batch) {
+            let until = services.executor.gathers_until(&batch).map(Instant::from_std);
+            if (until.is_some() || own.input.is_cut_short()) && batch.changes_data() {
+                at_end = own.gather(&mut reader, &mut batch, until, services).await?;
+            }
         }
         let pause =
             (!batch.is_empty()).then(|| state.pause_wait(|| batch.writes_or_publishes())).flatten();
@@ -161,20 +160,23 @@ impl Connection<'_> {
             && batch.output.len() - self.sent < MAX_UNSENT_BYTES
     }
 
-    /// Takes in the rest of a pipeline that is longer than one read, so that its writes share a commit.
-    /// The client is in the middle of a request, so more is on its way. Returns whether the input has
+    /// Takes in more of a pipeline, so that its writes share a commit: all that arrives before `until`,
+    /// and more for as long as the client is in the middle of a request. Returns whether the input has
     /// ended.
     async fn gather(
         &mut self,
         reader: &mut Wire,
         batch: &mut ClientBatch,
+        until: Option<Instant>,
         services: &Services,
     ) -> io::Result<bool> {
-        let deadline = Instant::now() + GATHER_TIME;
-        while self.input.is_cut_short(batch, self.state) && Instant::now() < deadline {
+        let limit = Instant::now() + GATHER_TIME;
+        while self.input.can_gather(batch, self.state) {
+            let now = Instant::now();
+            let rest_is_due = self.input.is_cut_short().then(|| limit.min(now + GATHER_GAP));
+            let Some(deadline) = until.max(rest_is_due).filter(|at| *at > now) else { break };
             self.input.reserve(batch, self.state)?;
-            let read = tokio::time::timeout(GATHER_GAP, reader.read_buf(&mut self.input.buffer));
-            match read.await {
+            match timeout_at(deadline, reader.read_buf(&mut self.input.buffer)).await {
                 // The requests that have arrived whole still run.
                 Ok(Ok(0) | Err(_)) => return Ok(true),
                 Ok(Ok(bytes)) => self.state.statistics.count(Count::BytesRead, bytes),

@@ -67,15 +67,19 @@ impl Input {
         }
     }
 
-    /// Whether the input ends inside a request for which the batch has room.
-    pub fn is_cut_short(&self, batch: &ClientBatch, state: &State) -> bool {
-        // Requests that merely wait for company must not bring the client near its limit.
-        let room = || (MAX_BATCH_BYTES as u64).min(state.config.read().query_buffer_limit / 2);
-        (!self.buffer.is_empty() || self.parser.held_bytes() > 0)
-            && !self.finished
+    /// Whether the input ends inside a request.
+    pub fn is_cut_short(&self) -> bool {
+        !self.buffer.is_empty() || self.parser.held_bytes() > 0
+    }
+
+    /// Whether reading on could add requests to the batch. Those that merely wait for company must not
+    /// bring the client near its limit.
+    pub fn can_gather(&self, batch: &ClientBatch, state: &State) -> bool {
+        let room = (MAX_BATCH_BYTES as u64).min(state.config.read().query_buffer_limit / 2);
+        !self.finished
             && !self.pauses_parsing
             && batch.len() < MAX_BATCH_REQUESTS
-            && (self.bytes(batch) as u64) < room()
+            && (self.bytes(batch) as u64) < room
     }
 
     fn is_too_much_unauthenticated(&self, batch: &ClientBatch, state: &State) -> bool {

@@ -2,7 +2,7 @@
 //!
 //! It gets more forceful with each conflict, so that every transaction finishes:
 //!
-//! 1. The first attempts are optimistic, and hold nobody up.
+//! 1. The first attempts are optimistic, and hold nobody up, unless a record is known to be contended.
 //! 2. Later ones first lock the records on which the earlier ones depended.
 //! 3. A transaction may depend on other records each time, such as keys named after the time. So in
 //!    the end it also locks records that every writer needs, and runs with no other writer at all.
@@ -27,6 +27,11 @@ pub trait Retryable {
 
     /// Runs over a new snapshot, and returns what to commit, if anything.
     fn attempt(&mut self, snapshot: &dyn Snapshot) -> Result<Option<WriteBatch>, Self::Error>;
+
+    /// Called before each attempt. Returns records on which it would likely lose unless it locks them.
+    fn expect_contention(&mut self) -> Vec<Key> {
+        Vec::new()
+    }
 
     /// A record to lock whenever any is locked.
     fn writer_lock(&self) -> Option<Key> {
@@ -84,6 +89,7 @@ pub fn run<W: Retryable>(
 ) -> Result<bool, Failure<W::Error>> {
     let refused = |error: rutile_kv::Error| Failure::Refused(Error::from(error).into());
     for conflicts in 1..=MAX_ATTEMPTS {
+        locks.extend(work.expect_contention());
         if !locks.is_empty() {
             locks.extend(work.writer_lock());
         }

@@ -23,6 +23,7 @@ pub const TESTS: &[Test] = &[
     ("conditions::api_version_2_is_named_at_the_start", api_version_2_is_named),
     ("conditions::the_clients_counters_are_shown", the_clients_counters_are_shown),
     ("conditions::writers_that_read_one_key_stop_conflicting", writers_share_a_read),
+    ("conditions::front_ends_take_turns_at_keys_that_both_write", front_ends_take_turns),
 ];
 
 fn lifetimes_hold() -> Result<()> {
@@ -144,5 +145,27 @@ fn writers_share_a_read() -> Result<()> {
     let (conflicts, validated): (Vec<u64>, Vec<u64>) = counts.into_iter().unzip();
     ensure!(validated.iter().sum::<u64>() > EACH, "few keys were validated: {validated:?}");
     ensure!(conflicts.iter().sum::<u64>() < EACH / 2, "there were many conflicts: {conflicts:?}");
+    Ok(())
+}
+
+fn front_ends_take_turns() -> Result<()> {
+    const EACH: u64 = 100;
+    let cluster =
+        Cluster::simulated(Config { latency: Duration::from_millis(2), ..Config::default() })?;
+    let mut servers = (0..2).map(|_| serve(&cluster, &[])).collect::<Result<Vec<_>>>()?;
+    let addresses = Vec::from_iter(servers.iter().map(|(server, _)| server.address()));
+    in_parallel(4 * addresses.len(), |n| {
+        let mut client = Client::connect(addresses[n % addresses.len()])?;
+        (0..EACH).try_for_each(|round| {
+            let lines = ["INCR hot".into(), "RPUSH queue job".into(), format!("SET {n}:{round} 1")];
+            client.transaction(&lines.map(|line: String| words(&line))).map(drop)
+        })
+    })?;
+    for (_, client) in &mut servers {
+        ensure!(client.run("GET hot")?.integer()? == 8 * EACH as i64);
+        let (commits, conflicts) =
+            (client.info("total_commits")?, client.info("total_commit_conflicts")?);
+        ensure!(conflicts * 4 < commits, "{commits} commits took {conflicts} conflicts");
+    }
     Ok(())
 }

@@ -5,7 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use rutile_data::{Caches, Error, Events, Footprint, KeyAccess, Layout, Txn, counters_number};
+use foldhash::HashSet;
+use rutile_data::{
+    Caches, Error, Events, Footprint, KeyAccess, Layout, NameHash, Txn, counters_number,
+};
 use rutile_engine::Worker;
 use rutile_engine::wait_queue::WaiterChanges;
 use rutile_kv::{Key, Snapshot, Store, WriteBatch};
@@ -73,10 +76,11 @@ impl Group {
     /// Whether some of its batches could get on while others wait. Not if they all share a key.
     fn is_separable(&self) -> bool {
         let [first, others @ ..] = &self.batches[..] else { return false };
-        let shares_first_key = |other: &ClientBatch| {
-            first.keys().next().is_some_and(|key| other.keys().any(|own| own == key))
-        };
-        others.iter().any(|other| !shares_first_key(other))
+        let mut shared: HashSet<_> = first.keys().collect();
+        for other in others {
+            shared = other.keys().filter(|key| shared.contains(key)).collect();
+        }
+        !others.is_empty() && shared.is_empty()
     }
 
     /// Runs the group once over a snapshot, which was taken after its last batch joined. Also
@@ -175,7 +179,13 @@ struct Writing<'a> {
     core: &'a Core,
     worker: &'a Worker<SubmittedBatch>,
     group: Group,
-    has_conflicted: bool,
+    /// It has met a conflict, or expects one.
+    is_contended: bool,
+    /// The keys that the latest attempt has written, where another attempt costs round trips.
+    written: HashSet<NameHash>,
+    /// The contended keys that it locks, for its [turn](super::turns).
+    turn_keys: Vec<NameHash>,
+    attempt_began: Option<Instant>,
     /// Whether the latest attempt has listed the keys that it changed.
     has_listed_keys: bool,
     has_announced: bool,
@@ -184,15 +194,31 @@ struct Writing<'a> {
     footprint: Footprint,
 }
 
+impl Writing<'_> {
+    /// Takes in the batches that wait for the group's keys.
+    fn top_up(&mut self) {
+        for (batch, sender) in self.worker.top_up() {
+            self.group.batches.push(batch);
+            self.group.senders.push(sender);
+        }
+    }
+}
+
 impl Retryable for Writing<'_> {
     type Error = Error;
 
     fn attempt(&mut self, snapshot: &dyn Snapshot) -> Result<Option<WriteBatch>, Error> {
+        self.attempt_began = (!self.turn_keys.is_empty()).then(Instant::now);
         let Self { core, group, .. } = self;
         let counters = counters_number(core.node_id.load(Relaxed), self.worker.id);
         let (mut txn, has_listed_keys) = group.attempt(core, snapshot, Some(counters))?;
         self.footprint = txn.take_footprint();
         let Some(mut writes) = txn.finish()? else { return Ok(None) };
+        if snapshot.round_trip_micros() > 0 {
+            let records = writes.writes.iter();
+            self.written =
+                records.filter_map(|(key, _)| Layout::name_hash_of_record(key)).collect();
+        }
         // The store hands the events to the listeners, since only it knows the order of the commits.
         let events = group.batches.iter_mut().map(|batch| &mut batch.events);
         let events: Vec<_> =
@@ -206,6 +232,34 @@ impl Retryable for Writing<'_> {
         self.has_listed_keys = has_listed_keys || !self.footprint.changes_keys_or_catalog;
         self.commit_began = Some(Instant::now());
         Ok(Some(writes))
+    }
+
+    fn expect_contention(&mut self) -> Vec<Key> {
+        let Core { turns, layout, caches, waiters, .. } = self.core;
+        // A slow request would hold its locks for long, and may yet do without them.
+        let is_slow = || self.group.batches.iter().any(|batch| batch.escalation.alone);
+        if turns.is_idle() || !self.turn_keys.is_empty() || is_slow() {
+            return Vec::new();
+        }
+        let named: HashSet<_> = self.group.batches.iter().flat_map(|batch| batch.keys()).collect();
+        let (now, mut records) = (Instant::now(), Vec::new());
+        let mut lock_at = now;
+        for (db, name) in named {
+            let key = layout.name_hash(name);
+            if let Some(turn) = turns.next_turn(key, now) {
+                lock_at = lock_at.max(turn.lock_at);
+                self.turn_keys.push(key);
+                records.push(caches.meta_key(layout, db, name));
+            }
+        }
+        if !records.is_empty() {
+            self.is_contended = true;
+            self.worker.yield_place(&[]);
+            std::thread::sleep(lock_at - now);
+            self.top_up();
+            self.group.changes.epoch = waiters.epoch();
+        }
+        records
     }
 
     fn writer_lock(&self) -> Option<Key> {
@@ -223,15 +277,18 @@ impl Retryable for Writing<'_> {
     fn conflicted(&mut self, conflicts: usize, locks: &[Key]) {
         self.core.caches.note_conflict(&self.footprint);
         self.core.stats.conflicts.fetch_add(1, Relaxed);
-        self.has_conflicted = true;
+        self.is_contended = true;
+        if conflicts == 1 && !self.written.is_empty() {
+            let named = self.group.batches.iter().flat_map(|batch| batch.keys());
+            let named = named.map(|(_, name)| self.core.layout.name_hash(name));
+            let written = named.filter(|key| self.written.remove(key));
+            self.core.turns.note_conflict(written, Instant::now());
+        }
         // From here on a slow read must not break the group up. Its batches would start over with no
         // count of conflicts, and might never get to take locks.
         self.group.first_wait = None;
         if conflicts <= OPTIMISTIC_ATTEMPTS {
-            for (batch, sender) in self.worker.top_up() {
-                self.group.batches.push(batch);
-                self.group.senders.push(sender);
-            }
+            self.top_up();
         }
         if !locks.is_empty() {
             let keys = locks.iter().filter_map(|record| Layout::name_hash_of_record(record));
@@ -242,7 +299,7 @@ impl Retryable for Writing<'_> {
 
     fn timeouts(&self, store: &dyn Store) -> (Duration, Duration) {
         let timeout = self.group.timeout(store);
-        let is_separable = self.has_conflicted && self.group.is_separable();
+        let is_separable = self.is_contended && self.group.is_separable();
         (
             if is_separable { SHARED_LOCK_WAIT.min(timeout) } else { timeout },
             self.group.read_timeout(store),
@@ -259,13 +316,19 @@ pub fn write(core: &Core, worker: &Worker<SubmittedBatch>, members: Vec<Submitte
         core,
         worker,
         group,
-        has_conflicted: false,
+        is_contended: false,
+        written: HashSet::default(),
+        turn_keys: Vec::new(),
+        attempt_began: None,
         has_listed_keys: false,
         has_announced: false,
         commit_began: None,
         footprint: Footprint::default(),
     };
     let outcome = catching_panics(|| retry::run(&*core.store, locks, &mut writing));
+    if let Some(began) = writing.attempt_began {
+        core.turns.note_turn(&writing.turn_keys, began.elapsed(), Instant::now());
+    }
     let Writing { mut group, has_listed_keys, has_announced, commit_began, footprint, .. } =
         writing;
     if matches!(outcome, Ok(true) | Err(Failure::Unknown(_))) {

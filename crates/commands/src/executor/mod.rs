@@ -17,10 +17,12 @@ mod request;
 mod route;
 mod stalls;
 mod stats;
+mod turns;
 mod waker;
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
+use std::time::Instant;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -43,6 +45,7 @@ use self::prefetch::ReadTime;
 pub use self::route::Route;
 use self::stalls::{MAX_STALLED_WORKERS, Stalls};
 pub use self::stats::{Buckets, ExecutorStats, Histogram, cumulative};
+use self::turns::Turns;
 use crate::scripting::{STACK_BYTES, scripts};
 use crate::{AnyServer, Call, Session, SharedCommandState};
 
@@ -81,6 +84,7 @@ struct Core {
     node_id: AtomicU32,
     read_time: ReadTime,
     stalls: Stalls,
+    turns: Turns,
     pacing: Pacing,
 }
 
@@ -124,6 +128,7 @@ impl Executor {
             node_id: AtomicU32::new(0),
             read_time: ReadTime::default(),
             stalls: Stalls::default(),
+            turns: Turns::default(),
             pacing: Pacing::default(),
         });
         let (for_readers, for_writers) = (Arc::clone(&core), Arc::clone(&core));
@@ -194,6 +199,16 @@ impl Executor {
             batch.settle(context, &core.listeners, &core.waiters);
         });
         batch
+    }
+
+    /// Until when a batch may as well take in more requests, since its first would wait for another
+    /// front end's turn at a key.
+    pub fn gathers_until(&self, batch: &ClientBatch) -> Option<Instant> {
+        let Core { turns, layout, .. } = &*self.core;
+        let calls = batch.requests.front().filter(|_| !turns.is_idle())?.invocations();
+        let (keys, now) = (calls.iter().flat_map(|call| call.keys()), Instant::now());
+        let next = keys.filter_map(|key| turns.next_turn(layout.name_hash(key), now));
+        next.map(|turn| turn.gather_until).max().filter(|until| *until > now)
     }
 
     /// Tells the listeners of what has happened outside any transaction, and clears it.
@@ -337,7 +352,7 @@ async fn submit(
     task: Task<Box<ClientBatch>>,
 ) -> Box<ClientBatch> {
     let Task { class, keys, cost, payload: mut batch } = task;
-    batch.waiting_since.get_or_insert_with(std::time::Instant::now);
+    batch.waiting_since.get_or_insert_with(Instant::now);
     let (sender, receiver) = oneshot::channel();
     workers.submit(Task { class, keys, cost, payload: (batch, sender) });
     receiver.await.unwrap_or_else(|_listener_panicked| {

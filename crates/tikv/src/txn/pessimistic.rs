@@ -1,27 +1,31 @@
 //! Transactions that lock before they read, so that contention cannot starve them.
 //!
-//! Keys are locked in order, and a request takes all its keys or none, so a transaction waits only
-//! while it holds lower keys and no cycle can form. A contested key is requested alone, in the mode
-//! in which the store hands it to a waiter on release; otherwise the next optimistic writer would
-//! get there first. The locks only improve the odds: stores keep them in memory and may lose them,
-//! and the commit checks for that.
+//! All keys are asked for at once, without waiting, and a request takes all its keys or none. The
+//! lowest key that is contested is then requested alone, in the mode in which the store hands it to a
+//! waiter on release; otherwise the next optimistic writer would get there first. Before it waits for
+//! another transaction of this kind, a transaction gives up its higher keys, so no cycle lasts. Other
+//! holders are in their commits, and do not wait for long.
+//!
+//! The locks only improve the odds: stores keep them in memory and may lose them, and the commit checks
+//! for that.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use rutile_tikv_proto::kvrpcpb::{
-    self, Op, PessimisticLockRequest, PessimisticLockResponse, PessimisticLockWakeUpMode,
+    self, KeyError, Op, PessimisticLockRequest, PessimisticLockResponse, PessimisticLockWakeUpMode,
 };
 use tokio::task::AbortHandle;
 
 use super::commit::{Txn, commit};
 use super::resolve::for_each_blocker;
-use super::status::Asker;
+use super::status::{Asker, is_pessimistic};
 use super::{Cluster, CommitOptions, KEY_BATCHES, Mutation, Snapshot, cleanup_deadline};
 use crate::Timestamp;
 use crate::backoff::Backoff;
-use crate::error::{CommitError, Failure, Result};
+use crate::error::{CommitError, Error, Failure, Result};
 use crate::route::{Limits, Route};
 use crate::tasks::Permit;
 
@@ -68,7 +72,7 @@ impl PessimisticTxn {
             cluster.tasks.runtime.spawn(beat).abort_handle()
         });
         let locks = Locks { cluster, start_ts, keys, heartbeat, permit };
-        let locked_at = locks.acquire(deadline).await?;
+        let locked_at = Acquisition::new(&locks, deadline).run().await?;
         let read_ts = match locks.keys.is_empty() {
             true => start_ts,
             false => locks.cluster.oracle.fresh(deadline).await?,
@@ -120,26 +124,71 @@ impl PessimisticTxn {
     }
 }
 
-impl Locks {
+/// Locks that are being taken.
+struct Acquisition<'a> {
+    locks: &'a Locks,
+    deadline: Instant,
+    /// For each key, the `for_update_ts` of its lock, once that is held.
+    locked_at: Vec<Option<Timestamp>>,
+    /// Never lowered, so that a late copy of an earlier request cannot alter a lock.
+    for_update_ts: Timestamp,
+    /// The keys from this index on have never been asked for.
+    asked: usize,
+}
+
+impl<'a> Acquisition<'a> {
+    fn new(locks: &'a Locks, deadline: Instant) -> Self {
+        let locked_at = vec![None; locks.keys.len()];
+        Self { locks, deadline, locked_at, for_update_ts: locks.start_ts, asked: 0 }
+    }
+
     /// Locks every key, and returns the `for_update_ts` of each lock.
-    async fn acquire(&self, deadline: Instant) -> Result<Vec<Timestamp>> {
-        let mut locked_at = Vec::with_capacity(self.keys.len());
-        // Never lowered, so that a late copy of an earlier request cannot alter a lock.
-        let mut for_update_ts = self.start_ts;
-        // The index of a key that stopped a batch. Those before it go first, then it goes alone.
-        let mut contested = self.keys.len();
-        while locked_at.len() < self.keys.len() {
-            let next = locked_at.len();
-            let end = if contested >= next { contested } else { self.keys.len() };
-            if end <= next + 1 {
-                for_update_ts = self.queue_for(&self.keys[next..], for_update_ts, deadline).await?;
-                locked_at.push(for_update_ts);
+    async fn run(mut self) -> Result<Vec<Timestamp>> {
+        let Locks { cluster, keys, .. } = self.locks;
+        // The key that stopped a request. Those before it go first, then it goes alone.
+        let mut contested = None;
+        while let Some(next) = self.locked_at.iter().position(Option::is_none) {
+            let mut end = contested.map_or(keys.len(), |(index, _)| index);
+            if end <= next + 1 && (end == next || contested.is_none()) {
+                if contested.take().is_some_and(|(_, is_holder_waiting)| is_holder_waiting) {
+                    self.release_after(next).await?;
+                }
+                self.queue_for(next).await?;
                 continue;
             }
-            let keys = &self.keys[next..end];
-            let (count, mut reply) = self.request(keys, for_update_ts, false, deadline).await?;
-            let Some(error) = reply.errors.pop() else {
-                locked_at.resize(next + count, for_update_ts);
+            // The other locks point to the primary, and are kept alive through it.
+            if next == 0 {
+                let fit = |route| std::future::ready(Ok(self.limits().fit(&keys[..end], &route)));
+                end =
+                    cluster.router.with_region::<_, Error, _>(&keys[0], self.deadline, fit).await?;
+            }
+            if let Some(lowest) = self.try_all(next..end).await? {
+                contested = Some(lowest);
+                // One new timestamp covers all the keys that have changed so far.
+                self.for_update_ts = cluster.oracle.fresh(self.deadline).await?;
+            }
+        }
+        Ok(self.locked_at.into_iter().flatten().collect())
+    }
+
+    /// Asks for the missing keys in `range` without waiting. Returns the lowest that was contested, and
+    /// whether its holder may itself be waiting for locks.
+    async fn try_all(&mut self, range: Range<usize>) -> Result<Option<(usize, bool)>> {
+        self.asked = self.asked.max(range.end);
+        let missing = Vec::from_iter(range.filter(|index| self.locked_at[*index].is_none()));
+        let keys = Vec::from_iter(missing.iter().map(|index| self.locks.keys[*index].clone()));
+        let (this, keys) = (&*self, &keys);
+        let attempt = |route, batch: Range<usize>| async move {
+            let mut reply = this.request(route, &keys[batch.clone()], false).await?;
+            Ok::<_, Failure>((batch, reply.errors.pop()))
+        };
+        let router = &self.locks.cluster.router;
+        let mut lowest = None;
+        for (batch, error) in router.scatter(keys, self.limits(), self.deadline, attempt).await? {
+            let Some(error) = error else {
+                for index in &missing[batch] {
+                    self.locked_at[*index] = Some(self.for_update_ts);
+                }
                 continue;
             };
             let key = match (&error.locked, &error.conflict) {
@@ -147,29 +196,40 @@ impl Locks {
                 (_, Some(conflict)) => &conflict.key,
                 _ => return Err(error.into()),
             };
-            contested = next + keys.binary_search(key).unwrap_or(0);
-            // One new timestamp covers all the keys that have changed so far.
-            for_update_ts = self.cluster.oracle.fresh(deadline).await?;
+            let index = missing[keys.binary_search(key).unwrap_or(batch.start)];
+            if lowest.is_none_or(|(lowest, _)| index < lowest) {
+                lowest = Some((index, may_be_waiting(&error)));
+            }
         }
-        Ok(locked_at)
+        Ok(lowest)
     }
 
-    /// Waits for the first of the keys that are left, and returns the `for_update_ts` of its lock.
-    async fn queue_for(
-        &self,
-        left: &[Bytes],
-        mut for_update_ts: Timestamp,
-        deadline: Instant,
-    ) -> Result<Timestamp> {
-        let cluster = &self.cluster;
+    /// Frees the keys after this one. A copy of a request may have taken some unnoticed, so it frees
+    /// all that were ever asked for.
+    async fn release_after(&mut self, index: usize) -> Result<()> {
+        let Locks { cluster, start_ts, keys, .. } = self.locks;
+        let higher = index + 1..self.asked.max(index + 1);
+        self.locked_at[higher.clone()].fill(None);
+        cluster.unlock(*start_ts, &keys[higher], self.deadline).await
+    }
+
+    /// Waits for one key, below which all are held.
+    async fn queue_for(&mut self, index: usize) -> Result<()> {
+        let (Locks { cluster, keys, .. }, deadline) = (self.locks, self.deadline);
+        let (key, later) = (&keys[index..=index], &keys[index + 1..]);
         let mut backoff = Backoff::for_locks(&cluster.counters, deadline);
         loop {
-            let (keys, later) = left.split_at(1);
-            let (_, mut reply) = self.request(keys, for_update_ts, true, deadline).await?;
+            let attempt = |route| self.request(route, key, true);
+            let mut reply = cluster.router.with_region(&key[0], deadline, attempt).await?;
             let Some(mut error) = reply.errors.pop() else {
                 let newer = reply.results.first().map_or(0, |key| key.locked_with_conflict_ts);
-                return Ok(for_update_ts.max(newer));
+                self.for_update_ts = self.for_update_ts.max(newer);
+                self.locked_at[index] = Some(self.for_update_ts);
+                return Ok(());
             };
+            if may_be_waiting(&error) {
+                self.release_after(index).await?;
+            }
             if let Some(lock) = error.locked.take() {
                 // A shared lock has no single holder.
                 let holder = lock.shared_lock_infos.is_empty().then_some(lock.lock_version);
@@ -178,13 +238,13 @@ impl Locks {
                     // Time outside the queue is a chance for others, so the pause does not grow.
                     Backoff::for_locks(&cluster.counters, deadline).pause(&blocker.cause()).await?;
                 } else if let Some(holder) = holder.filter(|_| !later.is_empty()) {
-                    self.clear_after(holder, later, deadline).await?;
+                    self.clear_after(holder, later).await?;
                 }
             } else if let Some(conflict) = error.conflict {
                 // A store too old to hand locks over wakes its waiters with a conflict.
-                for_update_ts = for_update_ts.max(conflict.conflict_commit_ts);
+                self.for_update_ts = self.for_update_ts.max(conflict.conflict_commit_ts);
             } else if error.deadlock.is_some() {
-                // The detector can be misled by waits that have already ended.
+                // The detector can also be misled by waits that have already ended.
                 backoff.pause("the store suspects a deadlock").await?;
             } else {
                 return Err(error.into());
@@ -194,56 +254,54 @@ impl Locks {
 
     /// Removes what a dead holder has left on `keys`. Met one by one, each of its locks would cost a
     /// whole wait in the queue.
-    async fn clear_after(
-        &self,
-        holder: Timestamp,
-        keys: &[Bytes],
-        deadline: Instant,
-    ) -> Result<()> {
-        self.cluster.unlock(holder, keys, deadline).await?;
+    async fn clear_after(&self, holder: Timestamp, keys: &[Bytes]) -> Result<()> {
+        let (cluster, deadline) = (&self.locks.cluster, self.deadline);
+        cluster.unlock(holder, keys, deadline).await?;
         // A read resolves the prewritten ones.
-        let now = self.cluster.oracle.fresh(deadline).await?;
-        Snapshot::new(self.cluster.clone(), now).batch_get(keys, deadline).await.map(drop)
+        let now = cluster.oracle.fresh(deadline).await?;
+        Snapshot::new(cluster.clone(), now).batch_get(keys, deadline).await.map(drop)
     }
 
-    /// Asks for as many of the leading `keys` as fit one request, and returns their number.
+    fn limits(&self) -> Limits {
+        let overhead_bytes = KEY_BATCHES.overhead_bytes + self.locks.keys[0].len();
+        Limits { overhead_bytes, ..KEY_BATCHES }
+    }
+
     async fn request(
         &self,
+        route: Route,
         keys: &[Bytes],
-        for_update_ts: Timestamp,
         queue: bool,
-        deadline: Instant,
-    ) -> Result<(usize, PessimisticLockResponse)> {
-        let (router, primary) = (&self.cluster.router, &self.keys[0]);
-        let overhead_bytes = KEY_BATCHES.overhead_bytes + primary.len();
-        let limits = Limits { overhead_bytes, ..KEY_BATCHES };
+    ) -> Result<PessimisticLockResponse, Failure> {
+        let Locks { cluster, start_ts, keys: all, .. } = self.locks;
         let lock = |key: &Bytes| kvrpcpb::Mutation {
             op: Op::PessimisticLock.into(),
             key: key.clone(),
             value: Bytes::new(),
         };
-        let attempt = |route: Route| async move {
-            let count = limits.fit(keys, &route);
-            let mut request = PessimisticLockRequest {
-                mutations: keys[..count].iter().map(lock).collect(),
-                primary_lock: primary.clone(),
-                start_version: self.start_ts,
-                lock_ttl: self.cluster.lock_ttl_ms(self.start_ts),
-                for_update_ts,
-                is_first_lock: keys[0] == primary,
-                wait_timeout: NO_WAIT,
-                ..Default::default()
-            };
-            if queue {
-                // A request that outlived the deadline could take a lock that nobody frees.
-                let wait = QUEUE_TIME.min(deadline.saturating_duration_since(Instant::now()) / 2);
-                request.wait_timeout = (wait.as_millis() as i64).max(1);
-                request.wake_up_mode = PessimisticLockWakeUpMode::WakeUpModeForceLock.into();
-            }
-            Ok::<_, Failure>((count, router.send(&route.allowing(QUEUE_TIME), request).await?))
+        let mut request = PessimisticLockRequest {
+            mutations: keys.iter().map(lock).collect(),
+            primary_lock: all[0].clone(),
+            start_version: *start_ts,
+            lock_ttl: cluster.lock_ttl_ms(*start_ts),
+            for_update_ts: self.for_update_ts,
+            is_first_lock: keys[0] == all[0],
+            wait_timeout: NO_WAIT,
+            ..Default::default()
         };
-        router.with_region(&keys[0], deadline, attempt).await
+        if queue {
+            // A request that outlived the deadline could take a lock that nobody frees.
+            let wait = QUEUE_TIME.min(self.deadline.saturating_duration_since(Instant::now()) / 2);
+            request.wait_timeout = (wait.as_millis() as i64).max(1);
+            request.wake_up_mode = PessimisticLockWakeUpMode::WakeUpModeForceLock.into();
+        }
+        cluster.router.send(&route.allowing(QUEUE_TIME), request).await
     }
+}
+
+/// Whether the holder that caused an error may itself be waiting for a lock.
+fn may_be_waiting(error: &KeyError) -> bool {
+    error.deadlock.is_some() || error.locked.as_ref().is_some_and(is_pessimistic)
 }
 
 impl Drop for Locks {

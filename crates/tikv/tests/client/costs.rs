@@ -132,3 +132,25 @@ async fn two_commits_that_block_each_other_do_not_wait_for_expiry() {
     [first, second].into_iter().filter(Result::is_err).for_each(assert_conflict);
     assert_eq!(numbers(&one, &keys).await, [winner; 2]);
 }
+
+#[tokio::test]
+async fn the_keys_of_many_regions_are_locked_in_one_round_after_the_primary() {
+    let names = Vec::from_iter((0..100).map(|n| format!("key{n:03}")));
+    let cluster = Cluster::simulated(&Vec::from_iter(names.iter().map(String::as_str)));
+    let (client, keys) = (cluster.client("one").await, cluster.keys(&names));
+    // No further request is served until all have arrived.
+    let (round, primary, mut missing) = (Gate::new(), keys[0].clone(), keys.len() - 1);
+    cluster.sim().set_hook(move |call| {
+        if call.method != Method::PessimisticLock || call.has_key(&primary) {
+            return Verdict::Pass;
+        }
+        missing = missing.saturating_sub(1);
+        if missing == 0 {
+            round.open();
+        }
+        Verdict::Hold(round.clone())
+    });
+    let txn = client.lock(keys.clone(), eventually()).await.unwrap();
+    assert_eq!(client.stats().retries, 0);
+    txn.commit(puts(&keys, 1), eventually()).await.unwrap();
+}

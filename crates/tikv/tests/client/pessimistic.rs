@@ -204,3 +204,18 @@ async fn a_dead_holders_locks_cost_one_wait_however_many_they_are() {
         assert!(requests < 20, "{requests} requests for {} locks", keys.len());
     }
 }
+
+#[tokio::test]
+async fn a_locker_gives_up_its_higher_keys_before_it_waits_for_another() {
+    let cluster = Cluster::any(SPLITS).await;
+    let (client, other) = (cluster.client("one").await, cluster.client("other").await);
+    let keys = cluster.keys(&["a", "b", "c"]);
+    let holder = other.lock(keys[1..2].to_vec(), eventually()).await.unwrap();
+    let (waiter, ()) = tokio::join!(client.lock(keys.clone(), eventually()), async {
+        until(|| client.stats().lock_waits > 0).await;
+        let highest = other.lock(keys[2..].to_vec(), eventually()).await.unwrap();
+        highest.release(eventually()).await.unwrap();
+        holder.release(eventually()).await.unwrap();
+    });
+    waiter.unwrap().commit(puts(&keys, 1), eventually()).await.unwrap();
+}
