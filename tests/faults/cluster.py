@@ -1,8 +1,10 @@
 """Runs a command against a real cluster on loopback, and breaks parts of the cluster meanwhile.
 
-It starts three members of PD and three stores in a temporary folder, and gives the command PD's
-address in the variable PD. It signals no process but those that it has started, and removes them
-all at the end. Its exit status is the command's.
+It starts three members of PD and some stores in a temporary folder. The command gets PD's
+address in the variable PD, and the first store's folder in TIKV_DIR.
+
+It signals no process but those that it has started, and removes them all at the end. Its exit
+status is the command's.
 
     python3 tests/faults/cluster.py --pd-server PATH --tikv-server PATH --faults all -- \\
         cargo test --test suite isolation::tikv
@@ -25,7 +27,7 @@ from pathlib import Path
 from typing import Any
 
 HOST = "127.0.0.1"
-MEMBERS = STORES = 3
+MEMBERS = REPLICAS = 3
 START_SECONDS = 120
 FAULTS = ("kill-store", "freeze-store", "kill-pd", "freeze-pd")
 
@@ -101,7 +103,7 @@ class Cluster:
         self.stack = stack
         self.nodes: dict[str, Node] = {}
         self.store_names: dict[str, str] = {}
-        addresses = iter(free_addresses(2 * (MEMBERS + STORES)))
+        addresses = iter(free_addresses(2 * (MEMBERS + args.stores)))
         members = {f"pd{n + 1}": (next(addresses), next(addresses)) for n in range(MEMBERS)}
         self.pd = members["pd1"][0]
 
@@ -117,7 +119,7 @@ class Cluster:
         sizes = {"region_kib": args.region_kib, "max_kib": args.region_kib * 3 // 2}
         config = self.write("tikv.toml", STORE_CONFIG.format(**sizes))
         endpoints = ",".join(client for client, _ in members.values())
-        for n in range(STORES):
+        for n in range(args.stores):
             name, address = f"store{n + 1}", next(addresses)
             self.store_names[address] = name
             listen = ["--addr", address, "--status-addr", next(addresses)]
@@ -159,7 +161,7 @@ class Cluster:
             return sum(peer.get("role_name") == "Voter" for peer in region["peers"])
 
         regions = self.ask("regions")["regions"]
-        return bool(regions) and all(voters(region) == STORES for region in regions)
+        return bool(regions) and all(voters(region) == REPLICAS for region in regions)
 
     def wait_for(self, what: str, holds: Callable[[], bool]) -> None:
         deadline, obstacle = time.monotonic() + START_SECONDS, ""
@@ -233,7 +235,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--faults", type=faults, default=[], help=f"all, or some of {','.join(FAULTS)} [none]")
     add("--outage-seconds", type=float, default=25, help="longer than an election [25]")
     add("--calm-seconds", type=float, default=10, help="before each fault [10]")
-    add("--shuffle", action="store_true", help="have PD keep moving the regions' leaders")
+    add("--stores", type=int, choices=range(REPLICAS, 10), default=4, metavar="N", help="[4]")
+    add("--shuffle", action="store_true", help="have PD keep moving leaders and replicas")
     add("--region-kib", type=int, default=1024, help="the size at which regions split [1024]")
     add("command", nargs="+", help="after --")
     return parser.parse_args()
@@ -244,11 +247,11 @@ def run(args: argparse.Namespace) -> int:
         cluster = Cluster(args, stack)
         if args.shuffle:
             cluster.ask("schedulers", {"name": "shuffle-leader-scheduler"})
+            cluster.ask("schedulers", {"name": "shuffle-region-scheduler"})
         say(f"PD is at {cluster.pd}, and the logs are in {cluster.folder}")
         # In a group of its own, so that what it has started can be ended with it.
-        command = subprocess.Popen(
-            args.command, env={**os.environ, "PD": cluster.pd}, process_group=0
-        )
+        env = {**os.environ, "PD": cluster.pd, "TIKV_DIR": str(cluster.folder / "store1")}
+        command = subprocess.Popen(args.command, env=env, process_group=0)
         try:
             disturb(cluster, command, args)
             command.wait()

@@ -361,7 +361,6 @@ impl Transaction for View<'_> {
         let options = CommitOptions {
             may_use_reserve: self.may_use_reserve || reserve::makes_room(&batch),
             read_check: store.read_check,
-            ..CommitOptions::default()
         };
         let writes = batch.writes.into_iter().map(|(key, value)| match value {
             Some(value) => Mutation::Put(store.key(&key), value),
@@ -383,9 +382,7 @@ impl Transaction for View<'_> {
             )),
         };
         outcome.map_err(|error| match error {
-            rutile_tikv::CommitError::Conflict { .. } | rutile_tikv::CommitError::TooLate => {
-                CommitError::Conflict
-            }
+            rutile_tikv::CommitError::Conflict { .. } => CommitError::Conflict,
             rutile_tikv::CommitError::NotApplied(error) => CommitError::Refused(store_error(error)),
             rutile_tikv::CommitError::Unknown(error) => CommitError::Unknown(error.to_string()),
         })?;

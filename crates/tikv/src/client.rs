@@ -9,8 +9,8 @@ use bytes::Bytes;
 use crate::error::{CommitError, Error, Result};
 use crate::txn::{self, Cluster};
 use crate::{
-    CommitOptions, Config, Mutation, PessimisticTxn, Placement, Round, SafePoints, Snapshot, Stats,
-    Timestamp, Walk,
+    CommitOptions, Config, Mutation, PessimisticTxn, Round, SafePoints, Snapshot, Stats, Timestamp,
+    Walk,
 };
 
 /// A connection to a cluster. Clones share it, and are cheap.
@@ -41,19 +41,6 @@ impl Client {
     /// then, and for a fifth of a second after a jump. `timeout` bounds each call to PD.
     pub async fn time(&self, timeout: Duration) -> Result<Duration> {
         self.cluster.oracle.time(timeout).await
-    }
-
-    /// Where `key` was last known to be, or `None` if its region is not cached. It asks nobody.
-    ///
-    /// The answer changes only as requests find things out. A caller that holds back its requests
-    /// for a leaderless region has [`await_leader`](Self::await_leader) look for the new leader.
-    pub fn placement(&self, key: &[u8]) -> Option<Placement> {
-        self.cluster.router.placement(key)
-    }
-
-    /// Returns once the region of `key` is cached, and its leader has answered.
-    pub async fn await_leader(&self, key: &[u8], deadline: Instant) -> Result<()> {
-        self.cluster.router.await_leader(key, deadline).await
     }
 
     /// The data as of `timestamp`, which must not lie in PD's future.

@@ -39,10 +39,6 @@ pub enum CommitError {
         /// The contested key, if known.
         key: Option<Bytes>,
     },
-    /// It could not commit by [`max_commit_ts`](crate::CommitOptions::max_commit_ts). Nothing was
-    /// applied, and nothing ever will be.
-    #[error("not committed: its latest commit timestamp has passed")]
-    TooLate,
     /// Nothing was applied, and nothing ever will be.
     #[error("not committed: {0}")]
     NotApplied(#[from] Error),

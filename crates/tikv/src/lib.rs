@@ -29,7 +29,6 @@ pub use client::Client;
 pub use config::{Config, Tls};
 pub use error::{CommitError, Error};
 pub use pd::SafePoints;
-pub use route::Placement;
 pub use rutile_tikv_proto::key::MAX_RAW_BYTES as MAX_KEY_BYTES;
 pub use rutile_tikv_proto::timestamp;
 pub use stats::Stats;

@@ -128,23 +128,16 @@ const BYTES_PER_MEMBER: u64 = 128;
 /// Covers the usual header, so that encoding allocates once.
 const HEADER_BYTES: usize = 24;
 
-impl Value {
-    /// The size of its object. A string has a member for every [`BYTES_PER_MEMBER`].
-    pub fn members(&self) -> u64 {
-        self.object.map_or(0, |object| match self.encoding {
-            RedisEncoding::Raw => object.len / BYTES_PER_MEMBER,
-            _ => object.len,
-        })
-    }
-}
-
 impl Meta {
     pub fn counts(&self) -> Counts {
         self.value.as_ref().map_or_else(Counts::default, |value| Counts {
             keys: 1,
             expiring: value.expires_at.is_some().into(),
             in_expiry_index: self.sweep_due_at.is_some().into(),
-            members: value.members() as i64,
+            members: value.object.map_or(0, |object| match value.encoding {
+                RedisEncoding::Raw => object.len / BYTES_PER_MEMBER,
+                _ => object.len,
+            }) as i64,
         })
     }
 

@@ -14,12 +14,12 @@ use rutile_kv::{Key, Store};
 use rutile_txn::Result;
 
 use crate::encoding::layout::{self, Home, Keyspace, PURGE_TAG};
-use crate::encoding::meta::{Meta, Value};
+use crate::encoding::meta::{Meta, RedisEncoding, Value};
 use crate::keyspace::entry::MARKER;
 use crate::keyspace::txn::Txn;
 
-/// An object is purged from this many members on, which for a string is 16 MiB. A purge is a
-/// request to every store, so it must stay rare.
+/// An object is purged from this many members on. A purge is a request to every store, so it must stay
+/// rare. A string never is: it has few records, and its length says nothing of how many.
 const MIN_PURGED_MEMBERS: u64 = 1 << 17;
 pub const ORDERS_PER_PAGE: usize = 256;
 
@@ -74,12 +74,8 @@ impl Txn<'_> {
     /// Orders the purge of a keyspace that no database is on any more, if that is better than sweeping
     /// it. Returns whether it has.
     pub(super) fn purge_keyspace(&mut self, keyspace: Keyspace, is_large: bool) -> Result<bool> {
-        if !self.can_purge() {
+        if !self.can_purge() || self.remove_mark(keyspace)? {
             return Ok(false);
-        }
-        let mark = layout::foreign_objects_mark(keyspace);
-        if self.records.get(&mark)?.is_some() {
-            return self.records.delete(mark, MARKER.len()).map(|()| false);
         }
         if is_large {
             self.records.put(layout::purge_order(&layout::keyspace(keyspace)), MARKER)?;
@@ -87,22 +83,32 @@ impl Txn<'_> {
         Ok(is_large)
     }
 
-    /// The same for the object of a value that is gone.
+    /// Returns whether the keyspace was marked as having foreign objects.
+    pub(super) fn remove_mark(&mut self, keyspace: Keyspace) -> Result<bool> {
+        let mark = layout::foreign_objects_mark(keyspace);
+        let is_marked = self.can_purge() && self.records.get(&mark)?.is_some();
+        if is_marked {
+            self.records.delete(mark, MARKER.len())?;
+        }
+        Ok(is_marked)
+    }
+
+    /// [`Self::purge_keyspace`] for the object of a value that is gone.
     pub(super) fn purge_object(&mut self, value: &Value) -> Result<bool> {
-        let is_large = self.can_purge() && value.members() >= MIN_PURGED_MEMBERS;
-        let Some(object) = value.object.filter(|_| is_large) else { return Ok(false) };
+        let may_be_purged = self.can_purge() && value.encoding != RedisEncoding::Raw;
+        let large = value.object.filter(|it| may_be_purged && it.len >= MIN_PURGED_MEMBERS);
+        let Some(object) = large else { return Ok(false) };
         self.records.put(layout::purge_order(&layout::object(object.id)), MARKER).map(|()| true)
     }
 
-    /// The orders that could cover a record or a prefix. For most there is none to look for.
+    /// The orders that could cover a record or a prefix. A key in use has none.
     pub(super) fn orders_around(&self, record: &[u8]) -> impl Iterator<Item = Key> + use<> {
         let home = layout::split_home(record).map_or(Home::ROOT, |(home, _)| home);
         let is_flushed = home != Home::ROOT && self.catalog().db_of(home.keyspace()).is_none();
         let keyspace = is_flushed.then(|| layout::keyspace(home.keyspace()));
         let object = layout::object_of(record).map(layout::object);
-        let prefixes = [keyspace, object].into_iter().flatten();
-        let (can_purge, len) = (self.can_purge(), record.len());
-        prefixes.filter(move |it| can_purge && it.len() < len).map(|it| layout::purge_order(&it))
+        let (prefixes, can_purge) = ([keyspace, object].into_iter().flatten(), self.can_purge());
+        prefixes.filter(move |_| can_purge).map(|prefix| layout::purge_order(&prefix))
     }
 
     /// Whether a record, or all with a prefix, must be left alone since a purge is to come.
@@ -128,9 +134,12 @@ impl Txn<'_> {
             .collect()
     }
 
-    /// Sets the marks for a key's new record. A flush that they are meant for conflicts with this
-    /// transaction, as with every other that uses the keyspace.
+    /// Sets the marks for a key's new record.
     pub(crate) fn mark_foreign_objects(&mut self, keyspace: Keyspace, meta: &Meta) -> Result<()> {
+        if !self.marks_for(keyspace, meta).is_empty() {
+            // The commit then goes through the root, and so conflicts with a flush of either keyspace.
+            self.read_whole_catalog()?;
+        }
         for mark in self.marks_for(keyspace, meta) {
             if self.records.get(&mark)?.is_none() {
                 self.records.put(mark, MARKER)?;

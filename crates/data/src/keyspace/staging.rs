@@ -69,6 +69,8 @@ pub fn switch(txn: &mut Txn) -> Result<()> {
         // The flush has passed over a database without keys, which may still have records in its slots.
         if catalog.spread_keyspaces().any(|spread| spread == old) {
             txn.discard_keyspace(old)?;
+        } else {
+            txn.remove_mark(old)?;
         }
     }
     txn.records.delete(layout::IMPORT.into(), 0)

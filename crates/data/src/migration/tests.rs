@@ -163,6 +163,7 @@ fn every_key_comes_through_and_no_record_is_left_behind() {
             SystemTable::TRIMMING.clear(txn)
         });
         bench.sweep();
+        bench.purge();
         assert_eq!(bench.record_tags(), "");
     }
 }

@@ -14,8 +14,13 @@ fn records_in_slots(bench: &Bench) -> Vec<Record> {
     bench.store.snapshot().unwrap().scan(b"K", b"L", usize::MAX).unwrap()
 }
 
-fn huge_string(txn: &mut Txn, name: &'static str) -> Result<()> {
-    Str::of(Entry::open(txn, 0, &name.into())?)?.write(txn, 16 << 20, b"x")
+/// It only claims to be huge, and has one record.
+fn huge_hash(txn: &mut Txn, name: &'static str) -> Result<()> {
+    large_hash(txn, 0, name)?;
+    Entry::open(txn, 0, &name.into())?.amend(txn, |mut value| {
+        value.object.iter_mut().for_each(|object| object.len = 1 << 17);
+        value
+    })
 }
 
 #[test]
@@ -93,8 +98,12 @@ fn the_check_reports_a_missing_mark() {
 #[test]
 fn a_huge_value_is_purged_only_where_there_are_regions() {
     for (bench, after_sweeping) in [(Bench::with_regions(), "MOOP"), (Bench::new(), "MO")] {
-        bench.run(|txn| huge_string(txn, "{t}a").and(huge_string(txn, "{t}b")));
-        bench.run(|txn| delete(txn, "{t}a"));
+        bench.run(|txn| huge_hash(txn, "{t}a").and(large_hash(txn, 0, "{t}b")));
+        bench.run(|txn| {
+            // Trimming a list or a sorted set to a few members queues its object like this first.
+            let object = Entry::open(txn, 0, &"{t}a".into())?.value().unwrap().object.unwrap();
+            txn.queue_as_garbage(&layout::object(object.id)).and(delete(txn, "{t}a"))
+        });
         bench.sweep();
         assert_eq!(bench.record_tags(), after_sweeping);
         assert_sound(&bench);
@@ -102,6 +111,28 @@ fn a_huge_value_is_purged_only_where_there_are_regions() {
         assert_eq!(bench.record_tags(), "MO");
         assert_sound(&bench);
     }
+}
+
+#[test]
+fn a_sparse_string_is_swept_however_long_it_is() {
+    let bench = Bench::with_regions();
+    bench.run(|txn| Str::of(Entry::open(txn, 0, &"a".into())?)?.write(txn, 400 << 20, b"x"));
+    bench.run(|txn| delete(txn, "a"));
+    bench.sweep();
+    assert_eq!(bench.record_tags(), "");
+}
+
+#[test]
+fn an_import_takes_the_mark_off_a_keyspace_that_it_replaces() {
+    use crate::keyspace::staging;
+    let bench = Bench::with_regions();
+    bench.run(|txn| {
+        large_hash(txn, 0, "moved")?;
+        let mut target = Entry::open(txn, 1, &"moved".into())?;
+        Entry::open(txn, 0, &"moved".into())?.move_to(txn, &mut target)
+    });
+    bench.run(|txn| staging::ensure_staged(txn, 0).and_then(|_| staging::switch(txn)));
+    assert_sound(&bench);
 }
 
 #[test]

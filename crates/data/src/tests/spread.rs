@@ -193,6 +193,21 @@ fn a_cached_catalog_is_not_used_once_another_front_end_has_changed_it() {
     assert_eq!(bench.run(ChangeReading::read).changes, before + 1);
 }
 
+#[test]
+fn a_cached_catalog_does_not_mark_a_keyspace_that_has_been_flushed() {
+    let bench = spread();
+    let rename = |txn: &mut Txn, (db, from): (Db, &'static str), to: &'static str| {
+        let mut target = Entry::open(txn, 0, &to.into())?;
+        Entry::open(txn, db, &from.into())?.move_to(txn, &mut target)
+    };
+    bench.run(|txn| large_hash(txn, 1, "a").and(large_hash(txn, 1, "stays")));
+    bench.run(|txn| rename(txn, (1, "a"), "a"));
+    let front_end = FrontEnd::new(&bench, 1);
+    bench.run(|txn| keyspace::flush(txn, Some(1)));
+    front_end.run("a", |txn| rename(txn, (0, "a"), "b"));
+    assert_sound(&bench);
+}
+
 /// A purge can bring the deleted counters records of a flushed keyspace back for a moment.
 #[test]
 fn a_slot_does_not_vouch_for_a_catalog_that_is_minutes_old() {

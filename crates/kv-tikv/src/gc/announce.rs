@@ -111,7 +111,7 @@ impl Collector {
         let options = CommitOptions { may_use_reserve: true, ..CommitOptions::default() };
         match self.client.commit_with(start, writes, options, self.deadline()).await {
             Ok(_) => Ok(true),
-            Err(CommitError::Conflict { .. } | CommitError::TooLate) => Ok(false),
+            Err(CommitError::Conflict { .. }) => Ok(false),
             Err(CommitError::NotApplied(error) | CommitError::Unknown(error)) => {
                 Err(store_error(error))
             }

@@ -12,7 +12,7 @@ mod safe_points;
 use std::collections::HashMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -21,13 +21,17 @@ use parking_lot::Mutex;
 use rutile_tikv_proto::metapb;
 use rutile_tikv_proto::pdpb::pd_client::PdClient;
 use rutile_tikv_proto::pdpb::{self, ErrorType, RequestHeader, ResponseHeader};
-use tokio::time::timeout_at;
+use tokio::time::{timeout, timeout_at};
 use tonic::transport::Channel;
 
 use crate::backoff::{Backoff, within};
 use crate::error::{Error, Failure, Reach, Result};
 use crate::stats::Counters;
 use crate::transport::{self, Transport, host_port};
+
+/// Once a member has said that there is no leader, the others get this long before all are asked again.
+const STRAGGLER_TIME: Duration = Duration::from_millis(250);
+const NO_LEADER: &str = "has no leader";
 
 pub(crate) use oracle::Oracle;
 pub use safe_points::SafePoints;
@@ -164,11 +168,19 @@ impl Pd {
         let members = self.members();
         let mut answers: FuturesUnordered<_> =
             members.iter().map(|member| self.ask_who_leads(member, deadline)).collect();
-        let mut causes = Vec::new();
-        while let Some(answer) = answers.next().await {
+        let (mut causes, mut has_heard) = (Vec::new(), false);
+        loop {
+            let next = match has_heard {
+                true => timeout(STRAGGLER_TIME, answers.next()).await.ok().flatten(),
+                false => answers.next().await,
+            };
+            let Some(answer) = next else { break };
             match answer {
                 Ok(leader) => return Ok(self.leader.lock().insert(Arc::new(leader)).clone()),
-                Err(Failure::Retry(setback)) => causes.push(setback.cause),
+                Err(Failure::Retry(setback)) => {
+                    has_heard |= setback.cause.ends_with(NO_LEADER);
+                    causes.push(setback.cause);
+                }
                 Err(Failure::Stop(error)) => causes.push(error.to_string()),
             }
         }
@@ -190,7 +202,7 @@ impl Pd {
             return Err(odd("belongs to another cluster"));
         }
         let url = reply.leader.as_ref().and_then(|leader| leader.client_urls.first());
-        let address = host_port(url.ok_or_else(|| odd("has no leader"))?);
+        let address = host_port(url.ok_or_else(|| odd(NO_LEADER))?);
         let stub = PdClient::new(self.channel(address)?);
         let urls = reply.members.iter().flat_map(|member| member.client_urls.first());
         *self.learned.lock() =

@@ -25,7 +25,6 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use parking_lot::Mutex;
 use rutile_tikv_proto::metapb::Peer;
 use rutile_tikv_proto::{errorpb, key};
@@ -63,21 +62,6 @@ pub(crate) struct Router {
     questions: Arc<Semaphore>,
 }
 
-/// What a client has cached about the region of a key. It may be out of date.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Placement {
-    /// The region's id.
-    pub region: u64,
-    /// Its first key.
-    pub start: Bytes,
-    /// The first key beyond it, or `None` in the last region.
-    pub end: Option<Bytes>,
-    /// The store that last led it.
-    pub store: u64,
-    /// Whether that store has stopped answering or stepped down, and no other is known to lead.
-    pub is_leaderless: bool,
-}
-
 /// Where one attempt goes, and how long it may take.
 pub(crate) struct Route {
     pub region: Arc<Region>,
@@ -107,21 +91,6 @@ impl Router {
             lookups: Semaphore::new(MAX_LOOKUPS),
             questions: Arc::new(Semaphore::new(search::MAX_QUESTIONS)),
         })
-    }
-
-    pub fn placement(&self, key: &[u8]) -> Option<Placement> {
-        let region = self.regions.find(key)?;
-        let store = region.leader.store_id;
-        let is_leaderless = region.search.is_leaderless() || self.store(store).is_down();
-        let (start, end) = (region.start.clone(), region.end.clone());
-        Some(Placement { region: region.id, start, end, store, is_leaderless })
-    }
-
-    /// Returns once a leader of `key`'s region has served a read.
-    pub async fn await_leader(&self, key: &[u8], deadline: Instant) -> Result<()> {
-        let ask =
-            |route: Route| async move { self.send(&route, search::probe(&route.region)).await };
-        self.with_region(key, deadline, ask).await.map(drop)
     }
 
     /// Sends a request about one key until a store answers it.
@@ -177,10 +146,7 @@ impl Router {
         };
         let mut reply = reply.inspect_err(|_| self.search(region))?;
         match R::region_error(&mut reply) {
-            None => {
-                region.search.set_leaderless(false);
-                Ok(reply)
-            }
+            None => Ok(reply),
             Some(error) => Err(self.learn(region, &error)),
         }
     }
@@ -207,10 +173,7 @@ impl Router {
         if let Some(news) = &error.not_leader {
             match news.leader.filter(|leader| leader.store_id != 0) {
                 Some(leader) => self.regions.set_leader(region, leader),
-                None => {
-                    region.search.set_leaderless(true);
-                    self.search(region);
-                }
+                None => self.search(region),
             }
         } else if error.max_timestamp_not_synced.is_none() {
             self.regions.evict(region);

@@ -7,7 +7,6 @@
 //! A search is driven by the requests that need the region, and stops with the last of them.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -40,21 +39,11 @@ const MAX_QUESTION_TIME: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(crate) struct Search {
-    /// Set when the leader fails to answer or has stepped down, and cleared when a request is served.
-    is_leaderless: AtomicBool,
     /// The number of rounds so far, and when the last one began.
     rounds: Mutex<(u64, Option<Instant>)>,
 }
 
 impl Search {
-    pub fn is_leaderless(&self) -> bool {
-        self.is_leaderless.load(Relaxed)
-    }
-
-    pub(super) fn set_leaderless(&self, is_leaderless: bool) {
-        self.is_leaderless.store(is_leaderless, Relaxed);
-    }
-
     /// The number of a new round, if one is due.
     fn begin_round(&self) -> Option<u64> {
         let (count, began) = &mut *self.rounds.lock();
@@ -67,7 +56,7 @@ impl Search {
 }
 
 /// A read that any leader serves at once. At timestamp zero it finds no value and meets no lock.
-pub(super) fn probe(region: &Region) -> GetRequest {
+fn probe(region: &Region) -> GetRequest {
     GetRequest { context: None, key: region.start.clone(), version: 0 }
 }
 
@@ -132,7 +121,6 @@ impl Router {
         match reply.region_error {
             None => {
                 self.regions.set_leader(region, follower);
-                region.search.set_leaderless(false);
             }
             Some(error) => self.learn_shapes(region, follower, &error),
         }

@@ -102,10 +102,6 @@ impl Txn {
         })
     }
 
-    pub fn is_too_late(&self, commit_ts: Timestamp) -> bool {
-        self.options.max_commit_ts.is_some_and(|max| commit_ts > max)
-    }
-
     /// Whether it locks `key` without writing it.
     pub fn only_locks(&self, key: &Bytes) -> bool {
         let index = self.keys.binary_search(key);
@@ -245,9 +241,6 @@ impl Commit<'_> {
                 Ok(commit_ts) => commit_ts,
                 Err(error) => return self.give_up(error.into()),
             };
-            if txn.is_too_late(commit_ts) {
-                return self.give_up(CommitError::TooLate);
-            }
             let validation = cluster.validate(&txn.validated, txn.read_ts, commit_ts, deadline);
             if let Err(error) = Box::pin(validation).await {
                 return self.give_up(error);

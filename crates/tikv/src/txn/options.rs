@@ -1,13 +1,8 @@
 //! What a caller may ask of a commit, beyond its mutations.
 
-use crate::Timestamp;
-
 /// Settings for one commit.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CommitOptions {
-    /// The commit fails as [too late](crate::CommitError::TooLate) rather than take a later
-    /// timestamp than this. It suits a transaction that relies on a lease.
-    pub max_commit_ts: Option<Timestamp>,
     /// Lets it through on stores whose disks are nearly full. It is for commits that make room, and
     /// for the few small ones without which no room could be made.
     pub may_use_reserve: bool,

@@ -34,6 +34,7 @@ struct Progress {
     holds_up_readers: bool,
     /// Closed when the locks are gone.
     outcome: watch::Receiver<Option<Outcome>>,
+    decided_at: Option<Instant>,
 }
 
 /// A commit's place in the table, given up on drop.
@@ -54,7 +55,7 @@ impl OwnCommits {
         let mut commits = self.by_start_ts.lock();
         let Entry::Vacant(place) = commits.entry(start_ts) else { return None };
         let (sender, outcome) = watch::channel(None);
-        place.insert(Progress { keys, holds_up_readers, outcome });
+        place.insert(Progress { keys, holds_up_readers, outcome, decided_at: None });
         Some(Enrolment { table: self, start_ts, outcome: sender })
     }
 
@@ -89,12 +90,12 @@ impl OwnCommits {
     /// this cannot deadlock.
     pub async fn await_cleanup(&self, keys: &[Bytes], deadline: Instant) {
         let decided: Vec<_> = (self.by_start_ts.lock().values())
-            .filter(|commit| commit.outcome.borrow().is_some())
-            .map(|commit| (commit.keys.clone(), commit.outcome.clone()))
+            .filter_map(|it| Some((it.keys.clone(), it.outcome.clone(), it.decided_at?)))
             .collect();
-        let until = within(MAX_WAIT, deadline);
-        for (locked, mut outcome) in decided {
-            if intersect(&locked, keys) {
+        for (locked, mut outcome, decided_at) in decided {
+            // A cleanup that is stuck on one region has long freed its keys in the others.
+            let until = deadline.min(decided_at + MAX_WAIT);
+            if until > Instant::now() && intersect(&locked, keys) {
                 let closed = async { while outcome.changed().await.is_ok() {} };
                 timeout_at(until.into(), closed).await.ok();
             }
@@ -104,6 +105,9 @@ impl OwnCommits {
 
 impl Enrolment<'_> {
     pub fn decide(&self, outcome: Outcome) {
+        if let Some(commit) = self.table.by_start_ts.lock().get_mut(&self.start_ts) {
+            commit.decided_at = Some(Instant::now());
+        }
         self.outcome.send_replace(Some(outcome));
     }
 }
@@ -117,4 +121,21 @@ impl Drop for Enrolment<'_> {
 fn intersect(a: &[Bytes], b: &[Bytes]) -> bool {
     let (few, many) = if a.len() < b.len() { (a, b) } else { (b, a) };
     few.iter().any(|key| many.binary_search(key).is_ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_stuck_cleanup_is_waited_for_only_once() {
+        let (table, keys) = (OwnCommits::default(), [Bytes::from("a")]);
+        let enrolment = table.enrol(1, keys.clone().into(), true).unwrap();
+        enrolment.decide(Outcome::Committed(2));
+        let wait = || table.await_cleanup(&keys, Instant::now() + 60 * MAX_WAIT);
+        wait().await;
+        assert!(wait().now_or_never().is_some());
+    }
 }

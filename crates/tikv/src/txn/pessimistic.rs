@@ -33,6 +33,9 @@ use crate::tasks::Permit;
 /// Waiters are served oldest transaction first, so queueing again does not lose the place.
 const QUEUE_TIME: Duration = Duration::from_millis(250);
 
+/// The same while higher keys are held. The key may be handed to a transaction that wants those.
+const QUEUE_TIME_OUT_OF_ORDER: Duration = Duration::from_millis(20);
+
 /// The `wait_timeout` of a request that must not queue.
 const NO_WAIT: i64 = -1;
 
@@ -179,7 +182,7 @@ impl<'a> Acquisition<'a> {
         let keys = Vec::from_iter(missing.iter().map(|index| self.locks.keys[*index].clone()));
         let (this, keys) = (&*self, &keys);
         let attempt = |route, batch: Range<usize>| async move {
-            let mut reply = this.request(route, &keys[batch.clone()], false).await?;
+            let mut reply = this.request(route, &keys[batch.clone()], None).await?;
             Ok::<_, Failure>((batch, reply.errors.pop()))
         };
         let router = &self.locks.cluster.router;
@@ -219,7 +222,9 @@ impl<'a> Acquisition<'a> {
         let (key, later) = (&keys[index..=index], &keys[index + 1..]);
         let mut backoff = Backoff::for_locks(&cluster.counters, deadline);
         loop {
-            let attempt = |route| self.request(route, key, true);
+            let holds_higher = self.locked_at[index..].iter().any(Option::is_some);
+            let wait = if holds_higher { QUEUE_TIME_OUT_OF_ORDER } else { QUEUE_TIME };
+            let attempt = |route| self.request(route, key, Some(wait));
             let mut reply = cluster.router.with_region(&key[0], deadline, attempt).await?;
             let Some(mut error) = reply.errors.pop() else {
                 let newer = reply.results.first().map_or(0, |key| key.locked_with_conflict_ts);
@@ -271,7 +276,7 @@ impl<'a> Acquisition<'a> {
         &self,
         route: Route,
         keys: &[Bytes],
-        queue: bool,
+        queue_time: Option<Duration>,
     ) -> Result<PessimisticLockResponse, Failure> {
         let Locks { cluster, start_ts, keys: all, .. } = self.locks;
         let lock = |key: &Bytes| kvrpcpb::Mutation {
@@ -289,9 +294,9 @@ impl<'a> Acquisition<'a> {
             wait_timeout: NO_WAIT,
             ..Default::default()
         };
-        if queue {
+        if let Some(queue_time) = queue_time {
             // A request that outlived the deadline could take a lock that nobody frees.
-            let wait = QUEUE_TIME.min(self.deadline.saturating_duration_since(Instant::now()) / 2);
+            let wait = queue_time.min(self.deadline.saturating_duration_since(Instant::now()) / 2);
             request.wait_timeout = (wait.as_millis() as i64).max(1);
             request.wake_up_mode = PessimisticLockWakeUpMode::WakeUpModeForceLock.into();
         }

@@ -123,9 +123,6 @@ impl<'a> Prewrite<'a> {
         if !(1..now).contains(&txn.start_ts) {
             return Err(Error::Rejected("the start timestamp is not from PD".into()).into());
         }
-        if txn.is_too_late(now + 1) {
-            return Err(Halt::GaveUp(CommitError::TooLate));
-        }
         let limits = Limits {
             batch_items: BATCH_KEYS,
             batch_bytes: BATCH_BYTES,
@@ -254,7 +251,7 @@ impl<'a> Prewrite<'a> {
             // Readers cannot push a lock that has no minimum. A push takes less time than
             // validating, so a steady stream of them would keep the transaction from committing.
             min_commit_ts: if txn.validated.is_empty() { min_commit_ts } else { 0 },
-            max_commit_ts: txn.options.max_commit_ts.map_or(window_end, |max| max.min(window_end)),
+            max_commit_ts: window_end,
             try_one_pc: one_phase,
             use_async_commit,
             ..Default::default()
@@ -307,7 +304,9 @@ impl<'a> Prewrite<'a> {
     }
 
     fn yields_to(&self, lock: &LockInfo) -> bool {
-        let earliest_commit = lock.min_commit_ts.max(lock.lock_version.saturating_add(1));
+        // A pessimistic holder has read later than it began, and commits later still.
+        let read_ts = lock.lock_version.max(lock.lock_for_update_ts);
+        let earliest_commit = lock.min_commit_ts.max(read_ts.saturating_add(1));
         if !is_pessimistic(lock) && earliest_commit <= self.txn.read_ts {
             return false;
         }

@@ -55,32 +55,6 @@ async fn a_hibernating_region_is_woken_through_its_voters() {
 }
 
 #[tokio::test]
-async fn the_placement_of_a_key_says_whether_its_region_lacks_a_leader() {
-    for outage in OUTAGES {
-        let cluster = cluster_of(3, false);
-        let (client, sim) = (cluster.client("one").await, cluster.sim());
-        sim.move_leader("c").unwrap();
-        assert_eq!(client.placement(b"b1"), None);
-        set(&client, &Protocol::Async.keys(&cluster), 1).await;
-        let calls = sim.counts().total();
-        let place = client.placement(b"b1").unwrap();
-        assert_eq!((&place.start[..], place.end.unwrap(), place.store), (&b"b"[..], "c".into(), 1));
-        assert_eq!(sim.counts().total(), calls);
-
-        let lacks_leader = |key: &str| client.placement(key.as_bytes()).unwrap().is_leaderless;
-        assert_eq!(["a", "b", "c"].map(lacks_leader), [false; 3]);
-        outage(sim, 1);
-        let (found, ()) = tokio::join!(client.await_leader(b"b", eventually()), async {
-            // One request's failure tells on all of the store's regions.
-            until(|| ["a", "b", "c"].map(lacks_leader) == [true, true, false]).await;
-            sim.finish_elections();
-        });
-        found.unwrap();
-        assert_eq!((lacks_leader("b"), client.placement(b"b").unwrap().store), (false, 2));
-    }
-}
-
-#[tokio::test]
 async fn pds_new_leader_is_found_whatever_became_of_the_old_one() {
     for health in [Health::Up, Health::Down, Health::Frozen] {
         let config = tikv_sim::Config { pd_members: 3, ..Default::default() };

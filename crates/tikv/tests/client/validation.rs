@@ -213,3 +213,46 @@ async fn a_key_is_validated_from_a_conflict_until_it_is_written() {
     commit(now(&client).await, reads_and_writes(&shared, &own)).await.unwrap();
     assert_eq!(client.stats().validated_keys, 1);
 }
+
+#[tokio::test]
+async fn two_lockers_that_have_each_prewritten_what_the_other_wants_do_not_wait_it_out() {
+    let cluster = Cluster::simulated(SPLITS);
+    let (one, other) = (cluster.client("one").await, cluster.client("other").await);
+    // Both begin before either reads, and each gets to a different key first.
+    let (begun, crossed) = (Gate::new(), Gate::new());
+    let (mut locks, mut early_prewrites) = (0, 0);
+    cluster.sim().set_hook(move |call| match call.method {
+        Method::PessimisticLock => {
+            locks += 1;
+            if locks == 2 {
+                begun.open();
+            }
+            Verdict::Hold(begun.clone())
+        }
+        Method::Prewrite if call.has_key(if call.client == "one" { "b" } else { "a" }) => {
+            Verdict::Hold(crossed.clone())
+        }
+        Method::Prewrite if call.has_key("a") || call.has_key("b") => {
+            early_prewrites += 1;
+            if early_prewrites == 2 {
+                let crossed = crossed.clone();
+                tokio::spawn(async move {
+                    tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+                    crossed.open();
+                });
+            }
+            Verdict::Pass
+        }
+        _ => Verdict::Pass,
+    });
+    let commit = async |client: &Client, held: &str| {
+        let txn = client.lock(cluster.keys(&[held]), eventually()).await.unwrap();
+        let mut mutations = puts(&cluster.keys(&["a", "b"]), 1);
+        mutations.push(Mutation::Lock(cluster.key("c-shared")));
+        txn.commit_with(mutations, checking(ReadCheck::Validate), eventually()).await
+    };
+    let outcomes = tokio::join!(commit(&one, "c1"), commit(&other, "c2"));
+    for outcome in [outcomes.0, outcomes.1] {
+        assert!(matches!(outcome, Ok(_) | Err(CommitError::Conflict { .. })), "{outcome:?}");
+    }
+}
