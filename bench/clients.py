@@ -7,10 +7,13 @@ import selectors
 import socket
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
-from bench.resp import TIMEOUT_SECONDS, Command, ServerError, encode
+from bench.resp import Command, encode
+
+# How long the requests that were too late to count may go on, so that they disturb nobody else.
+DRAIN_SECONDS = 2
 
 
 @dataclass
@@ -23,7 +26,8 @@ class Tally:
 
 @dataclass
 class _Pending:
-    replies: int = 0
+    connection: socket.socket
+    replies: int
     received: bytes = b""
 
 
@@ -47,38 +51,48 @@ def parse(data: bytes, replies: int, start: int = 0) -> tuple[int, bool] | None:
 
 
 def run(port: int, clients: int, seconds: float, request: Callable[[], Sequence[Command]]) -> Tally:
-    """Returns once the server has also answered the requests that were too late to count."""
+    """A connection that the server closes counts as a failure, and is opened again."""
 
-    def send(connection: socket.socket, pending: _Pending) -> None:
+    def connect() -> socket.socket:
+        connection = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return connection
+
+    def send(connection: socket.socket) -> None:
         commands = request()
-        pending.replies, pending.received = len(commands), b""
+        pending[connection.fileno()] = _Pending(connection, len(commands))
         connection.sendall(b"".join(map(encode, commands)))
 
+    def start(connection: socket.socket) -> None:
+        selector.register(connection, selectors.EVENT_READ)
+        send(connection)
+
     tally = Tally()
+    pending: dict[int, _Pending] = {}
     with ExitStack() as stack:
         selector = stack.enter_context(selectors.DefaultSelector())
-        connections = {}
-        for _ in range(clients):
-            connection = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            connections[connection.fileno()] = connection
+        connections = [connect() for _ in range(clients)]
         end = time.monotonic() + seconds
-        for connection in connections.values():
-            send(connection, selector.register(connection, selectors.EVENT_READ, _Pending()).data)
-        while selector.get_map():
-            if not (ready := selector.select(TIMEOUT_SECONDS)):
-                raise ServerError(f"no reply in {TIMEOUT_SECONDS} s")
-            for key, _ in ready:
-                connection, pending = connections[key.fd], key.data
-                if not (data := connection.recv(1 << 16)):
-                    raise ServerError("the server closed a connection")
-                pending.received += data
-                if (parsed := parse(pending.received, pending.replies)) is None:
+        for connection in connections:
+            start(connection)
+        while selector.get_map() and (left := end + DRAIN_SECONDS - time.monotonic()) > 0:
+            for key, _ in selector.select(left):
+                own, data = pending[key.fd], b""
+                with suppress(ConnectionResetError):
+                    data = own.connection.recv(1 << 16)
+                own.received += data
+                parsed = parse(own.received, own.replies)
+                if data and parsed is None:
                     continue
                 if time.monotonic() >= end:
-                    selector.unregister(connection)
-                    continue
-                tally.failed += parsed[1]
-                tally.succeeded += not parsed[1]
-                send(connection, pending)
+                    selector.unregister(own.connection)
+                elif parsed is None:
+                    tally.failed += 1
+                    selector.unregister(own.connection)
+                    own.connection.close()
+                    start(connect())
+                else:
+                    tally.failed += parsed[1]
+                    tally.succeeded += not parsed[1]
+                    send(own.connection)
     return tally

@@ -39,7 +39,6 @@ max-merge-region-keys = 0
 """
 STORE_CONFIG = """
 server = {{ grpc-concurrency = 1, status-thread-pool-size = 1 }}
-rocksdb = {{ max-open-files = 1000 }}
 raftdb = {{ max-open-files = 1000 }}
 coprocessor = {{ region-split-size = "{region_kib}KB", region-max-size = "{max_kib}KB" }}
 
@@ -47,6 +46,13 @@ coprocessor = {{ region-split-size = "{region_kib}KB", region-max-size = "{max_k
 reserve-space = "0MB"
 reserve-raft-space = "0MB"
 block-cache = {{ capacity = "256MB" }}
+
+# Small, so that little data reaches the lower levels, where most of a large store's is.
+[rocksdb]
+max-open-files = 1000
+max-total-wal-size = "32MB"
+defaultcf = {{ write-buffer-size = "8MB", max-bytes-for-level-base = "32MB" }}
+writecf = {{ write-buffer-size = "8MB", max-bytes-for-level-base = "32MB" }}
 
 [raftstore]
 capacity = "20GB"

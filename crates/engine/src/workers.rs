@@ -294,6 +294,7 @@ mod tests {
                     let (key, cost) = ((client + n) % 4, if n % 23 == 0 { 90 } else { 4 });
                     let payload = (key, done.clone());
                     workers.submit(Task {
+                        region: None,
                         class: *class,
                         keys: vec![key as NameHash],
                         cost,

@@ -184,6 +184,10 @@ impl Store for Tikv {
         Ok(Box::new(self.open(locks, lock_wait, timeout)?))
     }
 
+    fn region_of(&self, key: &[u8]) -> Option<u64> {
+        self.client.cached_region(&self.key(key))
+    }
+
     /// The oldest snapshot is the one at the safe point, whoever moves that.
     fn are_in_oldest_snapshot(&self, keys: &[Key]) -> Result<Vec<bool>> {
         let deadline = Instant::now() + self.timeout;

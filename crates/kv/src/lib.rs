@@ -220,6 +220,11 @@ pub trait Store: Send + Sync {
         let _ = wait.recv();
     }
 
+    /// The region that a record was last known to be in, if the store has regions. It never blocks.
+    fn region_of(&self, _key: &[u8]) -> Option<u64> {
+        None
+    }
+
     /// For each of `keys`, whether even the oldest snapshot that may still be read has that record.
     /// A store that cannot tell says no.
     fn are_in_oldest_snapshot(&self, keys: &[Key]) -> Result<Vec<bool>> {

@@ -43,6 +43,11 @@ impl Client {
         self.cluster.oracle.time(timeout).await
     }
 
+    /// The id of the region that `key` was last known to be in. It asks nobody.
+    pub fn cached_region(&self, key: &[u8]) -> Option<u64> {
+        self.cluster.router.cached_region(key)
+    }
+
     /// The data as of `timestamp`, which must not lie in PD's future.
     ///
     /// TiKV does not refuse reads below the [safe point](Self::safe_point); it just may have lost

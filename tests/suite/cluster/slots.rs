@@ -12,10 +12,11 @@ use crate::support::backend::{MANUAL_CLOCK_START_MS, check};
 use crate::support::client::{Client, words};
 use crate::support::reply::Reply;
 use crate::support::tikv::{Cluster, SLOTS_PER_REGION};
-use crate::support::wait_for;
+use crate::support::{in_parallel, wait_for};
 
 pub const TESTS: &[Test] = &[
     ("slots::a_request_in_one_slot_is_one_raft_write", one_raft_write),
+    ("slots::clients_that_write_at_once_commit_region_by_region", groups_keep_to_regions),
     ("slots::a_silent_region_holds_up_only_its_keys", a_silent_region),
     ("slots::front_ends_share_the_sweeping_and_take_it_over", sweeping_is_shared),
 ];
@@ -52,6 +53,23 @@ fn one_raft_write() -> Result<()> {
         let mut keys = own.calls.iter().flat_map(|traced| &traced.call.keys);
         ensure!(keys.all(is_in_slot), "{lines:.40?} has left its slot");
     }
+    Ok(())
+}
+
+fn groups_keep_to_regions() -> Result<()> {
+    let cluster = Cluster::simulated(Config::default())?;
+    let (server, mut client) = serve(&cluster, &[])?;
+    cluster.spread(&mut client, &[0])?;
+    client.run("DBSIZE")?;
+    cluster.simulator()?.set_latency(Duration::from_millis(5));
+    let before = [client.info("tikv_one_phase_commits")?, client.info("total_commits")?];
+    in_parallel(100, |n| {
+        let mut client = Client::connect(server.address())?;
+        (0..10).try_for_each(|round| client.run(&format!("SET {n}:{round} 1")).map(drop))
+    })?;
+    let one_phase = client.info("tikv_one_phase_commits")? - before[0];
+    let commits = client.info("total_commits")? - before[1];
+    ensure!(commits < 1000 && one_phase * 10 >= commits * 9, "{one_phase} of {commits} commits");
     Ok(())
 }
 

@@ -9,6 +9,7 @@ mod validation;
 mod workload;
 
 use std::sync::RwLock;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -24,7 +25,11 @@ use self::workload::Workload;
 use crate::process::{self, Rutile};
 use crate::support::client::Client;
 use crate::support::tikv::Cluster;
-use crate::support::{scaled, seeds, trial, wait_for, workers};
+use crate::support::{number_in, scaled, seeds, trial, wait_for, workers};
+
+/// In a history whose length `TRANSACTIONS` gives, clients pipeline up to this many.
+const LONG_RUN_DEPTH: usize = 100;
+const LONG_RUN_KILLS: usize = 5;
 
 pub fn trials() -> Result<Vec<Trial>> {
     let mut trials = self_test::trials();
@@ -68,11 +73,26 @@ fn on_tikv(seed: u64, workers: &str, is_spread: bool) -> Result<()> {
         workload.swap_interval = 256;
     }
     let set_faults = |faults| simulator.inspect(|simulator| simulator.set_faults(faults));
-    set_faults(Faults::all(0.005));
+    let mut faults = Faults::all(0.005);
     let heal = || _ = set_faults(Faults::default());
     let options = [&cluster.options()[..], &["--workers", workers][..]].concat();
-    holds(workload, 3, &options, (scaled(2, 15), 200), heal)?;
-    ensure!(simulator.is_none_or(|it| it.counts().faults > 10), "there were hardly any faults");
+    let mut length = (scaled(2, 15), 200);
+    let transactions = number_in("TRANSACTIONS")?;
+    if let Some(transactions) = transactions {
+        workload.depth = LONG_RUN_DEPTH;
+        length = (LONG_RUN_KILLS, transactions.div_ceil(LONG_RUN_KILLS as u64 + 1).max(1));
+        // Otherwise the cluster is down for most of the time.
+        (faults.outage, faults.max_delay) = (Duration::from_millis(30), Duration::from_millis(10));
+    }
+    set_faults(faults);
+    holds(workload, 3, &options, length, heal)?;
+    if let Some(simulator) = simulator {
+        let (faults, regions) = (simulator.counts().faults, simulator.region_count());
+        ensure!(faults > 10, "there were hardly any faults");
+        if transactions.is_some() {
+            println!("{faults} faults, {regions} regions");
+        }
+    }
     Ok(())
 }
 
@@ -98,7 +118,9 @@ fn holds(
             servers[victim].kill()?;
             servers[victim] = start()?;
         }
-        workload.advance(commits)?;
+        let missing =
+            (commits * (kills as u64 + 1)).saturating_sub(workload.committed.load(SeqCst));
+        workload.advance(missing.max(commits))?;
         wait_for("leases to be both kept and lost", || {
             Ok(workload.leases.have_raced().then_some(()))
         })
@@ -112,7 +134,7 @@ fn holds(
     let [committed, aborted, unknown] = [Outcome::Committed, Outcome::Aborted, Outcome::Unknown]
         .map(|outcome| history.iter().filter(|it| it.outcome == outcome).count());
     ensure!(aborted > 0 && unknown > 0, "no WATCH failed, or no kill met a transaction");
-    if scaled(0, 1) == 1 {
+    if scaled(0, 1) == 1 || workload.depth == LONG_RUN_DEPTH {
         println!("{committed} committed, {aborted} aborted, {unknown} unknown, {kills} kills");
     }
     servers

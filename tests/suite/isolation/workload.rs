@@ -29,6 +29,8 @@ const SCRIPT: &str = "local replies = {} for i, line in ipairs(ARGV) do local wo
 
 pub struct Workload {
     pub seed: u64,
+    /// The most transactions that a client sends before it reads their replies.
+    pub depth: usize,
     pub committed: AtomicU64,
     pub swap_interval: u64,
     /// Whether some lists are whole databases.
@@ -44,6 +46,7 @@ impl Workload {
     pub fn new(seed: u64) -> Workload {
         Workload {
             seed,
+            depth: 2,
             committed: 0.into(),
             swap_interval: SWAP_INTERVAL,
             has_databases: true,
@@ -94,11 +97,15 @@ impl Workload {
                 if rng.random_bool(0.3) && !self.leases.step(&mut client, &mut rng)? {
                     break;
                 }
-                let (mut ops, began) = (self.ops(&mut rng), Instant::now());
-                let outcome = attempt(&mut client, &mut ops, self.swap_interval, &mut rng)?;
-                history.push(Transaction { ops, outcome, began, ended: Instant::now() });
-                self.committed.fetch_add((outcome == Outcome::Committed).into(), SeqCst);
-                if outcome == Outcome::Unknown {
+                let round = match rng.random_range(0..4) {
+                    0 => vec![self.watched(&mut client, &mut rng)?],
+                    _ => self.pipeline(&mut client, &mut rng)?,
+                };
+                let count = |outcome| round.iter().filter(|it| it.outcome == outcome).count();
+                self.committed.fetch_add(count(Outcome::Committed) as u64, SeqCst);
+                let has_ended = count(Outcome::Unknown) > 0;
+                history.extend(round);
+                if has_ended {
                     break;
                 }
             }
@@ -123,56 +130,87 @@ impl Workload {
         ops.extend(rng.random_bool(0.25).then(|| Op::Read(shared, Vec::new())));
         ops
     }
+
+    fn commands(&self, ops: &[Op]) -> Vec<Command> {
+        ops.iter().map(|op| lists::command(op, self.swap_interval)).collect()
+    }
+
+    /// A transaction that reads under WATCH, as far as its operations allow.
+    fn watched(&self, client: &mut Client, rng: &mut SmallRng) -> Result<Transaction> {
+        let mut ops = self.ops(rng);
+        ops.sort_by_key(|op| matches!(op, Op::Append(..)));
+        let (commands, began) = (self.commands(&ops), Instant::now());
+        let reads = ops.iter().take_while(|op| matches!(op, Op::Read(..))).count();
+        // WATCH cannot guard a database.
+        let reply = match reads > 0 && are_plain(&commands[..reads]) {
+            true => watching(client, keys(&ops[..reads]), commands.split_at(reads)),
+            false => client.transaction(&commands),
+        };
+        conclude(ops, began, reply)
+    }
+
+    /// Transactions that are sent together: scripts, MULTIs and lone commands.
+    fn pipeline(&self, client: &mut Client, rng: &mut SmallRng) -> Result<Vec<Transaction>> {
+        let (mut planned, mut all_commands) = (Vec::new(), Vec::new());
+        for _ in 0..rng.random_range(1..=self.depth) {
+            let ops = self.ops(rng);
+            let commands = self.commands(&ops);
+            // A script cannot run a script.
+            let (sent, is_bare) = if rng.random_range(0..3) == 0 && are_plain(&commands) {
+                // Scripts often use keys that they have not declared.
+                let declared = keys(&ops[..rng.random_range(0..=ops.len())]);
+                let head = vec!["EVAL".into(), SCRIPT.into(), declared.len().to_string().into()];
+                let lines = commands.iter().map(|it| it.join(&b' ')).collect();
+                (vec![[head, declared, lines].concat()], false)
+            } else if ops.len() > 1 {
+                ([vec![words("MULTI")], commands, vec![words("EXEC")]].concat(), false)
+            } else {
+                (commands, true)
+            };
+            planned.push((ops, sent.len(), is_bare));
+            all_commands.extend(sent);
+        }
+        let began = Instant::now();
+        // If this fails, so does reading the replies that are missing.
+        let _ = client.send(&all_commands);
+        let conclude_one = |(ops, count, is_bare)| {
+            let reply = (1..count).try_for_each(|_| client.read().map(drop));
+            let reply = reply.and_then(|()| client.read());
+            let wrap =
+                |it: Reply| if is_bare && !it.is_error() { Reply::Array(vec![it]) } else { it };
+            conclude(ops, began, reply.map(wrap))
+        };
+        planned.into_iter().map(conclude_one).collect()
+    }
 }
 
-/// Runs the operations as one transaction, and fills in what they read.
-fn attempt(
-    client: &mut Client,
-    ops: &mut [Op],
-    swap_interval: u64,
-    rng: &mut SmallRng,
-) -> Result<Outcome> {
-    let style = rng.random_range(0..4);
-    if style == 0 {
-        ops.sort_by_key(|op| matches!(op, Op::Append(..)));
-    }
-    let commands: Vec<_> = ops.iter().map(|op| lists::command(op, swap_interval)).collect();
-    // A script cannot run a script, and WATCH cannot guard a database.
-    let are_plain = |commands: &[Command]| commands.iter().all(|command| command[0] != b"EVAL");
-    let keys =
-        |ops: &[Op]| Command::from_iter(ops.iter().map(|op| format!("k{}", op.key()).into()));
-    let reads = ops.iter().take_while(|op| matches!(op, Op::Read(..))).count();
-    let reply = match style {
-        0 if reads > 0 && are_plain(&commands[..reads]) => {
-            watching(client, keys(&ops[..reads]), commands.split_at(reads))
-        }
-        1 if are_plain(&commands) => {
-            // Scripts often use keys that they have not declared.
-            let declared = keys(&ops[..rng.random_range(0..=ops.len())]);
-            let head = vec!["EVAL".into(), SCRIPT.into(), declared.len().to_string().into()];
-            client
-                .call([head, declared, commands.iter().map(|it| it.join(&b' ')).collect()].concat())
-        }
-        _ if ops.len() > 1 => client.transaction(&commands),
-        _ => client
-            .call(commands.concat())
-            .map(|it| if it.is_error() { it } else { Reply::Array(vec![it]) }),
-    };
-    let replies = match reply {
+fn are_plain(commands: &[Command]) -> bool {
+    commands.iter().all(|command| command[0] != b"EVAL")
+}
+
+fn keys(ops: &[Op]) -> Command {
+    ops.iter().map(|op| format!("k{}", op.key()).into()).collect()
+}
+
+/// Fills in what a transaction has read, from a reply with an item for each operation.
+fn conclude(mut ops: Vec<Op>, began: Instant, reply: Result<Reply>) -> Result<Transaction> {
+    let outcome = match reply {
         Err(error) if error.to_string().starts_with("no reply") => return Err(error),
-        Err(_) => return Ok(Outcome::Unknown),
-        Ok(Reply::NilArray) => return Ok(Outcome::Aborted),
-        Ok(Reply::Error(text)) if text.starts_with(b"ERR TiKV") => return Ok(Outcome::Aborted),
-        Ok(Reply::Array(replies)) if replies.len() == ops.len() => replies,
+        Err(_) => Outcome::Unknown,
+        Ok(Reply::NilArray) => Outcome::Aborted,
+        Ok(Reply::Error(text)) if text.starts_with(b"ERR TiKV") => Outcome::Aborted,
+        Ok(Reply::Array(replies)) if replies.len() == ops.len() => {
+            for (op, reply) in ops.iter_mut().zip(&replies) {
+                ensure!(!reply.is_error(), "{op:?} gave {reply}");
+                if let Op::Read(_, read) = op {
+                    *read = lists::values(reply)?;
+                }
+            }
+            Outcome::Committed
+        }
         Ok(other) => bail!("{ops:?} gave {other}"),
     };
-    for (op, reply) in ops.iter_mut().zip(&replies) {
-        ensure!(!reply.is_error(), "{op:?} gave {reply}");
-        if let Op::Read(_, read) = op {
-            *read = lists::values(reply)?;
-        }
-    }
-    Ok(Outcome::Committed)
+    Ok(Transaction { ops, outcome, began, ended: Instant::now() })
 }
 
 /// Reads under WATCH, then appends in MULTI.

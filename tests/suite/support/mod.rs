@@ -56,13 +56,15 @@ pub fn in_parallel<T: Send>(
     })
 }
 
+/// The value of an environment variable, if it is set.
+pub fn number_in(name: &str) -> Result<Option<u64>> {
+    let value = env::var(name).ok().map(|text| text.parse());
+    value.transpose().with_context(|| format!("{name} must be a number"))
+}
+
 /// `SEED` is the first seed and `SEEDS` how many to run.
 pub fn seeds(default_count: u64) -> Result<Range<u64>> {
-    let variable = |name| {
-        let value = env::var(name).ok().map(|text| text.parse::<u64>());
-        value.transpose().with_context(|| format!("{name} must be a number"))
-    };
-    let (first, count) = (variable("SEED")?, variable("SEEDS")?);
+    let (first, count) = (number_in("SEED")?, number_in("SEEDS")?);
     let count = count.unwrap_or(if first.is_some() { 1 } else { default_count });
     let first = first.unwrap_or(1);
     Ok(first..first.saturating_add(count))

@@ -28,7 +28,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use rutile_data::{Caches, Db, Events, Layout, NameHash, Queued, Txn};
 use rutile_engine::Workers;
-use rutile_engine::scheduler::{Limits, Task, TaskClass};
+use rutile_engine::scheduler::{Limits, RegionId, Task, TaskClass};
 pub use rutile_engine::wait_queue::Ending;
 use rutile_kv::{Concurrency, Key, Store};
 use tokio::sync::oneshot;
@@ -188,9 +188,11 @@ impl Executor {
                 core.pacing.wait_for_credit().await;
                 self.prefetch(&mut batch).await;
                 let keys = batch.keys().map(|(_, key)| core.layout.name_hash(key)).collect();
-                submit(&self.writers, Task { class, keys, cost: plan.cost, payload: batch }).await
+                let (region, cost) = (self.region_of(&batch), plan.cost);
+                submit(&self.writers, Task { class, keys, region, cost, payload: batch }).await
             } else {
-                let task = Task { class, keys: Vec::new(), cost: plan.cost, payload: batch };
+                let task =
+                    Task { class, keys: Vec::new(), region: None, cost: plan.cost, payload: batch };
                 submit(&self.readers, task).await
             };
         }
@@ -199,6 +201,16 @@ impl Executor {
             batch.settle(context, &core.listeners, &core.waiters);
         });
         batch
+    }
+
+    /// The region in which the batch's whole commit is likely to lie, if there is one.
+    fn region_of(&self, batch: &ClientBatch) -> Option<RegionId> {
+        let Core { store, caches, layout, .. } = &*self.core;
+        let region =
+            |(db, name): (Db, &Bytes)| store.region_of(&caches.spread_meta_key(layout, db, name)?);
+        let mut regions = batch.keys().map(region);
+        let first = regions.next()??;
+        regions.all(|other| other == Some(first)).then_some(first)
     }
 
     /// Until when a batch may as well take in more requests, since its first would wait for another
@@ -331,7 +343,8 @@ impl Executor {
         let mut batch = ClientBatch::new(Session::default());
         batch.job = Some(Job { run, serves, locks, failure: None });
         batch.escalation.alone = true;
-        let mut batch = submit(workers, Task { class, keys, cost: 0, payload: batch }).await;
+        let mut batch =
+            submit(workers, Task { class, keys, region: None, cost: 0, payload: batch }).await;
         self.report(&mut batch.events);
         let (failure, value) = (batch.job.and_then(|job| job.failure), result.lock().take());
         failure.map_or_else(|| value.ok_or_else(|| "the job did not run".into()), Err)
@@ -351,10 +364,10 @@ async fn submit(
     workers: &Workers<SubmittedBatch>,
     task: Task<Box<ClientBatch>>,
 ) -> Box<ClientBatch> {
-    let Task { class, keys, cost, payload: mut batch } = task;
+    let Task { class, keys, region, cost, payload: mut batch } = task;
     batch.waiting_since.get_or_insert_with(Instant::now);
     let (sender, receiver) = oneshot::channel();
-    workers.submit(Task { class, keys, cost, payload: (batch, sender) });
+    workers.submit(Task { class, keys, region, cost, payload: (batch, sender) });
     receiver.await.unwrap_or_else(|_listener_panicked| {
         let mut lost = Box::<ClientBatch>::default();
         lost.hang_up();

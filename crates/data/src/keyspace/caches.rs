@@ -108,6 +108,12 @@ impl Caches {
         layout.meta_key(&self.catalog.load().catalog, db, name)
     }
 
+    /// The same, if the key's database is spread, so that a change to the key stays in its slot.
+    pub fn spread_meta_key(&self, layout: &Layout, db: Db, name: &[u8]) -> Option<Key> {
+        let catalog = &self.catalog.load().catalog;
+        catalog.is_spread(catalog.binding(db).keyspace).then(|| layout.meta_key(catalog, db, name))
+    }
+
     /// What the writer with this counters record has to lock whenever it locks anything.
     ///
     /// A store may take locks one by one, in key order, and this one sorts first. So while someone has

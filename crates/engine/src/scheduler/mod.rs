@@ -5,6 +5,9 @@
 //! *reserves* its keys, so that later tasks cannot take them in turn for ever. There is one exception:
 //! while a task waits for older work that may take long, quick tasks may pass it. Otherwise a slow
 //! script would hold up keys that it does not use. Older work runs out, so nothing starves.
+//!
+//! A store with regions commits most cheaply what stays in one of them. So while there are workers
+//! enough, each region's tasks form a group of their own, and gather while its last group runs.
 
 #[cfg(test)]
 mod tests;
@@ -17,6 +20,7 @@ use crate::NameHash;
 
 /// The lowest idle worker is woken first, so few numbers are in use unless the load needs more.
 pub type WorkerId = usize;
+pub type RegionId = u64;
 
 /// A group may grow to this many times the usual cost with tasks that share its keys, since those
 /// could not run beside it anyway.
@@ -39,6 +43,8 @@ pub enum TaskClass {
 pub struct Task<T> {
     pub class: TaskClass,
     pub keys: Vec<NameHash>,
+    /// The one region that it is expected to touch, if there is one.
+    pub region: Option<RegionId>,
     /// A guess at its work, in microseconds.
     pub cost: u64,
     pub payload: T,
@@ -77,6 +83,8 @@ enum GroupKind {
 struct Running {
     pool: GroupKind,
     takes_more: bool,
+    /// The region that it was formed for.
+    region: Option<RegionId>,
     keys: Vec<NameHash>,
     cost: u64,
     /// The arrival number of its first task.
@@ -111,6 +119,8 @@ pub struct Scheduler<T> {
     arrivals: u64,
     /// The total cost of the waiting tasks that are quick.
     waiting_cost: u64,
+    /// How many of the waiting tasks have a region.
+    waiting_in_regions: usize,
     /// The status of each worker that has ever been woken.
     workers: Vec<Status>,
     owners: HashMap<NameHash, WorkerId>,
@@ -141,6 +151,7 @@ impl<T> Scheduler<T> {
             waiting: VecDeque::new(),
             arrivals: 0,
             waiting_cost: 0,
+            waiting_in_regions: 0,
             workers: Vec::new(),
             owners: HashMap::default(),
             #[cfg(test)]
@@ -150,12 +161,15 @@ impl<T> Scheduler<T> {
 
     /// A task has arrived. Returns the worker to wake.
     #[must_use]
-    pub fn submit(&mut self, task: Task<T>) -> Option<WorkerId> {
+    pub fn submit(&mut self, mut task: Task<T>) -> Option<WorkerId> {
+        task.region = task.region.filter(|_| task.class == TaskClass::Shared);
+        self.waiting_in_regions += usize::from(task.region.is_some());
         self.arrivals += 1;
         self.waiting_cost += task.quick_cost();
         // Whoever is in its way polls when done, so a task that cannot start wakes nobody.
-        let may_start = self.room(task.class.pool()) > 0
-            && task.keys.iter().all(|key| !self.owners.contains_key(key));
+        let has_room = task.region.is_some_and(|region| self.has_room_for(region))
+            || self.room(task.class.pool()) > 0;
+        let may_start = has_room && task.keys.iter().all(|key| !self.owners.contains_key(key));
         self.waiting.push_back((self.arrivals, task));
         if may_start { self.wake() } else { None }
     }
@@ -174,10 +188,12 @@ impl<T> Scheduler<T> {
         self.workers[worker] = Status::Asleep;
         let chosen = self.choose_group();
         let Some(&first) = chosen.first() else { return Poll { group: Vec::new(), wake: None } };
-        let (arrival, Task { class, .. }) = self.waiting[first];
+        let (arrival, Task { class, region, .. }) = self.waiting[first];
+        let region = region.filter(|_| self.groups_by_region());
         self.workers[worker] = Status::Running(Running {
             pool: class.pool(),
             takes_more: class == TaskClass::Shared,
+            region,
             keys: Vec::new(),
             cost: 0,
             arrival,
@@ -271,23 +287,48 @@ impl<T> Scheduler<T> {
         })
     }
 
-    /// How many more groups of a kind may start now.
+    /// How many more groups of a kind may start now, other than for one region.
     fn room(&self, pool: GroupKind) -> usize {
-        let worthwhile = self.small_cost();
         let limit = match pool {
             GroupKind::Slow => self.limits.slow,
             GroupKind::Job => self.limits.jobs,
             GroupKind::Yielded => self.limits.yielded,
-            // A little work is better off waiting for a small group to end, and gathering meanwhile.
-            GroupKind::Quick
-                if self.waiting_cost < worthwhile
-                    && self.running(pool).any(|running| running.cost < worthwhile) =>
-            {
-                self.limits.eager
-            }
             GroupKind::Quick => self.limits.quick,
         };
-        limit.saturating_sub(self.running(pool).count())
+        let room = limit.saturating_sub(self.running(pool).count());
+        let mixed = || self.running(pool).filter(|running| running.region.is_none());
+        // A little work is better off waiting for a small group to end, and gathering meanwhile.
+        let should_gather = pool == GroupKind::Quick
+            && self.waiting_cost < self.small_cost()
+            && mixed().any(|running| running.cost < self.small_cost());
+        if should_gather {
+            room.min(self.limits.eager.saturating_sub(mixed().count()))
+        } else {
+            room
+        }
+    }
+
+    /// Whether a group for this region may start now. Beyond the eager ones, a region has one at a time.
+    fn has_room_for(&self, region: RegionId) -> bool {
+        let running = self.running(GroupKind::Quick).count();
+        running < self.limits.quick && (running < self.limits.eager || !self.is_busy(region))
+    }
+
+    fn is_busy(&self, region: RegionId) -> bool {
+        self.running(GroupKind::Quick).any(|running| running.region == Some(region))
+    }
+
+    /// Whether one round of all workers would serve each region that has tasks waiting and no group
+    /// running. With more regions than that, groups for single regions would be tiny and wait long.
+    fn groups_by_region(&self) -> bool {
+        if self.waiting_in_regions == 0 {
+            return false;
+        }
+        let mut regions: HashSet<_> = self.waiting.iter().filter_map(|(_, it)| it.region).collect();
+        for region in self.running(GroupKind::Quick).filter_map(|running| running.region) {
+            regions.remove(&region);
+        }
+        regions.len() <= self.limits.quick
     }
 
     /// One worker is woken at a time. If it leaves work behind, it wakes the next.
@@ -325,6 +366,7 @@ impl<T> Scheduler<T> {
         let fair_share = self.waiting_cost / self.limits.quick as u64;
         let enough = fair_share.clamp(self.limits.group_cost, self.max_group_cost());
         let (mut chosen, mut cost) = (Vec::new(), 0);
+        let (by_region, mut own_region) = (self.groups_by_region(), None);
         let mut own_keys = HashSet::<NameHash>::default();
         let mut reserved = HashSet::<NameHash>::default();
         // Slow tasks never pass, since they could hold these keys for long in their turn.
@@ -344,8 +386,10 @@ impl<T> Scheduler<T> {
                 let members = chosen.iter().map(|index: &usize| &self.waiting[*index].1);
                 own_keys.extend(members.flat_map(|member| &member.keys));
             }
+            let region = task.region.filter(|_| by_region);
             let fits = match (chosen.is_empty(), class) {
-                (true, _) => *room > 0,
+                (true, _) => region.map_or(*room > 0, |region| self.has_room_for(region)),
+                (false, _) if region != own_region => false,
                 (false, TaskClass::Shared) if cost < enough => true,
                 (false, TaskClass::Shared) => {
                     cost < self.max_group_cost() && keys.iter().any(|key| own_keys.contains(key))
@@ -354,7 +398,7 @@ impl<T> Scheduler<T> {
             };
             if is_free && fits {
                 chosen.push(index);
-                cost += task.cost;
+                (cost, own_region) = (cost + task.cost, region);
                 if *class != TaskClass::Shared {
                     break;
                 }
@@ -373,6 +417,7 @@ impl<T> Scheduler<T> {
         for index in chosen {
             let Some((_, task)) = self.waiting.remove(index - group.len()) else { continue };
             self.waiting_cost -= task.quick_cost();
+            self.waiting_in_regions -= usize::from(task.region.is_some());
             self.take_keys(worker, &task.keys);
             if let Status::Running(running) = &mut self.workers[worker] {
                 running.cost += task.cost;

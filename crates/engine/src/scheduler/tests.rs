@@ -29,6 +29,7 @@ struct Simulation {
     /// For each task that has not finished, how many later ones have.
     overtakers: BTreeMap<usize, usize>,
     arrivals: usize,
+    regions: RegionId,
 }
 
 impl Simulation {
@@ -43,7 +44,9 @@ impl Simulation {
         self.arrivals += 1;
         self.overtakers.insert(self.arrivals, 0);
         let (cost, payload) = (self.rng.random_range(1..60), (self.arrivals, keys.clone()));
-        self.woken.extend(self.scheduler.submit(Task { class, keys, cost, payload }));
+        let region = (self.regions > 0 && self.rng.random_bool(0.8))
+            .then(|| self.rng.random_range(0..self.regions));
+        self.woken.extend(self.scheduler.submit(Task { class, keys, region, cost, payload }));
     }
 
     fn take(&mut self, worker: WorkerId, Poll { group, wake }: Poll<Payload>) {
@@ -116,6 +119,7 @@ fn explore(fault: Option<Fault>) -> Option<(u64, &'static str)> {
             running: BTreeMap::new(),
             overtakers: BTreeMap::new(),
             arrivals: 0,
+            regions: [0, 3, 20][seed as usize % 3],
         };
         let mut steps = 0;
         while steps < STEPS || !simulation.overtakers.is_empty() {
@@ -145,7 +149,7 @@ fn a_planted_starvation_is_caught() {
 }
 
 fn task(name: &'static str, class: TaskClass, keys: &[NameHash], cost: u64) -> Task<&'static str> {
-    Task { class, keys: keys.into(), cost, payload: name }
+    Task { class, keys: keys.into(), region: None, cost, payload: name }
 }
 
 /// Submits a task, and returns the group of the worker that this wakes.
@@ -183,4 +187,25 @@ fn a_group_is_topped_up_without_passing_anyone() {
         run(scheduler, task(name, TaskClass::Shared, keys, 1));
     }
     assert_eq!(scheduler.top_up(0).group, ["a", "e"]);
+}
+
+#[test]
+fn each_region_gets_a_group_unless_too_many_wait() {
+    let scheduler = &mut Scheduler::new(limits(1, 2));
+    let mut keys = 0..;
+    let mut submit = |scheduler: &mut Scheduler<_>, name, region| {
+        let task = task(name, TaskClass::Shared, &[keys.next().unwrap()], 1);
+        run(scheduler, Task { region: Some(region), ..task })
+    };
+    assert_eq!(submit(scheduler, "a1", 1), ["a1"]);
+    assert_eq!(submit(scheduler, "a2", 1), [""; 0]);
+    assert_eq!(submit(scheduler, "b1", 2), ["b1"]);
+    for (name, region) in [("c1", 3), ("a3", 1)] {
+        assert_eq!(submit(scheduler, name, region), [""; 0]);
+    }
+    assert_eq!(scheduler.poll(0).group, ["a2", "a3"]);
+    for (name, region) in [("d1", 4), ("e1", 5)] {
+        assert_eq!(submit(scheduler, name, region), [""; 0]);
+    }
+    assert_eq!(scheduler.poll(1).group, ["c1", "d1", "e1"]);
 }

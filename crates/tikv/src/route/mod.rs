@@ -93,6 +93,10 @@ impl Router {
         })
     }
 
+    pub fn cached_region(&self, key: &[u8]) -> Option<u64> {
+        self.regions.find(key).map(|region| region.id)
+    }
+
     /// Sends a request about one key until a store answers it.
     pub async fn call<R: Rpc + Clone>(
         &self,
