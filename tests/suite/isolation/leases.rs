@@ -33,7 +33,7 @@ struct Seen {
 
 impl Leases {
     /// Sends one command. Returns false if the connection has ended.
-    pub fn step(&self, client: &mut Client, rng: &mut SmallRng) -> Result<bool> {
+    pub fn step(&self, client: &mut Client, life_scale: u64, rng: &mut SmallRng) -> Result<bool> {
         let current = self.current.load(SeqCst);
         let (number, verb) = match rng.random_range(0..5) {
             choice if choice == 0 || current == 0 => {
@@ -43,7 +43,7 @@ impl Leases {
             _ => (current, "EXISTS"),
         };
         let rest = match verb {
-            "SET" => format!(" held PX {}", rng.random_range(1..=MAX_LIFE_MS)),
+            "SET" => format!(" held PX {}", rng.random_range(1..=MAX_LIFE_MS * life_scale)),
             _ => String::new(),
         };
         let reply = match client.call(words(&format!("{verb} lease:{number}{rest}"))) {

@@ -29,7 +29,7 @@ use crate::support::{number_in, scaled, seeds, trial, wait_for, workers};
 
 /// In a history whose length `TRANSACTIONS` gives, clients pipeline up to this many.
 const LONG_RUN_DEPTH: usize = 100;
-const LONG_RUN_KILLS: usize = 5;
+const LONG_RUN_KILLS: usize = 2;
 
 pub fn trials() -> Result<Vec<Trial>> {
     let mut trials = self_test::trials();
@@ -79,7 +79,9 @@ fn on_tikv(seed: u64, workers: &str, is_spread: bool) -> Result<()> {
     let mut length = (scaled(2, 15), 200);
     let transactions = number_in("TRANSACTIONS")?;
     if let Some(transactions) = transactions {
-        workload.depth = LONG_RUN_DEPTH;
+        // What concerns whole databases costs far more than the rest, and is made rarer.
+        (workload.depth, workload.swap_interval) = (LONG_RUN_DEPTH, 4096);
+        workload.database_chance = 0.2;
         length = (LONG_RUN_KILLS, transactions.div_ceil(LONG_RUN_KILLS as u64 + 1).max(1));
         // Otherwise the cluster is down for most of the time.
         (faults.outage, faults.max_delay) = (Duration::from_millis(30), Duration::from_millis(10));

@@ -44,7 +44,7 @@ fn finds_a_skip() -> Result<()> {
         cluster.simulator()?.skip_read_checks();
         // Lists that are databases would show the fault first, as a duplicate.
         let mut workload = Workload::new(seeds.next().unwrap_or(0));
-        workload.has_databases = false;
+        workload.database_chance = 0.0;
         let found = run(&cluster, workload, &[ReadCheck::Validate; 2], 500)?;
         Ok(found.filter(|anomaly| anomaly.kind == Kind::Cycle).map(drop))
     })

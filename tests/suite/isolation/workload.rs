@@ -33,8 +33,8 @@ pub struct Workload {
     pub depth: usize,
     pub committed: AtomicU64,
     pub swap_interval: u64,
-    /// Whether some lists are whole databases.
-    pub has_databases: bool,
+    /// The chance that an operation which has picked a list that is a whole database keeps it.
+    pub database_chance: f64,
     pub leases: Leases,
     last_value: AtomicU64,
     is_over: AtomicBool,
@@ -49,7 +49,7 @@ impl Workload {
             depth: 2,
             committed: 0.into(),
             swap_interval: SWAP_INTERVAL,
-            has_databases: true,
+            database_chance: 1.0,
             leases: Leases::default(),
             last_value: 0.into(),
             is_over: false.into(),
@@ -94,7 +94,7 @@ impl Workload {
             let all = addresses();
             let Ok(mut client) = Client::connect(all[n % all.len()]) else { continue };
             while !self.is_over.load(SeqCst) {
-                if rng.random_bool(0.3) && !self.leases.step(&mut client, &mut rng)? {
+                if rng.random_bool(0.3) && !self.step_leases(&mut client, &mut rng)? {
                     break;
                 }
                 let round = match rng.random_range(0..4) {
@@ -118,7 +118,8 @@ impl Workload {
         let op = |_| {
             let key =
                 self.last_value.load(SeqCst) / VALUES_PER_KEY + rng.random_range(0..WINDOW_KEYS);
-            let key = key + u64::from(!self.has_databases && lists::is_database(key));
+            let key =
+                key + u64::from(lists::is_database(key) && !rng.random_bool(self.database_chance));
             match rng.random_bool(0.4) {
                 true => Op::Append(key, self.last_value.fetch_add(1, SeqCst)),
                 false => Op::Read(key, Vec::new()),
@@ -129,6 +130,13 @@ impl Workload {
         let shared = self.last_value.load(SeqCst) / VALUES_PER_KEY / WINDOW_KEYS * WINDOW_KEYS;
         ops.extend(rng.random_bool(0.25).then(|| Op::Read(shared, Vec::new())));
         ops
+    }
+
+    /// Deep pipelines leave few turns for leases, and make every command slow. So they get more steps
+    /// at a time, and longer lives. Returns false if the connection has ended.
+    fn step_leases(&self, client: &mut Client, rng: &mut SmallRng) -> Result<bool> {
+        let scale = 1 + self.depth as u64 / 20;
+        (0..scale).try_fold(true, |is_open, _| Ok(is_open && self.leases.step(client, scale, rng)?))
     }
 
     fn commands(&self, ops: &[Op]) -> Vec<Command> {

@@ -145,6 +145,7 @@ impl Regions {
             return;
         }
         right.version += 1;
+        right.unmeasured_bytes /= 2;
         self.last_id += IDS_PER_REGION;
         let mut left = Region { id: self.last_id, ..right.clone() };
         (left.span.end, right.span.start) = (key.clone(), key);

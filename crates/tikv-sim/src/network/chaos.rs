@@ -17,7 +17,7 @@ use crate::controls::Controls;
 use crate::world::Health;
 
 /// With this many regions, a random split becomes a merge, so that a long run stays the same size.
-const MAX_RANDOM_REGIONS: usize = 64;
+const MAX_RANDOM_REGIONS: usize = 256;
 
 pub struct Chaos {
     pub faults: Faults,

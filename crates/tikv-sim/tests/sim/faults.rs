@@ -163,10 +163,10 @@ async fn random_faults_reshape_the_cluster_within_bounds() {
     let (sim, db) = simulated().await;
     let route = db.route("").await;
     sim.set_faults(Faults { split: 1.0, ..Faults::default() });
-    for index in 0..100 {
+    for index in 0..300 {
         db.send_via(&route, db.get(&index.to_string(), 1)).await.unwrap();
     }
-    assert!((63..=64).contains(&sim.region_count()));
+    assert!((255..=256).contains(&sim.region_count()));
 
     sim.set_faults(Faults { leader_move: 1.0, ..Faults::default() });
     db.send_via(&route, db.get("k", 1)).await.unwrap();
