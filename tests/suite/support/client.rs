@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::PATIENCE;
+use super::patience;
 use super::reply::Reply;
 
 pub type Command = Vec<Vec<u8>>;
@@ -41,11 +41,11 @@ pub struct Client {
 
 impl Client {
     pub fn connect(address: SocketAddr) -> Result<Client> {
-        let socket = TcpStream::connect_timeout(&address, PATIENCE)
+        let socket = TcpStream::connect_timeout(&address, patience())
             .with_context(|| format!("connecting to {address}"))?;
         socket.set_nodelay(true)?;
-        socket.set_read_timeout(Some(PATIENCE))?;
-        socket.set_write_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(patience()))?;
+        socket.set_write_timeout(Some(patience()))?;
         Ok(Client { socket: BufReader::with_capacity(64 * 1024, socket) })
     }
 
@@ -65,7 +65,7 @@ impl Client {
             // A server that closes with input unread resets the connection.
             Err(error) if error.kind() == ErrorKind::ConnectionReset => Ok(None),
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                bail!("no reply in {PATIENCE:?}")
+                bail!("no reply in {:?}", patience())
             }
             Err(error) => Err(error.into()),
         }
@@ -79,7 +79,7 @@ impl Client {
     pub fn is_quiet_for(&mut self, time: Duration) -> Result<bool> {
         self.socket.get_ref().set_read_timeout(Some(time))?;
         let quiet = self.socket.fill_buf().is_err_and(|e| e.kind() == ErrorKind::WouldBlock);
-        self.socket.get_ref().set_read_timeout(Some(PATIENCE))?;
+        self.socket.get_ref().set_read_timeout(Some(patience()))?;
         Ok(quiet)
     }
 

@@ -22,6 +22,13 @@ use libtest_mimic::Trial;
 /// generous enough for an unoptimised build on a busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
+/// [`PATIENCE`], or five times that in a long history. There a swap makes a thousand round trips in
+/// each of its attempts, while parts of the cluster are down.
+pub fn patience() -> Duration {
+    static IS_LONG_RUN: LazyLock<bool> = LazyLock::new(|| env::var_os("TRANSACTIONS").is_some());
+    if *IS_LONG_RUN { 5 * PATIENCE } else { PATIENCE }
+}
+
 /// A named test whose error is shown with all its causes.
 pub fn trial(name: impl Into<String>, test: impl FnOnce() -> Result<()> + Send + 'static) -> Trial {
     Trial::test(name, || test().map_err(|error| format!("{error:#}").into()))
@@ -34,7 +41,7 @@ pub fn is_recording() -> bool {
 
 /// Polls until `probe` finds something. `what` completes the sentence "gave up waiting for".
 pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + patience();
     loop {
         if let Some(found) = probe()? {
             return Ok(found);
