@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import caps, cluster, cores, flush, large, soak, speed, tikv
+from bench import caps, cluster, cores, cpu, flush, large, soak, space, speed, tikv
 from bench.resp import ServerError
 from bench.servers import LaunchError, Setup
 
@@ -17,6 +17,8 @@ BENCHMARKS: dict[str, Callable[[Setup], None]] = {
     "speed": speed.run,
     "cores": cores.run,
     "large": large.run,
+    "cpu": cpu.run,
+    "space": space.run,
     "tikv": tikv.run,
     "cluster": cluster.run,
     "flush": flush.run,

@@ -33,8 +33,11 @@ def kvrocks(*options: str) -> AbstractContextManager[Database]:
 
 
 def redis() -> AbstractContextManager[Database]:
-    options = ["--save", "", "--appendonly", "yes", "--appendfsync", "always"]
-    return _serve(installed(REDIS, "redis-server"), *options)
+    return redis_in_memory("--appendonly", "yes", "--appendfsync", "always")
+
+
+def redis_in_memory(*options: str) -> AbstractContextManager[Database]:
+    return _serve(installed(REDIS, "redis-server"), "--save", "", *options)
 
 
 @contextmanager

@@ -18,6 +18,9 @@ from bench.resp import Client
 RELEASE = Path(__file__).resolve().parent.parent / "target" / "release"
 START_SECONDS = 60
 STOP_SECONDS = 60
+# A server has settled once it uses no more than this share of a core for this long.
+IDLE_SHARE = 0.05
+SETTLE_SECONDS = 1
 # Small regions, so that a benchmark's data lies in many, as a real cluster's would.
 SHAPE = ["--stores", "10", "--region-split-kib", "256"]
 # Both programs log this once they are ready.
@@ -88,6 +91,18 @@ class Database:
                 total += file.stat().st_blocks * 512
         return total if self.folder else None
 
+    def cpu_seconds(self) -> float:
+        """Of all its threads so far. It needs Linux."""
+        fields = Path(f"/proc/{self.process.popen.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    def settle(self) -> None:
+        """Waits until its background work, such as compaction, has ended."""
+        before = -1.0
+        while (used := self.cpu_seconds()) - before > IDLE_SHARE * SETTLE_SECONDS:
+            before = used
+            time.sleep(SETTLE_SECONDS)
+
     def memory_bytes(self, field: str) -> int:
         """`VmRSS` is what is resident now, and `VmHWM` the most so far. It needs Linux."""
         status = Path(f"/proc/{self.process.popen.pid}/status").read_text()
@@ -128,7 +143,7 @@ def new_namespace(pd: str) -> list[str]:
 @contextmanager
 def rutile(*options: str, cores: Sequence[int] = ()) -> Iterator[Database]:
     """If `cores` are given, the server sees and uses only those."""
-    program, args = _built("RUTILE_BIN", "rutile"), ["--port", "0", "--dir", "data", *options]
+    program, args = rutile_program(), ["--port", "0", "--dir", "data", *options]
     if cores:
         program, args = Path("taskset"), ["-c", ",".join(map(str, cores)), str(program), *args]
     with run(program, *args) as process:
@@ -139,6 +154,10 @@ def rutile(*options: str, cores: Sequence[int] = ()) -> Iterator[Database]:
 def simulator(*options: str) -> Iterator[Simulator]:
     with run(_built("TIKV_SIM_BIN", "tikv-sim"), "--port", "0", *SHAPE, *options) as process:
         yield Simulator(f"127.0.0.1:{process.logged_port()}", process)
+
+
+def rutile_program() -> Path:
+    return _built("RUTILE_BIN", "rutile")
 
 
 def _built(variable: str, name: str) -> Path:

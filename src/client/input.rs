@@ -107,6 +107,10 @@ impl Input {
         } else if std::mem::take(&mut self.swollen) {
             self.buffer = BytesMut::from(&self.buffer[..]);
         }
+        if self.buffer.is_empty() {
+            // Going back to the start of the buffer keeps the next request in one piece.
+            let _ = self.buffer.try_reclaim(self.buffer.capacity() + 1);
+        }
         if self.buffer.capacity() - self.buffer.len() < READ_BYTES / 4 {
             self.buffer.reserve(READ_BYTES);
         }

@@ -122,9 +122,12 @@ pub fn checkpoint(shared: &Shared, log: &Log) -> io::Result<()> {
     shared.sync_log(log)?;
 
     let mut writer = TableWriter::new(&shared.folder, true);
-    frozen.for_each_change(|key, value| match value {
-        None if is_first => Ok(()),
-        value => writer.write((key.into(), value.map(Into::into))),
+    frozen.for_each_change(|key, value| {
+        shared.cache.write(key, &value, sequence);
+        match value.as_deref() {
+            None if is_first => Ok(()),
+            value => writer.write((key.into(), value.map(Into::into))),
+        }
     })?;
     let run = writer
         .finish()?

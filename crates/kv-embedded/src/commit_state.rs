@@ -18,7 +18,7 @@ const MAX_HISTORY_KEYS: usize = 4 << 20;
 
 pub struct CommitState {
     /// The last commit to pass its conflict check. Those after `last_accepted` are updating the
-    /// cache and the memtable.
+    /// memtable.
     pub last_numbered: Sequence,
     pub last_accepted: Sequence,
     /// The last commit that has been picked up for writing.

@@ -69,6 +69,29 @@ pub fn file_numbers(folder: &Path, extension: &str) -> io::Result<Vec<u64>> {
     Ok(numbers)
 }
 
+/// Whether a read may wait for the disk.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Wait {
+    Yes,
+    /// It fails unless the operating system has the bytes in memory, and can tell that it has.
+    No,
+}
+
+pub fn read_at(file: &File, bytes: &mut [u8], offset: u64, wait: Wait) -> io::Result<()> {
+    if wait == Wait::Yes {
+        return file.read_exact_at(bytes, offset);
+    }
+    #[cfg(target_os = "linux")]
+    {
+        use rustix::io::{ReadWriteFlags, preadv2};
+        let (len, parts) = (bytes.len(), &mut [io::IoSliceMut::new(bytes)]);
+        if preadv2(file, parts, offset, ReadWriteFlags::NOWAIT)? == len {
+            return Ok(());
+        }
+    }
+    Err(io::ErrorKind::WouldBlock.into())
+}
+
 pub struct RealFiles;
 
 impl Files for RealFiles {

@@ -2,8 +2,8 @@
 //!
 //! A commit goes through three stages:
 //!
-//! 1. It passes its conflict check and is *numbered*. It then updates the cache and the memtable,
-//!    side by side with other commits.
+//! 1. It passes its conflict check and is *numbered*. It then updates the memtable, side by side with
+//!    other commits.
 //! 2. It is *accepted*, in the order of the numbers. From then on new transactions see it.
 //! 3. One thread at a time appends all that has been accepted to the log, syncs it, and *publishes*
 //!    it to readers.

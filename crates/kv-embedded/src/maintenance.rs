@@ -1,4 +1,5 @@
-//! What is done by the clock: lazy syncs, and noticing that the disk is full or that writes are few.
+//! What is done by the clock: lazy syncs, sorting new keys, and noticing that the disk is full or that
+//! writes are few.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -32,6 +33,7 @@ pub fn run(shared: &Shared, log: &Log, min_free_bytes: u64) {
         if syncs && shared.sync_log(log).is_err() {
             return;
         }
+        shared.published.load().layers.active.index.sort_backlogs();
         let full = is_full(shared, min_free_bytes);
         match (shared.full.swap(full, Relaxed), full) {
             (false, true) => tracing::warn!("the disk is nearly full: writes are refused"),

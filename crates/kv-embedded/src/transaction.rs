@@ -15,10 +15,9 @@ use rutile_kv::{
 
 use crate::commit_state::CommitState;
 use crate::large_commit::{self, LargeCommit};
-use crate::layers::ReadPoint;
+use crate::layers::{Layers, ReadPoint};
 use crate::log::changes::{Body, CHANGE_OVERHEAD_BYTES};
 use crate::log::{Frame, replay_cost};
-use crate::memtable::Memtable;
 use crate::view::{Kind, View};
 use crate::{Sequence, Shared, checkpoint, committer, compaction};
 
@@ -173,28 +172,28 @@ impl Prepared {
         run_time: Duration,
     ) -> std::result::Result<(), CommitError> {
         let sequence = state.assign_number(std::mem::take(&mut self.written_hashes));
-        let (memtable, oldest_view) = (Arc::clone(&state.layers.active), state.oldest_view());
+        let (layers, oldest_view) = (Arc::clone(&state.layers), state.oldest_view());
         // Commits that are here together share no record, or one of them would have conflicted.
         // No view uses their versions before they are accepted.
         let frame = MutexGuard::unlocked(&mut state, || {
-            self.apply_in_memory(shared, &memtable, sequence, oldest_view)
+            self.apply_in_memory(shared, &layers, sequence, oldest_view)
         });
+        drop(layers);
         let delay = compaction::delay(state.layers.runs.len(), frame.encoded_bytes());
         committer::submit(shared, &mut state, frame, self.on_durable, run_time);
         if state.has_failed {
             return Err(CommitError::Unknown("the log cannot be written".into()));
         }
         drop(state);
-        memtable.sort_if_due();
         std::thread::sleep(delay);
         Ok(())
     }
 
-    /// Puts the writes into the cache and the memtable, and returns them as the log has them.
+    /// Puts the writes into the memtable, and returns them as the log has them.
     fn apply_in_memory(
-        &self,
+        &mut self,
         shared: &Shared,
-        memtable: &Memtable,
+        Layers { active: memtable, frozen, .. }: &Layers,
         sequence: Sequence,
         oldest_view: Sequence,
     ) -> Frame {
@@ -204,13 +203,18 @@ impl Prepared {
         let mut body = Body::with_capacity(self.writes.iter().map(size).sum());
         let mut update = memtable.begin_update(sequence, oldest_view);
         let (mut cost, mut deletions, mut stored_deletions) = (0, 0, 0);
-        for (key, value) in &self.writes {
-            let was_absent = shared.cache.write(key, value, sequence);
-            let value = value.as_deref();
-            let may_be_stored = update.put(key, value, was_absent, |old| body.add(key, value, old));
-            cost += replay_cost(value);
-            deletions += u64::from(value.is_none());
-            stored_deletions += u64::from(value.is_none() && may_be_stored);
+        for (key, value) in self.writes.drain(..) {
+            let is_absent_below = || {
+                let frozen = frozen.as_ref();
+                let changed = frozen.and_then(|it| it.read(&key, sequence, |_, old| old.is_none()));
+                changed.unwrap_or_else(|| shared.cache.knows_absent(&key))
+            };
+            let is_deletion = value.is_none();
+            cost += replay_cost(value.as_deref());
+            let may_be_stored =
+                update.put(&key, value, is_absent_below, |new, old| body.add(&key, new, old));
+            deletions += u64::from(is_deletion);
+            stored_deletions += u64::from(is_deletion && may_be_stored);
         }
         // What is deleted before it has reached a table frees nothing there.
         let freed_bytes = self.freed_bytes.saturating_mul(stored_deletions) / deletions.max(1);

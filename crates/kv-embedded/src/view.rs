@@ -1,5 +1,6 @@
-//! Reading a snapshot: from the cache, from the memtables, or from the tables.
+//! Reading a snapshot: from the memtables, from the cache, or from the tables.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -16,11 +17,15 @@ use crate::{Shared, salvage, successor};
 
 /// A scan that steps over fewer deletions than this is not worth a compaction's notice.
 const MIN_SKIPPED: u64 = 32;
+/// A view that must not block looks into the tables this often, which takes about a millisecond.
+const MAX_QUICK_LOOKUPS: u32 = 256;
+/// A value of this length is most of its block, so it may as well keep that alive.
+const MIN_UNCOPIED_BYTES: usize = 8 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     Ordinary,
-    /// Fails with [`Error::NotCached`] where it would need the tables.
+    /// Fails with [`Error::NotCached`] where it would wait for the disk.
     MemoryOnly,
     /// For a pass over all data, which would empty the record cache of what clients use.
     Pinned,
@@ -31,6 +36,7 @@ pub struct View<'a> {
     point: Guard<Arc<ReadPoint>>,
     now_ms: u64,
     kind: Kind,
+    quick_lookups: Cell<u32>,
 }
 
 type Entries<'a> =
@@ -38,11 +44,26 @@ type Entries<'a> =
 
 impl<'a> View<'a> {
     pub fn new(shared: &'a Shared, point: Guard<Arc<ReadPoint>>, kind: Kind) -> Self {
-        Self { shared, point, now_ms: shared.clock.now_ms(), kind }
+        Self { shared, point, now_ms: shared.clock.now_ms(), kind, quick_lookups: Cell::new(0) }
     }
 
     pub fn published(shared: &'a Shared, kind: Kind) -> Self {
         Self::new(shared, shared.published.load(), kind)
+    }
+
+    fn read_tables(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        let runs = &self.point.layers.runs;
+        let value = if self.kind == Kind::MemoryOnly {
+            self.quick_lookups.update(|count| count.saturating_add(1));
+            let may_look = self.quick_lookups.get() <= MAX_QUICK_LOOKUPS;
+            may_look.then(|| tables::get_at_once(runs, key)).flatten().ok_or(Error::NotCached)?
+        } else {
+            tables::get(runs, key).map_err(|damage| self.shared.report_read_failure(&damage))?
+        };
+        Ok(value.map(|value| match value.len() >= MIN_UNCOPIED_BYTES {
+            true => Bytes::from_owner(value),
+            false => Bytes::copy_from_slice(&value),
+        }))
     }
 
     /// The records in a range. Deletions that it steps over are noted in `skipped`.
@@ -111,17 +132,14 @@ impl Snapshot for View<'_> {
 
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
         let ReadPoint { sequence, layers } = &**self.point;
+        if let Some(value) = layers.memtables().find_map(|memtable| memtable.get(key, *sequence)) {
+            return Ok(value);
+        }
         let cache = (self.kind != Kind::Pinned).then_some(&self.shared.cache);
         if let Some(value) = cache.and_then(|cache| cache.get(key, *sequence)) {
             return Ok(value);
         }
-        let value = match layers.memtables().find_map(|memtable| memtable.get(key, *sequence)) {
-            Some(value) => value,
-            None if self.kind == Kind::MemoryOnly => return Err(Error::NotCached),
-            None => tables::get(&layers.runs, key)
-                .map_err(|damage| self.shared.report_read_failure(&damage))?
-                .map(|value| Bytes::copy_from_slice(&value)),
-        };
+        let value = self.read_tables(key)?;
         cache.inspect(|cache| cache.fill(key, &value, *sequence));
         Ok(value)
     }

@@ -74,7 +74,8 @@ impl Store for Planted {
     }
 
     fn cached_snapshot(&self) -> Option<Box<dyn Snapshot + '_>> {
-        self.store.cached_snapshot().filter(|_| self.bug != Bug::StaleCatalog)
+        let inner = self.store.cached_snapshot().filter(|_| self.bug != Bug::StaleCatalog)?;
+        Some(if self.bug == Bug::SlowDisk { Box::new(LackingColdKeys(inner)) } else { inner })
     }
 
     fn has_outgrown_cache(&self) -> bool {
@@ -167,6 +168,23 @@ impl Transaction for Writer<'_> {
                 inner.commit(batch)
             }
         }
+    }
+}
+
+/// What a slow disk holds is not in the operating system's memory either.
+struct LackingColdKeys<'a>(Box<dyn Snapshot + 'a>);
+
+impl Snapshot for LackingColdKeys<'_> {
+    fn now_ms(&self) -> u64 {
+        self.0.now_ms()
+    }
+
+    fn get(&self, key: &[u8]) -> rutile_kv::Result<Option<Bytes>> {
+        if key.ends_with(b":cold") { Err(rutile_kv::Error::NotCached) } else { self.0.get(key) }
+    }
+
+    fn scan(&self, start: &[u8], end: &[u8], limit: usize) -> rutile_kv::Result<Vec<Record>> {
+        self.0.scan(start, end, limit)
     }
 }
 

@@ -1,7 +1,8 @@
 //! Reading a batch's keys into the store's cache before it joins a writing group.
 //!
 //! Every write looks its key up first. A disk serves many reads at once, but the few writers would
-//! wait for them one at a time, and with them everyone else in their groups.
+//! wait for them one at a time, and with them everyone else in their groups. What the operating system
+//! has in memory is read on the connection's task, and the rest on another thread.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -46,7 +47,10 @@ impl ReadTime {
 impl Executor {
     /// A read that fails is left for the group to report.
     pub(super) async fn prefetch(&self, batch: &mut ClientBatch) {
-        let Some(keys) = self.cold_keys(batch).filter(|keys| !keys.is_empty()) else { return };
+        let Some(keys) = self.cold_keys(batch) else { return };
+        if keys.is_empty() || !self.core.read_time.decide_to_prefetch(keys.len()) {
+            return;
+        }
         let core = Arc::clone(&self.core);
         let reading = tokio::task::spawn_blocking(move || {
             let Ok(snapshot) = core.store.snapshot() else { return };
@@ -57,12 +61,10 @@ impl Executor {
         let _ = reading.await;
     }
 
-    /// The meta records of the batch's keys that the cache lacks, if they are worth prefetching.
+    /// The meta records of the batch's keys that cannot be read without waiting.
     fn cold_keys(&self, batch: &ClientBatch) -> Option<Vec<Key>> {
         let core = &self.core;
-        let is_worthwhile = core.store.has_outgrown_cache()
-            && core.read_time.decide_to_prefetch(batch.keys().count());
-        let cached = is_worthwhile.then(|| core.store.cached_snapshot())??;
+        let cached = core.store.has_outgrown_cache().then(|| core.store.cached_snapshot())??;
         let metas = batch.keys().map(|(db, name)| core.caches.meta_key(&core.layout, db, name));
         Some(metas.take(MAX_KEYS).filter(|key| cached.get(key).is_err()).collect())
     }

@@ -7,6 +7,8 @@ use crate::{Handler, Invocation, Request};
 
 /// The guess at an ordinary command's work, in microseconds.
 const COMMAND_COST: u64 = 4;
+/// Storing this much of a request takes another microsecond.
+const BYTES_PER_COST: usize = 512;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Route {
@@ -76,7 +78,7 @@ impl ClientBatch {
             }
             needs_data |= request.needs_data();
             writes |= forecast.writes;
-            cost += forecast.work;
+            cost += forecast.work + (request.bytes() / BYTES_PER_COST) as u64;
             most_work = most_work.max(forecast.work);
             self.span += 1;
             self.escalation.alone |= is_slow;

@@ -49,6 +49,7 @@ pub const PURGE_TAG: u8 = b'P';
 pub const FOREIGN_OBJECTS_TAG: u8 = b'X';
 /// Follows an object's id in the keys of its chunks.
 pub const CHUNK_PART: u8 = b'C';
+const FIELD_PART: u8 = b'F';
 
 /// Longer names are replaced by their digest, which keeps every record's key within the store's
 /// limit.
@@ -95,12 +96,17 @@ impl Home {
     /// What the keys of its records with this tag start with.
     pub fn key(self, tag: u8) -> Key {
         let mut key = Key::new();
+        self.put_prefix(tag, &mut key);
+        key
+    }
+
+    fn put_prefix(self, tag: u8, key: &mut Key) {
         if self != Self::ROOT {
-            key = keyspace(self.keyspace());
-            key.raw(&self.slot().to_be_bytes());
+            key.byte(KEYSPACE_TAG);
+            key.number(self.keyspace());
+            self.slot().to_be_bytes().into_iter().for_each(|byte| key.byte(byte));
         }
         key.byte(tag);
-        key
     }
 }
 
@@ -179,16 +185,31 @@ impl Layout {
     }
 
     pub(crate) fn meta_key_in(&self, keyspace: Keyspace, name: &[u8]) -> Key {
-        self.named(Home::new(keyspace, slot_of(name)).key(META_TAG), name)
+        let mut key = Key::new();
+        Home::new(keyspace, slot_of(name)).put_prefix(META_TAG, &mut key);
+        self.put_name(name, &mut key);
+        key
+    }
+
+    /// The key of a row in an object's table.
+    pub(crate) fn field(&self, object: Id, name: &[u8]) -> Key {
+        let mut key = Key::new();
+        put_object_part(object, FIELD_PART, &mut key);
+        self.put_name(name, &mut key);
+        key
     }
 
     pub(crate) fn named(&self, mut prefix: Key, name: &[u8]) -> Key {
-        prefix.raw(&self.name_hash(name).to_be_bytes());
-        match is_long(name) {
-            true => prefix.raw(&Sha256::digest(name)),
-            false => prefix.raw(name),
-        }
+        self.put_name(name, &mut prefix);
         prefix
+    }
+
+    fn put_name(&self, name: &[u8], key: &mut Key) {
+        self.name_hash(name).to_be_bytes().into_iter().for_each(|byte| key.byte(byte));
+        match is_long(name) {
+            true => key.raw(&Sha256::digest(name)),
+            false => key.raw(name),
+        }
     }
 }
 
@@ -268,13 +289,21 @@ pub fn object_of(record: &[u8]) -> Option<Id> {
 }
 
 fn object_part(id: Id, part: u8) -> Key {
-    let mut key = object(id);
-    key.byte(part);
+    let mut key = Key::new();
+    put_object_part(id, part, &mut key);
     key
 }
 
+/// The keys that every command needs are built in place, since moving a key that has just been written
+/// byte by byte stalls the processor.
+fn put_object_part(id: Id, part: u8, key: &mut Key) {
+    id.home.put_prefix(OBJECT_TAG, key);
+    id.encode(key);
+    key.byte(part);
+}
+
 pub fn fields(object: Id) -> Key {
-    object_part(object, b'F')
+    object_part(object, FIELD_PART)
 }
 
 pub fn field_expiries(object: Id) -> Key {
@@ -282,7 +311,8 @@ pub fn field_expiries(object: Id) -> Key {
 }
 
 pub fn page(object: Id, tree: u8, page: u64) -> Key {
-    let mut key = object_part(object, b'P');
+    let mut key = Key::new();
+    put_object_part(object, b'P', &mut key);
     key.byte(tree);
     key.number(page);
     key

@@ -104,8 +104,7 @@ impl Blob {
             return Err(Error::Corrupt("a value is too long"));
         }
         txn.records.charge_bytes(range.len())?;
-        let mut out = Vec::with_capacity(range.len());
-        let indexes = chunks_of(&range);
+        let (indexes, mut out) = (chunks_of(&range), Vec::new());
         for index in indexes.clone() {
             if (index - indexes.start).is_multiple_of(PREFETCH_CHUNKS) {
                 txn.records
@@ -113,6 +112,10 @@ impl Blob {
             }
             let chunk = txn.records.get(&self.key(index))?.unwrap_or_default();
             let (part, filled) = (part_of(&range, index), out.len());
+            if indexes.len() == 1 && part.end <= chunk.len() && part.len() > chunk.len() / 2 {
+                return Ok(chunk.slice(part));
+            }
+            out.reserve_exact(range.len() - filled);
             out.extend_from_slice(&chunk[part.start.min(chunk.len())..part.end.min(chunk.len())]);
             out.resize(filled + part.len(), 0);
         }
@@ -129,8 +132,13 @@ impl Blob {
             let survives = old_len > 0 && (part.start > 0 || part.end < old_len);
             let old = if survives { txn.records.get(&self.key(index))? } else { None };
             let mut chunk = old.map(Vec::from).unwrap_or_default();
-            chunk.resize(chunk.len().max(part.end), 0);
-            chunk[part].copy_from_slice(new);
+            if chunk.len() <= part.end {
+                chunk.reserve_exact(part.end - chunk.len());
+                chunk.resize(part.start, 0);
+                chunk.extend_from_slice(new);
+            } else {
+                chunk[part].copy_from_slice(new);
+            }
             txn.records.put(self.key(index), chunk)?;
         }
         self.len = self.len.max(range.end as u64);

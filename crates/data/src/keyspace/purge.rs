@@ -136,10 +136,12 @@ impl Txn<'_> {
 
     /// Sets the marks for a key's new record.
     pub(crate) fn mark_foreign_objects(&mut self, keyspace: Keyspace, meta: &Meta) -> Result<()> {
-        if !self.marks_for(keyspace, meta).is_empty() {
-            // The commit then goes through the root, and so conflicts with a flush of either keyspace.
-            self.read_whole_catalog()?;
+        if self.marks_for(keyspace, meta).is_empty() {
+            return Ok(());
         }
+        // The commit then goes through the root, and so conflicts with a flush of either keyspace.
+        // The whole catalog may call for other marks than the cached one did.
+        self.read_whole_catalog()?;
         for mark in self.marks_for(keyspace, meta) {
             if self.records.get(&mark)?.is_none() {
                 self.records.put(mark, MARKER)?;

@@ -19,6 +19,7 @@ use crate::keyspace::txn::Txn;
 /// A rebuild is due when the removals exceed this many times the members, plus the slack. It then
 /// adds at most a quarter of a copy to each removal.
 const REBUILD_RATIO: u64 = 4;
+const RARE_REBUILD_RATIO: u64 = 16;
 const REBUILD_SLACK: u64 = 128;
 /// A rebuild happens inside one command. Larger tables are left to the store's own compaction.
 const MAX_REBUILD_BYTES: u64 = 4 << 20;
@@ -63,7 +64,16 @@ impl Table {
     }
 
     pub fn wants_rebuild(&self) -> bool {
-        self.removals > self.len.saturating_mul(REBUILD_RATIO) + REBUILD_SLACK
+        self.has_removals_beyond(REBUILD_RATIO)
+    }
+
+    /// For a table that only cursors scan, while whole reads and random picks go another way.
+    pub fn wants_rare_rebuild(&self) -> bool {
+        self.has_removals_beyond(RARE_REBUILD_RATIO)
+    }
+
+    fn has_removals_beyond(&self, ratio: u64) -> bool {
+        self.removals > self.len.saturating_mul(ratio) + REBUILD_SLACK
             && self.bytes <= MAX_REBUILD_BYTES
     }
 
@@ -81,12 +91,11 @@ impl Table {
             return Ok(());
         }
         let layout = txn.layout;
-        txn.records
-            .prefetch(names.into_iter().map(|name| layout.named(layout::fields(self.id), name)))
+        txn.records.prefetch(names.into_iter().map(|name| layout.field(self.id, name)))
     }
 
     pub fn row(&self, txn: &mut Txn, name: &[u8]) -> Result<Row> {
-        self.row_at(txn, txn.layout.named(layout::fields(self.id), name))
+        self.row_at(txn, txn.layout.field(self.id, name))
     }
 
     /// The row of a name whose payload the caller knows, which saves a read unless it has a blob.
@@ -94,7 +103,7 @@ impl Table {
         if payload.is_some() && layout::is_long(name) {
             return self.row(txn, name);
         }
-        Ok(Row { key: txn.layout.named(layout::fields(self.id), name), long_name: None, payload })
+        Ok(Row { key: txn.layout.field(self.id, name), long_name: None, payload })
     }
 
     /// The row whose record has this key.

@@ -1,9 +1,10 @@
-//! The latest values of recently used records, absent ones included.
+//! Recently used records as the tables have them, absent ones included. A read asks the memtables
+//! first, so commits need not come here.
 //!
-//! Every accepted write passes through here, so an entry is always its record's newest version.
-//! It carries a sequence number since which it has not changed, and serves any view at least that
-//! new. A reader may add what it found on disk only if no write that it cannot see has been
-//! evicted from the shard.
+//! Every change passes through here at its checkpoint, before its memtable is given up. An entry
+//! carries a sequence number since which it has not changed in the tables, and serves any view at least
+//! that new. A reader may add what it found on disk only if no change that it cannot see has been
+//! left out of the shard.
 //!
 //! A shard that has an entry for every record that exists is *complete*: what it lacks is absent,
 //! and the disk need not be asked. That lasts from the start for as long as the data fits.
@@ -45,7 +46,7 @@ struct Shard {
     capacity_bytes: usize,
     /// The size of the entries whose records exist.
     live_bytes: usize,
-    /// No record that the shard lacks has been written after this.
+    /// No record that the shard lacks has changed in the tables after this.
     floor: Sequence,
     is_complete: bool,
 }
@@ -110,10 +111,21 @@ impl Cache {
         }
     }
 
-    /// Returns whether the record is known to have been absent until now.
-    pub fn write(&self, key: &[u8], value: &Option<Bytes>, since: Sequence) -> bool {
+    /// Whether the latest tables are known to lack the record.
+    pub fn knows_absent(&self, key: &[u8]) -> bool {
+        let (shard, hash) = self.locate(key);
+        let is_absent = |place| matches!(shard.log.entry(place).value, Value::Absent);
+        shard.find(hash, key).map_or(shard.is_complete, is_absent)
+    }
+
+    /// Hears of a change from the checkpoint at `since`. Once the data has outgrown the cache, only
+    /// records that are here already are kept, or each checkpoint would push out what readers use.
+    pub fn write(&self, key: &[u8], value: &Option<Bytes>, since: Sequence) {
         let (mut shard, hash) = self.locate(key);
-        shard.put(hash, key, cacheable(value.as_deref()), since)
+        match shard.is_complete || shard.find(hash, key).is_some() {
+            true => shard.put(hash, key, cacheable(value.as_deref()), since),
+            false => shard.floor = shard.floor.max(since),
+        }
     }
 
     fn locate(&self, key: &[u8]) -> (parking_lot::MutexGuard<'_, Shard>, u32) {
@@ -136,8 +148,7 @@ impl Shard {
         self.index.find(widened(hash), is_it).map(|slot| slot.place)
     }
 
-    fn put(&mut self, hash: u32, key: &[u8], value: Value, since: Sequence) -> bool {
-        let mut was_absent = self.is_complete;
+    fn put(&mut self, hash: u32, key: &[u8], value: Value, since: Sequence) {
         let Self { index, log, .. } = self;
         let entry = Entry { key, value, since };
         self.live_bytes += entry.live_bytes();
@@ -145,9 +156,7 @@ impl Shard {
             .find_mut(widened(hash), |slot| slot.hash == hash && log.entry(slot.place).key == key)
         {
             Some(slot) => {
-                let old = log.entry(slot.place);
-                was_absent = matches!(old.value, Value::Absent);
-                self.live_bytes -= old.live_bytes();
+                self.live_bytes -= log.entry(slot.place).live_bytes();
                 slot.place = log.replace(slot.place, entry);
             }
             None => {
@@ -162,7 +171,6 @@ impl Shard {
             self.evict(second_chances > 0);
             second_chances = second_chances.saturating_sub(1);
         }
-        was_absent
     }
 
     /// Empties the oldest segment. If `may_keep`, entries that were read since they were put there

@@ -9,6 +9,8 @@ use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 
+use bytes::Bytes;
+
 use super::changes::{self, Change};
 use super::frame::{HEADER_BYTES, Header, Seed};
 use super::{EXTENSION, replay_cost, segment_path};
@@ -193,7 +195,7 @@ fn apply_body(
             }
         };
         cost += replay_cost(value);
-        update.put(key, value, false, |_| {});
+        update.put(key, value.map(Bytes::copy_from_slice), || false, |_, _| {});
     }
     memtable.totals.log_bytes.fetch_add(cost, Relaxed);
     memtable.totals.freed_bytes.fetch_add(freed_bytes, Relaxed);

@@ -5,19 +5,24 @@
 //! and uses the library's table layer, which is public but hidden from its documentation. This is the
 //! only file that calls that layer, and its tests cover each call.
 
+use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::ops::Bound;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
+use lsm_tree::table::block::BlockType;
+use lsm_tree::table::filter::block::FilterBlock;
 use lsm_tree::table::filter::standard_bloom;
+use lsm_tree::table::{Block, BlockHandle, DataBlock, IndexBlock};
 use lsm_tree::{
     Cache, Checksum, CompressionType, DescriptorTable, InternalValue, SeqNo, Slice, ValueType,
 };
 use rutile_kv::Key;
 
-use crate::files::Files;
+use super::compression;
+use crate::files::{Files, Wait, read_at};
 use crate::successor;
 
 pub const EXTENSION: &str = "table";
@@ -119,9 +124,27 @@ pub struct Table {
     pub info: TableInfo,
     folder: Arc<TableFolder>,
     /// Opened by the first read, so that a start takes no longer with more tables.
-    opened: OnceLock<lsm_tree::Table>,
+    opened: OnceLock<Opened>,
     /// No manifest lists it, so its file goes with the last reference to it.
     is_obsolete: AtomicBool,
+}
+
+/// A table, and the top levels of its index and its filter. The parts below are in the block cache.
+struct Opened {
+    table: lsm_tree::Table,
+    index: IndexBlock,
+    /// `None` if the filter is in one piece.
+    filter_index: Option<IndexBlock>,
+}
+
+/// What a table has for a key: nothing, a deletion or a value.
+type Found = Option<Option<Slice>>;
+
+/// The block that an index names for `key`, unless the key is beyond them all.
+fn block_for(index: &IndexBlock, key: &[u8]) -> Option<BlockHandle> {
+    let mut blocks = index.iter();
+    let block = blocks.seek(key, SeqNo::MAX).then(|| blocks.next())??;
+    Some(BlockHandle::new(block.offset, block.size))
 }
 
 impl Table {
@@ -135,9 +158,9 @@ impl Table {
     }
 
     /// The record's value or deletion, if this table has either.
-    pub fn get(&self, key: &[u8], hash: KeyHash) -> Result<Option<Option<Slice>>, Box<Damage>> {
-        match self.cached().and_then(|table| table.get(key, SeqNo::MAX, hash.0)) {
-            Ok(found) => Ok(found.map(|found| entry(found).1)),
+    pub fn get(&self, key: &[u8], hash: KeyHash) -> Result<Found, Box<Damage>> {
+        match self.cached().and_then(|opened| self.look_up(opened, key, hash, Wait::Yes)) {
+            Ok(found) => Ok(found),
             // The damage may be in the filter, which a scan does without.
             Err(_) => {
                 let found = self.range(key, &successor(key), Caching::Cached).next();
@@ -146,12 +169,91 @@ impl Table {
         }
     }
 
+    /// The same, but it fails where it would wait for the disk.
+    pub fn get_at_once(&self, key: &[u8], hash: KeyHash) -> lsm_tree::Result<Found> {
+        let opened = self.opened.get().ok_or(io::Error::from(ErrorKind::WouldBlock))?;
+        self.look_up(opened, key, hash, Wait::No)
+    }
+
+    /// Unlike the library's own lookup, this keeps the block of data out of the block cache. The record
+    /// cache holds many more of the records that are used, and a buffer that is reused at once is
+    /// still in the processor's cache.
+    fn look_up(
+        &self,
+        Opened { table, index, filter_index }: &Opened,
+        key: &[u8],
+        hash: KeyHash,
+        wait: Wait,
+    ) -> lsm_tree::Result<Found> {
+        let part = |handle, kind| self.cached_block(handle, kind, wait);
+        let may_have = match (filter_index, &table.pinned_filter_block) {
+            (Some(parts), _) => match block_for(parts, key) {
+                Some(handle) => {
+                    FilterBlock::new(part(handle, BlockType::Filter)?).maybe_contains_hash(hash.0)?
+                }
+                None => false,
+            },
+            (None, Some(filter)) => filter.maybe_contains_hash(hash.0)?,
+            (None, None) => true,
+        };
+        let mut handle = may_have.then(|| block_for(index, key)).flatten();
+        if let Some(of_part) = handle.filter(|_| table.regions.index.is_some()) {
+            handle = block_for(&IndexBlock::new(part(of_part, BlockType::Index)?), key);
+        }
+        let Some(handle) = handle else { return Ok(None) };
+        let compression = table.metadata.data_block_compression;
+        let block = self.read_block(handle, BlockType::Data, compression, wait)?;
+        Ok(DataBlock::new(block).point_read(key, SeqNo::MAX).map(|found| entry(found).1))
+    }
+
+    /// A part of the index or of the filter. Those are never compressed.
+    fn cached_block(
+        &self,
+        handle: BlockHandle,
+        kind: BlockType,
+        wait: Wait,
+    ) -> lsm_tree::Result<Block> {
+        let (blocks, id) = (&self.folder.blocks, (0, self.info.id).into());
+        if let Some(block) = blocks.get_block(id, handle.offset()) {
+            return Ok(block);
+        }
+        let block = self.read_block(handle, kind, CompressionType::None, wait)?;
+        blocks.insert_block(id, handle.offset(), block.clone());
+        Ok(block)
+    }
+
+    fn read_block(
+        &self,
+        handle: BlockHandle,
+        kind: BlockType,
+        compression: CompressionType,
+        wait: Wait,
+    ) -> lsm_tree::Result<Block> {
+        let (descriptors, id) = (&self.folder.descriptors, (0, self.info.id).into());
+        let file = match descriptors.access_for_table(&id) {
+            Some(file) => file,
+            None if wait == Wait::No => return Err(io::Error::from(ErrorKind::WouldBlock).into()),
+            None => {
+                let file = Arc::new(File::open(self.folder.path_of(self.info.id))?);
+                descriptors.insert_for_table(id, Arc::clone(&file));
+                file
+            }
+        };
+        let mut bytes = vec![0; handle.size() as usize];
+        read_at(&file, &mut bytes, *handle.offset(), wait)?;
+        let block = Block::from_reader(&mut &bytes[..], compression)?;
+        match block.header.block_type == kind {
+            true => Ok(block),
+            false => Err(io::Error::new(ErrorKind::InvalidData, "a block is misplaced").into()),
+        }
+    }
+
     /// Ends after the first error, which tells how far the damage reaches.
     pub fn range(&self, start: &[u8], end: &[u8], caching: Caching) -> Entries<'static> {
         let id = self.info.id;
         let bounds = (Bound::Included(Slice::from(start)), Bound::Excluded(Slice::from(end)));
         let values = match caching {
-            Caching::Cached => self.cached().map(|table| table.range(bounds)),
+            Caching::Cached => self.cached().map(|opened| opened.table.range(bounds)),
             Caching::Uncached => self.uncached().map(|table| table.range(bounds)),
         };
         let mut values = match values {
@@ -185,21 +287,27 @@ impl Table {
     /// Whether the file has the checksum that it was written with. Unlike reading its records, this
     /// covers the filter.
     pub fn matches_checksum(&self) -> io::Result<bool> {
-        let mut file = std::fs::File::open(self.folder.path_of(self.info.id))?;
+        let mut file = File::open(self.folder.path_of(self.info.id))?;
         let mut hasher = xxhash_rust::xxh3::Xxh3::new();
         io::copy(&mut file, &mut hasher)?;
         Ok(hasher.digest128() == self.info.checksum)
     }
 
-    fn cached(&self) -> lsm_tree::Result<&lsm_tree::Table> {
-        if let Some(table) = self.opened.get() {
-            return Ok(table);
+    fn cached(&self) -> lsm_tree::Result<&Opened> {
+        if let Some(opened) = self.opened.get() {
+            return Ok(opened);
         }
         let TableFolder { blocks, descriptors, .. } = &*self.folder;
         let open =
             |pins_filter| self.open(Arc::clone(blocks), Some(Arc::clone(descriptors)), pins_filter);
         let table = open(self.info.is_fresh).or_else(|_damaged_filter| open(false))?;
-        Ok(self.opened.get_or_init(|| table))
+        let top = |handle| {
+            let block = self.read_block(handle, BlockType::Index, CompressionType::None, Wait::Yes);
+            block.map(IndexBlock::new)
+        };
+        let index = top(table.regions.tli)?;
+        let filter_index = table.regions.filter_tli.map(top).transpose()?;
+        Ok(self.opened.get_or_init(|| Opened { table, index, filter_index }))
     }
 
     fn uncached(&self) -> lsm_tree::Result<lsm_tree::Table> {
@@ -215,7 +323,6 @@ impl Table {
         pins_filter: bool,
     ) -> lsm_tree::Result<lsm_tree::Table> {
         let (path, unused) = (self.folder.path_of(self.info.id), Checksum::from_raw(0));
-        // An index that is in one piece is read here, once, and so is any damage to it.
         let table =
             lsm_tree::Table::recover(path, unused, 0, 0, cache, descriptors, pins_filter, true)?;
         // The caches know a table by the id that is inside its file.
@@ -245,8 +352,9 @@ fn entry(value: InternalValue) -> Entry {
 
 /// Dropping it unfinished removes its file.
 pub struct TableWriter {
-    /// `None` until there is a record to write.
+    /// `None` while the first records are being gathered in `sample`.
     writer: Option<lsm_tree::table::Writer>,
+    sample: Vec<Entry>,
     folder: Arc<TableFolder>,
     info: TableInfo,
     bounds: Option<(Slice, Slice)>,
@@ -260,7 +368,8 @@ impl TableWriter {
     pub fn new(folder: &Arc<TableFolder>, is_fresh: bool) -> Self {
         let id = folder.next_id.fetch_add(1, Relaxed);
         let info = TableInfo { id, is_fresh, ..TableInfo::default() };
-        Self { writer: None, folder: Arc::clone(folder), info, bounds: None, is_finished: false }
+        let (folder, sample) = (Arc::clone(folder), Vec::new());
+        Self { writer: None, sample, folder, info, bounds: None, is_finished: false }
     }
 
     pub fn data_bytes(&self) -> u64 {
@@ -269,25 +378,24 @@ impl TableWriter {
 
     /// Keys must come in rising order.
     pub fn write(&mut self, (key, value): Entry) -> io::Result<()> {
-        let writer = match &mut self.writer {
-            Some(writer) => writer,
-            None => self.writer.insert(self.create()?),
-        };
         self.info.records += 1;
         self.info.deletions += u64::from(value.is_none());
         self.info.data_bytes += (key.len() + value.as_ref().map_or(0, |value| value.len())) as u64;
         self.bounds.get_or_insert_with(|| (key.clone(), key.clone())).1 = key.clone();
-        let kind = if value.is_some() { ValueType::Value } else { ValueType::Tombstone };
-        // A table has one version of each record, so all get the same number.
-        let value = InternalValue::from_components(key, value.unwrap_or_default(), 0, kind);
-        writer.write(value).map_err(to_io)
+        if let Some(writer) = &mut self.writer {
+            return append(writer, (key, value));
+        }
+        self.sample.push((key, value));
+        if self.info.data_bytes >= compression::SAMPLE_BYTES {
+            self.writer = Some(self.start_file()?);
+        }
+        Ok(())
     }
 
     /// Syncs the file and its name. The table starts out obsolete, as no manifest lists it yet.
     pub fn finish(mut self) -> io::Result<Option<Written>> {
-        let (Some(writer), Some((first, last))) = (self.writer.take(), self.bounds.take()) else {
-            return Ok(None);
-        };
+        let Some((first, last)) = self.bounds.take() else { return Ok(None) };
+        let writer = self.writer.take().map_or_else(|| self.start_file(), Ok)?;
         let checksum = writer.finish().map_err(to_io)?.map(|(_, checksum)| checksum.into_u128());
         let path = self.folder.path_of(self.info.id);
         self.folder.files.table_was_written(&path)?;
@@ -299,20 +407,29 @@ impl TableWriter {
         Ok(Some((table, Key::from_slice(&first), successor(&last))))
     }
 
-    fn create(&self) -> io::Result<lsm_tree::table::Writer> {
+    fn start_file(&mut self) -> io::Result<lsm_tree::table::Writer> {
         let TableInfo { id, is_fresh, .. } = self.info;
         let writer = lsm_tree::table::Writer::new(self.folder.path_of(id), id, 0).map_err(to_io)?;
-        let writer = writer.use_data_block_restart_interval(RESTART_INTERVAL);
-        Ok(match is_fresh {
-            true => writer,
-            // Unless it is in parts, a filter or index is read whole for each lookup that finds it
-            // uncached.
-            false => writer
-                .use_partitioned_filter()
-                .use_partitioned_index()
-                .use_data_block_compression(CompressionType::Lz4),
-        })
+        // Unless it is in parts, a filter or index is read whole for each lookup that finds it
+        // uncached.
+        let mut writer =
+            writer.use_data_block_restart_interval(RESTART_INTERVAL).use_partitioned_index();
+        if !is_fresh {
+            writer = writer.use_partitioned_filter();
+        }
+        if !is_fresh && compression::is_worthwhile(&self.sample) {
+            writer = writer.use_data_block_compression(CompressionType::Lz4);
+        }
+        self.sample.drain(..).try_for_each(|entry| append(&mut writer, entry))?;
+        Ok(writer)
     }
+}
+
+fn append(writer: &mut lsm_tree::table::Writer, (key, value): Entry) -> io::Result<()> {
+    let kind = if value.is_some() { ValueType::Value } else { ValueType::Tombstone };
+    // A table has one version of each record, so all get the same number.
+    let value = InternalValue::from_components(key, value.unwrap_or_default(), 0, kind);
+    writer.write(value).map_err(to_io)
 }
 
 impl Drop for TableWriter {

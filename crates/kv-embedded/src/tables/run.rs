@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use lsm_tree::Slice;
 use rutile_kv::Key;
 
-use super::file::{Caching, Damage, Entries, KeyHash, Table, Written};
+use super::file::{Caching, Entries, Table, Written};
 
 /// The records of a table from `start` up to, and not including, `end`. A compaction takes ranges out
 /// of a table without rewriting the rest, and the file goes with its last part.
@@ -46,12 +45,9 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn get(&self, key: &[u8], hash: KeyHash) -> Result<Option<Option<Slice>>, Box<Damage>> {
+    pub fn table_for(&self, key: &[u8]) -> Option<&Table> {
         let index = self.parts.partition_point(|part| part.end[..] <= *key);
-        match self.parts.get(index).filter(|part| part.start[..] <= *key) {
-            Some(part) => part.table.get(key, hash),
-            None => Ok(None),
-        }
+        self.parts.get(index).filter(|part| part.start[..] <= *key).map(|part| &*part.table)
     }
 
     pub fn overlapping(&self, start: &[u8], end: &[u8]) -> &[Part] {

@@ -1,9 +1,10 @@
-//! Lists, each a counted tree whose root is in the meta record.
+//! Lists, each a [`Deque`] whose root and ends are in the meta record.
 //!
 //! Redis keeps a list in one listpack up to 8 KiB, and goes back to one at half of that. To name
 //! the same encoding, a list carries the size that its listpack would have. After a large trim that
 //! is only a lower bound, since adding up what was dropped would mean reading it.
 
+mod deque;
 mod registration;
 
 use std::ops::Range;
@@ -11,6 +12,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use rutile_txn::Result;
 
+use self::deque::{Cursor, Deque};
 pub(crate) use self::registration::TYPE;
 use crate::encoding::catalog::Db;
 use crate::encoding::codec::{Put, Reader};
@@ -19,7 +21,6 @@ use crate::keyspace::check::UsedRecords;
 use crate::keyspace::entry::Entry;
 use crate::keyspace::txn::Txn;
 use crate::types::listpack::packed_size;
-use crate::types::tree::{Cursor, Direction, Shape, Tree};
 
 /// Redis's default for `list-max-listpack-size`, less a listpack's header and end mark.
 const MAX_PACKED_BYTES: u64 = 8192 - 7;
@@ -37,16 +38,6 @@ pub enum End {
     Right,
 }
 
-impl End {
-    /// The direction that leads away from this end.
-    fn inwards(self) -> Direction {
-        match self {
-            Self::Left => Direction::Forward,
-            Self::Right => Direction::Backward,
-        }
-    }
-}
-
 /// A key that holds a list or is missing. Changes count only once [`List::save`] is called.
 pub struct List {
     entry: Entry,
@@ -54,7 +45,7 @@ pub struct List {
     encoding: RedisEncoding,
     /// The elements take at least this much in a listpack.
     packed_bytes: u64,
-    tree: Tree,
+    elements: Deque,
     changed: bool,
     shrunk: bool,
 }
@@ -66,11 +57,11 @@ impl List {
 
     pub fn of(entry: Entry) -> Result<Self> {
         let Some(value) = entry.value_of(Kind::LIST)? else { return Ok(Self::empty(entry)) };
-        let (mut body, owner) = (Reader(&value.body), value.object.map(|object| object.id));
+        let mut body = Reader(&value.body);
         let packed_bytes = body.count()?;
-        let tree = Tree::decode(Shape::SEQUENCE, owner, &value.body, &mut body)?;
+        let elements = Deque::decode(value.object, &value.body, &mut body)?;
         let (encoding, expires_at) = (value.encoding, value.expires_at);
-        Ok(Self { entry, expires_at, encoding, packed_bytes, tree, changed: false, shrunk: false })
+        Ok(Self { entry, expires_at, encoding, packed_bytes, elements, changed: false, shrunk: false })
     }
 
     /// Makes a key a list with no expiry, whatever it held. Without elements it is deleted.
@@ -87,14 +78,14 @@ impl List {
             expires_at: None,
             encoding: RedisEncoding::Listpack,
             packed_bytes: 0,
-            tree: Tree::new(Shape::SEQUENCE, None),
+            elements: Deque::new(),
             changed: false,
             shrunk: false,
         }
     }
 
     pub fn len(&self) -> u64 {
-        self.tree.len()
+        self.elements.len()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -102,30 +93,28 @@ impl List {
     }
 
     pub fn get(&self, txn: &mut Txn, index: u64) -> Result<Option<Bytes>> {
-        self.tree.get(txn, index)
+        self.elements.get(txn, index)
     }
 
     /// The elements in `range`, starting with the one nearest to `from`.
     pub fn range(&self, txn: &mut Txn, range: Range<u64>, from: End) -> Result<Vec<Bytes>> {
-        self.tree.cursor(range, from.inwards()).collect(txn)
+        let mut cursor = self.elements.cursor(range, from);
+        std::iter::from_fn(|| cursor.next(txn).transpose()).collect()
     }
 
     pub(crate) fn audit(&self, txn: &mut Txn, used: &mut UsedRecords) -> Result<()> {
-        self.tree.audit(txn, used, &mut |_| Ok(()))?;
+        self.elements.audit(txn, used)?;
         self.entry.audit_len(self.len())
     }
 
     /// Over all elements, from the left.
     pub(crate) fn cursor(&self) -> Cursor {
-        self.tree.cursor(0..self.len(), Direction::Forward)
+        self.elements.cursor(0..self.len(), End::Left)
     }
 
     /// The indexes of the `count` elements nearest to an end, as far as there are any.
     pub fn near(&self, end: End, count: u64) -> Range<u64> {
-        match end {
-            End::Left => 0..count.min(self.len()),
-            End::Right => self.len().saturating_sub(count)..self.len(),
-        }
+        end.nearest(count, self.len())
     }
 
     /// The indexes in `within` that hold `element`, walking away from `from`. `matches` says which
@@ -138,7 +127,7 @@ impl List {
         from: End,
         matches: Range<u64>,
     ) -> Result<Vec<u64>> {
-        let mut cursor = self.tree.cursor(within.clone(), from.inwards());
+        let mut cursor = self.elements.cursor(within.clone(), from);
         let (mut found, mut seen) = (Vec::new(), 0);
         while seen < matches.end
             && let Some(other) = cursor.next(txn)?
@@ -155,15 +144,12 @@ impl List {
     /// Pushes elements one after another, so that the last ends up outermost.
     pub fn push(&mut self, txn: &mut Txn, end: End, elements: &[Bytes]) -> Result<()> {
         self.account_for(elements);
-        match end {
-            End::Left => self.tree.insert_at(txn, 0, elements.iter().rev()),
-            End::Right => self.tree.insert_at(txn, self.len(), elements),
-        }
+        self.elements.push(txn, end, elements)
     }
 
     pub fn insert(&mut self, txn: &mut Txn, index: u64, element: &Bytes) -> Result<()> {
         self.account_for(std::slice::from_ref(element));
-        self.tree.insert_at(txn, index, [element])
+        self.elements.as_tree(txn)?.insert_at(txn, index, [element])
     }
 
     /// Replaces an element, and returns whether there is one at `index`.
@@ -171,16 +157,14 @@ impl List {
         let Some(old) = self.get(txn, index)? else { return Ok(false) };
         self.account_for(std::slice::from_ref(element));
         self.release(packed_size(&old));
-        self.tree.set(txn, index, element)
+        self.elements.as_tree(txn)?.set(txn, index, element)
     }
 
     /// Removes up to `count` elements, and returns them, the outermost first.
     pub fn pop(&mut self, txn: &mut Txn, end: End, count: u64) -> Result<Vec<Bytes>> {
-        let range = self.near(end, count);
-        let popped = self.range(txn, range.clone(), end)?;
+        let popped = self.elements.pop(txn, end, count)?;
         if !popped.is_empty() {
             self.release(total_packed_size(&popped));
-            self.tree.remove_range(txn, range)?;
         }
         Ok(popped)
     }
@@ -202,7 +186,7 @@ impl List {
             // From right to left, so that the indexes still to come do not move.
             found.sort_unstable();
             for run in found.chunk_by(|index, next| index + 1 == *next).rev() {
-                self.tree.remove_range(txn, run[0]..run[0] + run.len() as u64)?;
+                self.elements.as_tree(txn)?.remove_range(txn, run[0]..run[0] + run.len() as u64)?;
             }
             self.release(packed_size(element) * found.len() as u64);
             removed += found.len() as u64;
@@ -214,7 +198,7 @@ impl List {
     /// change to the key even if nothing goes.
     pub fn trim(&mut self, txn: &mut Txn, range: Range<u64>) -> Result<()> {
         if self.len() - (range.end - range.start) > MAX_MEASURED_REMOVALS {
-            self.tree.keep_range(txn, range)?;
+            self.elements.as_tree(txn)?.keep_range(txn, range)?;
             self.release(0);
             return self.measure(txn);
         }
@@ -241,9 +225,9 @@ impl List {
                 self.encoding = RedisEncoding::Listpack;
             }
         }
-        let (object, mut body) = (self.tree.object(), Vec::new());
+        let mut body = Vec::new();
         body.number(self.packed_bytes);
-        self.tree.encode(&mut body);
+        let object = self.elements.encode(&mut body);
         let (encoding, expires_at, body) = (self.encoding, self.expires_at, body.into());
         self.entry.put(
             txn,
@@ -272,7 +256,7 @@ impl List {
     /// Finds the size afresh, reading no further than shows that it is too much for a listpack.
     fn measure(&mut self, txn: &mut Txn) -> Result<()> {
         self.packed_bytes = self.len().saturating_mul(MIN_PACKED_ELEMENT_BYTES);
-        let mut cursor = self.tree.cursor(0..self.len(), Direction::Forward);
+        let mut cursor = self.cursor();
         while self.packed_bytes <= MAX_PACKED_BYTES
             && let Some(element) = cursor.next(txn)?
         {

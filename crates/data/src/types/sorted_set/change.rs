@@ -78,6 +78,12 @@ impl SortedSet {
             Direction::Forward => 0..count.min(self.len()),
             Direction::Backward => self.len().saturating_sub(count)..self.len(),
         };
+        if ranks.end - ranks.start == 1 && !self.has_negative_zero {
+            let popped = Scored::decode(self.tree.take(txn, ranks.start)?)?;
+            self.changed = true;
+            self.remove_row(txn, popped.score, &popped.member)?;
+            return Ok(vec![popped]);
+        }
         let popped = self.range(txn, ranks.clone(), direction)?;
         self.remove_ranks(txn, ranks)?;
         Ok(popped)

@@ -27,6 +27,7 @@ use crate::encoding::catalog::Db;
 use crate::encoding::codec::{Put, Reader};
 use crate::encoding::layout;
 use crate::encoding::meta::{Kind, RedisEncoding, Value};
+use crate::keyspace::blob::MAX_INLINE_BYTES;
 use crate::keyspace::check::{self, Fingerprint, UsedRecords};
 use crate::keyspace::entry::Entry;
 use crate::keyspace::hooks::Change;
@@ -37,6 +38,9 @@ use crate::types::tree::{Shape, Tree};
 /// Redis's defaults for `zset-max-listpack-entries` and `zset-max-listpack-value`.
 const MAX_LISTPACK_MEMBERS: u64 = 128;
 const MAX_LISTPACK_MEMBER_BYTES: usize = 64;
+
+/// A feed of a hundred members then is one record, where a table would add one for each member.
+const SHAPE: Shape = Shape::SORTED.with_root_bytes(MAX_INLINE_BYTES);
 
 const MISMATCH: Error = Error::Corrupt("a sorted set's order and scores disagree");
 
@@ -65,7 +69,7 @@ impl SortedSet {
         let table = value.object.map(|object| Table::decode(object, &mut body)).transpose()?;
         let has_negative_zero = body.when(table.is_some(), Reader::byte)? == Some(1);
         let owner = value.object.map(|object| object.id);
-        let tree = Tree::decode(Shape::SORTED, owner, &value.body, &mut body)?;
+        let tree = Tree::decode(SHAPE, owner, &value.body, &mut body)?;
         if !table.as_ref().map_or(tree.is_inline(), |table| table.len == tree.len()) {
             return Err(MISMATCH);
         }
@@ -80,7 +84,7 @@ impl SortedSet {
             entry,
             expires_at: None,
             encoding: RedisEncoding::Listpack,
-            tree: Tree::new(Shape::SORTED, None),
+            tree: Tree::new(SHAPE, None),
             table: None,
             has_negative_zero: false,
             changed: true,
@@ -131,7 +135,7 @@ impl SortedSet {
             self.clear(txn)?;
             return self.entry.delete(txn).map(drop);
         }
-        if self.table.as_ref().is_some_and(|table| table.wants_rebuild() || !self.needs_table()) {
+        if self.table.as_ref().is_some_and(|table| table.wants_rare_rebuild() || !self.needs_table()) {
             self.rebuild_without(txn, 0..0)?;
         }
         let mut body = Vec::new();
@@ -176,7 +180,7 @@ impl SortedSet {
 
     /// Starts afresh. The object is discarded here because the meta record may not refer to it yet.
     fn clear(&mut self, txn: &mut Txn) -> Result<()> {
-        (self.tree, self.has_negative_zero) = (Tree::new(Shape::SORTED, None), false);
+        (self.tree, self.has_negative_zero) = (Tree::new(SHAPE, None), false);
         self.table.take().map_or(Ok(()), |table| txn.queue_as_garbage(&layout::object(table.id)))
     }
 }

@@ -165,8 +165,12 @@ impl SortedSet {
         cursor: &mut Cursor,
         limit: usize,
     ) -> Result<Vec<Scored>> {
-        let elements = std::iter::from_fn(|| cursor.next(txn).transpose()).take(limit);
-        let members = elements.map(|element| Scored::decode(element?)).collect::<Result<_>>()?;
+        let mut members = Vec::with_capacity(cursor.remaining().min(BATCH as u64) as usize);
+        while members.len() < limit
+            && let Some(element) = cursor.next(txn)?
+        {
+            members.push(Scored::decode(element)?);
+        }
         self.sign_zeros(txn, members)
     }
 

@@ -181,7 +181,8 @@ impl Tree {
 
     /// Adds levels above a root that is overfull, and removes those that have only one child.
     pub(super) fn set_root(&mut self, txn: &mut Txn, mut root: Page, fill: Fill) -> Result<()> {
-        while self.shape.is_overfull(&root) {
+        let fits = root.is_leaf() && root.content_bytes() <= self.shape.root_bytes;
+        while !fits && self.shape.is_overfull(&root) {
             self.own(txn)?;
             let child = Child { count: self.len, page: self.new_page()?, separator: &[] };
             let parent = Page::of(root.height.checked_add(1).ok_or(DAMAGED)?, &[child.encode()])?;

@@ -12,6 +12,8 @@ use crate::encoding::layout::Id;
 use crate::keyspace::blob::Blob;
 use crate::keyspace::txn::Txn;
 
+/// A leaf's cell starts with one of the next two.
+pub const TAG_BYTES: usize = 1;
 const SHORT: u8 = 0;
 const LONG: u8 = 1;
 /// A comparison reads this much of a long element first, and twice as much each further time.

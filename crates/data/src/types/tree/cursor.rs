@@ -55,6 +55,10 @@ impl Tree {
 }
 
 impl Cursor {
+    pub fn remaining(&self) -> u64 {
+        self.range.end - self.range.start
+    }
+
     pub fn next(&mut self, txn: &mut Txn) -> Result<Option<Bytes>> {
         let owner = self.tree.owner;
         let Some((leaf, cell_index)) = self.advance(txn)? else { return Ok(None) };

@@ -31,6 +31,7 @@ use bytes::Bytes;
 use rutile_kv::Key;
 use rutile_txn::{Error, Result};
 
+use self::cell::TAG_BYTES;
 pub use self::cursor::{Cursor, Direction};
 use self::page::{DAMAGED, END_BYTES, Page};
 use crate::encoding::codec::{Put, Reader};
@@ -48,6 +49,8 @@ pub struct Shape {
     pub number: u8,
     /// Every change rewrites a leaf and all pages above it, so they are kept small.
     leaf_bytes: usize,
+    /// What a root may hold while it is a leaf.
+    root_bytes: usize,
     max_children: usize,
     /// Under half a leaf, so that an even split leaves both halves a quarter full.
     max_short_bytes: usize,
@@ -58,12 +61,16 @@ pub struct Shape {
 impl Shape {
     /// Elements stay where they are put.
     pub const SEQUENCE: Self =
-        Self { number: 0, leaf_bytes: 1024, max_children: 64, max_short_bytes: 500, head_bytes: 0 };
+        Self { number: 0, leaf_bytes: 1024, root_bytes: 1024, max_children: 64, max_short_bytes: 500, head_bytes: 0 };
     /// Elements are distinct and in bytewise order, which a change by index must keep.
     pub const SORTED: Self = Self { head_bytes: 128, ..Self::SEQUENCE };
 
     pub const fn numbered(self, number: u8) -> Self {
         Self { number, ..self }
+    }
+
+    pub const fn with_root_bytes(self, root_bytes: usize) -> Self {
+        Self { root_bytes, ..self }
     }
 }
 
@@ -101,9 +108,14 @@ impl Tree {
         is_sound.then_some(Self { shape, owner, root, len, last_page, blobs }).ok_or(DAMAGED)
     }
 
-    pub fn encode(&self, body: &mut Vec<u8>) {
+    /// Nearly always enough for [`Self::encode`].
+    pub fn encoded_bytes_guess(&self) -> usize {
         const NUMBERS_BYTES: usize = 16;
-        body.reserve(NUMBERS_BYTES + self.root.bytes().len());
+        NUMBERS_BYTES + self.root.bytes().len()
+    }
+
+    pub fn encode(&self, body: &mut Vec<u8>) {
+        body.reserve(self.encoded_bytes_guess());
         [self.len, self.last_page, self.blobs].into_iter().for_each(|number| body.number(number));
         body.sized(self.root.bytes());
     }
@@ -116,6 +128,19 @@ impl Tree {
     /// The elements of an inline tree, without the cost of a cursor.
     pub fn inline_elements(&self) -> impl Iterator<Item = Result<&[u8]>> {
         (0..self.root.cells).map(|cell_index| Ok(self.element(&self.root, cell_index)?.head))
+    }
+
+    /// Whether an inline tree would stay so with these elements added.
+    pub fn has_inline_room(&self, elements: &[Bytes]) -> bool {
+        let cells: usize = elements.iter().map(|it| TAG_BYTES + it.len() + END_BYTES).sum();
+        elements.iter().all(|element| element.len() <= self.shape.max_short_bytes)
+            && self.root.content_bytes() + cells <= self.shape.root_bytes
+    }
+
+    /// How many elements share a leaf with the one at `index`. `None` if any of them may be long.
+    pub fn short_leaf_len(&self, txn: &mut Txn, index: u64) -> Result<Option<u64>> {
+        let path = (self.blobs == 0).then(|| self.path_to_index(txn, index)).transpose()?;
+        Ok(path.map(|path| path.leaf.cells as u64))
     }
 
     /// The object to store with a tree that has it to itself. An inline tree gives its object up.

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use bytes::Bytes;
 use rutile_txn::Result;
 
 use super::balance::Fill;
@@ -19,6 +20,13 @@ const MOVED_BYTES_PER_REMOVAL: u64 = 16;
 const MAX_MOVED_BYTES: u64 = 64 << 20;
 
 impl Tree {
+    /// Removes and returns the element at `index`, which must exist.
+    pub fn take(&mut self, txn: &mut Txn, index: u64) -> Result<Bytes> {
+        let path = self.path_to_index(txn, index)?;
+        let element = self.element(&path.leaf, path.cell_index)?.read(txn, &path.leaf)?;
+        self.edit_leaf(txn, path, 1, &[]).map(|()| element)
+    }
+
     /// Removes the elements in `range`, as far as there are any.
     pub fn remove_range(&mut self, txn: &mut Txn, range: Range<u64>) -> Result<()> {
         let range = self.clamp(range);

@@ -2,37 +2,37 @@
 //!
 //! They are in a sharded hash table, so commits update it side by side, and a record takes the same
 //! room however often it is overwritten. A replaced version moves to its shard's *history*, and stays
-//! only while some view may read it. For scans there is a sorted index of the keys, into which new
-//! ones are put in batches.
+//! only while some view may read it. For scans there is an [`Index`] of the keys.
 
-use std::collections::{BTreeSet, VecDeque};
+mod index;
+
+use std::collections::VecDeque;
 use std::hash::BuildHasher;
-use std::ops::Bound;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::Bytes;
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 use rutile_kv::Key;
 
+use self::index::{Index, SortKey};
 use crate::Sequence;
 
 const SHARDS: usize = 32;
 /// About what a record takes beyond its bytes, in the hash table and the index.
 const RECORD_OVERHEAD_BYTES: u64 = 160;
-/// Sorting this many new keys into the index takes about 0.1 ms, for which scans wait.
-const SORTED_AT_ONCE: usize = 256;
-const MAX_KEYS_FETCHED: usize = 512;
+/// From this length on a value is shared with its writer and its readers, and not copied.
+const MIN_SHARED_BYTES: usize = 256;
+/// About what such a value takes beyond its bytes.
+const SHARING_BYTES: usize = 112;
 
 pub struct Memtable {
     /// It holds the commits after this one.
     pub start: Sequence,
     shards: [LockedShard; SHARDS],
     hasher: RandomState,
-    /// Keys that are not in `sorted` yet.
-    unsorted: Mutex<Vec<SortKey>>,
-    sorted: RwLock<BTreeSet<SortKey>>,
+    pub index: Index,
     pub totals: Totals,
 }
 
@@ -74,8 +74,13 @@ struct Version {
     sequence: Sequence,
     /// The position in the history, counted from 1, of the version before. It is 0 if there is none.
     previous: u64,
+    content: Content,
+}
+
+enum Content {
     /// The key and then the value. A deletion has no value.
-    bytes: Box<[u8]>,
+    Packed(Box<[u8]>),
+    Shared(Box<(Key, Bytes)>),
 }
 
 struct Replaced {
@@ -83,35 +88,49 @@ struct Replaced {
     version: Version,
 }
 
-/// Most comparisons end with the first 16 bytes, which are kept as numbers.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct SortKey {
-    head: [u64; 2],
-    key: Key,
-}
-
-impl SortKey {
-    fn new(key: &[u8]) -> Self {
-        let (mut head, len) = ([0; 16], key.len().min(16));
-        head[..len].copy_from_slice(&key[..len]);
-        let head = u128::from_be_bytes(head);
-        Self { head: [(head >> 64) as u64, head as u64], key: Key::from_slice(key) }
+impl Record {
+    fn key(&self) -> &[u8] {
+        match &self.latest.content {
+            Content::Packed(bytes) => &bytes[..self.key_len.into()],
+            Content::Shared(record) => &record.0,
+        }
     }
 }
 
-impl Record {
-    fn key(&self) -> &[u8] {
-        &self.latest.bytes[..self.key_len.into()]
+impl Content {
+    fn new(key: &[u8], value: Option<Bytes>) -> Self {
+        match value {
+            Some(value) if value.len() >= MIN_SHARED_BYTES => {
+                // A slice must not keep a larger buffer alive. This copies only if it would.
+                let value = Vec::from(value).into_boxed_slice().into();
+                Self::Shared(Box::new((Key::from_slice(key), value)))
+            }
+            value => Self::Packed([key, value.as_deref().unwrap_or_default()].concat().into()),
+        }
+    }
+
+    fn value(&self, key: &[u8]) -> Option<&[u8]> {
+        match self {
+            Self::Packed(bytes) => Some(&bytes[key.len()..]).filter(|value| !value.is_empty()),
+            Self::Shared(record) => Some(&record.1),
+        }
+    }
+
+    fn owned_value(&self, key: &[u8]) -> Option<Bytes> {
+        match self {
+            Self::Packed(_) => self.value(key).map(Bytes::copy_from_slice),
+            Self::Shared(record) => Some(record.1.clone()),
+        }
     }
 }
 
 impl Version {
-    fn value(&self, key: &[u8]) -> Option<&[u8]> {
-        Some(&self.bytes[key.len()..]).filter(|value| !value.is_empty())
-    }
-
     fn memory_bytes(&self) -> u64 {
-        (self.bytes.len() + size_of::<Replaced>()) as u64
+        let content = match &self.content {
+            Content::Packed(bytes) => bytes.len(),
+            Content::Shared(record) => record.0.len() + record.1.len() + SHARING_BYTES,
+        };
+        (content + size_of::<Replaced>()) as u64
     }
 }
 
@@ -132,8 +151,7 @@ impl Memtable {
             start,
             shards: Default::default(),
             hasher: RandomState::default(),
-            unsorted: Mutex::default(),
-            sorted: RwLock::default(),
+            index: Index::default(),
             totals: Totals::default(),
         }
     }
@@ -146,7 +164,7 @@ impl Memtable {
 
     /// The record as of `sequence`, if it had changed by then.
     pub fn get(&self, key: &[u8], sequence: Sequence) -> Option<Option<Bytes>> {
-        self.read(key, sequence, |_, value| value.map(Bytes::copy_from_slice))
+        self.with_version(key, sequence, |version| version.content.owned_value(key))
     }
 
     /// Shows `look` the record as of `sequence`, and the commit that wrote it.
@@ -155,6 +173,15 @@ impl Memtable {
         key: &[u8],
         sequence: Sequence,
         look: impl FnOnce(Sequence, Option<&[u8]>) -> T,
+    ) -> Option<T> {
+        self.with_version(key, sequence, |it| look(it.sequence, it.content.value(key)))
+    }
+
+    fn with_version<T>(
+        &self,
+        key: &[u8],
+        sequence: Sequence,
+        look: impl FnOnce(&Version) -> T,
     ) -> Option<T> {
         // The history keeps nothing for such a view.
         if sequence <= self.start {
@@ -166,7 +193,7 @@ impl Memtable {
             let position = version.previous.checked_sub(1)?;
             version = &shard.history[(position - shard.forgotten) as usize].version;
         }
-        Some(look(version.sequence, version.value(key)))
+        Some(look(version))
     }
 
     /// The records in a range that had changed by `sequence`, deletions included.
@@ -176,7 +203,7 @@ impl Memtable {
         end: &[u8],
         sequence: Sequence,
     ) -> impl Iterator<Item = (Key, Option<Bytes>)> + use<'a> {
-        self.keys(start, end).filter_map(move |key| {
+        self.index.keys(start, end).filter_map(move |key| {
             let value = self.get(&key, sequence)?;
             Some((key, value))
         })
@@ -186,57 +213,19 @@ impl Memtable {
     /// that no older layer has.
     pub fn for_each_change<E>(
         &self,
-        mut write: impl FnMut(&[u8], Option<&[u8]>) -> Result<(), E>,
+        mut write: impl FnMut(&[u8], Option<Bytes>) -> Result<(), E>,
     ) -> Result<(), E> {
-        let mut value = Vec::new();
-        for key in self.keys(&[], &crate::LAST_KEY) {
+        for key in self.index.keys(&[], &crate::LAST_KEY) {
             let (shard, hash) = self.locate(&key);
             let Some(record) = shard.find(hash, &key) else { continue };
-            let is_new = record.is_new;
-            // Copied, so that readers of the shard do not wait for the disk.
-            value.clear();
-            value.extend_from_slice(record.latest.value(&key).unwrap_or_default());
+            let (is_new, value) = (record.is_new, record.latest.content.owned_value(&key));
+            // Readers of the shard must not wait for the disk.
             drop(shard);
-            if !(is_new && value.is_empty()) {
-                write(&key, Some(&value[..]).filter(|value| !value.is_empty()))?;
+            if !(is_new && value.is_none()) {
+                write(&key, value)?;
             }
         }
         Ok(())
-    }
-
-    /// Keeps down the number of keys that the next scan has to sort first.
-    pub fn sort_if_due(&self) {
-        if self.unsorted.lock().len() >= SORTED_AT_ONCE {
-            self.sort();
-        }
-    }
-
-    fn sort(&self) {
-        // The index is locked first, so that whoever finds no unsorted keys finds them all in it.
-        let mut sorted = self.sorted.write();
-        let mut keys = std::mem::take(&mut *self.unsorted.lock());
-        keys.sort_unstable();
-        sorted.extend(keys);
-    }
-
-    /// Fetches keys in ever larger batches, since most scans want only a few.
-    fn keys<'a>(&'a self, start: &[u8], end: &[u8]) -> impl Iterator<Item = Key> + use<'a> {
-        if !self.unsorted.lock().is_empty() {
-            self.sort();
-        }
-        let end = SortKey::new(end);
-        let mut from = Some(Bound::Included(SortKey::new(start)));
-        let mut wanted = 4;
-        let fetch = move || {
-            let sorted = self.sorted.read();
-            let after = sorted.range((from.take()?, Bound::Unbounded));
-            let keys = after.take_while(|key| **key < end).take(wanted);
-            let keys = Vec::from_iter(keys.map(|key| Key::from_slice(&key.key)));
-            from = keys.get(wanted - 1).map(|last| Bound::Excluded(SortKey::new(last)));
-            wanted = (wanted * 4).min(MAX_KEYS_FETCHED);
-            Some(keys)
-        };
-        std::iter::from_fn(fetch).flatten()
     }
 
     fn locate(&self, key: &[u8]) -> (parking_lot::MutexGuard<'_, Shard>, u32) {
@@ -256,18 +245,18 @@ pub struct Update<'a> {
 }
 
 impl Update<'_> {
-    /// `was_absent` says that the record is known not to have existed just before. `look` is shown
-    /// the version that is replaced, if this memtable has one. Returns whether an older layer may
-    /// have the record.
+    /// `is_absent_below` is asked, of a record that this memtable lacks, whether the older layers are
+    /// known to lack it too. `look` is shown the new value, and the version that it replaces if this
+    /// memtable has one. Returns whether an older layer may have the record.
     pub fn put(
         &mut self,
         key: &[u8],
-        value: Option<&[u8]>,
-        was_absent: bool,
-        look: impl FnOnce(Option<(Sequence, &[u8])>),
+        value: Option<Bytes>,
+        is_absent_below: impl FnOnce() -> bool,
+        look: impl FnOnce(Option<&[u8]>, Option<(Sequence, &[u8])>),
     ) -> bool {
-        let bytes = [key, value.unwrap_or_default()].concat().into_boxed_slice();
-        let mut new = Version { sequence: self.sequence, previous: 0, bytes };
+        let mut new =
+            Version { sequence: self.sequence, previous: 0, content: Content::new(key, value) };
         self.added += new.memory_bytes();
         let (mut shard, hash) = self.memtable.locate(key);
         let Shard { records, history, forgotten } = &mut *shard;
@@ -278,17 +267,18 @@ impl Update<'_> {
         }
         let is_it = |record: &Record| record.hash == hash && record.key() == key;
         let Some(record) = records.find_mut(widened(hash), is_it) else {
-            let record =
-                Record { hash, key_len: key.len() as u16, is_new: was_absent, latest: new };
+            look(new.content.value(key), None);
+            let is_new = is_absent_below();
+            let record = Record { hash, key_len: key.len() as u16, is_new, latest: new };
             records.insert_unique(widened(hash), record, |record| widened(record.hash));
             drop(shard);
             self.new_keys.push(SortKey::new(key));
             self.added += RECORD_OVERHEAD_BYTES - size_of::<Replaced>() as u64;
             self.added += if key.len() > Key::new().inline_size() { key.len() as u64 } else { 0 };
-            look(None);
-            return !was_absent;
+            return !is_new;
         };
-        look(record.latest.value(key).map(|value| (record.latest.sequence, value)));
+        let old = record.latest.content.value(key);
+        look(new.content.value(key), old.map(|value| (record.latest.sequence, value)));
         new.previous = *forgotten + history.len() as u64 + 1;
         let version = std::mem::replace(&mut record.latest, new);
         history.push_back(Replaced { by: self.sequence, version });
@@ -302,7 +292,7 @@ impl Drop for Update<'_> {
         totals.memory_bytes.fetch_add(self.added.wrapping_sub(self.removed), Relaxed);
         if !self.new_keys.is_empty() {
             totals.records.fetch_add(self.new_keys.len() as u64, Relaxed);
-            self.memtable.unsorted.lock().append(&mut self.new_keys);
+            self.memtable.index.add(std::mem::take(&mut self.new_keys));
         }
     }
 }
