@@ -31,6 +31,8 @@ const SKIPS_PER_RECORD: u64 = 8;
 const MIN_SKIPPED: u64 = 16 << 10;
 /// Deletions are written down once they free this fraction of the tables.
 const FREED_FRACTION: u64 = 16;
+/// A quiet store keeps its spare segment, for the next burst, if that is within this fraction of the tables.
+const SPARE_FRACTION: u64 = 4;
 /// Each start that writes leaves a segment.
 pub const MAX_SEGMENTS: usize = 16;
 
@@ -82,7 +84,9 @@ pub fn run(shared: &Shared, log: &Log) {
             state.full_merge_wanted |= reclaims;
             shared.memtable_changed.notify_all();
             shared.compaction_wanted.notify_one();
-        } else if is_quiet || shared.full.load(Relaxed) {
+        } else if shared.full.load(Relaxed)
+            || is_quiet && log.spare_bytes() > shared.table_bytes.load(Relaxed) / SPARE_FRACTION
+        {
             // One that stays is removed by the next start.
             let _ = log.remove_spare();
         }
@@ -123,8 +127,8 @@ pub fn checkpoint(shared: &Shared, log: &Log) -> io::Result<()> {
 
     let mut writer = TableWriter::new(&shared.folder, true);
     frozen.for_each_change(|key, value| {
-        shared.cache.write(key, &value, sequence);
-        match value.as_deref() {
+        shared.cache.write(key, value, sequence);
+        match value {
             None if is_first => Ok(()),
             value => writer.write((key.into(), value.map(Into::into))),
         }

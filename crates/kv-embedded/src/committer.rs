@@ -1,6 +1,6 @@
 //! Writing accepted commits to the log, syncing them and publishing them.
 //!
-//! One thread does so at a time. By default a transaction that ran for long hands its commit to the
+//! One thread does so at a time. By default a large or long transaction hands its commit to the
 //! committer thread, so that its worker can run the next one meanwhile. A short one writes its own,
 //! which saves two thread switches.
 
@@ -16,6 +16,8 @@ use crate::{Fsync, Shared};
 
 /// Handing a commit over costs more than running a shorter transaction beside its sync would save.
 const MIN_OVERLAPPED_TIME: Duration = Duration::from_micros(400);
+/// A commit of this size takes long to write, however quickly its transaction ran.
+const MIN_OVERLAPPED_BYTES: usize = 64 << 10;
 
 pub fn run(shared: &Shared) {
     let mut state = shared.state.lock();
@@ -38,15 +40,14 @@ pub fn submit(
     on_durable: Option<Callback>,
     run_time: Duration,
 ) {
-    let sequence = frame.sequence;
+    let (sequence, is_large) = (frame.sequence, frame.encoded_bytes() >= MIN_OVERLAPPED_BYTES);
     shared.accepted.wait_while(state, |state| state.last_accepted + 1 < sequence);
     state.accept(frame, on_durable);
     shared.accepted.notify_all();
     let is_waiting = |state: &CommitState| state.last_taken < sequence;
     // The committer thread ends when the store closes, which a checkpoint may outlast.
-    if !state.closed
-        && shared.commit_thread.unwrap_or(run_time >= MIN_OVERLAPPED_TIME.max(state.write_time / 2))
-    {
+    let is_long = run_time >= MIN_OVERLAPPED_TIME.max(state.write_time / 2);
+    if !state.closed && shared.commit_thread.unwrap_or(is_large || is_long) {
         shared.committer_wanted.notify_one();
         shared.progress.wait_while(state, |state| is_waiting(state));
         return;

@@ -7,7 +7,7 @@ use mlua::{Lua, MultiValue, Result, Table, Value};
 use rutile_resp::{Protocol, Reply};
 
 use crate::convert::{self, tagged, with_code};
-use crate::native::{self, Call, Raised, State, nothing, one, truncate};
+use crate::native::{self, Call, Raised, State, nothing, one, truncate, checking_memory_once};
 use crate::{Digest, Server, variadic};
 
 /// The version that clients and scripts are told, and go by when they choose features.
@@ -23,6 +23,12 @@ const FEW_WORDS: usize = 256;
 const CALL: i64 = 0;
 const PCALL: i64 = 1;
 const ACL_CHECK: i64 = 2;
+
+/// A reply up to this size is handed to Lua with [one check](checking_memory_once) of its memory.
+const MAX_SMALL_REPLY_BYTES: u64 = 64 << 10;
+
+// Whoever runs the commands of the script that this thread is running.
+scoped_tls_hkt::scoped_thread_local!(pub static mut SERVER: for<'a> &'a mut (dyn Server + 'a));
 
 /// The parts from which the sandbox builds the table.
 pub fn parts(lua: &Lua, state: &Rc<State>) -> Result<Table> {
@@ -41,17 +47,21 @@ pub fn parts(lua: &Lua, state: &Rc<State>) -> Result<Table> {
     let numbers = REDIS_VERSION.split('.').filter_map(|number| number.parse::<u32>().ok());
     parts.raw_set("REDIS_VERSION", REDIS_VERSION)?;
     parts.raw_set("REDIS_VERSION_NUM", numbers.fold(0, |all, number| all << 8 | number))?;
-    // The functions stay the same from script to script. Each script puts its `command` here.
-    let holder = lua.create_table_with_capacity(1, 0)?;
+    let state = Rc::clone(state);
+    let holder = lua.create_sequence_from([lua.create_function(move |lua, arguments| {
+        match SERVER.is_set() {
+            true => SERVER.with(|server| command(lua, &state, server, arguments)),
+            false => Err(Raised::reply(b"commands cannot run here")),
+        }
+    })?])?;
     for (name, purpose) in [("call", CALL), ("pcall", PCALL), ("acl_check_cmd", ACL_CHECK)] {
         parts.raw_set(name, variadic::wrap(lua, &holder, FEW_WORDS, Some(purpose))?)?;
     }
-    parts.raw_set("command_holder", holder)?;
     Ok(parts)
 }
 
 /// `redis.call`, `redis.pcall` and `redis.acl_check_cmd`.
-pub fn command(
+fn command(
     lua: &Lua,
     state: &State,
     server: &mut dyn Server,
@@ -86,6 +96,9 @@ pub fn command(
     match reply {
         Reply::Error(text) if purpose != PCALL => {
             Err(mlua::Error::external(Raised::Reply(with_code(&text))))
+        }
+        reply if reply.weight() <= MAX_SMALL_REPLY_BYTES => {
+            checking_memory_once(lua, || convert::to_lua(lua, reply, protocol))
         }
         reply => convert::to_lua(lua, reply, protocol),
     }

@@ -32,7 +32,8 @@ pub fn word(meter: &Meter, value: &Value) -> Result<Option<Bytes>> {
 
 /// A table of one field.
 pub fn tagged(lua: &Lua, tag: &str, value: impl IntoLua) -> Result<Value> {
-    lua.create_table_from([(tag, value)]).map(Value::Table)
+    let table = lua.create_table_with_capacity(0, 1)?;
+    table.raw_set(tag, value).map(|()| Value::Table(table))
 }
 
 /// An error's text with a code in front, which is `ERR` if it has only one word.

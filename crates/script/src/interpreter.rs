@@ -14,7 +14,7 @@ use mlua::{
 use rutile_resp::Reply;
 
 use crate::convert::{Replier, error_line, tagged};
-use crate::native::{self, Call, Position, Raised, SANDBOX, State, nothing, one};
+use crate::native::{self, Call, Position, Raised, SANDBOX, State, nothing, one, checking_memory_once};
 use crate::registration::{self, Declarations};
 use crate::source::{Code, MAX_SOURCE_BYTES, until_zero};
 use crate::{
@@ -28,6 +28,8 @@ const INSTRUCTIONS_PER_TICK: u32 = 500;
 const MAX_IDLE_BYTES: usize = 32 << 20;
 /// Compiling cannot be interrupted, so it is paid for beforehand.
 const COMPILED_BYTES_PER_WORK: usize = 64;
+/// Keys and arguments up to this size are handed to Lua with [one check](checking_memory_once) of its memory.
+const MAX_SMALL_INPUT_BYTES: usize = 64 << 10;
 /// How far up the stack an error looks for the script's own code.
 const MAX_WRAPPER_LEVELS: usize = 16;
 /// What Lua raises when an allocation is refused.
@@ -210,12 +212,14 @@ impl Interpreter {
             }
             Ok(table)
         };
-        lua.scope(|scope| {
-            let command = scope.create_function_mut(|lua, arguments| {
-                api::command(lua, state, &mut *server, arguments)
-            })?;
+        let tables = || Ok((strings(keys)?, strings(arguments)?));
+        let words = keys.iter().chain(arguments);
+        let bytes: usize = words.map(|word| size_of::<Bytes>() + word.len()).sum();
+        let (keys_table, arguments) =
+            if bytes <= MAX_SMALL_INPUT_BYTES { checking_memory_once(lua, tables)? } else { tables()? };
+        api::SERVER.set(server, || {
             let run: Function = lua.registry_value(&self.run)?;
-            let outcome = run.call((chunk, index, command, strings(keys)?, strings(arguments)?))?;
+            let outcome = run.call((chunk, index, keys_table, arguments))?;
             // The reply comes first, since it may be made from a table that settling empties.
             let reply = self.reply(outcome, name);
             state.meter.check()?;

@@ -198,6 +198,16 @@ pub fn add_variadic(
     Ok(())
 }
 
+/// Does work that makes only a few small values and runs no script, with Lua's memory limit lifted.
+/// Under a limit, mlua wraps each such value in a protected call, which costs more than the value.
+/// The limit is checked once, afterwards.
+pub fn checking_memory_once<T>(lua: &Lua, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let limit = lua.set_memory_limit(0)?;
+    let result = work();
+    lua.set_memory_limit(limit)?;
+    if lua.used_memory() > limit { Err(mlua::Error::MemoryError(String::new())) } else { result }
+}
+
 pub fn one(value: Value) -> Result<MultiValue> {
     Ok(MultiValue::from_vec(vec![value]))
 }

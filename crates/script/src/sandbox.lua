@@ -394,8 +394,7 @@ local function call_function(chunk, index, keys, arguments)
   return called(keys, arguments)
 end
 
-local function run(chunk, index, command, keys, arguments)
-  api.command_holder[1] = command
+local function run(chunk, index, keys, arguments)
   if index then
     called = nil
     return clear(xpcall(function() return call_function(chunk, index, keys, arguments) end, note))

@@ -4,19 +4,24 @@
 //! a name is new. A Bloom filter of what it has written answers that from memory, and a repeated
 //! name is still found. As the filter fills, more reads reach the store.
 
+use std::hash::BuildHasher;
 use std::time::Duration;
 
 use bytes::Bytes;
-use fastbloom::BloomFilter;
+use foldhash::quality::RandomState;
 use rutile_kv::{Key, Record, Result, Snapshot, WriteBatch};
 
 use crate::encoding::layout::{self, META_TAG, OBJECT_TAG};
 
 /// 64 MiB. At 50 million records, 2 reads in 100 get through.
-const BITS: usize = 512 << 20;
-const HASHES: u32 = 3;
+const WORDS: usize = 8 << 20;
+const BITS_PER_KEY: u32 = 4;
 
-pub struct WrittenKeys(BloomFilter<foldhash::quality::RandomState>);
+/// All of a key's bits are in one word, so that it costs one miss of the processor's cache.
+pub struct WrittenKeys {
+    words: Vec<u64>,
+    hasher: RandomState,
+}
 
 fn belongs_to_a_key(record: &[u8]) -> bool {
     matches!(layout::tag_of(record), Some(META_TAG | OBJECT_TAG))
@@ -24,17 +29,25 @@ fn belongs_to_a_key(record: &[u8]) -> bool {
 
 impl WrittenKeys {
     pub fn new() -> Self {
-        Self(BloomFilter::with_num_bits(BITS).hasher(Default::default()).hashes(HASHES))
+        Self { words: vec![0; WORDS], hasher: RandomState::default() }
     }
 
     pub fn note(&mut self, batch: &WriteBatch) {
         for (key, _) in batch.writes.iter().filter(|(key, _)| belongs_to_a_key(key)) {
-            self.0.insert(&key[..]);
+            let (index, bits) = self.place_of(key);
+            self.words[index] |= bits;
         }
     }
 
     fn passes(&self, key: &[u8]) -> bool {
-        !belongs_to_a_key(key) || self.0.contains(key)
+        let (index, bits) = self.place_of(key);
+        !belongs_to_a_key(key) || self.words[index] & bits == bits
+    }
+
+    fn place_of(&self, key: &[u8]) -> (usize, u64) {
+        let hash = self.hasher.hash_one(key);
+        let bits = (0..BITS_PER_KEY).fold(0, |bits, n| bits | 1 << (hash >> (6 * n) & 63));
+        ((hash >> 32) as usize % WORDS, bits)
     }
 }
 

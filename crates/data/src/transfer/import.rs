@@ -27,6 +27,8 @@ use crate::system::table::SystemTable;
 
 /// The memory that the parts of one transaction take. Its records take a few times as much.
 const BATCH_BYTES: usize = 8 << 20;
+/// Where a commit costs no round trips, a batch is quicker if it stays in the processor's cache.
+const LOCAL_BATCH_BYTES: usize = 512 << 10;
 /// Functions and system tables are held until the switch.
 const MAX_HELD_BYTES: usize = 256 << 20;
 /// The counters record of node 0's last worker, which is the least used. Sharing it costs a conflict
@@ -59,6 +61,7 @@ pub struct Import<'s> {
     restorer: Restorer,
     pieces: Vec<ImportPiece>,
     weight: usize,
+    batch_bytes: usize,
     /// The databases that have been given a staged keyspace.
     staged: BTreeSet<Db>,
     system_tables: system_tables::Imported,
@@ -90,9 +93,9 @@ impl<'s> Import<'s> {
         let mut file = FileReader::open(source)?;
         let mut stage =
             Stage { store, layout, caches: Arc::default(), token: rand::random(), filter: None };
-        let (token, mut now_ms) = (stage.token, 0);
+        let (token, mut now_ms, mut is_remote) = (stage.token, 0, false);
         stage.commit(false, |txn| {
-            now_ms = txn.now_ms();
+            (now_ms, is_remote) = (txn.now_ms(), txn.records.batches_reads());
             terms.admit(txn)?;
             staging::clear(txn)?;
             Ok(staging::renew_lease(txn, token)?)
@@ -104,6 +107,7 @@ impl<'s> Import<'s> {
             restorer: Restorer::default(),
             pieces: Vec::new(),
             weight: 0,
+            batch_bytes: if is_remote { BATCH_BYTES } else { LOCAL_BATCH_BYTES },
             staged: BTreeSet::new(),
             system_tables: system_tables::Imported::default(),
             libraries: Vec::new(),
@@ -224,7 +228,7 @@ impl<'s> Import<'s> {
                 });
             }
         }
-        if self.weight >= BATCH_BYTES { self.flush() } else { Ok(()) }
+        if self.weight >= self.batch_bytes { self.flush() } else { Ok(()) }
     }
 
     /// Staging a database changes the catalog, which conflicts with every client's write. So it has a

@@ -120,10 +120,10 @@ impl Cache {
 
     /// Hears of a change from the checkpoint at `since`. Once the data has outgrown the cache, only
     /// records that are here already are kept, or each checkpoint would push out what readers use.
-    pub fn write(&self, key: &[u8], value: &Option<Bytes>, since: Sequence) {
+    pub fn write(&self, key: &[u8], value: Option<&[u8]>, since: Sequence) {
         let (mut shard, hash) = self.locate(key);
         match shard.is_complete || shard.find(hash, key).is_some() {
-            true => shard.put(hash, key, cacheable(value.as_deref()), since),
+            true => shard.put(hash, key, cacheable(value), since),
             false => shard.floor = shard.floor.max(since),
         }
     }

@@ -18,11 +18,14 @@ fn answers_agree_with_a_full_history() {
         let mut answers = 0;
         for sequence in 1..60_000 {
             let len = [0, 0, 0, 9, 30, 33, 700, MAX_CACHED_VALUE_BYTES + 1][rng.random_range(0..8)];
-            let (n, value) = (
+            let (n, value): (_, Option<Bytes>) = (
                 rng.random_range(0..history.len()),
                 (len > 0).then(|| vec![sequence as u8; len].into()),
             );
-            cache.write(&key(n), &value, sequence);
+            if cache.knows_absent(&key(n)) {
+                assert_eq!(history[n].last().unwrap().1, None, "seed {seed}, step {sequence}");
+            }
+            cache.write(&key(n), value.as_deref(), sequence);
             history[n].push((sequence, value));
 
             let (n, view) = (

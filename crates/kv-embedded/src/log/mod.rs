@@ -166,6 +166,10 @@ impl Log {
         Ok(())
     }
 
+    pub fn spare_bytes(&self) -> u64 {
+        self.spare_bytes.lock().unwrap_or(0)
+    }
+
     /// The thread that calls [`Self::release`] may call this.
     pub fn remove_spare(&self) -> io::Result<()> {
         let spare = self.spare_bytes.lock().take();

@@ -1,4 +1,4 @@
-//! A memtable's keys in order, for scans and for the checkpoint.
+//! A memtable's keys in order, for scans.
 //!
 //! Writers only append their new keys to a backlog, and sorting is left to whoever needs the order.
 //! There is one backlog for each first byte of a key, so a scan of one kind of record does not sort
@@ -21,7 +21,6 @@ struct Section {
     sorted: RwLock<BTreeSet<SortKey>>,
 }
 
-/// Most comparisons end with the first 16 bytes, which are kept as numbers.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct SortKey {
     head: [u64; 2],
@@ -30,11 +29,16 @@ pub struct SortKey {
 
 impl SortKey {
     pub fn new(key: &[u8]) -> Self {
-        let (mut head, len) = ([0; 16], key.len().min(16));
-        head[..len].copy_from_slice(&key[..len]);
-        let head = u128::from_be_bytes(head);
-        Self { head: [(head >> 64) as u64, head as u64], key: Key::from_slice(key) }
+        Self { head: head_of(key), key: Key::from_slice(key) }
     }
+}
+
+/// A key's first 16 bytes as numbers, with which most comparisons end.
+pub fn head_of(key: &[u8]) -> [u64; 2] {
+    let (mut head, len) = ([0; 16], key.len().min(16));
+    head[..len].copy_from_slice(&key[..len]);
+    let head = u128::from_be_bytes(head);
+    [(head >> 64) as u64, head as u64]
 }
 
 fn section_of(key: &[u8]) -> usize {

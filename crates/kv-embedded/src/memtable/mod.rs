@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use bytes::Bytes;
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
-use parking_lot::Mutex;
+use parking_lot::RwLock;
 use rutile_kv::Key;
 
 use self::index::{Index, SortKey};
@@ -39,7 +39,7 @@ pub struct Memtable {
 /// Aligned, so that the locks of two shards share no cache line.
 #[derive(Default)]
 #[repr(align(64))]
-struct LockedShard(Mutex<Shard>);
+struct LockedShard(RwLock<Shard>);
 
 #[derive(Default)]
 pub struct Totals {
@@ -188,6 +188,7 @@ impl Memtable {
             return None;
         }
         let (shard, hash) = self.locate(key);
+        let shard = shard.read();
         let mut version = &shard.find(hash, key)?.latest;
         while version.sequence > sequence {
             let position = version.previous.checked_sub(1)?;
@@ -210,27 +211,28 @@ impl Memtable {
     }
 
     /// Shows `write` the latest version of each record, in key order, but for deletions of records
-    /// that no older layer has.
+    /// that no older layer has. It is for a frozen memtable, since it keeps writers out.
     pub fn for_each_change<E>(
         &self,
-        mut write: impl FnMut(&[u8], Option<Bytes>) -> Result<(), E>,
+        mut write: impl FnMut(&[u8], Option<&[u8]>) -> Result<(), E>,
     ) -> Result<(), E> {
-        for key in self.index.keys(&[], &crate::LAST_KEY) {
-            let (shard, hash) = self.locate(&key);
-            let Some(record) = shard.find(hash, &key) else { continue };
-            let (is_new, value) = (record.is_new, record.latest.content.owned_value(&key));
-            // Readers of the shard must not wait for the disk.
-            drop(shard);
-            if !(is_new && value.is_none()) {
-                write(&key, value)?;
+        // Sorting the records afresh misses the processor's cache less than looking each key up.
+        let shards = Vec::from_iter(self.shards.iter().map(|shard| shard.0.read()));
+        let mut changes = Vec::with_capacity(self.totals.records.load(Relaxed) as usize);
+        for record in shards.iter().flat_map(|shard| &shard.records) {
+            let key = record.key();
+            let value = record.latest.content.value(key);
+            if !(record.is_new && value.is_none()) {
+                changes.push((index::head_of(key), key, value));
             }
         }
-        Ok(())
+        changes.sort_unstable();
+        changes.into_iter().try_for_each(|(_, key, value)| write(key, value))
     }
 
-    fn locate(&self, key: &[u8]) -> (parking_lot::MutexGuard<'_, Shard>, u32) {
+    fn locate(&self, key: &[u8]) -> (&RwLock<Shard>, u32) {
         let hash = self.hasher.hash_one(key);
-        (self.shards[(hash >> 32) as usize % SHARDS].0.lock(), hash as u32)
+        (&self.shards[(hash >> 32) as usize % SHARDS].0, hash as u32)
     }
 }
 
@@ -258,7 +260,8 @@ impl Update<'_> {
         let mut new =
             Version { sequence: self.sequence, previous: 0, content: Content::new(key, value) };
         self.added += new.memory_bytes();
-        let (mut shard, hash) = self.memtable.locate(key);
+        let (shard, hash) = self.memtable.locate(key);
+        let mut shard = shard.write();
         let Shard { records, history, forgotten } = &mut *shard;
         while let Some(old) = history.front().filter(|old| old.by <= self.oldest_view) {
             self.removed += old.version.memory_bytes();
