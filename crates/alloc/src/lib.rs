@@ -81,7 +81,8 @@ mod tests {
             assert!(words.iter().all(|block| block.as_ptr().is_aligned()), "{len}");
             grown.reserve_exact(1);
             grown.push(Wide(1));
-            assert!(grown.as_ptr().is_aligned() && grown.clone().as_ptr().is_aligned(), "{len}");
+            let copy = grown.clone();
+            assert!(grown.as_ptr().is_aligned() && copy.as_ptr().is_aligned(), "{len}");
         }
     }
 }

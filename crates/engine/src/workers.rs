@@ -187,6 +187,12 @@ impl<T: Send + 'static> Worker<T> {
         self.obey(|scheduler| scheduler.top_up(self.id))
     }
 
+    /// Whether more than a small group's work is waiting for a worker.
+    pub fn has_large_backlog(&self) -> bool {
+        let scheduler = &self.pool.state.lock().scheduler;
+        scheduler.has_backlog() && scheduler.small_backlog_cost().is_none()
+    }
+
     /// See [`Scheduler::yield_place`].
     pub fn yield_place(&self, keys: &[NameHash]) {
         self.obey(|scheduler| Poll {

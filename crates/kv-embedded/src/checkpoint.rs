@@ -154,6 +154,6 @@ fn freeze(shared: &Shared, state: &mut MutexGuard<CommitState>) -> Arc<Memtable>
     shared.replace_layers(state, Layers { active, frozen: Some(Arc::clone(&frozen)), runs });
     let mut frame = Frame::new(sequence, Body::with_capacity(0).finish(0));
     frame.ends_segment = true;
-    committer::submit(shared, state, frame, None, Duration::ZERO);
+    committer::submit(shared, state, frame, None, false);
     frozen
 }

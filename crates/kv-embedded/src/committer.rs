@@ -1,8 +1,8 @@
 //! Writing accepted commits to the log, syncing them and publishing them.
 //!
-//! One thread does so at a time. By default a large or long transaction hands its commit to the
-//! committer thread, so that its worker can run the next one meanwhile. A short one writes its own,
-//! which saves two thread switches.
+//! One thread does so at a time. By default a transaction that is large or long, or has others waiting
+//! behind it, hands its commit to the committer thread, so that its worker can run the next one
+//! meanwhile. Any other writes its own, which saves two thread switches.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -31,23 +31,28 @@ pub fn run(shared: &Shared) {
     }
 }
 
+/// `run_time` is how long the frame's transaction ran.
+pub fn is_worth_overlapping(state: &CommitState, frame: &Frame, run_time: Duration) -> bool {
+    frame.encoded_bytes() >= MIN_OVERLAPPED_BYTES
+        || run_time >= MIN_OVERLAPPED_TIME.max(state.write_time / 2)
+}
+
 /// Accepts a numbered commit in its turn. Returns once it is being written, which bounds the commits
-/// that wait. `run_time` is how long its transaction ran.
+/// that wait. `overlaps` asks for the committer thread to write it.
 pub fn submit(
     shared: &Shared,
     state: &mut MutexGuard<CommitState>,
     frame: Frame,
     on_durable: Option<Callback>,
-    run_time: Duration,
+    overlaps: bool,
 ) {
-    let (sequence, is_large) = (frame.sequence, frame.encoded_bytes() >= MIN_OVERLAPPED_BYTES);
+    let sequence = frame.sequence;
     shared.accepted.wait_while(state, |state| state.last_accepted + 1 < sequence);
     state.accept(frame, on_durable);
     shared.accepted.notify_all();
     let is_waiting = |state: &CommitState| state.last_taken < sequence;
     // The committer thread ends when the store closes, which a checkpoint may outlast.
-    let is_long = run_time >= MIN_OVERLAPPED_TIME.max(state.write_time / 2);
-    if !state.closed && shared.commit_thread.unwrap_or(is_large || is_long) {
+    if !state.closed && shared.commit_thread.unwrap_or(overlaps) {
         shared.committer_wanted.notify_one();
         shared.progress.wait_while(state, |state| is_waiting(state));
         return;

@@ -121,7 +121,7 @@ pub struct Options {
     /// How many tables are kept open.
     pub open_tables: usize,
     /// Whether a commit is written and synced by a thread of its own while the next one runs. `None`
-    /// decides for each commit: it is if it is large, or ran for half as long as a write takes.
+    /// decides for each commit: it is if it is large, ran long, or has other work waiting behind it.
     pub commit_thread: Option<bool>,
 }
 

@@ -151,17 +151,20 @@ pub struct Prepared {
     written_hashes: Vec<u64>,
     freed_bytes: u64,
     on_durable: Option<Callback>,
+    has_more_work: bool,
 }
 
 impl Prepared {
     pub fn new(shared: &Shared, batch: WriteBatch) -> Self {
-        let WriteBatch { writes, conflict_exempt_tag, freed_bytes, on_durable, .. } = batch;
+        let WriteBatch {
+            writes, conflict_exempt_tag, freed_bytes, on_durable, has_more_work, ..
+        } = batch;
         let keys = writes
             .iter()
             .map(|(key, _)| key)
             .filter(|key| key.first() != conflict_exempt_tag.as_ref());
         let written_hashes = keys.map(|key| shared.hasher.hash_one(key)).collect();
-        Self { writes, written_hashes, freed_bytes, on_durable }
+        Self { writes, written_hashes, freed_bytes, on_durable, has_more_work }
     }
 
     /// Commits a batch that is known not to conflict. `run_time` is how long its transaction ran.
@@ -180,7 +183,9 @@ impl Prepared {
         });
         drop(layers);
         let delay = compaction::delay(state.layers.runs.len(), frame.encoded_bytes());
-        committer::submit(shared, &mut state, frame, self.on_durable, run_time);
+        let overlaps =
+            self.has_more_work || committer::is_worth_overlapping(&state, &frame, run_time);
+        committer::submit(shared, &mut state, frame, self.on_durable, overlaps);
         if state.has_failed {
             return Err(CommitError::Unknown("the log cannot be written".into()));
         }

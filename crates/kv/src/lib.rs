@@ -78,6 +78,8 @@ pub struct WriteBatch {
     pub unreachable: Vec<Key>,
     /// Called once the commit is durable, and after those of the commits that it has read from.
     pub on_durable: Option<Callback>,
+    /// A hint that the caller has other work to go on with while this becomes durable.
+    pub has_more_work: bool,
 }
 
 impl WriteBatch {

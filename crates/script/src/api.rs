@@ -7,7 +7,7 @@ use mlua::{Lua, MultiValue, Result, Table, Value};
 use rutile_resp::{Protocol, Reply};
 
 use crate::convert::{self, tagged, with_code};
-use crate::native::{self, Call, Raised, State, nothing, one, truncate, checking_memory_once};
+use crate::native::{self, Call, Raised, State, checking_memory_once, nothing, one, truncate};
 use crate::{Digest, Server, variadic};
 
 /// The version that clients and scripts are told, and go by when they choose features.
@@ -48,12 +48,13 @@ pub fn parts(lua: &Lua, state: &Rc<State>) -> Result<Table> {
     parts.raw_set("REDIS_VERSION", REDIS_VERSION)?;
     parts.raw_set("REDIS_VERSION_NUM", numbers.fold(0, |all, number| all << 8 | number))?;
     let state = Rc::clone(state);
-    let holder = lua.create_sequence_from([lua.create_function(move |lua, arguments| {
-        match SERVER.is_set() {
-            true => SERVER.with(|server| command(lua, &state, server, arguments)),
-            false => Err(Raised::reply(b"commands cannot run here")),
-        }
-    })?])?;
+    let holder =
+        lua.create_sequence_from([lua.create_function(move |lua, arguments| {
+            match SERVER.is_set() {
+                true => SERVER.with(|server| command(lua, &state, server, arguments)),
+                false => Err(Raised::reply(b"commands cannot run here")),
+            }
+        })?])?;
     for (name, purpose) in [("call", CALL), ("pcall", PCALL), ("acl_check_cmd", ACL_CHECK)] {
         parts.raw_set(name, variadic::wrap(lua, &holder, FEW_WORDS, Some(purpose))?)?;
     }

@@ -14,7 +14,9 @@ use mlua::{
 use rutile_resp::Reply;
 
 use crate::convert::{Replier, error_line, tagged};
-use crate::native::{self, Call, Position, Raised, SANDBOX, State, nothing, one, checking_memory_once};
+use crate::native::{
+    self, Call, Position, Raised, SANDBOX, State, checking_memory_once, nothing, one,
+};
 use crate::registration::{self, Declarations};
 use crate::source::{Code, MAX_SOURCE_BYTES, until_zero};
 use crate::{
@@ -215,8 +217,11 @@ impl Interpreter {
         let tables = || Ok((strings(keys)?, strings(arguments)?));
         let words = keys.iter().chain(arguments);
         let bytes: usize = words.map(|word| size_of::<Bytes>() + word.len()).sum();
-        let (keys_table, arguments) =
-            if bytes <= MAX_SMALL_INPUT_BYTES { checking_memory_once(lua, tables)? } else { tables()? };
+        let (keys_table, arguments) = if bytes <= MAX_SMALL_INPUT_BYTES {
+            checking_memory_once(lua, tables)?
+        } else {
+            tables()?
+        };
         api::SERVER.set(server, || {
             let run: Function = lua.registry_value(&self.run)?;
             let outcome = run.call((chunk, index, keys_table, arguments))?;

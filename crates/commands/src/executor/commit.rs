@@ -230,6 +230,7 @@ impl Retryable for Writing<'_> {
                 Some(Box::new(move || _ = deliveries.send(Delivery::Events(events))));
         }
         self.has_listed_keys = has_listed_keys || !self.footprint.changes_keys_or_catalog;
+        writes.has_more_work = self.worker.has_large_backlog();
         self.commit_began = Some(Instant::now());
         Ok(Some(writes))
     }

@@ -2,8 +2,9 @@
 //!
 //! A connection hands over the requests that it has read as one [`ClientBatch`]. They take one of
 //! four [`Route`]s. On a worker, the batches of many connections run as one *group*: one transaction
-//! and one commit. Replies are released only once that commit is durable. No timer waits for a group
-//! to fill, so a lone client gets a group of one, and groups grow with the load.
+//! and one commit. Replies are released only once that commit is durable. A worker takes the batches
+//! that are waiting and waits for no more, so a lone client gets a group of one, and groups grow with
+//! the load.
 
 mod attempt;
 mod batch;

@@ -140,6 +140,48 @@ fn lists_match_a_model_and_leak_nothing() {
     });
 }
 
+/// The list grows and drains in turn, so elements pass through both buffers and the tree between.
+#[test]
+fn single_pushes_and_pops_match_a_model_and_seldom_touch_a_page() {
+    let (bench, mut rng) = (Bench::new(), SmallRng::seed_from_u64(0));
+    let (key, mut model, mut pageless) = (&KEYS[0], std::collections::VecDeque::new(), 0);
+    const STEPS: usize = 6000;
+    for step in 0..STEPS {
+        bench.run(|txn| {
+            let (mut list, end) = (List::open(txn, 0, key)?, [End::Left, End::Right][step / 7 % 2]);
+            let before = txn.work();
+            if rng.random_bool(if step / 1000 % 2 == 0 { 0.8 } else { 0.15 }) {
+                let len = if step > 4000 && step % 97 == 0 { 600 } else { 50 };
+                let new = Bytes::from(format!("{step:len$}"));
+                list.push(txn, end, std::slice::from_ref(&new))?;
+                if end == End::Left { model.push_front(new) } else { model.push_back(new) }
+            } else {
+                let expected = if end == End::Left { model.pop_front() } else { model.pop_back() };
+                assert_eq!(list.pop(txn, end, 1)?, Vec::from_iter(expected));
+            }
+            pageless += usize::from(txn.work() == before);
+            list.save(txn)?;
+            let list = List::open(txn, 0, key)?;
+            let (len, index) = (model.len() as u64, rng.random_range(0..=model.len()));
+            assert_eq!(list.get(txn, index as u64)?.as_ref(), model.get(index));
+            assert!(list.range(txn, index as u64..len, End::Left)?.iter().eq(model.range(index..)));
+            assert!(
+                list.range(txn, 0..index as u64, End::Right)?.iter().eq(model.range(..index).rev())
+            );
+            Ok(())
+        });
+    }
+    assert!(pageless > STEPS * 8 / 10, "{pageless}");
+    bench.run(|txn| {
+        List::open(txn, 0, key).and_then(|mut list| {
+            list.pop(txn, End::Left, u64::MAX)?;
+            list.save(txn)
+        })
+    });
+    bench.sweep();
+    assert_eq!(bench.record_tags(), "");
+}
+
 #[test]
 fn small_questions_about_large_collections_do_little_work() {
     const LEN: u64 = 20_000;

@@ -188,9 +188,8 @@ impl Table {
         let part = |handle, kind| self.cached_block(handle, kind, wait);
         let may_have = match (filter_index, &table.pinned_filter_block) {
             (Some(parts), _) => match block_for(parts, key) {
-                Some(handle) => {
-                    FilterBlock::new(part(handle, BlockType::Filter)?).maybe_contains_hash(hash.0)?
-                }
+                Some(handle) => FilterBlock::new(part(handle, BlockType::Filter)?)
+                    .maybe_contains_hash(hash.0)?,
                 None => false,
             },
             (None, Some(filter)) => filter.maybe_contains_hash(hash.0)?,

@@ -5,7 +5,7 @@ use std::fs;
 use rutile_kv::Key;
 
 use super::*;
-use crate::files::RealFiles;
+use crate::files::{RealFiles, Wait, read_at};
 
 const RECORDS: u32 = 20_000;
 
@@ -38,22 +38,40 @@ fn a_table_gives_back_what_was_written() {
         assert_eq!((info.records, info.deletions), (RECORDS.into(), (RECORDS / 5).into()));
         assert_eq!(info.file_bytes < info.data_bytes / 2, !is_fresh);
         assert!(part.table.matches_checksum().unwrap());
-        for n in (0..RECORDS).step_by(7) {
+        let at_once = |key: &[u8]| part.table.get_at_once(key, KeyHash::of(key));
+        assert!(at_once(&key(2)).is_err(), "opening the table may wait for the disk");
+        for outside in [&b"a"[..], b"z"] {
+            assert_eq!(part.table.get(outside, KeyHash::of(outside)).unwrap(), None);
+        }
+        let file = fs::File::open(folder.path_of(info.id)).unwrap();
+        for n in 0..RECORDS {
             let get = |key: &[u8]| part.table.get(key, KeyHash::of(key)).unwrap();
             assert_eq!((get(&key(2 * n)), get(&key(2 * n + 1))), (Some(entry(n).1), None));
+            // Not every file system can read without waiting.
+            match at_once(&key(2 * n)) {
+                Ok(found) => assert_eq!(found, Some(entry(n).1)),
+                Err(_) => assert!(read_at(&file, &mut [0], 0, Wait::No).is_err()),
+            }
         }
         for caching in [Caching::Cached, Caching::Uncached] {
             assert!(all(&part, caching).map(Result::unwrap).eq((0..RECORDS).map(entry)));
             let some = part.range(&key(1001), &key(3000), caching);
             assert!(some.map(Result::unwrap).eq((501..1500).map(entry)));
         }
-        drop(part);
+        drop((part, file));
         assert!(!folder.path_of(info.id).exists());
         // Its descriptor would keep the space in use.
         let open_files = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
         let mut targets = open_files.filter_map(|link| fs::read_link(link.path()).ok());
         assert!(!targets.any(|target| target.starts_with(dir.path())));
     }
+}
+
+#[test]
+fn only_data_that_shrinks_is_compressed() {
+    let noise = |n| (key(n), Some(Vec::from_iter((0..200).map(|_| rand::random::<u8>())).into()));
+    assert!(!compression::is_worthwhile(&Vec::from_iter((0..1000).map(noise))));
+    assert!(compression::is_worthwhile(&Vec::from_iter((0..1000).map(entry))));
 }
 
 #[test]

@@ -237,5 +237,14 @@ fn a_cached_snapshot_answers_only_what_it_knows() {
     assert_eq!(store.snapshot().unwrap().get(b"k1").unwrap(), None);
     assert_eq!(old.get(b"k1").unwrap(), None);
     put(&store, "k1", "v");
-    assert!(matches!(old.get(b"k1"), Err(Error::NotCached)));
+    assert_eq!(old.get(b"k1").unwrap(), None);
+    // The cache then has the new value, which this snapshot must not see.
+    make_checkpoint(&store);
+    assert!(matches!(old.get(b"k1"), Ok(None) | Err(Error::NotCached)));
+    assert_eq!(store.snapshot().unwrap().get(b"k1").unwrap().unwrap(), "v");
+
+    // It gives up before it has held its thread for long.
+    let quick = store.cached_snapshot().unwrap();
+    let answers = Vec::from_iter((2..2000).filter_map(|n| quick.get(&numbered_key(n)).ok()));
+    assert!(answers.len() <= 256 && answers.iter().all(|it| it.as_ref().unwrap()[..] == [7; 1000]));
 }

@@ -61,7 +61,15 @@ impl List {
         let packed_bytes = body.count()?;
         let elements = Deque::decode(value.object, &value.body, &mut body)?;
         let (encoding, expires_at) = (value.encoding, value.expires_at);
-        Ok(Self { entry, expires_at, encoding, packed_bytes, elements, changed: false, shrunk: false })
+        Ok(Self {
+            entry,
+            expires_at,
+            encoding,
+            packed_bytes,
+            elements,
+            changed: false,
+            shrunk: false,
+        })
     }
 
     /// Makes a key a list with no expiry, whatever it held. Without elements it is deleted.

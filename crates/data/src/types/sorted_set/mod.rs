@@ -135,7 +135,11 @@ impl SortedSet {
             self.clear(txn)?;
             return self.entry.delete(txn).map(drop);
         }
-        if self.table.as_ref().is_some_and(|table| table.wants_rare_rebuild() || !self.needs_table()) {
+        if self
+            .table
+            .as_ref()
+            .is_some_and(|table| table.wants_rare_rebuild() || !self.needs_table())
+        {
             self.rebuild_without(txn, 0..0)?;
         }
         let mut body = Vec::new();

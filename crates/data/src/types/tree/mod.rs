@@ -60,8 +60,14 @@ pub struct Shape {
 
 impl Shape {
     /// Elements stay where they are put.
-    pub const SEQUENCE: Self =
-        Self { number: 0, leaf_bytes: 1024, root_bytes: 1024, max_children: 64, max_short_bytes: 500, head_bytes: 0 };
+    pub const SEQUENCE: Self = Self {
+        number: 0,
+        leaf_bytes: 1024,
+        root_bytes: 1024,
+        max_children: 64,
+        max_short_bytes: 500,
+        head_bytes: 0,
+    };
     /// Elements are distinct and in bytewise order, which a change by index must keep.
     pub const SORTED: Self = Self { head_bytes: 128, ..Self::SEQUENCE };
 

@@ -8,8 +8,14 @@ use rand::{Rng, SeedableRng};
 use super::*;
 use crate::tests::Bench;
 
-const TINY: Shape =
-    Shape { number: 3, leaf_bytes: 64, root_bytes: 64, max_children: 8, max_short_bytes: 12, head_bytes: 4 };
+const TINY: Shape = Shape {
+    number: 3,
+    leaf_bytes: 64,
+    root_bytes: 64,
+    max_children: 8,
+    max_short_bytes: 12,
+    head_bytes: 4,
+};
 const TINY_SEQUENCE: Shape = Shape { head_bytes: 0, ..TINY };
 
 fn all(txn: &mut Txn, tree: &Tree) -> Result<Vec<Bytes>> {
