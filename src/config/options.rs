@@ -341,7 +341,7 @@ const OPTIONS: &[OptionSpec] = &[
     ),
     OptionSpec::new(
         "commit-thread",
-        "Whether the embedded store syncs a group on another thread, so that its worker can go on: `yes`, `no`, or `auto` for groups that are large or have others waiting.",
+        "Whether the embedded store syncs a group on another thread, so that its worker can go on: `yes`, `no`, or `auto` for groups that are large, ran long or have others waiting.",
         |config| name_of(config.commit_thread, AUTO_YES_NO),
         |config, text| choice(text, AUTO_YES_NO).map(|choice| config.commit_thread = choice),
     ),

@@ -150,7 +150,7 @@ pub struct Embedded {
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<()>>,
     /// They keep other processes out.
-    locks: Vec<File>,
+    _locks: Vec<File>,
     /// Where the store is, if it is a converted copy of the one that was asked for.
     copy: Option<TempDir>,
 }
@@ -278,13 +278,16 @@ impl Shared {
 impl Embedded {
     pub fn open(options: &Options, clock: Clock) -> std::result::Result<Self, OpenError> {
         let files: Arc<dyn Files> = Arc::new(RealFiles);
+        let mut losses = (options.mode == OpenMode::Salvage).then(Losses::default);
         if options.mode != OpenMode::ReadWrite
-            && let Some((copy, lock)) = recovery::copy_if_format_1(options, &files)?
+            && let Some((copy, lock)) =
+                recovery::copy_if_format_1(options, &files, losses.as_mut())?
         {
             let (dir, mode, fsync) = (copy.path().into(), OpenMode::ReadWrite, Fsync::No);
             let options = Options { dir, mode, fsync, ..options.clone() };
-            let mut store = Self::open_on(&options, clock, &files)?;
-            store.locks.extend(lock);
+            let (recovered, mut locks) = recovery::recover(&options, &files)?;
+            locks.extend(lock);
+            let mut store = Self::start(&options, clock, Recovered { losses, ..recovered }, locks)?;
             store.copy = Some(copy);
             return Ok(store);
         }
@@ -297,8 +300,17 @@ impl Embedded {
         files: &Arc<dyn Files>,
     ) -> std::result::Result<Self, OpenError> {
         let (recovered, locks) = recovery::recover(options, files)?;
+        Self::start(options, clock, recovered, locks)
+    }
+
+    fn start(
+        options: &Options,
+        clock: Clock,
+        recovered: Recovered,
+        locks: Vec<File>,
+    ) -> std::result::Result<Self, OpenError> {
         let shared = Arc::new(Shared::new(options, clock, recovered));
-        let mut store = Self { shared, threads: Vec::new(), locks, copy: None };
+        let mut store = Self { shared, threads: Vec::new(), _locks: locks, copy: None };
         if store.shared.log.is_some() {
             if store.shared.data_bytes.load(Relaxed)
                 < (options.cache_bytes / 2).min(MAX_LOADED_BYTES)

@@ -2,7 +2,7 @@
 //! writes are few.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::log::Log;
 use crate::{Fsync, Shared};
@@ -16,10 +16,12 @@ const QUIET_BYTES: u64 = 64 << 10;
 const RESERVED_MEMTABLES: u64 = 4;
 
 pub fn run(shared: &Shared, log: &Log, min_free_bytes: u64) {
-    let mut logged_before = 0;
+    let (mut logged_before, mut due) = (0, Instant::now());
     for tick in 1.. {
+        // The time that a tick's work takes must not add up to later syncs.
+        due = Instant::now().max(due + TICK);
         let mut state = shared.state.lock();
-        shared.closing.wait_while_for(&mut state, |state| !state.closed, TICK);
+        shared.closing.wait_while_until(&mut state, |state| !state.closed, due);
         if state.closed || state.has_failed {
             return;
         }

@@ -66,7 +66,7 @@ pub fn recover(
             return Err(OpenError::InUse);
         }
         let manifest = match is_format_1 {
-            true => format1::convert(&options.dir, &folder, options, marked)?,
+            true => format1::convert(&options.dir, &folder, options, marked, None)?,
             false => Manifest::new(0),
         };
         establish(&folder, &manifest)?;
@@ -117,6 +117,7 @@ pub fn recover(
 pub fn copy_if_format_1(
     options: &Options,
     files: &Arc<dyn Files>,
+    losses: Option<&mut Losses>,
 ) -> Result<Option<(TempDir, Option<File>)>, OpenError> {
     let store = options.dir.join(STORE_FOLDER);
     if read_if_present(&store.join(VERSION_FILE))?.as_deref() == Some(VERSION)
@@ -131,7 +132,7 @@ pub fn copy_if_format_1(
     fs::create_dir(&path)?;
     let folder = Arc::new(TableFolder::new(path, Arc::clone(files), 0, 1));
     let in_copy = Options { dir: copy.path().into(), ..options.clone() };
-    establish(&folder, &format1::convert(&options.dir, &folder, &in_copy, Some(marked))?)?;
+    establish(&folder, &format1::convert(&options.dir, &folder, &in_copy, Some(marked), losses)?)?;
     Ok(Some((copy, mark_lock)))
 }
 

@@ -1,6 +1,7 @@
 //! Reading what is left of a damaged store.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -14,6 +15,8 @@ pub struct Losses {
     notes: Vec<String>,
     /// By table and by the end of the range, which is the same from wherever a scan meets it.
     ranges: BTreeMap<(u64, Key), Damage>,
+    /// Records that could not be read from a folder in format 1, and so are missing from its copy.
+    gaps: Vec<Range<Key>>,
 }
 
 impl Losses {
@@ -21,6 +24,19 @@ impl Losses {
     pub fn note_lost_changes(&mut self, what: &str) {
         self.notes
             .push(format!("{what}: keys that were changed there may be missing or out of date"));
+    }
+
+    pub fn note_gap(&mut self, gap: Range<Key>) {
+        let [start, end] =
+            [&gap.start, &gap.end].map(|key| key[..key.len().min(64)].escape_ascii());
+        self.notes
+            .push(format!("a table cannot be read from the record \"{start}\" up to \"{end}\""));
+        self.gaps.push(gap);
+    }
+
+    /// Whether a record that is absent may have existed.
+    pub fn is_in_gap(&self, key: &[u8]) -> bool {
+        self.gaps.iter().any(|gap| gap.start[..] <= *key && *key < gap.end[..])
     }
 
     pub fn describe(&self) -> Vec<String> {

@@ -8,10 +8,12 @@ use std::time::Duration;
 use arc_swap::Guard;
 use bytes::Bytes;
 use lsm_tree::Slice;
+use parking_lot::Mutex;
 use rutile_kv::{Error, Key, Record, Result, Snapshot};
 
 use crate::layers::ReadPoint;
 use crate::merge::{Entry, Merge};
+use crate::salvage::Losses;
 use crate::tables::{self, Caching, Damage};
 use crate::{Shared, salvage, successor};
 
@@ -60,6 +62,11 @@ impl<'a> View<'a> {
         } else {
             tables::get(runs, key).map_err(|damage| self.shared.report_read_failure(&damage))?
         };
+        // An export must not take a lost piece of a value for one that was never written.
+        let is_lost = |losses: &Mutex<Losses>| losses.lock().is_in_gap(key);
+        if value.is_none() && self.kind == Kind::Pinned && self.shared.losses.iter().any(is_lost) {
+            return Err(Error::Failed("a record was in a bad block".into()));
+        }
         Ok(value.map(|value| match value.len() >= MIN_UNCOPIED_BYTES {
             true => Bytes::from_owner(value),
             false => Bytes::copy_from_slice(&value),

@@ -99,7 +99,7 @@ fn command(
             Err(mlua::Error::external(Raised::Reply(with_code(&text))))
         }
         reply if reply.weight() <= MAX_SMALL_REPLY_BYTES => {
-            checking_memory_once(lua, || convert::to_lua(lua, reply, protocol))
+            checking_memory_once(lua, state, || convert::to_lua(lua, reply, protocol))
         }
         reply => convert::to_lua(lua, reply, protocol),
     }

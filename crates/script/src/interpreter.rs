@@ -148,6 +148,11 @@ impl Interpreter {
                 ("declare", registration::declare),
                 ("halted", |call| one(Value::Boolean(call.meter().is_halted()))),
                 ("locate", locate),
+                ("note_coroutine", |call| {
+                    call.state.has_made_coroutine.set(true);
+                    // Each coroutine counts its instructions afresh.
+                    call.meter().tick().and(nothing())
+                }),
                 ("recover", |call| one(recover(call.lua, call.state, call.value(1)?)?)),
                 ("tick", |call| call.meter().tick().and(nothing())),
             ],
@@ -218,7 +223,7 @@ impl Interpreter {
         let words = keys.iter().chain(arguments);
         let bytes: usize = words.map(|word| size_of::<Bytes>() + word.len()).sum();
         let (keys_table, arguments) = if bytes <= MAX_SMALL_INPUT_BYTES {
-            checking_memory_once(lua, tables)?
+            checking_memory_once(lua, state, tables)?
         } else {
             tables()?
         };

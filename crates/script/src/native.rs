@@ -22,6 +22,9 @@ pub const SANDBOX: &str = "=sandbox";
 /// The most arguments that a function gets one by one.
 const FEW_ARGUMENTS: usize = 5;
 
+/// Lua allows 200 nested calls of C functions, each of which is a level.
+const MAX_SHALLOW_LEVEL: usize = 100;
+
 /// What a script can change outside Lua. Each script starts with the default.
 #[derive(Default)]
 pub struct State {
@@ -33,6 +36,8 @@ pub struct State {
     pub is_json_unused: Cell<bool>,
     pub is_seed_unused: Cell<bool>,
     pub has_run_command: Cell<bool>,
+    /// In any script so far, since a library may keep one.
+    pub has_made_coroutine: Cell<bool>,
     pub trial: Trial,
     /// Where the error that ended the script was raised.
     pub failed_at: RefCell<Option<Position>>,
@@ -198,10 +203,20 @@ pub fn add_variadic(
     Ok(())
 }
 
-/// Does work that makes only a few small values and runs no script, with Lua's memory limit lifted.
-/// Under a limit, mlua wraps each such value in a protected call, which costs more than the value.
-/// The limit is checked once, afterwards.
-pub fn checking_memory_once<T>(lua: &Lua, work: impl FnOnce() -> Result<T>) -> Result<T> {
+/// Does work that makes a bounded number of small values and runs no script, and checks Lua's memory
+/// limit once, afterwards. Under a limit, mlua wraps each value in a protected call, which costs more
+/// than the value.
+///
+/// Without that protection nothing may raise an error. Only a finalizer could, and only by overflowing
+/// the stack. So deep in the stack the limit stays on, as it does with coroutines, which hide the depth.
+pub fn checking_memory_once<T>(
+    lua: &Lua,
+    state: &State,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    if state.has_made_coroutine.get() || lua.inspect_stack(MAX_SHALLOW_LEVEL, |_| ()).is_some() {
+        return work();
+    }
     let limit = lua.set_memory_limit(0)?;
     let result = work();
     lua.set_memory_limit(limit)?;

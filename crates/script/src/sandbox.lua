@@ -130,8 +130,7 @@ end
 local coroutines = pick(coroutine, "running status yield")
 
 local function spawn(body)
-  -- Each coroutine counts its instructions afresh.
-  tick()
+  core.note_coroutine()
   return create(body)
 end
 coroutines.create = spawn

@@ -39,16 +39,21 @@ fn filled_folder() -> Result<TempDir> {
     Ok(folder)
 }
 
-/// Changes a byte of key `n`'s value in a file of `folder`.
+/// Changes a byte of key `n`'s value in each file of `folder` that has it. A reused log segment may
+/// still hold a copy that no longer counts.
 fn damage(folder: &Path, n: usize) -> Result<()> {
-    let value = value(n).into_bytes();
-    let holder = fs::read_dir(folder)?.flatten().find_map(|entry| {
-        let bytes = fs::read(entry.path()).ok()?;
-        Some((entry.path(), bytes.windows(value.len()).position(|part| part == value)?, bytes))
-    });
-    let (path, at, mut bytes) = holder.context("no file holds the value")?;
-    bytes[at + 100] = b'7';
-    Ok(fs::write(path, bytes)?)
+    let (value, mut holders) = (value(n).into_bytes(), 0);
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        let mut bytes = fs::read(&path)?;
+        if let Some(at) = bytes.windows(value.len()).position(|part| part == value) {
+            bytes[at + 100] = b'7';
+            fs::write(path, bytes)?;
+            holders += 1;
+        }
+    }
+    ensure!(holders > 0, "no file holds the value");
+    Ok(())
 }
 
 fn damaged_table() -> Result<()> {

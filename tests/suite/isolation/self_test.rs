@@ -37,7 +37,11 @@ pub fn trials() -> Vec<Trial> {
 fn finds(bug: Bug, kinds: &[Kind]) -> Result<()> {
     let mut seeds = 1..;
     wait_for(&format!("a history that shows one of {kinds:?}"), || {
-        let (folder, workload) = (TempDir::new()?, Workload::new(seeds.next().unwrap_or(0)));
+        let (folder, mut workload) = (TempDir::new()?, Workload::new(seeds.next().unwrap_or(0)));
+        if bug == Bug::NoReadLocks {
+            // What reads or swaps a whole database conflicts with everything, which hides this bug.
+            (workload.database_chance, workload.swap_interval) = (0.0, u64::MAX);
+        }
         let latency = Duration::from_millis(1);
         let cluster = Cluster::simulated(tikv_sim::Config { latency, ..Default::default() })?;
         let start = |options: &[&str]| planted::start(bug, &[options, &lists::OPTIONS].concat());

@@ -1,7 +1,7 @@
 //! Recently used records as the tables have them, absent ones included. A read asks the memtables
 //! first, so commits need not come here.
 //!
-//! Every change passes through here at its checkpoint, before its memtable is given up. An entry
+//! Every change to the tables passes through here at its checkpoint, before its memtable is given up. An entry
 //! carries a sequence number since which it has not changed in the tables, and serves any view at least
 //! that new. A reader may add what it found on disk only if no change that it cannot see has been
 //! left out of the shard.
@@ -27,7 +27,7 @@ use rutile_kv::{Record, Result};
 
 const SHARDS: u64 = 32;
 /// Larger values are pieces of large strings, which would crowd out many small records.
-const MAX_CACHED_VALUE_BYTES: usize = 8 << 10;
+pub const MAX_CACHED_VALUE_BYTES: usize = 8 << 10;
 
 pub struct Cache {
     shards: Vec<Mutex<Shard>>,

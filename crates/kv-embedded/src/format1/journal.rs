@@ -33,3 +33,21 @@ pub fn open_past_torn_batch(
     file.write_all_at(&[0], last as u64)?;
     open().inspect(|_| tracing::warn!("the journal's last batch was not whole, and is left out"))
 }
+
+/// For a salvage: cuts ever more off the end of the journals, until what is left opens.
+pub fn open_shortened(
+    store: &Path,
+    open: impl Fn() -> fjall::Result<Database>,
+) -> fjall::Result<Database> {
+    const CUT_FRACTION: u64 = 16;
+    let mut journals = files(store)?;
+    loop {
+        let opened = open();
+        let (Err(Error::JournalRecovery(_)), Some(newest)) = (&opened, journals.last()) else {
+            return opened;
+        };
+        let (file, len) = (File::options().write(true).open(newest)?, fs::metadata(newest)?.len());
+        file.set_len(len - len.div_ceil(CUT_FRACTION))?;
+        journals.pop_if(|_| len == 0);
+    }
+}

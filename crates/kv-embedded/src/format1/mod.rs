@@ -5,6 +5,7 @@
 //! version file then switches over in one step. Until then a kill leaves a folder in format 1, and the
 //! next start begins again.
 
+mod gaps;
 mod journal;
 mod table_lists;
 
@@ -15,11 +16,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fjall::{Database, Keyspace, KeyspaceCreateOptions};
+use rutile_kv::Key;
 
 use crate::files::file_numbers;
 use crate::recovery::VERSION_FILE;
+use crate::salvage::Losses;
 use crate::tables::{self, Manifest, Part, Run, TableFolder, TableWriter};
-use crate::{OpenError, Options, Sequence, TEMP_PREFIX};
+use crate::{LAST_KEY, OpenError, Options, Sequence, TEMP_PREFIX, successor};
 
 const KEYSPACES_FOLDER: &str = "keyspaces";
 /// Each batch wrote a record under this prefix with the number of batches so far, and deleted that
@@ -28,7 +31,8 @@ const COUNT_PREFIX: &[u8] = b"\0tally";
 const REPORT_INTERVAL: Duration = Duration::from_secs(2);
 /// fjall's first worker spins while all others compact, and a lone one can deadlock.
 const WORKERS: usize = 4;
-const ACCEPT_LOSS: &str = "Restore a backup, or delete the file `commits` to accept the loss";
+const ACCEPT_LOSS: &str = "Restore a backup, save what is sound with `rutile export --salvage`, or \
+                           delete the file `commits` to accept the loss";
 
 #[derive(Debug, thiserror::Error)]
 pub enum UpgradeError {
@@ -46,7 +50,9 @@ pub enum UpgradeError {
     BrokenChain(u64),
     #[error("{0:?} is missing or damaged. Restore a backup")]
     Damaged(PathBuf),
-    #[error("its journals or tables cannot be read: {0}")]
+    #[error(
+        "its journals or tables cannot be read: {0}. `rutile export --salvage` saves what is sound"
+    )]
     Unreadable(#[from] fjall::Error),
     #[error(transparent)]
     Io(#[from] io::Error),
@@ -59,11 +65,13 @@ pub fn is_in(store: &Path) -> bool {
 
 /// Writes the records of the database in `source` to tables in `folder`, and lists them. `marked`
 /// is the number of batches that are known to have been synced, or `None` if any loss is accepted.
+/// With `losses`, damage is noted there and left out.
 pub fn convert(
     source: &Path,
     folder: &Arc<TableFolder>,
     options: &Options,
     marked: Option<Sequence>,
+    mut losses: Option<&mut Losses>,
 ) -> Result<Manifest, OpenError> {
     let scratch = options.dir.join(format!("{TEMP_PREFIX}upgrade"));
     remove_folder(&scratch)?;
@@ -72,9 +80,17 @@ pub fn convert(
         folder.files.remove(&folder.path_of(id))?;
     }
     let store = source.join(crate::STORE_FOLDER);
-    let converted = open_copy(&store, &scratch, folder).and_then(|(_database, records)| {
-        let mut manifest = Manifest::new(count_batches(&records, marked)?);
-        let parts = write_tables(&records, folder, options.merged_table_bytes())?;
+    let opened = open_copy(&store, &scratch, folder, losses.is_some());
+    let converted = opened.and_then(|(_database, records)| {
+        let batches = match (count_batches(&records, marked), &mut losses) {
+            (Err(_), Some(losses)) => {
+                losses.note_lost_changes("the journal may have lost commits");
+                0
+            }
+            (batches, _) => batches?,
+        };
+        let mut manifest = Manifest::new(batches);
+        let parts = write_tables(&records, folder, options.merged_table_bytes(), losses)?;
         let id = parts.first().map(|part| part.table.info.id);
         manifest.runs.extend(id.map(|id| Arc::new(Run { id, parts })));
         Ok(manifest)
@@ -95,6 +111,7 @@ fn open_copy(
     store: &Path,
     scratch: &Path,
     folder: &TableFolder,
+    is_salvage: bool,
 ) -> Result<(Database, Keyspace), UpgradeError> {
     table_lists::verify(store)?;
     let mut files = journal::files(store)?;
@@ -122,7 +139,10 @@ fn open_copy(
     }
     fs::File::create(scratch.join("lock"))?;
     let open = || Database::builder(scratch).worker_threads(WORKERS).open();
-    let database = journal::open_past_torn_batch(scratch, open)?;
+    let database = match journal::open_past_torn_batch(scratch, open) {
+        Err(_) if is_salvage => journal::open_shortened(scratch, open)?,
+        opened => opened?,
+    };
     let records = database.keyspace("records", KeyspaceCreateOptions::default)?;
     Ok((database, records))
 }
@@ -159,17 +179,34 @@ fn write_tables(
     records: &Keyspace,
     folder: &Arc<TableFolder>,
     table_bytes: u64,
+    mut losses: Option<&mut Losses>,
 ) -> Result<Vec<Part>, UpgradeError> {
     let total = records.approximate_len();
     tracing::info!("upgrading the files of Rutile 0.1, which hold at most {total} records");
-    let (mut parts, mut writer) = (Vec::new(), TableWriter::new(folder, false));
+    let (mut parts, mut writer) = (Vec::new(), TableWriter::compressed(folder));
     let mut last_report = Instant::now();
     // Keys that start with a zero byte were the old store's own.
-    for (done, record) in records.range([1]..).enumerate() {
-        let (key, value) = record.into_inner()?;
+    let (mut next, mut done) = (Key::from_slice(&[1]), 0);
+    let scan = |from: &[u8]| records.range(from.to_vec()..).map(fjall::Guard::into_inner);
+    let mut rest = scan(&next);
+    while let Some(record) = rest.next() {
+        let (key, value) = match (record, &mut losses) {
+            (Err(_), Some(losses)) => {
+                let is_readable = |from: &[u8]| !matches!(scan(from).next(), Some(Err(_)));
+                let end = gaps::end_of_gap(&next, is_readable).unwrap_or(LAST_KEY[..].into());
+                losses.note_gap(std::mem::replace(&mut next, end.clone())..end);
+                if next[..] == LAST_KEY {
+                    break;
+                }
+                rest = scan(&next);
+                continue;
+            }
+            (record, _) => record?,
+        };
+        (next, done) = (successor(&key), done + 1);
         writer.write((key, Some(value)))?;
         if writer.data_bytes() >= table_bytes {
-            let full = std::mem::replace(&mut writer, TableWriter::new(folder, false));
+            let full = std::mem::replace(&mut writer, TableWriter::compressed(folder));
             parts.extend(full.finish()?.map(Part::whole));
             if last_report.elapsed() >= REPORT_INTERVAL {
                 tracing::info!("upgraded {done} records of at most {total}");

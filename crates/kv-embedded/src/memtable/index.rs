@@ -1,6 +1,6 @@
 //! A memtable's keys in order, for scans.
 //!
-//! Writers only append their new keys to a backlog, and sorting is left to whoever needs the order.
+//! Writers only append their new keys to a backlog, which the next scan or a timer sorts.
 //! There is one backlog for each first byte of a key, so a scan of one kind of record does not sort
 //! the others.
 

@@ -22,6 +22,7 @@ use lsm_tree::{
 use rutile_kv::Key;
 
 use super::compression;
+use crate::cache::MAX_CACHED_VALUE_BYTES;
 use crate::files::{Files, Wait, read_at};
 use crate::successor;
 
@@ -30,6 +31,8 @@ pub const EXTENSION: &str = "table";
 const MAX_BAD_BLOCKS: usize = 1 << 10;
 /// A lookup steps through at most this many records of a block.
 const RESTART_INTERVAL: u8 = 8;
+/// A value that is too large for the record cache gets into the block cache after about this many reads.
+const READS_PER_ADMISSION: u32 = 16;
 
 pub type Entry = crate::merge::Entry<Slice, Slice>;
 pub type Entries<'a> = Box<dyn Iterator<Item = Result<Entry, Box<Damage>>> + 'a>;
@@ -175,9 +178,6 @@ impl Table {
         self.look_up(opened, key, hash, Wait::No)
     }
 
-    /// Unlike the library's own lookup, this keeps the block of data out of the block cache. The record
-    /// cache holds many more of the records that are used, and a buffer that is reused at once is
-    /// still in the processor's cache.
     fn look_up(
         &self,
         Opened { table, index, filter_index }: &Opened,
@@ -200,9 +200,28 @@ impl Table {
             handle = block_for(&IndexBlock::new(part(of_part, BlockType::Index)?), key);
         }
         let Some(handle) = handle else { return Ok(None) };
-        let compression = table.metadata.data_block_compression;
-        let block = self.read_block(handle, BlockType::Data, compression, wait)?;
+        let block = self.data_block(handle, table.metadata.data_block_compression, wait)?;
         Ok(DataBlock::new(block).point_read(key, SeqNo::MAX).map(|found| entry(found).1))
+    }
+
+    /// Unlike the library's own lookup, this keeps most blocks out of the block cache. The record cache
+    /// holds many more of the records that are used, and a buffer that is reused at once is still in
+    /// the processor's cache.
+    fn data_block(
+        &self,
+        handle: BlockHandle,
+        compression: CompressionType,
+        wait: Wait,
+    ) -> lsm_tree::Result<Block> {
+        let (blocks, id) = (&self.folder.blocks, (0, self.info.id).into());
+        if let Some(block) = blocks.get_block(id, handle.offset()) {
+            return Ok(block);
+        }
+        let block = self.read_block(handle, BlockType::Data, compression, wait)?;
+        if block.size() > MAX_CACHED_VALUE_BYTES && rand::random_ratio(1, READS_PER_ADMISSION) {
+            blocks.insert_block(id, handle.offset(), block.clone());
+        }
+        Ok(block)
     }
 
     /// A part of the index or of the filter. Those are never compressed.
@@ -354,6 +373,7 @@ pub struct TableWriter {
     /// `None` while the first records are being gathered in `sample`.
     writer: Option<lsm_tree::table::Writer>,
     sample: Vec<Entry>,
+    always_compresses: bool,
     folder: Arc<TableFolder>,
     info: TableInfo,
     bounds: Option<(Slice, Slice)>,
@@ -368,7 +388,22 @@ impl TableWriter {
         let id = folder.next_id.fetch_add(1, Relaxed);
         let info = TableInfo { id, is_fresh, ..TableInfo::default() };
         let (folder, sample) = (Arc::clone(folder), Vec::new());
-        Self { writer: None, sample, folder, info, bounds: None, is_finished: false }
+        Self {
+            writer: None,
+            sample,
+            always_compresses: false,
+            folder,
+            info,
+            bounds: None,
+            is_finished: false,
+        }
+    }
+
+    /// For a table whose size must not depend on what its first records are like.
+    pub fn compressed(folder: &Arc<TableFolder>) -> Self {
+        let mut writer = Self::new(folder, false);
+        writer.always_compresses = true;
+        writer
     }
 
     pub fn data_bytes(&self) -> u64 {
@@ -416,7 +451,7 @@ impl TableWriter {
         if !is_fresh {
             writer = writer.use_partitioned_filter();
         }
-        if !is_fresh && compression::is_worthwhile(&self.sample) {
+        if self.always_compresses || !is_fresh && compression::is_worthwhile(&self.sample) {
             writer = writer.use_data_block_compression(CompressionType::Lz4);
         }
         self.sample.drain(..).try_for_each(|entry| append(&mut writer, entry))?;

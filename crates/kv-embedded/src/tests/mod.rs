@@ -233,7 +233,8 @@ fn a_cached_snapshot_answers_only_what_it_knows() {
     let options = Options { cache_bytes: 1 << 20, ..Options::new(dir.path()) };
     let store = Embedded::open(&options, Clock::system()).unwrap();
     let old = store.cached_snapshot().unwrap();
-    assert!(matches!(old.get(b"k1"), Err(Error::NotCached)));
+    assert!(matches!(old.get(b"k1"), Ok(None) | Err(Error::NotCached)));
+    assert!(matches!(old.scan(b"k", b"l", 1), Err(Error::NotCached)));
     assert_eq!(store.snapshot().unwrap().get(b"k1").unwrap(), None);
     assert_eq!(old.get(b"k1").unwrap(), None);
     put(&store, "k1", "v");

@@ -163,3 +163,32 @@ fn a_last_batch_without_its_middle_is_left_out_if_it_was_not_synced() {
     let dir = restore(&image);
     assert_eq!(contents(&open(dir.path())).unwrap().len(), model.len() - 50);
 }
+
+#[test]
+fn a_salvage_gives_what_is_sound_and_lists_the_rest() {
+    let (image, model) = format_1();
+    let tables = image.iter().filter(|(path, _)| path.parent().unwrap().ends_with("tables"));
+    let table = tables.max_by_key(|(_, bytes)| bytes.len()).unwrap().0;
+    for (file, most_lost) in [(table.as_path(), 400), (Path::new("store/0.jnl"), 500)] {
+        let mut damaged = image.clone();
+        let bytes = damaged.get_mut(file).unwrap();
+        let value = if file == table { &b"batch 10 of key"[..] } else { b"batch 25 of key" };
+        let at = memchr::memmem::find(bytes, value).unwrap();
+        bytes[at] ^= 1;
+        let dir = restore(&damaged);
+        let open = |mode| Embedded::open(&Options { mode, ..small(dir.path()) }, Clock::system());
+        assert!(open(OpenMode::ReadOnly).is_err());
+
+        let store = open(OpenMode::Salvage).unwrap();
+        let found = contents(&store).unwrap();
+        let lost = Vec::from_iter(model.keys().filter(|key| !found.contains_key(*key)));
+        assert!((1..most_lost).contains(&lost.len()), "{} of {file:?}", lost.len());
+        assert_eq!(store.losses().len(), 1);
+        if file == table {
+            assert!(found.iter().all(|(key, value)| model[key] == value));
+            assert!(lost.iter().all(|key| store.pinned_snapshot().unwrap().get(key).is_err()));
+        }
+        drop(store);
+        assert!(capture(dir.path()) == damaged);
+    }
+}

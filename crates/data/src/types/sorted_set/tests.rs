@@ -151,7 +151,7 @@ fn costs_follow_the_question_and_not_the_set() {
 
 #[test]
 fn a_capped_set_does_not_age() {
-    let bench = filled(200);
+    let bench = filled(300);
     let churn = |numbers: Range<u64>| {
         work(&bench, |txn| {
             numbers.into_iter().try_for_each(|number| {
@@ -160,8 +160,8 @@ fn a_capped_set_does_not_age() {
         })
     };
     let object = || bench.run(|txn| open(txn, "large")).table.unwrap().id;
-    let (first, early, _) = (object(), churn(200..2200), churn(2200..6200));
-    assert!(churn(6200..8200) < early * 11 / 10);
+    let (first, early, _) = (object(), churn(300..5300), churn(5300..10_300));
+    assert!(churn(10_300..15_300) < early * 11 / 10);
     assert_ne!(object(), first, "the deleted rows that a scan steps over are left behind");
 }
 

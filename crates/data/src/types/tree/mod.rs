@@ -6,7 +6,8 @@
 //! page that was ever deleted.
 //!
 //! - All leaves are equally deep, and an inner page holds the number of elements under each child.
-//! - No page is overfull, and none but an empty tree's root is empty. A page is at least a quarter
+//! - No page is overfull, though a root leaf may have a higher limit. None but an empty tree's root is
+//!   empty. A page is at least a quarter
 //!   full unless it is the first or last of its level.
 //! - A long element is a blob that belongs to one leaf cell. Separators own nothing: where one is
 //!   too short to decide, the first element to its right does.
