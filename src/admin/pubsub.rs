@@ -24,6 +24,7 @@ const COMMANDS: &[Command] = &[
     subscription("psubscribe", -2, |session, context, args| {
         subscribe(session, context, args, Pattern)
     })
+    .flags(GROWS)
     .about("pattern [pattern ...]", "Listens to the channels that match any of the patterns."),
     Command::new(
         "publish",
@@ -78,11 +79,13 @@ const COMMANDS: &[Command] = &[
         subscribe(session, context, args, ShardChannel)
     })
     .keys(SHARD_CHANNELS)
+    .flags(GROWS)
     .about("shardchannel [shardchannel ...]", "Listens to shard channels.")
     .differs("It is allowed inside MULTI, and takes effect after the commit."),
     subscription("subscribe", -2, |session, context, args| {
         subscribe(session, context, args, Channel)
     })
+    .flags(GROWS)
     .about("channel [channel ...]", "Listens to channels."),
     subscription("sunsubscribe", -1, |session, context, args| {
         unsubscribe(session, context, args, ShardChannel)

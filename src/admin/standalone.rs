@@ -23,10 +23,10 @@ const COMMANDS: &[Command] = &[
         .about("", "Tells clients that this is not a Redis Cluster.")
         .differs("Only the subcommands that clients probe are known."),
     clustered("cluster|help", 2, "").flags(ANYTIME),
-    clustered("cluster|info", 2, "").tips(&[tip::VARIES]),
-    clustered("cluster|keyslot", 3, "name"),
-    clustered("cluster|myid", 2, ""),
-    clustered("cluster|nodes", 2, "").tips(&[tip::VARIES]),
+    clustered("cluster|info", 2, "").flags(ANYTIME).tips(&[tip::VARIES]),
+    clustered("cluster|keyslot", 3, "name").flags(ANYTIME),
+    clustered("cluster|myid", 2, "").flags(ANYTIME),
+    clustered("cluster|nodes", 2, "").flags(ANYTIME).tips(&[tip::VARIES]),
     clustered("cluster|shards", 2, "").flags(ANYTIME).tips(&[tip::VARIES]),
     clustered("cluster|slots", 2, "").flags(ANYTIME).tips(&[tip::VARIES]),
     Command::local("lolwut", -1, lolwut).flags(Flags::READONLY.union(FAST))

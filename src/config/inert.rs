@@ -64,7 +64,7 @@ pub const WITHOUT_EFFECT: &[(&str, &str)] = &[
     (
         "Rutile lacks what they govern, and answers its commands with an error. CONFIG SET never changes a protected option.",
         "array-slice-size=4096 array-sparse-kmax=10 array-sparse-kmin=5 \
-         stream-idmp-duration=100 stream-idmp-maxsize=100 vset-force-single-threaded-execution=no \
+         vset-force-single-threaded-execution=no \
          rdma-bind= rdma-completion-vector=-1 rdma-rx-size=1048576 \
          enable-debug-command=no enable-module-command=no enable-protected-configs=no",
     ),

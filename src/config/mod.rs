@@ -23,7 +23,7 @@ use std::time::Duration;
 use rutile_commands::CommandSettings;
 use rutile_commands::scripting::Limits;
 use rutile_data::MemoryLimits;
-use rutile_data::stream::NodeLimits;
+use rutile_data::stream::{IdempotenceLimits, NodeLimits};
 use rutile_kv_embedded::{self as embedded, Fsync};
 use rutile_kv_tikv as tikv;
 use tracing::level_filters::LevelFilter;
@@ -74,6 +74,7 @@ pub struct Config {
     /// Not an option: what the system allows.
     pub(crate) descriptors: Descriptors,
     pub(crate) stream_nodes: NodeLimits,
+    pub(crate) stream_idempotence: IdempotenceLimits,
     pub(crate) pd: Vec<String>,
     pub(crate) namespace: String,
     /// The authority's certificate, our own, and its key.
@@ -146,6 +147,7 @@ impl Default for Config {
             idle_seconds: 0,
             descriptors: Descriptors::UNLIMITED,
             stream_nodes: NodeLimits::default(),
+            stream_idempotence: IdempotenceLimits::default(),
             pd: Vec::new(),
             namespace: DEFAULT_NAMESPACE.into(),
             tikv_tls: Default::default(),
@@ -274,6 +276,7 @@ impl Config {
             max_bulk_bytes: self.max_bulk_bytes as usize,
             hll_sparse_max_bytes: self.hll_sparse_max_bytes as usize,
             stream_nodes: self.stream_nodes,
+            stream_idempotence: self.stream_idempotence,
             memory: MemoryLimits { each_bytes, total_bytes },
             scripts: self.script_limits(),
             replica: self.replication.replica,

@@ -2,6 +2,7 @@
 
 use rutile_commands::executor::MAX_WORKERS;
 use rutile_data::EventClass;
+use rutile_data::stream::IdempotenceLimits;
 use rutile_data::trimming::SPEED_FACTORS;
 use rutile_kv_embedded::Fsync;
 use rutile_resp::MAX_BULK_BYTES;
@@ -313,6 +314,20 @@ const OPTIONS: &[OptionSpec] = &[
         |config, text| EventClass::parse(text).map(|all| config.store_wide.keyspace_events = all).ok_or("Invalid event class character. Use 'Ag$lshzxeKEtmdn'.".into()),
     )
     .store_wide(),
+    OptionSpec::new(
+        "stream-idmp-duration",
+        "The seconds for which a new stream remembers a message of an idempotent producer. XCFGSET changes that for one stream.",
+        |config| config.stream_idempotence.seconds.to_string(),
+        |config, text| integer(text, IdempotenceLimits::SECONDS).map(|n| config.stream_idempotence.seconds = n),
+    )
+    .live(),
+    OptionSpec::new(
+        "stream-idmp-maxsize",
+        "The most messages that a new stream remembers of each idempotent producer.",
+        |config| config.stream_idempotence.messages.to_string(),
+        |config, text| integer(text, IdempotenceLimits::MESSAGES).map(|n| config.stream_idempotence.messages = n),
+    )
+    .live(),
     OptionSpec::new(
         "stream-node-max-entries",
         "The most entries in a stream's node, or 0 for no limit. Trimming with `~` removes whole nodes; they do not affect how entries are stored.",

@@ -59,14 +59,16 @@ pub fn admit(
         }
         CommandSource::Script { .. } => session.check(command, words, false, stats)?,
     }
+    // Redis refuses a subscription for lack of memory. It takes nothing of the disk.
+    let adds_data = has(Flags::DENYOOM) && !has(Flags::PUBSUB);
     let is_full = match sender {
         CommandSource::Script { is_read_only: true, .. }
             if has(Flags::WRITE) || REFUSED_IN_READ_ONLY_SCRIPTS.contains(&command.name) =>
         {
             return Err(Error::other("Write commands are not allowed from read-only scripts."));
         }
-        CommandSource::Script { is_full, .. } => is_full && has(Flags::DENYOOM),
-        CommandSource::Client { .. } => has(Flags::DENYOOM) && context.shared.is_full(),
+        CommandSource::Script { is_full, .. } => is_full && adds_data,
+        CommandSource::Client { .. } => adds_data && context.shared.is_full(),
     };
     if is_full {
         return Err(Error::FULL);

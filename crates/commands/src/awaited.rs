@@ -17,7 +17,11 @@ pub enum Awaited {
         ids: Vec<Bytes>,
     },
     /// An entry that is new to a group, or the end of the group or its stream.
-    Deliveries { group: Bytes },
+    Deliveries {
+        group: Bytes,
+        /// A pending entry that has been idle for this many milliseconds will do too.
+        claims_after: Option<u64>,
+    },
 }
 
 impl Awaited {
@@ -40,7 +44,7 @@ pub struct KeyState {
     kind: Option<Kind>,
     stream: Option<Stream>,
     /// Whether the wait is over for the readers of each group that has been asked about.
-    groups: HashMap<Bytes, bool>,
+    groups: HashMap<(Bytes, Option<u64>), bool>,
 }
 
 impl KeyState {
@@ -63,13 +67,22 @@ impl KeyState {
             (Awaited::Entries { after, .. }, Some(stream)) => {
                 Ok(after.get(&self.key).is_some_and(|after| stream.top_id() > *after))
             }
-            (Awaited::Deliveries { group: name }, Some(stream)) => {
-                if let Some(known) = self.groups.get(name) {
+            (Awaited::Deliveries { group: name, claims_after }, Some(stream)) => {
+                let question = (name.clone(), *claims_after);
+                if let Some(known) = self.groups.get(&question) {
                     return Ok(*known);
                 }
-                let group = stream.group(txn, name)?;
-                let is_over = group.is_none_or(|group| stream.top_id() > group.last_delivered);
-                self.groups.insert(name.clone(), is_over);
+                let is_over = match (stream.group(txn, name)?, *claims_after) {
+                    (None, _) => true,
+                    (Some(group), _) if stream.top_id() > group.last_delivered => true,
+                    (Some(_), None) => false,
+                    // Each run of the command adds to a queue that is not whole yet.
+                    (Some(group), Some(least_ms)) => {
+                        !group.is_queued()
+                            || !stream.claimable(txn, &group, least_ms, 1)?.is_empty()
+                    }
+                };
+                self.groups.insert(question, is_over);
                 Ok(is_over)
             }
         }

@@ -43,6 +43,15 @@ impl Call<'_, '_> {
         self.txn.events.raise(class, event, self.session.db, key);
     }
 
+    /// Deletes a key and raises `del`, if it exists. Returns whether it did.
+    pub(crate) fn delete(&mut self, key: &Bytes, entry: &mut Entry) -> Result<bool> {
+        let existed = entry.delete(self.txn)?;
+        if existed {
+            self.notify(EventClass::GENERIC, "del", key);
+        }
+        Ok(existed)
+    }
+
     /// Raises an event that took members away, and then `del` if it took the last.
     pub(crate) fn notify_removal(
         &mut self,

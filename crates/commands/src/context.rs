@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use rutile_data::stream::NodeLimits;
+use rutile_data::stream::{IdempotenceLimits, NodeLimits};
 use rutile_data::{MemoryAccounts, MemoryLimits};
 use rutile_kv::Store;
 
@@ -25,6 +25,8 @@ pub struct CommandSettings {
     pub hll_sparse_max_bytes: usize,
     /// The size of the nodes in which approximate trimming removes a stream's entries.
     pub stream_nodes: NodeLimits,
+    /// What a new stream remembers of idempotent producers.
+    pub stream_idempotence: IdempotenceLimits,
     /// The memory that one request may hold, which also bounds the size of its reply.
     pub memory: MemoryLimits,
     pub scripts: Limits,

@@ -68,6 +68,7 @@ impl Range {
             Keys::GeoStore { .. } => return None,
             Keys::MigrateOne(_) => (3, 3, 1),
             Keys::MigrateMany(_) => return None,
+            Keys::CountedPairs(..) => return None,
             Keys::Counted(..) | Keys::SortStore(_) | Keys::Unknown(_) => return None,
         };
         Some(Self { first: first as i64, last, step: step as i64 })
@@ -100,8 +101,9 @@ fn key_specification(keys: Keys) -> Reply {
             let begin = Reply::map([("type", "keyword".into()), ("spec", place)]);
             (begin, method("range", &[("lastkey", -1), ("keystep", 1), ("limit", 2)]))
         }
-        (Keys::Counted(index, _), None) => {
-            let fields = [("keynumidx", 0), ("firstkey", 1), ("keystep", 1)];
+        (Keys::Counted(index, _) | Keys::CountedPairs(index, _), None) => {
+            let step = if matches!(keys, Keys::Counted(..)) { 1 } else { 2 };
+            let fields = [("keynumidx", 0), ("firstkey", 1), ("keystep", step)];
             (from(index as i64), method("keynum", &fields))
         }
         (Keys::GeoStore { keyword, from, .. }, None) => {

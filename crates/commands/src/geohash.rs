@@ -146,13 +146,69 @@ impl Cell {
     }
 }
 
-#[derive(Clone, Copy)]
+/// Its edges are straight lines on a map of longitudes and latitudes, so none crosses the 180th
+/// meridian. The last vertex joins the first.
+pub struct Polygon(pub Vec<Point>);
+
+impl Polygon {
+    /// The point on the globe above the mean of the vertices in space.
+    pub fn centre(&self) -> Point {
+        let (mut x, mut y, mut z) = (0.0, 0.0, 0.0);
+        for vertex in &self.0 {
+            let (longitude, latitude) = (radians(vertex.longitude), radians(vertex.latitude));
+            x += latitude.cos() * longitude.cos();
+            y += latitude.cos() * longitude.sin();
+            z += latitude.sin();
+        }
+        let [x, y, z] = [x, y, z].map(|sum| sum / self.0.len() as f64);
+        Point {
+            longitude: y.atan2(x) / RADIANS_PER_DEGREE,
+            latitude: z.atan2((x * x + y * y).sqrt()) / RADIANS_PER_DEGREE,
+        }
+    }
+
+    /// Whether a ray from the point towards the east crosses an odd number of edges.
+    fn contains(&self, Point { longitude, latitude }: Point) -> bool {
+        let previous = self.0.last().into_iter().chain(&self.0);
+        let crossed = self.0.iter().zip(previous).filter(|(from, to)| {
+            let (east, north) = (to.longitude - from.longitude, to.latitude - from.latitude);
+            (from.latitude > latitude) != (to.latitude > latitude)
+                && longitude < east * (latitude - from.latitude) / north + from.longitude
+        });
+        crossed.count() % 2 == 1
+    }
+
+    fn bounds(&self) -> (Range<f64>, Range<f64>) {
+        let span = |degrees: fn(&Point) -> f64| {
+            let all = || self.0.iter().map(degrees);
+            all().fold(f64::INFINITY, f64::min)..all().fold(f64::NEG_INFINITY, f64::max)
+        };
+        (span(|vertex| vertex.longitude), span(|vertex| vertex.latitude))
+    }
+
+    /// The cells that meet its bounds, at the finest level at which those are at most three by three.
+    fn score_ranges(&self) -> Vec<Range<u64>> {
+        let (longitudes, latitudes) = self.bounds();
+        let corners = |level| {
+            let south_west = Point { longitude: longitudes.start, latitude: latitudes.start };
+            let north_east = Point { longitude: longitudes.end, latitude: latitudes.end };
+            (Cell::around(south_west, level), Cell::around(north_east, level))
+        };
+        let is_coarse =
+            |(low, high): &(Cell, Cell)| high.column - low.column < 3 && high.row - low.row < 3;
+        let (low, high) =
+            (1..=FINEST_LEVEL).rev().map(corners).find(is_coarse).unwrap_or_else(|| corners(1));
+        let column = |column| (low.row..=high.row).map(move |row| Cell { column, row, ..low });
+        (low.column..=high.column).flat_map(column).map(Cell::scores).collect()
+    }
+}
+
 pub enum Shape {
     Circle { radius: f64 },
     Box { width: f64, height: f64 },
+    Polygon(Polygon),
 }
 
-#[derive(Clone, Copy)]
 pub struct Area {
     pub centre: Point,
     pub shape: Shape,
@@ -164,6 +220,9 @@ impl Area {
     /// The meters from the centre to a point, if that is inside.
     pub fn meters_within(&self, point: Point) -> Option<f64> {
         match self.shape {
+            Shape::Polygon(ref polygon) => {
+                polygon.contains(point).then(|| self.centre.meters_to(point))
+            }
             Shape::Circle { radius } => {
                 Some(self.centre.meters_to(point)).filter(|meters| *meters <= radius * self.unit)
             }
@@ -177,11 +236,29 @@ impl Area {
         }
     }
 
+    /// How many times as much work as for a circle it takes to tell whether a point is inside.
+    pub fn effort(&self) -> usize {
+        const EDGES_PER_DISTANCE: usize = 32;
+        match &self.shape {
+            Shape::Polygon(polygon) => 1 + polygon.0.len() / EDGES_PER_DISTANCE,
+            Shape::Circle { .. } | Shape::Box { .. } => 1,
+        }
+    }
+
     /// At most nine ranges, which do not overlap: a cell about as large as the area, and those of
     /// its neighbours that the area reaches.
     pub fn score_ranges(&self) -> Vec<Range<u64>> {
-        let (longitudes, latitudes) = self.bounds();
-        let mut home = Cell::around(self.centre, self.level());
+        // How far the area reaches to the east, to the north, and in any direction.
+        let (east, north, reach) = match self.shape {
+            Shape::Polygon(ref polygon) => return polygon.score_ranges(),
+            Shape::Circle { radius } => (radius, radius, radius),
+            Shape::Box { width, height } => {
+                let (east, north) = (width / 2.0, height / 2.0);
+                (east, north, (east * east + north * north).sqrt())
+            }
+        };
+        let (longitudes, latitudes) = self.bounds(east, north);
+        let mut home = Cell::around(self.centre, self.level(reach));
         let falls_short = home.moved(0, 1).latitudes().end < latitudes.end
             || home.moved(0, -1).latitudes().start > latitudes.start
             || home.moved(1, 0).longitudes().end < longitudes.end
@@ -206,11 +283,7 @@ impl Area {
     }
 
     /// The longitudes and latitudes that the area spans. They may lie off the map, or be NaN.
-    fn bounds(&self) -> (Range<f64>, Range<f64>) {
-        let (east, north) = match self.shape {
-            Shape::Circle { radius } => (radius, radius),
-            Shape::Box { width, height } => (width / 2.0, height / 2.0),
-        };
+    fn bounds(&self, east: f64, north: f64) -> (Range<f64>, Range<f64>) {
         let Point { longitude, latitude } = self.centre;
         let arc = |size: f64| self.unit * size / EARTH_RADIUS_METERS;
         let along = arc(north) / RADIANS_PER_DEGREE;
@@ -221,14 +294,8 @@ impl Area {
     }
 
     /// A first guess at the finest level at which nine cells cover the area.
-    fn level(&self) -> u32 {
-        let extent = self.unit
-            * match self.shape {
-                Shape::Circle { radius } => radius,
-                Shape::Box { width, height } => {
-                    ((width / 2.0) * (width / 2.0) + (height / 2.0) * (height / 2.0)).sqrt()
-                }
-            };
+    fn level(&self, reach: f64) -> u32 {
+        let extent = self.unit * reach;
         if extent == 0.0 {
             return FINEST_LEVEL;
         }

@@ -19,6 +19,8 @@ pub enum Keys {
     },
     /// After the argument at this index, which says how many there are.
     Counted(usize, KeyUse),
+    /// The same, with a value after each key.
+    CountedPairs(usize, KeyUse),
     /// One key with at most this use. The function tells its use in a given request.
     Varying(usize, KeyUse, fn(&[Bytes]) -> KeyUse),
     /// The first half of what follows STREAMS, which clients look for from this index on.
@@ -56,6 +58,7 @@ impl Keys {
             Self::Pair(index, _) => (index, 1, 2),
             Self::Every { first, step, .. } => (first, step, usize::MAX),
             Self::Counted(index, _) => (index + 1, 1, count_at(index, words)),
+            Self::CountedPairs(index, _) => (index + 1, 2, count_at(index, words)),
             Self::Streams { .. } => {
                 let first = first_stream_index(words);
                 (first, 1, (words.len() - first) / 2)
@@ -79,8 +82,13 @@ impl Keys {
         if let Self::Streams { .. } = self {
             return self.find(words).next().is_some();
         }
-        let Self::Counted(index, _) = self else { return true };
-        (1..words.len().saturating_sub(index)).contains(&count_at(index, words))
+        let (index, width) = match self {
+            Self::Counted(index, _) => (index, 1),
+            Self::CountedPairs(index, _) => (index, 2),
+            _ => return true,
+        };
+        (1..=words.len().saturating_sub(index + 1).div_ceil(width))
+            .contains(&count_at(index, words))
     }
 
     /// The most that any request does to these keys.
@@ -91,6 +99,7 @@ impl Keys {
             | Self::Every { usage, .. }
             | Self::Streams { usage, .. }
             | Self::Counted(_, usage)
+            | Self::CountedPairs(_, usage)
             | Self::AllButLast(usage)
             | Self::SortStore(usage)
             | Self::GeoStore { usage, .. }
@@ -116,7 +125,7 @@ fn first_stream_index(words: &[Bytes]) -> usize {
         index += match &*Word::new(word) {
             b"streams" => return index + 1,
             b"group" => 3,
-            b"block" | b"count" => 2,
+            b"block" | b"claim" | b"count" => 2,
             _ => 1,
         };
     }

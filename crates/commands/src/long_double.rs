@@ -1,4 +1,4 @@
-//! The arithmetic of INCRBYFLOAT and HINCRBYFLOAT.
+//! The arithmetic of INCRBYFLOAT, HINCRBYFLOAT and INCREX.
 //!
 //! Redis on x86-64 adds in 80 bits and prints 17 decimals, which is why 0.1 plus 0.2 is 0.3 there.
 //! Applications see those digits, so the same is done here in software, on every platform.
@@ -13,11 +13,17 @@ pub const MAX_TEXT_BYTES: usize = 5 * 1024 - 1;
 const DECIMALS: usize = 17;
 const SIGNIFICAND_BITS: i32 = 64;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub struct LongDouble(X87DoubleExtended);
 
 impl LongDouble {
     pub const ZERO: Self = Self(X87DoubleExtended::ZERO);
+
+    /// The lowest and the highest finite number.
+    pub fn limits() -> (Self, Self) {
+        let largest = X87DoubleExtended::largest();
+        (Self(-largest), Self(largest))
+    }
 
     /// Accepts what C's `strtold` takes whole, except NaN and what is out of range.
     pub fn parse(text: &[u8]) -> Option<Self> {
@@ -45,15 +51,29 @@ impl LongDouble {
         thousandths.to_i128_r(128, Round::TowardPositive, &mut true).value
     }
 
+    /// The sum, unless it is infinite or not a number.
+    pub fn checked_add(self, other: Self) -> Option<Self> {
+        Some(Self((self.0 + other.0).value)).filter(|sum| sum.is_finite())
+    }
+
+    pub fn checked_sub(self, other: Self) -> Option<Self> {
+        self.checked_add(Self(-other.0))
+    }
+
     /// The sum as text, unless it is infinite or not a number.
     pub fn sum_text(self, other: Self) -> Option<Bytes> {
-        let sum = (self.0 + other.0).value;
-        if sum.is_zero() {
+        self.checked_add(other)?.text()
+    }
+
+    /// The digits of a finite number.
+    pub fn text(self) -> Option<Bytes> {
+        let number = self.0;
+        if number.is_zero() {
             return Some("0".into());
         }
-        // The sum is `significand` times two to the power of `exponent`.
-        let exponent = sum.is_finite().then(|| sum.ilogb() - (SIGNIFICAND_BITS - 1))?;
-        let significand = sum.abs().scalbn(-exponent).to_u128(128).value;
+        // The number is `significand` times two to the power of `exponent`.
+        let exponent = number.is_finite().then(|| number.ilogb() - (SIGNIFICAND_BITS - 1))?;
+        let significand = number.abs().scalbn(-exponent).to_u128(128).value;
         let scaled = BigUint::from(significand) * 10u64.pow(DECIMALS as u32);
         let shift = u64::from(exponent.unsigned_abs());
         let units = if exponent >= 0 {
@@ -63,7 +83,7 @@ impl LongDouble {
             let round_up = scaled.bit(shift - 1) && (!is_tie || scaled.bit(shift));
             (scaled >> shift) + u8::from(round_up)
         };
-        let sign = if sum.is_negative() && units.bits() > 0 { "-" } else { "" };
+        let sign = if number.is_negative() && units.bits() > 0 { "-" } else { "" };
         let digits = format!("{units:0>width$}", width = DECIMALS + 1);
         let (whole, fraction) = digits.split_at(digits.len() - DECIMALS);
         let fraction = fraction.trim_end_matches('0');

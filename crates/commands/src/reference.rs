@@ -8,7 +8,7 @@ const HEAD: &str = "\
 
 <!-- Generated from the command table. Rewrite it with `RECORD=1 cargo test --test suite reference::`. -->
 
-These commands behave as in Redis 7.4, except where a **Differs** note says otherwise. A command that is not listed
+These commands behave as in Redis 8.8, except where a **Differs** note says otherwise. A command that is not listed
 answers `ERR unknown command`, and a subcommand that is not listed answers `ERR unknown subcommand`.
 
 In the syntax, `[a]` is optional, `<a | b>` is a choice, and `a [a ...]` is one or more.

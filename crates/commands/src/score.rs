@@ -12,7 +12,8 @@ const FULL_DIGITS: i32 = 17;
 /// C's `%g` uses an exponent below this magnitude.
 const LEAST_PLAIN_MAGNITUDE: i32 = -4;
 
-/// A score, an increment or a weight. One that is too large or too small for a double is refused.
+/// A score, an increment, a weight or what SORT orders by. One that is too large or too small for a
+/// double is refused.
 pub fn parse(text: &[u8]) -> Option<f64> {
     let (value, is_in_range) = strtod(text)?;
     is_in_range.then_some(value)
@@ -21,19 +22,9 @@ pub fn parse(text: &[u8]) -> Option<f64> {
 /// An end of a range. Redis is laxer here: it skips leading spaces, stops at a zero byte, takes
 /// nothing for zero, and lets a number round to zero or infinity.
 pub fn parse_limit(text: &[u8]) -> Option<f64> {
-    lax_strtod(text).map(|(value, _)| value)
-}
-
-/// What SORT orders by. It is spelled like an end of a range, but must be in a double's full range.
-pub fn parse_sort_key(text: &[u8]) -> Option<f64> {
-    let (value, is_in_range) = lax_strtod(text)?;
-    (is_in_range && !value.is_subnormal()).then_some(value)
-}
-
-fn lax_strtod(text: &[u8]) -> Option<(f64, bool)> {
     let text = excerpt(text, usize::MAX);
     let spaces = text.iter().take_while(|byte| matches!(byte, b' ' | b'\t'..=b'\r')).count();
-    if text.is_empty() { Some((0.0, true)) } else { strtod(&text[spaces..]) }
+    if text.is_empty() { Some(0.0) } else { strtod(&text[spaces..]).map(|(value, _)| value) }
 }
 
 /// The number that is the whole of `text`, unless it is NaN, and whether it is in range.

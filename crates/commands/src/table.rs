@@ -113,9 +113,8 @@ fn unknown(name: &[u8], arguments: &[Bytes]) -> Error {
         listed.extend([b"'", excerpt(argument, room), b"' "].concat());
     }
     let name = excerpt(name, MAX_ECHO_BYTES);
-    Error::Reply(
-        [b"ERR unknown command '", name, b"', with args beginning with: ", &listed].concat().into(),
-    )
+    let joint = if arguments.is_empty() { "'" } else { "', with args beginning with: " };
+    Error::Reply([b"ERR unknown command '", name, joint.as_bytes(), &listed].concat().into())
 }
 
 /// A known command with an acceptable number of arguments.

@@ -17,6 +17,10 @@ pub enum Version {
     Redis72 = 11,
     /// Adds the expiry of a hash's fields.
     Redis74 = 12,
+    /// Adds what a stream keeps about idempotent producers.
+    Redis86 = 13,
+    /// Adds pending entries that have been released by their consumer.
+    Redis88 = 14,
 }
 
 pub const FIRST_VERSION_WITH_CHECKSUM: u32 = 5;

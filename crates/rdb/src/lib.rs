@@ -23,6 +23,9 @@ mod writer;
 pub use error::{Cause, Error, excerpt};
 pub use file::{FileReader, Item, Key};
 pub use format::Version;
-pub use part::{Consumer, Group, Kind, Part, Pending, StreamId, StreamInfo};
+pub use part::{
+    Consumer, Group, IdempotenceCounts, IdempotenceLimits, Kind, Part, Pending, Produced, StreamId,
+    StreamInfo,
+};
 pub use stream::NodeCounter;
 pub use writer::{Head, Writer};

@@ -1,5 +1,7 @@
 //! What values are made of, whatever their encoding.
 
+use std::ops::RangeInclusive;
+
 use bytes::Bytes;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,8 +16,10 @@ pub enum Kind {
 
 /// Times are Unix milliseconds. Members are not checked for repeats, which would take memory.
 ///
-/// A stream is its entries in order, its `Info`, and then for each `Group` that group's `Pending`
-/// entries in order and its consumers. Each `Consumer` is followed by the ids that it has `Claimed`.
+/// A stream is its entries in order, with a `Node` before each run that Redis keeps together; its
+/// `Info`; its groups; and from Redis 8.6 on its `IdempotenceLimits`, each `Producer` with what it
+/// has `Produced`, and its `IdempotenceCounts`. A `Group` is followed by its `Pending` entries in
+/// order, each `Consumer` with the ids that it has `Claimed`, and the ids that have been `Released`.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Part {
     /// Some of a string's bytes. An empty string has one empty chunk.
@@ -31,11 +35,20 @@ pub enum Part {
     },
     /// Names and values in turn, at least one of each.
     Entry(StreamId, Vec<Bytes>),
+    /// An entry that is gone, but still takes room in its node.
+    DeletedEntry(StreamId, Vec<Bytes>),
+    Node,
     Info(StreamInfo),
     Group(Group),
     Pending(Pending),
     Consumer(Consumer),
     Claimed(StreamId),
+    /// A pending entry with no consumer. These come in the order in which they were released.
+    Released(StreamId),
+    IdempotenceLimits(IdempotenceLimits),
+    Producer(Bytes),
+    Produced(Produced),
+    IdempotenceCounts(IdempotenceCounts),
 }
 
 impl Part {
@@ -45,11 +58,16 @@ impl Part {
             + match self {
                 Self::Chunk(bytes) | Self::Member(bytes) | Self::Scored(bytes, _) => bytes.len(),
                 Self::Field { name, value, .. } => name.len() + value.len(),
-                Self::Entry(_, words) => words.iter().map(|w| size_of::<Bytes>() + w.len()).sum(),
+                Self::Entry(_, words) | Self::DeletedEntry(_, words) => {
+                    words.iter().map(|w| size_of::<Bytes>() + w.len()).sum()
+                }
                 Self::Group(Group { name, .. }) | Self::Consumer(Consumer { name, .. }) => {
                     name.len()
                 }
+                Self::Producer(name) | Self::Produced(Produced { name, .. }) => name.len(),
                 Self::Info(_) | Self::Pending(_) | Self::Claimed(_) => 0,
+                Self::Node | Self::Released(_) => 0,
+                Self::IdempotenceLimits(_) | Self::IdempotenceCounts(_) => 0,
             }
     }
 }
@@ -99,4 +117,36 @@ pub struct Consumer {
     pub name: Bytes,
     pub seen_at: u64,
     pub active_at: Option<u64>,
+}
+
+/// For how long a stream remembers a producer's messages, and how many of them at most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct IdempotenceLimits {
+    pub seconds: u64,
+    pub messages: u64,
+}
+
+impl IdempotenceLimits {
+    pub const SECONDS: RangeInclusive<u64> = 1..=86_400;
+    pub const MESSAGES: RangeInclusive<u64> = 1..=10_000;
+}
+
+impl Default for IdempotenceLimits {
+    fn default() -> Self {
+        Self { seconds: 100, messages: 100 }
+    }
+}
+
+/// How many messages of idempotent producers a stream has ever taken, and turned away as repeats.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct IdempotenceCounts {
+    pub added: u64,
+    pub duplicates: u64,
+}
+
+/// A message by the name that its producer gave it, and the entry that it became.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Produced {
+    pub name: Bytes,
+    pub id: StreamId,
 }

@@ -1,4 +1,4 @@
-//! Streams: listpacks of entries, and then the consumer groups.
+//! Streams: listpacks of entries, then the consumer groups, and then the idempotent producers.
 //!
 //! A node starts with its counts and with field names that its entries may share. Each entry is
 //! flags, its id less the node's, its fields or only their values, and how many atoms all that was.
@@ -11,7 +11,10 @@ use crate::input::Input;
 use crate::listpack::Builder;
 use crate::packed::{Packed, Packing};
 use crate::value::Sink;
-use crate::{Consumer, Error, Group, Part, Pending, StreamId, StreamInfo};
+use crate::{
+    Consumer, Error, Group, IdempotenceCounts, IdempotenceLimits, Part, Pending, Produced,
+    StreamId, StreamInfo,
+};
 
 const DELETED: i64 = 1;
 const SAME_FIELDS: i64 = 2;
@@ -29,9 +32,11 @@ pub fn read<E: From<Error>>(
         let (base, node) = (input.string()?, input.node()?);
         let damaged = || input.damaged("a node of a stream is malformed");
         let mut node = Node::open(&base, node).ok_or_else(damaged)?;
+        sink(Part::Node)?;
         while node.packed.has_more().ok_or_else(damaged)? {
             let (flags, id, words) = node.entry().ok_or_else(damaged)?;
             if flags & DELETED != 0 {
+                sink(Part::DeletedEntry(id, words))?;
                 continue;
             }
             if last.replace(id) >= Some(id) {
@@ -53,14 +58,25 @@ pub fn read<E: From<Error>>(
     for _ in 0..input.length()? {
         read_group(input, version, &info, sink)?;
     }
-    if version >= 4 {
-        let (_window, _most_ids, producers) = (input.length()?, input.length()?, input.length()?);
-        if producers > 0 {
-            return Err(input.unsupported("a stream with idempotent producers (XADD IDMP)").into());
-        }
-        let (_ids_added, _duplicates) = (input.length()?, input.length()?);
+    if version >= 4 { read_producers(input, sink) } else { Ok(()) }
+}
+
+fn read_producers<E: From<Error>>(input: &mut Input<impl BufRead>, sink: Sink<E>) -> Result<(), E> {
+    let limits = IdempotenceLimits { seconds: input.length()?, messages: input.length()? };
+    if !IdempotenceLimits::SECONDS.contains(&limits.seconds)
+        || !IdempotenceLimits::MESSAGES.contains(&limits.messages)
+    {
+        return Err(input.damaged("a stream's limits on idempotence are out of range").into());
     }
-    Ok(())
+    sink(Part::IdempotenceLimits(limits))?;
+    for _ in 0..input.length()? {
+        sink(Part::Producer(input.string()?))?;
+        for _ in 0..input.length()? {
+            sink(Part::Produced(Produced { name: input.string()?, id: id(input)? }))?;
+        }
+    }
+    let (added, duplicates) = (input.length()?, input.length()?);
+    sink(Part::IdempotenceCounts(IdempotenceCounts { added, duplicates }))
 }
 
 fn read_group<E: From<Error>>(
@@ -95,8 +111,9 @@ fn read_group<E: From<Error>>(
             claimed += 1;
         }
     }
-    if version >= 5 && input.length()? > 0 {
-        return Err(input.unsupported("a pending entry with no consumer (XNACK)").into());
+    for _ in 0..if version >= 5 { input.length()? } else { 0 } {
+        sink(Part::Released(StreamId::from_bytes(input.array()?)))?;
+        claimed += 1;
     }
     if claimed != pending {
         return Err(input.damaged("a group and its consumers disagree on what is pending").into());

@@ -130,7 +130,9 @@ fn a_written_stream_is_read_back() {
     let mut parts = Vec::from_iter(entries.into_iter().map(|(id, words)| Part::Entry(id, words)));
     parts.extend([Part::Info(info), Part::Group(group), Part::Pending(pending)]);
     parts.extend([Part::Consumer(consumer), Part::Claimed(first_id)]);
-    assert_eq!(read_all(&writer.finish().unwrap()).unwrap()[0].1, parts);
+    let mut read = read_all(&writer.finish().unwrap()).unwrap().remove(0).1;
+    assert_eq!(read.extract_if(.., |part| *part == Part::Node).count() as u64, counter.nodes);
+    assert_eq!(read, parts);
 }
 
 #[test]

@@ -8,7 +8,10 @@ use std::io::{Error, Result, Write};
 use bytes::Bytes;
 
 use crate::format::{CRC, Digest, Version, opcode, prefix, tag};
-use crate::{Consumer, Group, NodeCounter, Pending, StreamId, StreamInfo, stream};
+use crate::{
+    Consumer, Group, IdempotenceCounts, IdempotenceLimits, NodeCounter, Pending, Produced,
+    StreamId, StreamInfo, stream,
+};
 
 /// What must be known of a value before its parts are written.
 #[derive(Clone, Copy)]
@@ -68,7 +71,7 @@ impl<W: Write> Writer<W> {
 
     /// A file that can hold anything.
     pub fn file(out: W) -> Result<Self> {
-        Self::file_in(Version::Redis74, out)
+        Self::file_in(Version::Redis88, out)
     }
 
     pub fn file_in(version: Version, out: W) -> Result<Self> {
@@ -133,6 +136,8 @@ impl<W: Write> Writer<W> {
             Head::Hash { len, .. } => (tag::EXPIRING_HASH, len),
             Head::Stream { nodes, version: Version::Redis5 } => (tag::STREAM_1, nodes),
             Head::Stream { nodes, version: Version::Redis7 } => (tag::STREAM_2, nodes),
+            Head::Stream { nodes, version: Version::Redis86 } => (tag::STREAM_4, nodes),
+            Head::Stream { nodes, version: Version::Redis88 } => (tag::STREAM_5, nodes),
             Head::Stream { nodes, .. } => (tag::STREAM_3, nodes),
         };
         self.chunk(&[tag])?;
@@ -246,8 +251,27 @@ impl<W: Write> Writer<W> {
         self.count(claimed)
     }
 
+    /// An id that a consumer has claimed. From [`Version::Redis88`] on, a group ends with the
+    /// [`count`](Self::count) of its released ids, which are written in the same way.
     pub fn claimed(&mut self, id: StreamId) -> Result<()> {
         self.chunk(&id.to_bytes())
+    }
+
+    /// Follows a stream's groups from [`Version::Redis86`] on, and says how many producers come next.
+    pub fn idempotence_limits(&mut self, limits: IdempotenceLimits, producers: u64) -> Result<()> {
+        [limits.seconds, limits.messages, producers].into_iter().try_for_each(|n| self.count(n))
+    }
+
+    pub fn producer(&mut self, name: &[u8], messages: &[Produced]) -> Result<()> {
+        self.member(name)?;
+        self.count(messages.len() as u64)?;
+        messages.iter().try_for_each(|one| self.member(&one.name).and_then(|()| self.id(one.id)))
+    }
+
+    /// Follows the producers.
+    pub fn idempotence_counts(&mut self, counts: IdempotenceCounts) -> Result<()> {
+        self.count(counts.added)?;
+        self.count(counts.duplicates)
     }
 
     pub fn count(&mut self, count: u64) -> Result<()> {

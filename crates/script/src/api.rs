@@ -11,7 +11,7 @@ use crate::native::{self, Call, Raised, State, nothing, one, truncate};
 use crate::{Digest, Server, variadic};
 
 /// The version that clients and scripts are told, and go by when they choose features.
-pub const REDIS_VERSION: &str = "7.4.0";
+pub const REDIS_VERSION: &str = "8.8.0";
 
 /// How much of a message `redis.log` writes.
 const MAX_LOG_BYTES: usize = 1024;

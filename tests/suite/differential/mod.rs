@@ -14,6 +14,7 @@ mod history;
 mod pair;
 mod run;
 mod self_test;
+pub mod valkey;
 
 use anyhow::Result;
 use libtest_mimic::Trial;
@@ -41,6 +42,10 @@ pub fn trials() -> Result<Vec<Trial>> {
         trials.push(redis::required_by(trial(name, move || {
             run::run(&mut Pair::start(Backend::Embedded, &[])?.with_events()?, seed)
         })));
+    }
+    for seed in seeds(1)? {
+        let name = format!("differential::valkey_beyond_redis::seed_{seed}");
+        trials.push(redis::valkey_required_by(trial(name, move || valkey::run(seed))));
     }
     Ok(trials)
 }

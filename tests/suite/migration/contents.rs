@@ -69,6 +69,25 @@ pub fn populate(client: &mut Client) -> Result<()> {
     run_all(client, &Vec::from_iter(lines.iter().map(|line| words(line))))
 }
 
+/// Adds to what `populate` has made the state of streams that Redis 7.4 lacks.
+pub fn populate_newer(client: &mut Client) -> Result<()> {
+    let long = "long".repeat(5000);
+    let many = Vec::from_iter((300..1400).rev().map(|n| format!("{}-{n}", n / 3))).join(" ");
+    let lines = [
+        "SELECT 2",
+        "XNACK stream100 busy FATAL IDS 3 3-9 2-6 0-1",
+        &format!("XNACK stream3000 busy SILENT IDS 1100 {many}"),
+        "XADD orders 9000000000000-0 a 1",
+        "XCFGSET orders IDMP-DURATION 900 IDMP-MAXSIZE 7",
+        "XADD orders IDMP ann 1 * a 1",
+        "XADD orders IDMPAUTO ann * a 1 b 2",
+        "XADD orders IDMP ann 1 * a 1",
+        &format!("XADD orders IDMP {long} {long} * a 1"),
+        "SELECT 0",
+    ];
+    run_all(client, &lines.map(words))
+}
+
 /// Every key's type, expiry and value. `ignored` names fields of XINFO.
 pub fn read(client: &mut Client, ignored: &[&str]) -> Result<Contents> {
     let mut contents = Contents::new();

@@ -33,6 +33,10 @@ pub fn trials() -> Vec<Trial> {
             trials.push(if name.contains("redis") { redis::required_by(trial) } else { trial });
         }
     }
+    for &backend in Backend::RUTILE {
+        let name = format!("migration::{}::valkey_is_followed_as_redis_is", backend.name());
+        trials.push(redis::valkey_required_by(trial(name, move || real::valkey(backend))));
+    }
     trials.push(trial("migration::tikv::a_long_export_holds_collection_back", exports::pinning));
     trials
         .push(trial("migration::embedded::a_long_export_outlasts_compaction", exports::compaction));

@@ -7,14 +7,14 @@ use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::contents::{self, LAYOUT, LOCAL, compare, populate, run_all};
+use super::contents::{self, LAYOUT, LOCAL, compare, populate, populate_newer, run_all};
 use super::{Place, Running, Test, await_info, expect, info};
-use crate::differential::random_commands;
+use crate::differential::{self, random_commands};
 use crate::support::backend::{Backend, Deployment};
 use crate::support::child::Child;
 use crate::support::client::{Client, Command, words};
-use crate::support::redis::Redis;
-use crate::support::{seeds, wait_for};
+use crate::support::redis::{self, Redis};
+use crate::support::{scaled, seeds, wait_for};
 
 pub const TESTS: &[Test] = &[
     ("redis_is_followed_cut_over_and_given_its_data_back", |backend| {
@@ -22,6 +22,7 @@ pub const TESTS: &[Test] = &[
             .try_for_each(|seed| round_trip(backend, seed).with_context(|| format!("SEED={seed}")))
     }),
     ("payloads_go_to_redis_and_come_back", payloads),
+    ("redis_is_followed_under_each_newer_write", newer_writes),
 ];
 
 const LIBRARY: &str =
@@ -88,6 +89,7 @@ fn round_trip(backend: Backend, seed: u64) -> Result<()> {
     ])?;
     let (mut master, place) = (login(&source)?, Place::new(backend)?);
     populate(&mut master)?;
+    populate_newer(&mut master)?;
     run_all(&mut master, &[vec!["FUNCTION".into(), "LOAD".into(), LIBRARY.into()]])?;
 
     let port = source.addresses()[0].port().to_string();
@@ -165,6 +167,75 @@ fn follow_through_trouble(place: &Place, source: &Redis, load: &Load) -> Result<
     settle(&running).map(|()| running)
 }
 
+/// Whether a command is one of those that Redis 7.4 lacks, or has one of its newer options.
+fn is_newer(command: &Command) -> bool {
+    const WORDS: &str = "msetex delex increx ifeq ifne ifdeq ifdne hsetex hgetex hgetdel diff diff1 \
+        andor one aggregate xdelex xackdel xnack xcfgset idmp idmpauto keepref delref acked claim";
+    command.iter().any(|word| WORDS.split(' ').any(|new| word.eq_ignore_ascii_case(new.as_bytes())))
+}
+
+/// Follows `source` from a snapshot that it takes in the middle of `commands`, and compares with
+/// `witness`, a replica of its own kind. Masters keep some changes to consumer groups to themselves.
+fn follow_beside(
+    backend: Backend,
+    (source, witness): (&Redis, &Redis),
+    commands: &[Command],
+    ignored: &[&str],
+) -> Result<()> {
+    let (mut master, place) = (source.connect(0)?, Place::new(backend)?);
+    let running = place.serve(&[])?;
+    let (before, after) = commands.split_at(commands.len() / 3);
+    before.chunks(100).try_for_each(|batch| master.pipeline(batch).map(drop))?;
+    let mut replicas = [witness.connect(0)?, running.last()?];
+    for replica in &mut replicas {
+        replica.run(&format!("REPLICAOF 127.0.0.1 {}", source.addresses()[0].port()))?;
+        await_info(replica, "master_link_status", "up")?;
+    }
+    let [mut witness, mut client] = replicas;
+    // Flushes and deletions would hide a difference that is not looked for in time.
+    for stage in after.chunks(after.len().div_ceil(8)) {
+        stage.chunks(100).try_for_each(|batch| master.pipeline(batch).map(drop))?;
+        master.run("INCR stages")?;
+        let acknowledged = master.run("WAIT 2 50000")?.integer()? == 2;
+        ensure!(acknowledged, "it has not caught up: {}", info(&mut client, "master_link_error")?);
+        compare(&contents::read(&mut witness, ignored)?, &contents::read(&mut client, ignored)?)?;
+    }
+    Ok(())
+}
+
+const QUICK_SYNC: [&str; 2] = ["--repl-diskless-sync-delay", "0"];
+
+/// Most of the usual commands are left out here, so that the newer ones meet each other.
+fn newer_writes(backend: Backend) -> Result<()> {
+    seeds(1)?.try_for_each(|seed| {
+        let is_kept = |(index, command): &(usize, Command)| {
+            is_newer(command) || command[0][..1].eq_ignore_ascii_case(b"x") || index % 8 == 0
+        };
+        let commands = random_commands(seed)?.enumerate().filter(is_kept).map(|(_, it)| it);
+        let commands = Vec::from_iter(commands.take(scaled(6_000, 60_000)));
+        let servers = (&redis(&QUICK_SYNC)?, &redis(&[])?);
+        let ignored = ["radix-tree-nodes", "seen-time", "active-time"];
+        follow_beside(backend, servers, &commands, &ignored).with_context(|| format!("SEED={seed}"))
+    })
+}
+
+pub fn valkey(backend: Backend) -> Result<()> {
+    let program = redis::valkey().context("no Valkey is among the peers")?;
+    let start = || Redis::start_program(&program, &QUICK_SYNC.map(String::from));
+    // Valkey's XINFO lacks the newer fields, and it counts what a group has read in its own way.
+    let lacking = "idmp-duration idmp-maxsize pids-tracked iids-tracked iids-added iids-duplicates \
+        nacked-count entries-read lag";
+    let ignored = Vec::from_iter(lacking.split(' ').chain(LOCAL.iter().copied()));
+    seeds(1)?.try_for_each(|seed| {
+        let own = differential::valkey::random_commands(seed)?;
+        let mut shared = random_commands(seed)?;
+        let commands = own.flat_map(|own| Vec::from_iter(shared.by_ref().take(5).chain([own])));
+        let commands = Vec::from_iter(commands.take(scaled(6_000, 60_000)));
+        follow_beside(backend, (&start()?, &start()?), &commands, &ignored)
+            .with_context(|| format!("SEED={seed}"))
+    })
+}
+
 fn fetch_with_redis_cli(running: &Running, file: &Path) -> Result<()> {
     let program = Path::new(&env::var("REDIS_SERVER")?).with_file_name("redis-cli");
     let port = running.0[0].address().port().to_string();
@@ -179,6 +250,7 @@ fn payloads(backend: Backend) -> Result<()> {
     let running = place.serve(&[])?;
     let (mut there, mut here) = (redis.connect(0)?, running.last()?);
     populate(&mut there)?;
+    populate_newer(&mut there)?;
     let original = contents::read(&mut there, LAYOUT)?;
     let move_all = |from: &mut Client, port: u16, to: &mut Client| {
         let mut command = words(&format!("MIGRATE 127.0.0.1 {port}  2 60000 KEYS"));
@@ -197,5 +269,16 @@ fn payloads(backend: Backend) -> Result<()> {
         compare(&original, &moved)
     };
     move_all(&mut there, running.0[0].address().port(), &mut here).context("from Redis")?;
-    move_all(&mut here, redis.addresses()[0].port(), &mut there).context("back to Redis")
+    // Redis and Rutile must make the same name of a message's contents, and keep the same order.
+    let resend = "XADD orders IDMPAUTO ann * b 2 a 1";
+    here.run("SELECT 2")?;
+    expect(&mut here, "COPY orders orders DB 3", "(integer) 1")?;
+    here.run("SELECT 3")?;
+    expect(&mut here, resend, "\"9000000000000-2\"")?;
+    here.run("FLUSHDB")?;
+    move_all(&mut here, redis.addresses()[0].port(), &mut there).context("back to Redis")?;
+    there.run("SELECT 2")?;
+    let claimed = there.run("XREADGROUP GROUP busy cat COUNT 1 CLAIM 0 STREAMS stream100 >")?;
+    ensure!(claimed.to_string().contains("\"3-9\""), "{claimed}");
+    Ok(())
 }

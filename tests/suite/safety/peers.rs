@@ -1,6 +1,6 @@
-//! Other versions of Redis, and Valkey: their options, users, files and streams of commands.
+//! Several versions of Redis, and Valkey: their options, users, files and streams of commands.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
@@ -11,7 +11,7 @@ use crate::migration::contents::{self, LOCAL, compare, populate};
 use crate::migration::{await_info, expect, info};
 use crate::support::backend::{Backend, Deployment};
 use crate::support::client::{Client, words};
-use crate::support::redis::{Redis, peers};
+use crate::support::redis::{Redis, peers, program};
 use crate::support::reply::Reply;
 use crate::support::{scaled, seeds};
 
@@ -27,8 +27,8 @@ pub const TESTS: &[Test] = &[
 ];
 
 fn with_each(test: impl Fn(&Site, &Path) -> Result<()>) -> Result<()> {
-    peers().iter().try_for_each(|peer| {
-        test(&Site::new(Backend::Embedded)?, peer).with_context(|| format!("{peer:?}"))
+    peers().into_iter().chain(program().map(PathBuf::from)).try_for_each(|peer| {
+        test(&Site::new(Backend::Embedded)?, &peer).with_context(|| format!("{peer:?}"))
     })
 }
 

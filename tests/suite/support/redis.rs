@@ -1,4 +1,4 @@
-//! Real Redis 7.4, the reference, from the program that `REDIS_SERVER` names.
+//! Real Redis 8.8, the reference, from the program that `REDIS_SERVER` names.
 
 use std::ffi::OsString;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
@@ -38,6 +38,15 @@ pub fn peers_required_by(trial: Trial) -> Trial {
     required_by(trial).with_ignored_flag(peers().is_empty())
 }
 
+/// The first Valkey among the peers.
+pub fn valkey() -> Option<PathBuf> {
+    peers().into_iter().find(|peer| peer.ends_with("valkey-server"))
+}
+
+pub fn valkey_required_by(trial: Trial) -> Trial {
+    required_by(trial).with_ignored_flag(valkey().is_none())
+}
+
 /// Refuses another version, whose replies would differ for reasons that are not Rutile's.
 pub fn check_version() -> Result<()> {
     let Some(program) = program() else { return Ok(()) };
@@ -47,8 +56,8 @@ pub fn check_version() -> Result<()> {
         .with_context(|| format!("cannot run REDIS_SERVER, {program:?}"))?;
     let version = String::from_utf8_lossy(&output.stdout);
     ensure!(
-        version.starts_with("Redis server v=7.4."),
-        "REDIS_SERVER must name redis-server 7.4, but {program:?} says {:?}",
+        version.starts_with("Redis server v=8.8."),
+        "REDIS_SERVER must name redis-server 8.8, but {program:?} says {:?}",
         version.lines().next().unwrap_or_default()
     );
     Ok(())

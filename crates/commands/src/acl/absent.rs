@@ -5,10 +5,10 @@
 
 const COMMANDS: &str = "arcount ardel ardelrange arget argetrange argrep arinfo arinsert arlastitems \
     arlen armget armset arnext arop arring arscan arseek arset asking bgrewriteaof client|capa \
-    client|import-source cluster clusterscan commandlog debug delex delifeq digest failover hgetdel \
-    hgetex hotkeys hsetex increx module msetex pfdebug pfselftest restore-asking script|show sentinel \
+    client|import-source cluster clusterscan commandlog debug failover \
+    hotkeys module pfdebug pfselftest restore-asking sentinel \
     trimslots vadd vcard vdim vemb vgetattr vinfo vismember vlinks vrandmember vrange vrem vsetattr \
-    vsim xackdel xcfgset xdelex xidmprecord xnack";
+    vsim";
 const CATEGORIES: &str = "@array @bloom @cms @cuckoo @json @search @tdigest @timeseries @topk";
 /// What the commands of the modules that come with Redis 8 start with.
 const MODULES: &str = "bf. cf. cms. ft. json. tdigest. topk. ts.";

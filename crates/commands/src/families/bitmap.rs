@@ -36,7 +36,7 @@ const COMMANDS: &[Command] = &[
         .keys(&[Keys::At(2, OVERWRITE), Keys::all_from(3, READ)])
         .flags(GROWS)
         .about(
-            "<AND | OR | XOR | NOT> destination key [key ...]",
+            "<AND | OR | XOR | NOT | DIFF | DIFF1 | ANDOR | ONE> destination key [key ...]",
             "Combines strings bit by bit, and stores the result.",
         ),
     Command::read("bitpos", -3, bitpos)
@@ -227,39 +227,99 @@ enum Operation {
     Or,
     Xor,
     Not,
+    /// The bits of the first operand that no other has.
+    Diff,
+    /// The bits of the other operands that the first lacks.
+    Diff1,
+    /// The bits of the first operand that some other has.
+    AndOr,
+    /// The bits that exactly one operand has.
+    One,
+}
+
+/// One piece of BITOP's result, as its operands arrive. A short operand is padded with zeros.
+struct Combination {
+    operation: Operation,
+    /// The operands so far, combined.
+    bits: Vec<u8>,
+    /// The first operand where it stands apart, and for ONE the bits that have been met twice.
+    aside: Vec<u8>,
+    operands: usize,
+}
+
+fn merge(into: &mut [u8], operand: &[u8], combine: impl Fn(u8, u8) -> u8) {
+    into.iter_mut().zip(operand).for_each(|(byte, other)| *byte = combine(*byte, *other));
 }
 
 impl Operation {
-    /// What leaves the first operand as it is, or for NOT inverts it.
-    fn start(self, len: usize) -> Vec<u8> {
-        vec![if matches!(self, Self::And | Self::Not) { u8::MAX } else { 0 }; len]
+    fn sets_first_apart(self) -> bool {
+        matches!(self, Self::Diff | Self::Diff1 | Self::AndOr)
+    }
+}
+
+impl Combination {
+    fn new(operation: Operation, len: usize) -> Self {
+        // What leaves the first operand as it is, or for NOT inverts it.
+        let start = if matches!(operation, Operation::And | Operation::Not) { u8::MAX } else { 0 };
+        let needs_aside = operation.sets_first_apart() || operation == Operation::One;
+        let aside = vec![0; if needs_aside { len } else { 0 }];
+        Self { operation, bits: vec![start; len], aside, operands: 0 }
     }
 
-    /// The shorter of the two operands is padded with zeros.
-    fn apply(self, result: &mut Vec<u8>, operand: &[u8]) {
-        if self == Self::And {
-            result.truncate(operand.len());
+    fn add(&mut self, operand: &[u8]) {
+        let Self { operation, bits, aside, operands } = self;
+        *operands += 1;
+        match operation {
+            _ if *operands == 1 && operation.sets_first_apart() => merge(aside, operand, |_, b| b),
+            Operation::And => {
+                bits.truncate(operand.len());
+                merge(bits, operand, |a, b| a & b);
+            }
+            Operation::Xor | Operation::Not => merge(bits, operand, |a, b| a ^ b),
+            Operation::One => {
+                for ((once, twice), byte) in bits.iter_mut().zip(aside).zip(operand) {
+                    *twice |= *once & byte;
+                    *once |= byte;
+                }
+            }
+            Operation::Or | Operation::Diff | Operation::Diff1 | Operation::AndOr => {
+                merge(bits, operand, |a, b| a | b);
+            }
         }
-        let pairs = result.iter_mut().zip(operand);
-        match self {
-            Self::And => pairs.for_each(|(result, byte)| *result &= byte),
-            Self::Or => pairs.for_each(|(result, byte)| *result |= byte),
-            Self::Xor | Self::Not => pairs.for_each(|(result, byte)| *result ^= byte),
+    }
+
+    fn finish(self) -> Vec<u8> {
+        let Self { operation, mut bits, aside, .. } = self;
+        match operation {
+            Operation::Diff => merge(&mut bits, &aside, |others, first| first & !others),
+            Operation::Diff1 | Operation::One => merge(&mut bits, &aside, |a, b| a & !b),
+            Operation::AndOr => merge(&mut bits, &aside, |others, first| first & others),
+            Operation::And | Operation::Or | Operation::Xor | Operation::Not => {}
         }
+        bits
     }
 }
 
 fn bitop(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    let operation = match args.word().as_deref() {
-        Some(b"and") => Operation::And,
-        Some(b"or") => Operation::Or,
-        Some(b"xor") => Operation::Xor,
-        Some(b"not") => Operation::Not,
+    let name = args.bytes()?;
+    let operation = match &*Word::new(name) {
+        b"and" => Operation::And,
+        b"or" => Operation::Or,
+        b"xor" => Operation::Xor,
+        b"not" => Operation::Not,
+        b"diff" => Operation::Diff,
+        b"diff1" => Operation::Diff1,
+        b"andor" => Operation::AndOr,
+        b"one" => Operation::One,
         _ => return Err(Error::SYNTAX),
     };
     let (destination, keys) = (args.bytes()?, args.rest());
     if operation == Operation::Not && keys.len() > 1 {
         return Err(Error::other("BITOP NOT must be called with a single source key."));
+    }
+    if operation.sets_first_apart() && keys.len() < 2 {
+        let after = " must be called with at least two source keys.";
+        return Err(Error::quoting("BITOP ", &name.to_ascii_uppercase(), after));
     }
     let sources = keys.iter().map(|key| call.string(key)).collect::<Result<Vec<_>>>()?;
     let len = sources.iter().map(Str::len).max().unwrap_or(0);
@@ -271,16 +331,16 @@ fn bitop(call: &mut Call, args: &mut Args) -> Result<Reply> {
         return Ok(len.into());
     }
     Str::replace_in_pieces(call.txn, &mut target, len, |txn, range| {
-        let mut result = operation.start(range.len());
+        let mut result = Combination::new(operation, range.len());
         for batch in sources.chunks(SOURCES_PER_FETCH) {
             Str::prefetch(txn, batch.iter().map(|source| (source, range.clone())))?;
             for source in batch {
                 let operand = source.read(txn, range.clone())?;
                 txn.charge(1 + (operand.len() / COMBINED_BYTES_PER_WORK) as u64)?;
-                operation.apply(&mut result, &operand);
+                result.add(&operand);
             }
         }
-        Ok(result)
+        Ok(result.finish())
     })?;
     call.notify(EventClass::STRING, "set", destination);
     Ok(len.into())

@@ -10,6 +10,7 @@ use crate::score;
 pub const FAMILY: Family = Family { group: "geo", categories: Categories::GEO, commands: COMMANDS };
 
 const TIES: &str = "With COUNT and without ANY, members at equal distances may come in another order, and others of them may make the count.";
+const TIES_AND_POLYGON: &str = "With COUNT and without ANY, members at equal distances may come in another order, and others of them may make the count. BYPOLYGON is Valkey's: it takes no FROM option, and distances are in meters from the polygon's centre.";
 const TIES_AND_STORE: &str = "Ties under COUNT fall as in GEOSEARCH. If STORE or STOREDIST is repeated, COMMAND GETKEYS names the last key, which is the one written, and not the first.";
 
 const COMMANDS: &[Command] = &[
@@ -34,11 +35,11 @@ const COMMANDS: &[Command] = &[
         .about("key member radius <M | KM | FT | MI> [WITHCOORD] [WITHDIST] [WITHHASH] [COUNT count [ANY]] [ASC | DESC]", "GEORADIUSBYMEMBER without STORE.")
         .differs(TIES),
     Command::read("geosearch", -7, |call, args| search(call, args, Form::Search { stores: false })).keys(&[Keys::At(1, READ)])
-        .about("key <FROMMEMBER member | FROMLONLAT longitude latitude> <BYRADIUS radius <M | KM | FT | MI> | BYBOX width height <M | KM | FT | MI>> [ASC | DESC] [COUNT count [ANY]] [WITHCOORD] [WITHDIST] [WITHHASH]", "Lists the places in a circle or a box.")
-        .differs(TIES),
+        .about("key [FROMMEMBER member | FROMLONLAT longitude latitude] <BYRADIUS radius <M | KM | FT | MI> | BYBOX width height <M | KM | FT | MI> | BYPOLYGON num-vertices longitude latitude [longitude latitude ...]> [ASC | DESC] [COUNT count [ANY]] [WITHCOORD] [WITHDIST] [WITHHASH]", "Lists the places in a circle, a box or a polygon.")
+        .differs(TIES_AND_POLYGON),
     Command::write("geosearchstore", -8, |call, args| search(call, args, Form::Search { stores: true })).keys(&[Keys::At(1, OVERWRITE), Keys::At(2, READ)]).flags(GROWS)
-        .about("destination source <FROMMEMBER member | FROMLONLAT longitude latitude> <BYRADIUS radius <M | KM | FT | MI> | BYBOX width height <M | KM | FT | MI>> [ASC | DESC] [COUNT count [ANY]] [STOREDIST]", "Stores the places in a circle or a box as a sorted set of their own.")
-        .differs(TIES),
+        .about("destination source [FROMMEMBER member | FROMLONLAT longitude latitude] <BYRADIUS radius <M | KM | FT | MI> | BYBOX width height <M | KM | FT | MI> | BYPOLYGON num-vertices longitude latitude [longitude latitude ...]> [ASC | DESC] [COUNT count [ANY]] [STOREDIST]", "Stores the places in a circle, a box or a polygon as a sorted set of their own.")
+        .differs(TIES_AND_POLYGON),
 ];
 
 /// The source, and the destinations among the options that start at `from`.
@@ -69,12 +70,8 @@ pub fn parse_unit(args: &mut Args) -> Result<f64> {
     }
 }
 
-/// Formats both coordinates with 17 decimals, less the zeros at the end.
 pub fn coordinates(point: Point) -> Reply {
-    Reply::array([point.longitude, point.latitude].map(|degrees| {
-        let digits = format!("{degrees:.17}");
-        Reply::Decimal(digits.trim_end_matches('0').trim_end_matches('.').to_owned().into())
-    }))
+    Reply::array([point.longitude, point.latitude].map(Reply::Double))
 }
 
 /// Formats a distance with four decimals. Redis scales before it rounds, which can change the last.

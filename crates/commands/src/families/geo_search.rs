@@ -4,7 +4,7 @@ use rutile_data::{Direction, ScoreEdge, Scored, SortedSet};
 
 use super::geo::{coordinates, distance_text, parse_point, parse_unit};
 use super::prelude::*;
-use crate::geohash::{Area, Point, Shape};
+use crate::geohash::{Area, Point, Polygon, Shape};
 use crate::score;
 
 /// The most members read at a time.
@@ -112,6 +112,14 @@ fn parse_box(args: &mut Args) -> Result<Extent> {
     Ok((Shape::Box { width, height }, parse_unit(args)?))
 }
 
+fn parse_polygon(args: &mut Args) -> Result<Polygon> {
+    let count = args.int().map_err(|_| Error::other("invalid number of vertices"))?;
+    if count < 3 || count as usize > args.len() / 2 {
+        return Err(Error::other("GEOSEARCH BYPOLYGON must have at least 3 vertices"));
+    }
+    (0..count).map(|_| parse_point(args)).collect::<Result<_>>().map(Polygon)
+}
+
 impl<'a> Options<'a> {
     /// Parses all that follows the key. Of an option that is repeated, the last counts.
     fn parse(
@@ -141,7 +149,12 @@ impl<'a> Options<'a> {
                 (false, may_store)
             }
         };
+        let mut polygon = None;
         while let Some(word) = args.word() {
+            // A polygon is its own centre and shape, so it goes with no other.
+            let takes_place = is_search && polygon.is_none();
+            let takes_polygon =
+                is_search && point.or(member).is_none() && circle.is_none() && rectangle.is_none();
             match (&*word, args.len()) {
                 (b"withdist", _) => self.with_distance = true,
                 (b"withhash", _) => self.with_score = true,
@@ -160,18 +173,19 @@ impl<'a> Options<'a> {
                 (b"storedist", _) if form == (Form::Search { stores: true }) => {
                     self.stores_distance = true;
                 }
-                (b"frommember", 1..) if is_search && point.is_none() => {
+                (b"frommember", 1..) if takes_place && point.is_none() => {
                     member = Some(parse_member(call, args, set)?);
                 }
-                (b"fromlonlat", 2..) if is_search && member.is_none() => {
+                (b"fromlonlat", 2..) if takes_place && member.is_none() => {
                     point = Some(parse_point(args)?);
                 }
-                (b"byradius", 2..) if is_search && rectangle.is_none() => {
+                (b"byradius", 2..) if takes_place && rectangle.is_none() => {
                     circle = Some(parse_circle(args)?);
                 }
-                (b"bybox", 3..) if is_search && circle.is_none() => {
+                (b"bybox", 3..) if takes_place && circle.is_none() => {
                     rectangle = Some(parse_box(args)?);
                 }
+                (b"bypolygon", 2..) if takes_polygon => polygon = Some(parse_polygon(args)?),
                 _ => return Err(Error::SYNTAX),
             }
         }
@@ -188,8 +202,10 @@ impl<'a> Options<'a> {
                 "",
             )
         };
-        let centre = point.or(member).ok_or_else(|| missing("FROMMEMBER or FROMLONLAT"))?;
-        let (shape, unit) = circle.or(rectangle).ok_or_else(|| missing("BYRADIUS and BYBOX"))?;
+        let centre = point.or(member).or_else(|| polygon.as_ref().map(Polygon::centre));
+        let centre = centre.ok_or_else(|| missing("FROMMEMBER or FROMLONLAT"))?;
+        let extent = circle.or(rectangle).or(polygon.map(|it| (Shape::Polygon(it), 1.0)));
+        let (shape, unit) = extent.ok_or_else(|| missing("BYRADIUS and BYBOX"))?;
         match (self.count, self.any) {
             (None, true) => return Err(Error::other("the ANY argument requires COUNT argument")),
             (Some(_), false) => self.order = self.order.or(Some(Order::NearestFirst)),
@@ -217,7 +233,7 @@ impl<'a> Options<'a> {
             for start in ranks.clone().step_by(batch_len) {
                 let end = ranks.end.min(start + batch_len as u64);
                 let batch = set.range(call.txn, start..end, Direction::Forward)?;
-                call.txn.charge((batch.len() / MEMBERS_PER_WORK) as u64)?;
+                call.txn.charge((batch.len() * area.effort() / MEMBERS_PER_WORK) as u64)?;
                 hits.extend(batch.into_iter().filter_map(|Scored { member, score }| {
                     Some(Hit { member, score, meters: area.meters_within(Point::of_score(score))? })
                 }));

@@ -4,6 +4,7 @@ use rutile_data::{FieldExpiry, Hash};
 
 use super::prelude::*;
 use super::timing::{Condition, MILLISECONDS, SECONDS, Timing, UNIX_MILLISECONDS, UNIX_SECONDS};
+use crate::error::excerpt;
 
 pub const FAMILY: Family =
     Family { group: "hash", categories: Categories::HASH, commands: COMMANDS };
@@ -11,34 +12,35 @@ pub const FAMILY: Family =
 const COMMANDS: &[Command] = &[
     Command::write("hexpire", -6, |call, args| hexpire(call, args, SECONDS))
         .keys(&[Keys::At(1, UPDATE)])
-        .flags(GROWS_FAST)
+        .flags(FAST)
         .about(
             "key seconds [NX | XX | GT | LT] FIELDS numfields field [field ...]",
             "Makes fields expire after some seconds.",
         ),
     Command::write("hexpireat", -6, |call, args| hexpire(call, args, UNIX_SECONDS))
         .keys(&[Keys::At(1, UPDATE)])
-        .flags(GROWS_FAST)
+        .flags(FAST)
         .about(
             "key unix-time-seconds [NX | XX | GT | LT] FIELDS numfields field [field ...]",
             "Makes fields expire at a Unix time in seconds.",
         ),
     Command::write("hpexpire", -6, |call, args| hexpire(call, args, MILLISECONDS))
         .keys(&[Keys::At(1, UPDATE)])
-        .flags(GROWS_FAST)
+        .flags(FAST)
         .about(
             "key milliseconds [NX | XX | GT | LT] FIELDS numfields field [field ...]",
             "Makes fields expire after some milliseconds.",
         ),
     Command::write("hpexpireat", -6, |call, args| hexpire(call, args, UNIX_MILLISECONDS))
         .keys(&[Keys::At(1, UPDATE)])
-        .flags(GROWS_FAST)
+        .flags(FAST)
         .about(
             "key unix-time-milliseconds [NX | XX | GT | LT] FIELDS numfields field [field ...]",
             "Makes fields expire at a Unix time in milliseconds.",
         ),
     Command::read("httl", -5, |call, args| httl(call, args, SECONDS))
         .keys(&[Keys::At(1, READ)])
+        .tips(&[tip::VARIES])
         .flags(FAST)
         .about(
             "key FIELDS numfields field [field ...]",
@@ -46,6 +48,7 @@ const COMMANDS: &[Command] = &[
         ),
     Command::read("hpttl", -5, |call, args| httl(call, args, MILLISECONDS))
         .keys(&[Keys::At(1, READ)])
+        .tips(&[tip::VARIES])
         .flags(FAST)
         .about(
             "key FIELDS numfields field [field ...]",
@@ -80,19 +83,66 @@ const UNCHANGED: i64 = 0;
 const CHANGED: i64 = 1;
 const DELETED: i64 = 2;
 
-const BAD_COUNT: &str = "Number of fields must be a positive integer";
+pub(super) const REPEATED_FIELDS: Error =
+    Error::fixed("ERR FIELDS keyword specified multiple times");
+pub(super) const MISSING_FIELDS: Error = Error::fixed("ERR missing FIELDS argument");
 
-/// Parses `FIELDS numfields field...`.
-fn fields<'a>(args: &mut Args<'a>, bad_count: &str) -> Result<&'a [Bytes]> {
+/// Parses `FIELDS numfields field...`, which ends the command.
+pub(super) fn fields<'a>(args: &mut Args<'a>) -> Result<&'a [Bytes]> {
+    const BAD_COUNT: Error = Error::fixed("ERR Number of fields must be a positive integer");
     if !args.accept("fields") {
         return Err(Error::other(
             "Mandatory argument FIELDS is missing or not at the right position",
         ));
     }
-    if args.int_in(1..=i64::MAX).map_err(|_| Error::other(bad_count))? != args.len() as i64 {
+    if args.at_least(1, BAD_COUNT)? != args.len() as u64 {
         return Err(Error::other("The `numfields` parameter must match the number of arguments"));
     }
     Ok(args.rest())
+}
+
+/// Parses what follows FIELDS where options may come after it: a count, and `width` words for each.
+pub(super) fn counted<'a>(args: &mut Args<'a>, width: u64, bad_count: &str) -> Result<&'a [Bytes]> {
+    let count = args.int_in(1..=i32::MAX.into()).map_err(|_| Error::other(bad_count))?;
+    args.several(count as u64 * width).ok_or(Error::fixed("ERR wrong number of arguments"))
+}
+
+pub(super) fn unknown_argument(word: &[u8]) -> Error {
+    Error::Reply([b"ERR unknown argument: ", excerpt(word, usize::MAX)].concat().into())
+}
+
+/// Parses the time at which fields are to expire, as Unix milliseconds.
+pub(super) fn deadline(call: &Call, args: &mut Args, timing: Timing) -> Result<i64> {
+    let amount = args.int()?;
+    if amount < 0 {
+        return Err(Error::other("invalid expire time, must be >= 0"));
+    }
+    let deadline = timing.deadline(amount, call).filter(|deadline| *deadline <= MAX_DEADLINE_MS);
+    deadline.ok_or_else(|| Error::expire_time(args.command))
+}
+
+/// Parses the fields and the condition of HEXPIRE, which may come in either order.
+fn fields_and_condition<'a>(args: &mut Args<'a>) -> Result<(&'a [Bytes], Option<Condition>)> {
+    let (mut fields, mut condition, mut are_mixed) = (None, None, false);
+    while let Some(text) = args.optional() {
+        let word = Word::new(text);
+        if let Some(new) = Condition::of_option(&word) {
+            are_mixed |= condition.replace(new).is_some_and(|old| old != new);
+        } else if *word != *b"fields" {
+            return Err(unknown_argument(text));
+        } else if fields.is_some() {
+            return Err(REPEATED_FIELDS);
+        } else if args.len() < 2 {
+            return Err(Error::other("FIELDS requires at least numfields and one field argument"));
+        } else {
+            fields = Some(counted(args, 1, "Parameter `numFields` should be greater than 0")?);
+        }
+    }
+    let fields = fields.ok_or(MISSING_FIELDS)?;
+    match are_mixed {
+        true => Err(Error::other("Multiple condition flags specified")),
+        false => Ok((fields, condition)),
+    }
 }
 
 /// Answers for each field that exists with `visit`.
@@ -116,17 +166,8 @@ fn for_fields(
 
 fn hexpire(call: &mut Call, args: &mut Args, timing: Timing) -> Result<Reply> {
     let key = args.bytes()?;
-    let (mut hash, amount) = (call.hash(key)?, args.int()?);
-    if amount < 0 {
-        return Err(Error::other("invalid expire time, must be >= 0"));
-    }
-    let deadline = timing.deadline(amount, call).filter(|deadline| *deadline <= MAX_DEADLINE_MS);
-    let deadline = deadline.ok_or_else(|| Error::expire_time(args.command))?;
-    let condition = args.clone().word().and_then(|word| Condition::of_option(&word));
-    if condition.is_some() {
-        args.bytes()?;
-    }
-    let fields = fields(args, "Parameter `numFields` should be greater than 0")?;
+    let (mut hash, deadline) = (call.hash(key)?, deadline(call, args, timing)?);
+    let (fields, condition) = fields_and_condition(args)?;
     hash.recode_for_expiries(call.txn)?;
     let answers = for_fields(call, &mut hash, fields, |call, hash, field, expiry| {
         if condition.is_some_and(|condition| !condition.allows(expiry, deadline)) {
@@ -149,7 +190,7 @@ fn hexpire(call: &mut Call, args: &mut Args, timing: Timing) -> Result<Reply> {
 
 fn httl(call: &mut Call, args: &mut Args, timing: Timing) -> Result<Reply> {
     let mut hash = call.hash(args.bytes()?)?;
-    for_fields(call, &mut hash, fields(args, BAD_COUNT)?, |call, _, _, expiry| {
+    for_fields(call, &mut hash, fields(args)?, |call, _, _, expiry| {
         Ok(expiry.map_or(NO_EXPIRY, |deadline| timing.amount(deadline, 999, call)))
     })
     .map(Reply::array)
@@ -158,14 +199,13 @@ fn httl(call: &mut Call, args: &mut Args, timing: Timing) -> Result<Reply> {
 fn hpersist(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let key = args.bytes()?;
     let mut hash = call.hash(key)?;
-    let answers =
-        for_fields(call, &mut hash, fields(args, BAD_COUNT)?, |call, hash, field, expiry| {
-            if expiry.is_none() {
-                return Ok(NO_EXPIRY);
-            }
-            hash.set_expiry(call.txn, field, None)?;
-            Ok(CHANGED)
-        })?;
+    let answers = for_fields(call, &mut hash, fields(args)?, |call, hash, field, expiry| {
+        if expiry.is_none() {
+            return Ok(NO_EXPIRY);
+        }
+        hash.set_expiry(call.txn, field, None)?;
+        Ok(CHANGED)
+    })?;
     if answers.contains(&CHANGED) {
         call.notify(EventClass::HASH, "hpersist", key);
     }

@@ -4,6 +4,7 @@ mod bitfield;
 mod bitmap;
 mod blocking;
 pub mod capped;
+mod comparison;
 pub mod database;
 mod dump;
 mod expiry;
@@ -13,7 +14,9 @@ mod geo;
 mod geo_search;
 mod hash;
 mod hash_expiry;
+mod hash_variants;
 mod hyperloglog;
+mod increx;
 mod introspection;
 mod keys;
 mod lcs;
@@ -50,6 +53,7 @@ pub const FAMILIES: &[Family] = &[
     set::FAMILY,
     hash::FAMILY,
     hash_expiry::FAMILY,
+    hash_variants::FAMILY,
     sorted_set::FAMILY,
     sorted_set_algebra::FAMILY,
     sorted_set_pop::FAMILY,
@@ -58,6 +62,8 @@ pub const FAMILIES: &[Family] = &[
     capped::FAMILY,
     geo::FAMILY,
     stream::entries::FAMILY,
+    stream::deletion::FAMILY,
+    stream::idempotence::FAMILY,
     stream::read::FAMILY,
     stream::group::FAMILY,
     stream::pending::FAMILY,

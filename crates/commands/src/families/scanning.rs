@@ -43,6 +43,7 @@ impl<'a> Options<'a> {
                 b"novalues" => {
                     return Err(Error::other("NOVALUES option can only be used in HSCAN"));
                 }
+                b"noscores" if target == Target::SortedSet => options.with_values = false,
                 _ => return Err(Error::SYNTAX),
             }
         }

@@ -42,6 +42,9 @@ const COMMANDS: &[Command] = &[
         .tips(&[tip::ALL_NODES, tip::ALL_SUCCEEDED])
         .about("script", "Stores a script, and gives its SHA-1.")
         .differs("Stored scripts outlast a restart."),
+    Command::new("script|show", 3, Handler::Read(show)).flags(Flags::NOSCRIPT.union(Flags::STALE))
+        .about("sha1", "Gives the text of a stored script.")
+        .differs("It is Valkey's."),
 ];
 
 const NO_SCRIPT: Error = Error::fixed("NOSCRIPT No matching script. Please use EVAL.");
@@ -78,6 +81,11 @@ fn run(
 
 fn load(call: &mut Call, args: &mut Args) -> Result<Reply> {
     Ok(Reply::Bulk(scripts::load(call, args.bytes()?)?.into()))
+}
+
+fn show(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let text = scripts::text(call.txn, args.bytes()?)?;
+    text.map(Reply::Bulk).ok_or(Error::fixed("NOSCRIPT No matching script."))
 }
 
 fn exists(call: &mut Call, args: &mut Args) -> Result<Reply> {

@@ -51,7 +51,11 @@ const COMMANDS: &[Command] = &[
     Command::read("zscan", -3, zscan)
         .keys(&[Keys::At(1, READ)])
         .tips(&[tip::VARIES])
-        .about("key cursor [MATCH pattern] [COUNT count]", "Walks a sorted set a page at a time."),
+        .about(
+            "key cursor [MATCH pattern] [COUNT count] [NOSCORES]",
+            "Walks a sorted set a page at a time.",
+        )
+        .differs("NOSCORES is Valkey's."),
     Command::read("zscore", 3, zscore)
         .keys(&[Keys::At(1, READ)])
         .flags(FAST)
@@ -216,7 +220,8 @@ fn zscan(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let mut items = Vec::new();
     for Scored { member, score } in members {
         if options.selects(call, &member)? {
-            items.extend([member.into(), text(score).into()]);
+            items.push(member.into());
+            items.extend(options.with_values.then(|| text(score).into()));
         }
     }
     Ok(scanning::reply(next, items))

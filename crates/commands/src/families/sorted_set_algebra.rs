@@ -11,9 +11,8 @@ pub const FAMILY: Family = family(COMMANDS);
 
 const INPUTS: &[Keys] = &[Keys::Counted(1, READ)];
 const DESTINATION_AND_INPUTS: &[Keys] = &[Keys::At(1, OVERWRITE), Keys::Counted(2, READ)];
-const WEIGHTED: &str = "numkeys key [key ...] [WEIGHTS weight [weight ...]] [AGGREGATE <SUM | MIN | MAX>] [WITHSCORES]";
-const WEIGHTED_STORE: &str =
-    "destination numkeys key [key ...] [WEIGHTS weight [weight ...]] [AGGREGATE <SUM | MIN | MAX>]";
+const WEIGHTED: &str = "numkeys key [key ...] [WEIGHTS weight [weight ...]] [AGGREGATE <SUM | MIN | MAX | COUNT>] [WITHSCORES]";
+const WEIGHTED_STORE: &str = "destination numkeys key [key ...] [WEIGHTS weight [weight ...]] [AGGREGATE <SUM | MIN | MAX | COUNT>]";
 
 const COMMANDS: &[Command] = &[
     Command::read("zdiff", -3, |call, args| list(call, args, Difference)).keys(INPUTS).about(
@@ -88,6 +87,7 @@ fn combine(
                     Some(b"sum") => Aggregate::Sum,
                     Some(b"min") => Aggregate::Min,
                     Some(b"max") => Aggregate::Max,
+                    Some(b"count") => Aggregate::Count,
                     _ => return Err(Error::SYNTAX),
                 }
             }

@@ -2,6 +2,8 @@
 
 use rutile_data::{Entry, RedisEncoding, Str};
 
+use super::comparison::{Comparison, delex, delex_usage, delifeq, digest};
+use super::increx::increx;
 use super::lcs::lcs;
 use super::prelude::*;
 use super::timing::{MILLISECONDS, SECONDS, Timing};
@@ -19,6 +21,13 @@ const COMMANDS: &[Command] = &[
         .about("key", "Subtracts one from an integer, counting a missing key as zero."),
     Command::write("decrby", 3, decrby).keys(&[Keys::At(1, READ_UPDATE)]).flags(GROWS_FAST)
         .about("key decrement", "Subtracts from an integer, counting a missing key as zero."),
+    Command::write("delex", -2, delex).keys(&[Keys::Varying(1, DELETE, delex_usage)]).flags(FAST)
+        .about("key [IFEQ ifeq-value | IFNE ifne-value | IFDEQ ifdeq-digest | IFDNE ifdne-digest]", "Deletes a key, or a string whose value or digest meets a condition."),
+    Command::write("delifeq", 3, delifeq).keys(&[Keys::At(1, REMOVE)]).flags(FAST)
+        .about("key value", "Deletes a string if it has this value.")
+        .differs("It is Valkey's. Redis has DELEX with IFEQ."),
+    Command::read("digest", 2, digest).keys(&[Keys::At(1, READ)]).flags(FAST)
+        .about("key", "Gives a string's 64-bit XXH3 hash, for the conditions of SET and DELEX."),
     Command::read("get", 2, get).keys(&[Keys::At(1, READ)]).flags(FAST)
         .about("key", "Reads a string."),
     Command::write("getdel", 2, getdel).keys(&[Keys::At(1, READ_DELETE)]).flags(FAST)
@@ -35,18 +44,22 @@ const COMMANDS: &[Command] = &[
         .about("key increment", "Adds to an integer, counting a missing key as zero."),
     Command::write("incrbyfloat", 3, incrbyfloat).keys(&[Keys::At(1, READ_UPDATE)]).flags(GROWS_FAST)
         .about("key increment", "Adds to a decimal number, counting a missing key as zero."),
+    Command::write("increx", -2, increx).keys(&[Keys::At(1, READ_UPDATE)]).flags(GROWS_FAST)
+        .about("key [BYFLOAT float | BYINT integer] [SATURATE] [LBOUND lowerbound] [UBOUND upperbound] [EX seconds | PX milliseconds | EXAT unix-time-seconds | PXAT unix-time-milliseconds | PERSIST] [ENX]", "Adds to a number within bounds and changes its expiry, and gives the result and what was added."),
     Command::read("lcs", -3, lcs).keys(&[Keys::Pair(1, READ)])
         .about("key1 key2 [LEN] [IDX] [MINMATCHLEN min-match-len] [WITHMATCHLEN]", "Finds the longest subsequence that two strings share."),
     Command::read("mget", -2, mget).keys(&[Keys::all_from(1, READ)]).flags(FAST).tips(&[tip::MULTI_SHARD])
         .about("key [key ...]", "Reads several strings at one instant."),
     Command::write("mset", -3, mset).keys(&[Keys::Every { first: 1, step: 2, usage: OVERWRITE }]).flags(GROWS).tips(&[tip::MULTI_SHARD, tip::ALL_SUCCEEDED])
         .about("key value [key value ...]", "Stores several strings in one step."),
+    Command::write("msetex", -4, msetex).keys(&[Keys::CountedPairs(1, OVERWRITE)]).flags(GROWS).tips(&[tip::MULTI_SHARD, tip::ALL_SUCCEEDED])
+        .about("numkeys key value [key value ...] [NX | XX] [EX seconds | PX milliseconds | EXAT unix-time-seconds | PXAT unix-time-milliseconds | KEEPTTL]", "Stores several strings with one expiry, or none if a key fails the condition."),
     Command::write("msetnx", -3, msetnx).keys(&[Keys::Every { first: 1, step: 2, usage: CREATE }]).flags(GROWS)
         .about("key value [key value ...]", "Stores several strings, or none if any of the keys exists."),
     Command::write("psetex", 4, |call, args| setex(call, args, MILLISECONDS)).keys(&[Keys::At(1, OVERWRITE)]).flags(GROWS)
         .about("key milliseconds value", "Stores a string that expires after some milliseconds."),
     Command::write("set", -3, set).keys(&[Keys::Varying(1, READ_UPDATE, set_usage)]).flags(GROWS)
-        .about("key value [NX | XX] [GET] [EX seconds | PX milliseconds | EXAT unix-time-seconds | PXAT unix-time-milliseconds | KEEPTTL]", "Stores a string in place of whatever the key holds."),
+        .about("key value [NX | XX | IFEQ ifeq-value | IFNE ifne-value | IFDEQ ifdeq-digest | IFDNE ifdne-digest] [GET] [EX seconds | PX milliseconds | EXAT unix-time-seconds | PXAT unix-time-milliseconds | KEEPTTL]", "Stores a string in place of whatever the key holds."),
     Command::write("setex", 4, |call, args| setex(call, args, SECONDS)).keys(&[Keys::At(1, OVERWRITE)]).flags(GROWS)
         .about("key seconds value", "Stores a string that expires after some seconds."),
     Command::write("setnx", 3, msetnx).keys(&[Keys::At(1, CREATE)]).flags(GROWS_FAST)
@@ -60,7 +73,7 @@ const COMMANDS: &[Command] = &[
 ];
 
 /// The length of the longest integer, `i64::MIN`.
-const MAX_INTEGER_BYTES: usize = 20;
+pub(super) const MAX_INTEGER_BYTES: usize = 20;
 
 fn store(call: &mut Call, entry: &mut Entry, value: &Bytes, expires_at: Option<u64>) -> Result<()> {
     Ok(Str::replace(call.txn, entry, value.clone(), RedisEncoding::of_string(value), expires_at)?)
@@ -96,9 +109,9 @@ fn mget(call: &mut Call, args: &mut Args) -> Result<Reply> {
     values.collect::<Result<_>>().map(Reply::Array)
 }
 
-/// The expiry option of SET or GETEX. It may be repeated, but not mixed with another.
+/// The expiry option of SET and its kin. It may be repeated, but not mixed with another.
 #[derive(Clone, Copy, Default)]
-enum Expiry<'a> {
+pub(super) enum Expiry<'a> {
     #[default]
     Absent,
     /// KEEPTTL or PERSIST.
@@ -119,7 +132,7 @@ impl<'a> Expiry<'a> {
         Ok(())
     }
 
-    fn deadline(self, call: &Call, command: &str) -> Result<Option<u64>> {
+    pub(super) fn deadline(self, call: &Call, command: &str) -> Result<Option<u64>> {
         let Self::Time(timing, amount) = self else { return Ok(None) };
         let deadline =
             Some(int(amount)?).filter(|amount| *amount > 0).and_then(|n| timing.deadline(n, call));
@@ -127,21 +140,48 @@ impl<'a> Expiry<'a> {
     }
 }
 
-/// SET reads its key only when it is asked for the old value.
+/// Deletes a key whose new value would have expired already, and returns whether that is so.
+pub(super) fn expire_at_birth(
+    call: &mut Call,
+    key: &Bytes,
+    entry: &mut Entry,
+    deadline: Option<u64>,
+) -> Result<bool> {
+    let is_past = deadline.is_some_and(|deadline| deadline <= call.txn.expiry_horizon());
+    if is_past {
+        call.delete(key, entry)?;
+        call.txn.events.stats.keys.expired_keys += 1;
+    }
+    Ok(is_past)
+}
+
+/// SET reads its key only to give the old value, or to compare it.
 fn set_usage(words: &[Bytes]) -> KeyUse {
-    let gets = words.iter().skip(3).any(|option| option.eq_ignore_ascii_case(b"get"));
-    if gets { READ_UPDATE } else { OVERWRITE }
+    let options = words.get(3..).unwrap_or_default();
+    if options.iter().any(|option| option.eq_ignore_ascii_case(b"get")) {
+        READ_UPDATE
+    } else if Comparison::is_among(options) {
+        UPDATE
+    } else {
+        OVERWRITE
+    }
 }
 
 fn set(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let (key, value) = (args.bytes()?, args.bytes()?);
     let (mut must_exist, mut get, mut expiry) = (None, false, Expiry::default());
+    let mut condition: Option<(Comparison, &Bytes)> = None;
     while let Some(word) = args.word() {
-        match &*word {
-            b"nx" if must_exist != Some(true) => must_exist = Some(false),
-            b"xx" if must_exist != Some(false) => must_exist = Some(true),
-            b"get" => get = true,
-            other => expiry.parse(other, b"keepttl", args)?,
+        match (&*word, Comparison::of_option(&word)) {
+            (b"nx", _) if must_exist != Some(true) => must_exist = Some(false),
+            (b"xx", _) if must_exist != Some(false) => must_exist = Some(true),
+            (b"get", _) => get = true,
+            (_, Some(new))
+                if must_exist.is_none() && condition.is_none_or(|(old, _)| old == new) =>
+            {
+                condition = Some((new, args.bytes()?));
+            }
+            (other, _) => expiry.parse(other, b"keepttl", args)?,
         }
     }
     let deadline = expiry.deadline(call, args.command)?;
@@ -155,6 +195,16 @@ fn set(call: &mut Call, args: &mut Args) -> Result<Reply> {
     };
     if must_exist.is_some_and(|must_exist| must_exist != entry.exists()) {
         return Ok(old.unwrap_or(Reply::Null));
+    }
+    if let Some((comparison, operand)) = condition {
+        let string = Str::of(entry)?;
+        if !comparison.holds(call, &string, operand)? {
+            return Ok(old.unwrap_or(Reply::Null));
+        }
+        entry = string.entry;
+    }
+    if expire_at_birth(call, key, &mut entry, deadline)? {
+        return Ok(old.unwrap_or(Reply::OK));
     }
     let expires_at = if matches!(expiry, Expiry::Keyword) { entry.expires_at() } else { deadline };
     assign(call, key, &mut entry, value, expires_at)?;
@@ -179,6 +229,41 @@ fn mset(call: &mut Call, args: &mut Args) -> Result<Reply> {
         assign(call, key, &mut entry, value, None)?;
     }
     Ok(Reply::OK)
+}
+
+fn msetex(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let count = args.int_in(1..=i32::MAX.into());
+    let count = count.map_err(|_| Error::other("invalid numkeys value"))? as u64;
+    let words =
+        args.several(count * 2).ok_or(Error::fixed("ERR wrong number of key-value pairs"))?;
+    let (pairs, mut must_exist, mut expiry) = (words.as_chunks().0, None, Expiry::default());
+    while let Some(word) = args.word() {
+        match &*word {
+            b"nx" if must_exist != Some(true) => must_exist = Some(false),
+            b"xx" if must_exist != Some(false) => must_exist = Some(true),
+            other => expiry.parse(other, b"keepttl", args)?,
+        }
+    }
+    let deadline = expiry.deadline(call, args.command)?;
+    if let Some(must_exist) = must_exist {
+        for [key, _] in pairs {
+            if call.entry(key)?.exists() != must_exist {
+                return Ok(false.into());
+            }
+        }
+    }
+    for [key, value] in pairs {
+        let mut entry = call.entry(key)?;
+        let expires_at =
+            if matches!(expiry, Expiry::Keyword) { entry.expires_at() } else { deadline };
+        store(call, &mut entry, value, expires_at)?;
+        // Redis raises these in the opposite order to SET's.
+        if deadline.is_some() {
+            call.notify(EventClass::GENERIC, "expire", key);
+        }
+        call.notify(EventClass::STRING, "set", key);
+    }
+    Ok(true.into())
 }
 
 fn msetnx(call: &mut Call, args: &mut Args) -> Result<Reply> {

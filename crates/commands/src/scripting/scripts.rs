@@ -90,6 +90,10 @@ pub fn exist(txn: &mut Txn, digests: &[Bytes]) -> Result<Vec<bool>> {
     digests.iter().map(|digest| Ok(scripts.field_len_and_expiry(txn, digest)?.is_some())).collect()
 }
 
+pub fn text(txn: &mut Txn, digest: &[u8]) -> Result<Option<Bytes>> {
+    Ok(SystemTable::SCRIPTS.open(txn)?.get(txn, &digest.to_ascii_lowercase())?)
+}
+
 pub fn count(txn: &mut Txn) -> Result<u64> {
     Ok(SystemTable::SCRIPTS.open(txn)?.len())
 }

@@ -21,6 +21,8 @@ use crate::keyspace::txn::Txn;
 pub const MARKER: Bytes = Bytes::from_static(&[0]);
 /// How long the sweeper puts off a key whose expired members only a later release can delete.
 const UNKNOWN_TYPE_DELAY_MS: u64 = 10 * 60 * 1000;
+/// Redis keeps a string as `embstr` only while it and its key's name have at most this many bytes.
+const MAX_EMBEDDED_BYTES: usize = 41;
 
 /// A handle on a key. It does not notice changes made through another handle on the same key.
 pub struct Entry {
@@ -266,8 +268,14 @@ impl Entry {
     }
 
     /// [`Self::put`], with what the triggers are to be told.
-    pub(crate) fn put_as(&mut self, txn: &mut Txn, value: Value, change: Change) -> Result<()> {
+    pub(crate) fn put_as(&mut self, txn: &mut Txn, mut value: Value, change: Change) -> Result<()> {
         txn.home = self.home;
+        if value.encoding == RedisEncoding::Embstr {
+            let name = layout::plain_name(layout::split_meta(&self.record)?.1)?;
+            if name.is_none_or(|name| name.len() + value.body.len() > MAX_EMBEDDED_BYTES) {
+                value.encoding = RedisEncoding::Raw;
+            }
+        }
         let object_id = |value: &Value| value.object.map(|object| object.id);
         if let Some(old) = self.value().filter(|old| object_id(old) != object_id(&value)) {
             garbage::free_object(txn, old)?;

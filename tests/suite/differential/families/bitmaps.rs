@@ -23,6 +23,7 @@ const FORMS: &[Form] = &[
     exact(3, "BITPOS <string> (0|1) [<index>]"),
     exact(5, "BITPOS <string> (0|1) <index> <index> [BYTE|BIT|BIT]"),
     exact(5, "BITOP (AND|OR|XOR) <string> (<string>){3}"),
+    exact(5, "BITOP (DIFF|DIFF1|ANDOR|ONE) <string> (<string>){4}"),
     exact(2, "BITOP NOT <string> <string>"),
     // One write cannot fail, since Redis hides a string's growth from WATCH if all of them do.
     exact(

@@ -52,6 +52,17 @@ const FORMS: &[Form] = &[
         5,
         "(HEXPIREAT <hash> <at-seconds>|HPEXPIREAT <hash> <at-ms>) [NX|XX|GT|LT] FIELDS #(<field>){4}",
     ),
+    exact(1, "HEXPIRE <hash> <seconds> (NX|GT|FIELDS #(<field>){2}){3}"),
+    exact(
+        8,
+        "HSETEX <hash> [FNX|FXX] [EX <seconds>|PX <ms>|EXAT <at-seconds>|PXAT <at-ms>|KEEPTTL] FIELDS #(<field> (short|<integer>|<value>)){3}",
+    ),
+    exact(
+        5,
+        "HGETEX <hash> [EX <seconds>|PX <ms>|EXAT <at-seconds>|PXAT <at-ms>|PERSIST] FIELDS #(<field>){4}",
+    ),
+    exact(1, "(HSETEX|HGETEX) <hash> (FNX|FXX|KEEPTTL|PERSIST|PXAT <at-ms>|FIELDS 1 f1 [v]){4}"),
+    exact(4, "HGETDEL <hash> FIELDS #(<field>){4}"),
     exact(3, "HPERSIST <hash> FIELDS #(<field>){4}"),
     checked(3, "(HTTL|HEXPIRETIME) <hash> FIELDS #(<field>){4}", Check::SECONDS),
     checked(3, "(HPTTL|HPEXPIRETIME) <hash> FIELDS #(<field>){4}", Check::MILLISECONDS),

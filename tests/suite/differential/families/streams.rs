@@ -17,6 +17,8 @@ pub const FAMILY: Family = Family {
         ("stream", |dice| vec![stream(dice)]),
         ("group", |dice| vec![name(dice, &["g", "g", "g", "g", "g", "g", "g\0", ""])]),
         ("consumer", |dice| vec![name(dice, &["ann", "ann", "bob", "b\0b", "b", ""])]),
+        ("orders", |dice| vec![dice.pick(&["orders:0", "orders:0", "orders:1"])]),
+        ("producer", |dice| vec![name(dice, &["p", "p", "p", "p\0", "q", "7", ""])]),
         ("field", |dice| vec![dice.pick(&["a", "a", "a", "b", "7", ""])]),
         ("id", |dice| vec![id(dice)]),
         ("bound", |dice| vec![bound(dice)]),
@@ -30,6 +32,13 @@ pub const FAMILY: Family = Family {
 
 const TIMED: Check = Check::forgiving(|case| alike(case.expected, case.actual));
 
+/// Idempotent producers need ids from the clock. An entry far ahead of it makes those the same on
+/// both servers, and keeps the messages from expiring.
+const FAR_AHEAD: Check = Check {
+    witness: Some(|key| [on_key("XADD", key), words("9000000000000-* a 1")].concat()),
+    ..Check::EXACT
+};
+
 const FORMS: &[Form] = &[
     exact(25, "XADD <stream> 5-* (<field> <value>){2}"),
     exact(25, "XADD <stream> 5-* <field> <value>"),
@@ -37,7 +46,34 @@ const FORMS: &[Form] = &[
     exact(4, "XADD <stream> (MAXLEN [~|=] (12|20)|MINID ~ <id> [LIMIT <count>]) 5-* a <value>"),
     exact(4, "XTRIM <stream> (MAXLEN ~ <count>|MINID ~ <id>) [LIMIT <count>]"),
     exact(2, "XTRIM <stream> (MAXLEN [=] <count>|MINID <id>|LIMIT <count>)"),
+    exact(
+        5,
+        "XTRIM <stream> (MAXLEN [~] <count>|MINID [~] <id>|MAXLEN ~ 3 LIMIT <count>) (KEEPREF|DELREF|ACKED|ACKED)",
+    ),
+    exact(4, "XADD <stream> (KEEPREF|DELREF|ACKED) MAXLEN [~] (12|20) 5-* a <value>"),
     exact(5, "XDEL <stream> (<id>){3}"),
+    exact(5, "XDELEX <stream> [KEEPREF|DELREF|ACKED|ACKED] IDS #(<id>){3}"),
+    exact(6, "XACKDEL <stream> <group> [KEEPREF|DELREF|ACKED|ACKED] IDS #(<id>){3}"),
+    exact(1, "XDELEX <stream> (DELREF|ACKED|IDS #(<id>){2}){3}"),
+    exact(
+        8,
+        "XNACK <stream> <group> (SILENT|FAIL|FATAL) IDS #(<id>){4} [RETRYCOUNT <count>] [FORCE]",
+    ),
+    checked(
+        8,
+        "XREADGROUP GROUP <group> <consumer> [COUNT <count>] CLAIM <idle> [NOACK] STREAMS <shares>",
+        TIMED,
+    ),
+    checked(
+        10,
+        "XADD <orders> (IDMP <producer> <producer>|IDMPAUTO <producer>) [MAXLEN 9] * (<field> (1|2)){2}",
+        FAR_AHEAD,
+    ),
+    exact(1, "XADD <stream> (IDMP <producer> <producer>|IDMPAUTO <producer>){2} 5-* a 1"),
+    exact(
+        2,
+        "XCFGSET (<orders>|<stream>) (IDMP-DURATION (0|100|900)|IDMP-MAXSIZE (1|2|2|100|10001)){2}",
+    ),
     exact(5, "(XRANGE|XREVRANGE) <stream> <bound> <bound> [COUNT <count>]"),
     exact(1, "XLEN <stream>"),
     exact(2, "XSETID <stream> <id> [ENTRIESADDED <count>] [MAXDELETEDID <id>]"),

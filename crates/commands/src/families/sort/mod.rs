@@ -169,7 +169,7 @@ fn sorted(call: &mut Call, elements: &[Bytes], options: &Options) -> Result<Vec<
         select(&weights, options, Ord::cmp)
     } else {
         let numbers =
-            weights.iter().map(|weight| weight.as_deref().map_or(Some(0.0), score::parse_sort_key));
+            weights.iter().map(|weight| weight.as_deref().map_or(Some(0.0), score::parse));
         let numbers: Option<Vec<_>> = numbers.zip(elements).map(|(n, e)| Some((n?, e))).collect();
         let numbers =
             numbers.ok_or(Error::fixed("ERR One or more scores can't be converted into double"))?;

@@ -5,7 +5,7 @@ use rutile_data::stream::{Consumer, Group, Pending, Stream, StreamId};
 use rutile_resp::parse_int;
 
 use super::pending::{is_idle, page_len};
-use super::{attend, entry_reply, error_of, id, id_reply, open_group};
+use super::{attend, entry_reply, error_of, id, id_reply, one_more, open_group};
 use crate::families::prelude::*;
 
 pub const FAMILY: Family = super::family(COMMANDS);
@@ -62,7 +62,7 @@ impl Claimant {
 
     fn claim(&mut self, call: &mut Call, id: StreamId, deliveries: u64) -> Result<()> {
         let ClaimOptions { delivered_at, deliveries: fixed, only_ids } = self.options;
-        let deliveries = fixed.unwrap_or(deliveries.saturating_add((!only_ids).into()));
+        let deliveries = fixed.unwrap_or(if only_ids { deliveries } else { one_more(deliveries) });
         let pending = Pending { id, owner: self.consumer.id(), delivered_at, deliveries };
         self.stream.put_pending(call.txn, &self.group, pending)?;
         self.consumer.active_at = Some(call.txn.now_ms());

@@ -1,17 +1,21 @@
 //! Commands on a stream's entries.
 
 use rutile_data::Direction;
-use rutile_data::stream::{Counters, MAX_ENTRY_BYTES, NodeLimits, StreamId, Threshold, Trim};
+use rutile_data::stream::{
+    Counters, MAX_ENTRY_BYTES, NodeLimits, References, Stream, StreamId, Threshold, Trim,
+};
 
+use super::deletion::references_option;
 use super::id::{self, NewId};
-use super::{entries_reply, id_reply, open, open_or_create, or_all};
+use super::idempotence::Origin;
+use super::{entries_reply, id_reply, open, open_or_create, or_all, syntax};
 use crate::families::prelude::*;
 
 pub const FAMILY: Family = super::family(COMMANDS);
 
 const COMMANDS: &[Command] = &[
     Command::write("xadd", -5, xadd).keys(&[Keys::At(1, UPDATE)]).flags(GROWS_FAST).tips(&[tip::VARIES])
-        .about("key [NOMKSTREAM] [<MAXLEN | MINID> [= | ~] threshold [LIMIT count]] <* | id> field value [field value ...]", "Appends an entry to a stream, and trims it if asked to."),
+        .about("key [NOMKSTREAM] [KEEPREF | DELREF | ACKED] [IDMPAUTO pid | IDMP pid iid] [<MAXLEN | MINID> [= | ~] threshold [LIMIT count]] <* | id> field value [field value ...]", "Appends an entry to a stream unless its producer has sent it before, and trims the stream if asked to."),
     Command::write("xdel", -3, xdel).keys(&[Keys::At(1, DELETE)]).flags(FAST)
         .about("key id [id ...]", "Deletes entries, and counts those that existed."),
     Command::read("xlen", 2, xlen).keys(&[Keys::At(1, INSPECT)]).flags(FAST)
@@ -23,7 +27,7 @@ const COMMANDS: &[Command] = &[
     Command::write("xsetid", -3, xsetid).keys(&[Keys::At(1, UPDATE)]).flags(GROWS_FAST)
         .about("key last-id [ENTRIESADDED entries-added] [MAXDELETEDID max-deleted-id]", "Sets a stream's last id and its counters."),
     Command::write("xtrim", -4, xtrim).keys(&[Keys::At(1, DELETE)]).tips(&[tip::VARIES])
-        .about("key <MAXLEN | MINID> [= | ~] threshold [LIMIT count]", "Removes the oldest entries; with `~`, only whole nodes of them."),
+        .about("key <MAXLEN | MINID> [= | ~] threshold [LIMIT count] [KEEPREF | DELREF | ACKED]", "Removes the oldest entries; with `~`, only whole nodes of them."),
 ];
 
 /// Without LIMIT, an approximate trim removes at most this many full nodes, and this many entries.
@@ -36,6 +40,7 @@ struct TrimOptions {
     threshold: Option<Threshold>,
     is_approximate: bool,
     limit: Option<u64>,
+    references: Option<References>,
 }
 
 impl TrimOptions {
@@ -46,6 +51,9 @@ impl TrimOptions {
                 .map_err(|_| Error::other(format_args!("The {name} argument must be >= 0.")))
         };
         match option {
+            _ if self.references.is_none() && references_option(option).is_some() => {
+                self.references = references_option(option);
+            }
             _ if args.is_empty() => return Ok(false),
             b"maxlen" | b"minid" => {
                 if self.threshold.is_some() {
@@ -80,6 +88,13 @@ impl TrimOptions {
         }))
     }
 
+    /// Returns how many entries it has removed.
+    fn apply(&self, call: &mut Call, stream: &mut Stream) -> Result<u64> {
+        let Some(threshold) = self.threshold else { return Ok(0) };
+        let trim = self.trim(call.context.settings.stream_nodes);
+        Ok(stream.trim_for(call.txn, self.references.unwrap_or_default(), threshold, trim)?)
+    }
+
     fn trim(&self, nodes: NodeLimits) -> Trim {
         let per_node =
             if nodes.entries == 0 { NodeLimits::default().entries } else { nodes.entries };
@@ -91,21 +106,22 @@ impl TrimOptions {
     }
 }
 
-fn syntax(detail: &str) -> Error {
-    Error::other(format_args!("syntax error, {detail}"))
-}
-
 fn xadd(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let (key, mut options, mut creates) = (args.bytes()?, TrimOptions::default(), true);
-    let mut new_id = None;
+    let (mut new_id, mut origin) = (None, None);
     while new_id.is_none()
         && let Some(word) = args.optional()
     {
         match &*Word::new(word) {
             b"nomkstream" => creates = false,
             option if options.take(option, args)? => {}
+            option if Origin::take(&mut origin, option, args)? => {}
             _ => new_id = Some(NewId::parse(word)?),
         }
+    }
+    let has_own_id = new_id.is_some_and(|id| id != NewId::Automatic);
+    if origin.is_some() && has_own_id && !call.txn.is_verbatim() {
+        return Err(syntax("IDMP/IDMPAUTO can be used only with auto-generated IDs"));
     }
     options.check(call, false)?;
     let (Some(new_id), fields @ [_, ..]) = (new_id, args.pairs()?.as_flattened()) else {
@@ -116,6 +132,17 @@ fn xadd(call: &mut Call, args: &mut Args) -> Result<Reply> {
     }
     let stream = if creates { Some(open_or_create(call, key)?) } else { open(call, key)? };
     let Some(mut stream) = stream else { return Ok(Reply::Null) };
+    let mut message = origin.map(|origin| origin.message(call, &mut stream, fields)).transpose()?;
+    // A master gives the id of an entry that it has added, and leaves the `*` of a duplicate. That
+    // holds whatever has expired by this server's clock.
+    if let Some(message) = message.as_mut().filter(|_| !has_own_id) {
+        let first = message.find(call, &mut stream)?;
+        if first.is_some() || call.txn.is_verbatim() {
+            message.count_as_duplicate(call, &mut stream)?;
+            stream.save(call.txn)?;
+            return Ok(first.map(id_reply).into());
+        }
+    }
     let (last, nodes) = (stream.counters().last_id, call.context.settings.stream_nodes);
     if last == StreamId::MAX {
         return Err(Error::other(
@@ -131,8 +158,8 @@ fn xadd(call: &mut Call, args: &mut Args) -> Result<Reply> {
             "The ID specified in XADD is equal or smaller than the target stream top item",
         ));
     }
-    let trim = |threshold| stream.trim(call.txn, threshold, options.trim(nodes));
-    let trimmed = options.threshold.map_or(Ok(0), trim)?;
+    message.map(|message| message.remember(call, &mut stream, id)).transpose()?;
+    let trimmed = options.apply(call, &mut stream)?;
     stream.save(call.txn)?;
     call.notify(EventClass::STREAM, "xadd", key);
     if trimmed > 0 {
@@ -147,11 +174,8 @@ fn xtrim(call: &mut Call, args: &mut Args) -> Result<Reply> {
         options.take(&word, args)?.then_some(()).ok_or(Error::SYNTAX)?;
     }
     options.check(call, true)?;
-    let (Some(threshold), Some(mut stream)) = (options.threshold, open(call, key)?) else {
-        return Ok(Reply::Integer(0));
-    };
-    let trimmed =
-        stream.trim(call.txn, threshold, options.trim(call.context.settings.stream_nodes))?;
+    let Some(mut stream) = open(call, key)? else { return Ok(Reply::Integer(0)) };
+    let trimmed = options.apply(call, &mut stream)?;
     stream.save(call.txn)?;
     if trimmed > 0 {
         call.notify(EventClass::STREAM, "xtrim", key);

@@ -52,6 +52,11 @@ fn options(mut args: Args, may_create: bool) -> Result<(bool, Option<u64>)> {
     Ok((creates, entries_read))
 }
 
+/// A group cannot have read more entries than were ever added.
+fn plausible(entries_read: Option<u64>, stream: &Stream) -> Option<u64> {
+    entries_read.map(|count| count.min(stream.counters().entries_added))
+}
+
 fn create(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let (key, name, start) = (args.bytes()?, args.bytes()?, args.bytes()?);
     let (creates, entries_read) = options(args.clone(), true)?;
@@ -60,7 +65,7 @@ fn create(call: &mut Call, args: &mut Args) -> Result<Reply> {
         return Err(misused(args));
     }
     let start = if start == "$" { stream.counters().last_id } else { id::exact(start)? };
-    let group = stream.add_group(call.txn, name, start, entries_read)?;
+    let group = stream.add_group(call.txn, name, start, plausible(entries_read, &stream))?;
     group.ok_or(Error::fixed("BUSYGROUP Consumer Group name already exists"))?;
     stream.save(call.txn)?;
     call.notify(EventClass::STREAM, "xgroup-create", key);
@@ -76,7 +81,7 @@ fn set_id(call: &mut Call, args: &mut Args) -> Result<Reply> {
         return Err(misused(args));
     }
     let start = if start == "$" { stream.counters().last_id } else { id::bound(start, 0)? };
-    (group.last_delivered, group.entries_read) = (start, entries_read);
+    (group.last_delivered, group.entries_read) = (start, plausible(entries_read, &stream));
     stream.put_group(call.txn, &group)?;
     stream.wake_readers();
     stream.save(call.txn)?;

@@ -3,7 +3,7 @@
 use rutile_data::Direction::{Backward, Forward};
 use rutile_data::stream::{ConsumerId, Group, Stream, StreamId};
 
-use super::{entries_reply, entry_reply, group_of, id_reply, misused, open, or_all};
+use super::{entries_reply, entry_reply, group_of, id_reply, idempotence, misused, open, or_all};
 use crate::args::int;
 use crate::families::help;
 use crate::families::prelude::*;
@@ -97,6 +97,7 @@ fn stream(call: &mut Call, args: &mut Args) -> Result<Reply> {
         ("entries-added", counters.entries_added.into()),
         ("recorded-first-entry-id", id_reply(stream.first_id())),
     ];
+    fields.extend(idempotence::describe(call, &mut stream)?);
     let Some(count) = full_count else {
         fields.push(("groups", stream.group_count(call.txn)?.into()));
         for (name, direction) in [("first-entry", Forward), ("last-entry", Backward)] {
@@ -148,5 +149,11 @@ fn pending(
         listed.push(Reply::Array(parts));
     }
     let total = stream.pending_count(call.txn, group, owner)?;
-    Ok(vec![("pel-count", total.into()), ("pending", Reply::Array(listed))])
+    let mut fields: Fields = vec![("pel-count", total.into())];
+    if owner.is_none() {
+        let released = stream.pending_count(call.txn, group, Some(ConsumerId::NOBODY))?;
+        fields.push(("nacked-count", released.into()));
+    }
+    fields.push(("pending", Reply::Array(listed)));
+    Ok(fields)
 }

@@ -1,14 +1,16 @@
 //! Streams: what their commands share.
 
 pub mod claim;
+pub mod deletion;
 pub mod entries;
 pub mod group;
 mod id;
+pub mod idempotence;
 pub mod info;
 pub mod pending;
 pub mod read;
 
-use rutile_data::stream::{Consumer, Group, Stream, StreamEntry, StreamId};
+use rutile_data::stream::{Consumer, Group, Idempotence, Stream, StreamEntry, StreamId};
 
 use super::prelude::*;
 use crate::error::excerpt;
@@ -24,7 +26,13 @@ fn open(call: &mut Call, key: &Bytes) -> Result<Option<Stream>> {
 fn open_or_create(call: &mut Call, key: &Bytes) -> Result<Stream> {
     let entry = call.entry(key)?;
     if !entry.exists() {
-        return Ok(Stream::create(call.txn, entry)?);
+        let mut stream = Stream::create(call.txn, entry)?;
+        let limits = call.context.settings.stream_idempotence;
+        let idempotence = Idempotence { limits, ..Idempotence::default() };
+        if idempotence != Idempotence::default() {
+            stream.put_idempotence(call.txn, idempotence)?;
+        }
+        return Ok(stream);
     }
     Stream::of(entry)?.ok_or(Error::NO_SUCH_KEY)
 }
@@ -64,6 +72,10 @@ fn error_of(code: &str, parts: &[&[u8]]) -> Error {
     Error::Reply(code.bytes().chain(parts.copied()).collect())
 }
 
+fn syntax(detail: &str) -> Error {
+    Error::other(format_args!("syntax error, {detail}"))
+}
+
 /// For options that a subcommand does not take.
 fn misused(args: &Args) -> Error {
     let container = args.command.split('|').next().unwrap_or_default().to_uppercase();
@@ -84,6 +96,13 @@ fn attend(
     }
     consumer.seen_at = call.txn.now_ms();
     Ok(consumer)
+}
+
+/// The most deliveries that are counted. XNACK's FATAL marks an entry with it.
+const MAX_DELIVERIES: u64 = i64::MAX as u64;
+
+fn one_more(deliveries: u64) -> u64 {
+    deliveries.saturating_add(1).min(MAX_DELIVERIES)
 }
 
 fn id_reply(id: StreamId) -> Reply {

@@ -1,9 +1,9 @@
-//! Listing and acknowledging pending entries.
+//! Listing, acknowledging and releasing pending entries.
 
 use rutile_data::Direction::{Backward, Forward};
 use rutile_data::stream::{Group, Pending, Stream, StreamId};
 
-use super::{find_group, id, id_reply, open_group};
+use super::{MAX_DELIVERIES, error_of, find_group, id, id_reply, open_group};
 use crate::families::prelude::*;
 
 pub const FAMILY: Family = super::family(COMMANDS);
@@ -12,6 +12,10 @@ const COMMANDS: &[Command] = &[
     Command::write("xack", -4, xack).keys(&[Keys::At(1, UPDATE)]).flags(FAST).about(
         "key group id [id ...]",
         "Acknowledges entries, and counts those that were pending.",
+    ),
+    Command::write("xnack", -7, xnack).keys(&[Keys::At(1, UPDATE)]).flags(FAST).about(
+        "key group <SILENT | FAIL | FATAL> IDS numids id [id ...] [RETRYCOUNT count] [FORCE]",
+        "Takes pending entries from their consumers, so that any other can claim them at once.",
     ),
     Command::read("xpending", -3, xpending).keys(&[Keys::At(1, READ)]).tips(&[tip::VARIES]).about(
         "key group [[IDLE min-idle-time] start end count [consumer]]",
@@ -23,9 +27,9 @@ const COMMANDS: &[Command] = &[
 const MIN_PAGE_LEN: u64 = 16;
 const MAX_PAGE_LEN: u64 = 1024;
 
-/// Whether an entry was last delivered at least `least_ms` ago.
+/// Whether an entry has been released, or was last delivered at least `least_ms` ago.
 pub(super) fn is_idle(pending: &Pending, least_ms: i64, now_ms: u64) -> bool {
-    least_ms <= 0 || now_ms.saturating_sub(pending.delivered_at) >= least_ms as u64
+    pending.is_idle(least_ms.max(0) as u64, now_ms)
 }
 
 /// How many pending entries to read next, in a search that still wants `wanted` of them.
@@ -45,6 +49,50 @@ fn xack(call: &mut Call, args: &mut Args) -> Result<Reply> {
     }
     stream.save(call.txn)?;
     Ok(acknowledged.into())
+}
+
+fn xnack(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let (mut stream, group) = open_group(call, args.bytes()?, args.bytes()?, "")?;
+    let recount: fn(u64) -> u64 = match args.word().as_deref() {
+        Some(b"silent") => |deliveries| deliveries.saturating_sub(1),
+        Some(b"fail") => |deliveries| deliveries,
+        Some(b"fatal") => |_| MAX_DELIVERIES,
+        _ => return Err(Error::other("mode must be SILENT, FAIL, or FATAL")),
+    };
+    let (mut ids, mut fixed_count, mut forces) = (None, None, false);
+    while let Some(option) = args.optional() {
+        match (&*Word::new(option), args.len()) {
+            (b"force", _) => forces = true,
+            (b"ids", 1..) => {
+                let count = args.int_in(1..=i32::MAX.into());
+                let count = count.map_err(|_| Error::other("numids must be a positive integer"))?;
+                let listed = args.several(count as u64);
+                ids = Some(listed.ok_or(Error::fixed("ERR number of IDs doesn't match numids"))?);
+            }
+            (b"retrycount", 1..) => match args.int()? {
+                ..0 => return Err(Error::other("Invalid RETRYCOUNT value, must be >= 0")),
+                count => fixed_count = Some(count as u64),
+            },
+            _ => return Err(error_of("ERR ", &[b"Unrecognized XNACK option '", option, b"'"])),
+        }
+    }
+    let ids = id::all_exact(ids.ok_or(Error::fixed("ERR syntax error, expected IDS keyword"))?)?;
+    stream.prefetch_pending(call.txn, &group, ids.iter().copied())?;
+    let mut released = 0u64;
+    for id in ids {
+        call.txn.charge(1)?;
+        let deliveries = match stream.find_pending(call.txn, &group, id)? {
+            Some(pending) => pending.deliveries,
+            None if forces && stream.contains(call.txn, id)? => 0,
+            None => continue,
+        };
+        let deliveries = fixed_count.unwrap_or_else(|| recount(deliveries));
+        stream.put_pending(call.txn, &group, Pending::released(id, deliveries))?;
+        stream.wake_readers();
+        released += 1;
+    }
+    stream.save(call.txn)?;
+    Ok(released.into())
 }
 
 fn xpending(call: &mut Call, args: &mut Args) -> Result<Reply> {
@@ -77,7 +125,11 @@ fn xpending(call: &mut Call, args: &mut Args) -> Result<Reply> {
             found.push(Reply::Array(vec![
                 id_reply(one.id),
                 stream.consumer_name(call.txn, &group, one.owner)?.into(),
-                now.saturating_sub(one.delivered_at).into(),
+                if one.is_released() {
+                    Reply::Integer(-1)
+                } else {
+                    now.saturating_sub(one.delivered_at).into()
+                },
                 one.deliveries.into(),
             ]));
         }

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use rutile_data::Direction::Forward;
-use rutile_data::stream::{Consumer, Group, Pending, Stream, StreamId};
+use rutile_data::stream::{Consumer, Group, Pending, Stream, StreamEntry, StreamId};
 use rutile_resp::{Protocol, parse_int};
 
-use super::{attend, entries_reply, entry_reply, id, id_reply, open, open_group, or_all};
+use super::{attend, entries_reply, entry_reply, id, id_reply, one_more, open, open_group, or_all};
 use crate::families::prelude::*;
 use crate::{Awaited, Wait};
 
@@ -18,8 +18,8 @@ const COMMANDS: &[Command] = &[
         .about("[COUNT count] [BLOCK milliseconds] STREAMS key [key ...] id [id ...]", "Gives the entries after an id in each stream, and can wait for some.")
         .differs("A client that waits with `+` gets all the entries that end its wait, not only the last."),
     Command::write("xreadgroup", -7, xreadgroup).keys(&[Keys::Streams { from: 4, usage: READ }]).flags(Flags::BLOCKING)
-        .about("GROUP group consumer [COUNT count] [BLOCK milliseconds] [NOACK] STREAMS key [key ...] id [id ...]", "Gives a consumer entries that are new to its group, or its own pending ones.")
-        .differs("An entry that goes to another consumer does not renew the `seen-time` of one that waits."),
+        .about("GROUP group consumer [COUNT count] [BLOCK milliseconds] [CLAIM min-idle-time] [NOACK] STREAMS key [key ...] id [id ...]", "Gives a consumer entries that are new to its group, with CLAIM after those that lie idle, or else its own pending ones.")
+        .differs("An entry that goes to another consumer does not renew the `seen-time` of one that waits. One that waits with CLAIM gets an entry up to 400 ms after it has become idle. A group's first CLAIM considers its lowest 20,000 pending ids, and each further one 20,000 more."),
 ];
 
 const IN_XREADGROUP: &str = " in XREADGROUP with GROUP option";
@@ -33,6 +33,8 @@ struct Request<'a> {
     /// The names of a group and a consumer.
     reader: Option<(&'a Bytes, &'a Bytes)>,
     acknowledges: bool,
+    /// Pending entries that have been idle for this many milliseconds are claimed.
+    claims_after: Option<u64>,
     keys: &'a [Bytes],
     ids: &'a [Bytes],
 }
@@ -40,6 +42,7 @@ struct Request<'a> {
 impl<'a> Request<'a> {
     fn parse(call: &Call, args: &mut Args<'a>, in_group: bool) -> Result<Self> {
         let (mut count, mut block, mut reader, mut acknowledges) = (u64::MAX, None, None, true);
+        let mut claims_after = None;
         let needs_group = |option| {
             in_group.then_some(()).ok_or_else(|| {
                 Error::other(format_args!(
@@ -50,6 +53,10 @@ impl<'a> Request<'a> {
         loop {
             match &*Word::new(args.bytes()?) {
                 b"block" => block = Some(timeout(call, args.bytes()?)?),
+                b"claim" if !args.is_empty() => {
+                    needs_group("CLAIM")?;
+                    claims_after = Some(least_idle(args.bytes()?)?);
+                }
                 b"count" => count = or_all(args.int()?.max(0) as u64),
                 b"group" => {
                     reader = Some((args.bytes()?, args.bytes()?));
@@ -63,12 +70,12 @@ impl<'a> Request<'a> {
         let (keys, ids) = args.clone().rest().split_at(args.len() / 2);
         if keys.len() != ids.len() {
             return Err(Error::other(format_args!(
-                "Unbalanced '{}' list of streams: for each stream key an ID or '{}' must be specified.",
+                "Unbalanced '{}' list of streams: for each stream key an {} must be specified.",
                 args.command,
-                if in_group { '>' } else { '$' },
+                if in_group { "ID or '>'" } else { "ID, '+', or '$'" },
             )));
         }
-        Ok(Self { count, block, reader, acknowledges, keys, ids })
+        Ok(Self { count, block, reader, acknowledges, claims_after, keys, ids })
     }
 
     /// The reply for the streams that had something, or else the wait.
@@ -100,6 +107,12 @@ fn timeout(call: &Call, text: &[u8]) -> Result<Option<Duration>> {
         ms if ms > i64::MAX - call.now_ms() => Err(Error::other("timeout is out of range")),
         ms => Ok((ms > 0).then(|| Duration::from_millis(ms as u64))),
     }
+}
+
+fn least_idle(text: &[u8]) -> Result<u64> {
+    let ms = parse_int(text)
+        .ok_or(Error::fixed("ERR min-idle-time is not an integer or out of range"))?;
+    ms.try_into().map_err(|_| Error::other("min-idle-time must be a positive integer"))
 }
 
 fn xread(call: &mut Call, args: &mut Args) -> Result<Reply> {
@@ -141,7 +154,7 @@ fn xread(call: &mut Call, args: &mut Args) -> Result<Reply> {
 }
 
 fn xreadgroup(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    let (request, mut starts) = (Request::parse(call, args, true)?, Vec::new());
+    let (mut request, mut starts) = (Request::parse(call, args, true)?, Vec::new());
     let (group_name, consumer_name) =
         request.reader.ok_or(Error::fixed("ERR Missing GROUP option for XREADGROUP"))?;
     for (key, text) in request.keys.iter().zip(request.ids) {
@@ -157,6 +170,8 @@ fn xreadgroup(call: &mut Call, args: &mut Args) -> Result<Reply> {
     for (key, after) in request.keys.iter().zip(starts) {
         let (mut stream, mut group) = open_group(call, key, group_name, IN_XREADGROUP)?;
         let mut consumer = attend(call, (key, &mut stream), &group, consumer_name)?;
+        // As in Redis, reading one stream's history ends the claims for the streams after it too.
+        request.claims_after = request.claims_after.filter(|_| after == UNDELIVERED);
         let entries = match after.next() {
             Some(start) => Some(redeliver(call, &mut stream, &group, &consumer, start, &request)?),
             None => deliver(call, &mut stream, &mut group, &mut consumer, &request)?,
@@ -165,7 +180,10 @@ fn xreadgroup(call: &mut Call, args: &mut Args) -> Result<Reply> {
         stream.save(call.txn)?;
         found.extend(entries.map(|entries| (key.clone().into(), entries)));
     }
-    request.finish(call, found, || Awaited::Deliveries { group: group_name.clone() })
+    request.finish(call, found, || Awaited::Deliveries {
+        group: group_name.clone(),
+        claims_after: request.claims_after,
+    })
 }
 
 fn meaningless(sign: char) -> Error {
@@ -176,7 +194,7 @@ fn meaningless(sign: char) -> Error {
     ))
 }
 
-/// The entries that the group has not been given yet, if there are any.
+/// The entries that are claimed, and those that the group has not been given yet, if there are any.
 fn deliver(
     call: &mut Call,
     stream: &mut Stream,
@@ -184,20 +202,61 @@ fn deliver(
     consumer: &mut Consumer,
     request: &Request,
 ) -> Result<Option<Reply>> {
+    let mut replies = match request.claims_after {
+        Some(least_ms) => claim(call, stream, group, consumer, least_ms, request.count)?,
+        None => Vec::new(),
+    };
+    let count = request.count - replies.len() as u64;
     let start = group.last_delivered.next().filter(|start| *start <= stream.top_id());
-    let Some(start) = start else { return Ok(None) };
-    let (now, owner) = (call.txn.now_ms(), consumer.id());
-    let entries = stream.range(call.txn, start..=StreamId::MAX, Forward, request.count)?;
-    for id in entries.iter().map(|entry| entry.id) {
-        stream.advance(group, id);
-        if request.acknowledges {
-            let pending = Pending { id, owner, delivered_at: now, deliveries: 1 };
-            stream.put_pending(call.txn, group, pending)?;
-            consumer.active_at = Some(now);
+    if let Some(start) = start.filter(|_| count > 0) {
+        let (now, owner) = (call.txn.now_ms(), consumer.id());
+        for entry in stream.range(call.txn, start..=StreamId::MAX, Forward, count)? {
+            stream.advance(group, entry.id);
+            if request.acknowledges {
+                let pending = Pending { id: entry.id, owner, delivered_at: now, deliveries: 1 };
+                stream.put_pending(call.txn, group, pending)?;
+                consumer.active_at = Some(now);
+            }
+            replies.push(match request.claims_after {
+                Some(_) => entry_with_history(entry, 0, 0),
+                None => entry_reply(entry),
+            });
         }
+        stream.put_group(call.txn, group)?;
     }
-    stream.put_group(call.txn, group)?;
-    Ok(Some(entries_reply(entries)))
+    Ok((!replies.is_empty()).then_some(Reply::Array(replies)))
+}
+
+/// With CLAIM, each entry comes with the time that it has been idle and its earlier deliveries.
+fn entry_with_history(entry: StreamEntry, idle_ms: u64, deliveries: u64) -> Reply {
+    let (id, fields) = (id_reply(entry.id), Reply::array(entry.fields));
+    Reply::Array(vec![id, fields, idle_ms.into(), deliveries.into()])
+}
+
+/// Gives the consumer up to `count` pending entries that have been idle for `least_ms`.
+fn claim(
+    call: &mut Call,
+    stream: &mut Stream,
+    group: &mut Group,
+    consumer: &mut Consumer,
+    least_ms: u64,
+    count: u64,
+) -> Result<Vec<Reply>> {
+    stream.extend_queue(call.txn, group)?;
+    let (now, owner, mut replies) = (call.txn.now_ms(), consumer.id(), Vec::new());
+    for old in stream.claimable(call.txn, group, least_ms, count)? {
+        let (idle_ms, deliveries) =
+            (now.saturating_sub(old.delivered_at), one_more(old.deliveries));
+        stream.put_pending(
+            call.txn,
+            group,
+            Pending { owner, delivered_at: now, deliveries, ..old },
+        )?;
+        consumer.active_at = Some(now);
+        let entry = stream.get(call.txn, old.id)?;
+        replies.extend(entry.map(|entry| entry_with_history(entry, idle_ms, old.deliveries)));
+    }
+    Ok(replies)
 }
 
 /// The consumer's pending entries from `start` on. One that has been deleted has no fields.
@@ -216,7 +275,7 @@ fn redeliver(
         let Some(entry) = stream.get(call.txn, pending.id)? else {
             return Ok(Reply::Array(vec![id_reply(pending.id), Reply::NullArray]));
         };
-        let (delivered_at, deliveries) = (call.txn.now_ms(), pending.deliveries.saturating_add(1));
+        let (delivered_at, deliveries) = (call.txn.now_ms(), one_more(pending.deliveries));
         stream.put_pending(call.txn, group, Pending { delivered_at, deliveries, ..pending })?;
         Ok(entry_reply(entry))
     });

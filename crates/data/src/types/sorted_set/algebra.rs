@@ -31,13 +31,20 @@ pub enum Aggregate {
     Sum,
     Min,
     Max,
+    /// The sum of the weights of the inputs that have the member.
+    Count,
 }
 
 impl Aggregate {
+    /// What one input gives to a member's score.
+    fn share(self, score: f64, weight: f64) -> f64 {
+        if matches!(self, Self::Count) { weight } else { score * weight }
+    }
+
     /// `next` is NaN where an infinite score met a weight of zero.
     fn of(self, so_far: f64, next: f64) -> f64 {
         match self {
-            Self::Sum => zero_if_nan(so_far + next),
+            Self::Sum | Self::Count => zero_if_nan(so_far + next),
             Self::Min if next < so_far => next,
             Self::Max if next > so_far => next,
             Self::Min | Self::Max => so_far,
@@ -77,7 +84,7 @@ impl Operand {
         for input in &inputs {
             input.walk(txn, BATCH, |_, batch| {
                 for Scored { member, score } in batch {
-                    let score = zero_if_nan(score * input.weight);
+                    let score = zero_if_nan(how.share(score, input.weight));
                     match scores.entry(member) {
                         MapEntry::Vacant(entry) => drop(entry.insert(score)),
                         MapEntry::Occupied(mut entry) => {
@@ -145,12 +152,14 @@ impl Operand {
         inputs.sort_by_key(Self::len);
         let Some((smallest, others)) = inputs.split_first() else { return Ok(()) };
         smallest.walk(txn, first_batch, |txn, mut batch| {
-            batch.iter_mut().for_each(|one| one.score = zero_if_nan(one.score * smallest.weight));
+            batch
+                .iter_mut()
+                .for_each(|one| one.score = zero_if_nan(how.share(one.score, smallest.weight)));
             for other in others {
                 let mut scores = other.scores(txn, &batch)?.into_iter();
                 batch.retain_mut(|one| {
                     let Some(score) = scores.next().flatten() else { return false };
-                    one.score = how.of(one.score, score * other.weight);
+                    one.score = how.of(one.score, how.share(score, other.weight));
                     true
                 });
             }

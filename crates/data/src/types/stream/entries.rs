@@ -49,6 +49,19 @@ pub enum Trim {
     },
 }
 
+impl Trim {
+    pub(super) fn limit(self) -> u64 {
+        if let Self::Approximate { limit } = self { limit } else { u64::MAX }
+    }
+}
+
+/// The names of an entry's fields, as they are stored.
+fn joined_names(fields: &[Bytes]) -> Vec<u8> {
+    let mut names = Vec::new();
+    fields.as_chunks::<2>().0.iter().for_each(|[name, _]| names.sized(name));
+    names
+}
+
 impl Stream {
     /// Adds an entry of names and values in turn. Returns false, and changes nothing, unless `id`
     /// is above the last id.
@@ -62,8 +75,8 @@ impl Stream {
         if id <= self.counters.last_id {
             return Ok(false);
         }
-        let (pairs, mut names, mut element) = (fields.as_chunks::<2>().0, Vec::new(), Vec::new());
-        pairs.iter().for_each(|[name, _]| names.sized(name));
+        let (pairs, names, mut element) =
+            (fields.as_chunks::<2>().0, joined_names(fields), Vec::new());
         id.encode(&mut element);
         element.sized(&names);
         pairs.iter().for_each(|[_, value]| element.sized(value));
@@ -77,6 +90,23 @@ impl Stream {
         (self.counters.last_id, self.top_id) = (id, id);
         (self.entries_changed, self.wakes) = (true, true);
         Ok(true)
+    }
+
+    /// Counts, in the newest node, the room that a deleted entry above the last id takes.
+    pub(super) fn append_deleted(
+        &mut self,
+        txn: &mut Txn,
+        id: StreamId,
+        fields: &[Bytes],
+        limits: NodeLimits,
+    ) -> Result<()> {
+        if id > self.counters.last_id {
+            let names = txn.layout.name_hash(&joined_names(fields));
+            self.nodes.add(txn, id, (fields, names), limits)?;
+            self.nodes.thin(txn, self.nodes.len() - 1, 1)?;
+            self.counters_changed = true;
+        }
+        Ok(())
     }
 
     /// The first `limit` entries that a walk over `ids` meets.
@@ -134,10 +164,9 @@ impl Stream {
     /// Removes the oldest entries, and returns how many.
     pub fn trim(&mut self, txn: &mut Txn, threshold: Threshold, trim: Trim) -> Result<u64> {
         let (len, node_count) = (self.len(), self.nodes.len());
-        let limit = if let Trim::Approximate { limit } = trim { limit } else { u64::MAX };
         let mut removed = self.nodes.remove_while(txn, |node, before| {
             let after = before.saturating_add(node.live);
-            after <= limit
+            after <= trim.limit()
                 && match threshold {
                     Threshold::MaxLen(most) => {
                         let excess = len.saturating_sub(most);
@@ -152,7 +181,7 @@ impl Stream {
                 Threshold::MinId(least) => self.count_below(txn, least)?,
             };
             if excess > removed {
-                self.nodes.thin_oldest(excess - removed)?;
+                self.nodes.thin(txn, 0, excess - removed)?;
                 removed = excess;
             }
         }
@@ -176,7 +205,7 @@ impl Stream {
     }
 
     /// Zero if there is no such entry.
-    fn id_at(&self, txn: &mut Txn, index: u64) -> Result<StreamId> {
+    pub(super) fn id_at(&self, txn: &mut Txn, index: u64) -> Result<StreamId> {
         let head = self.entries.head(txn, index)?;
         head.map_or(Ok(StreamId::ZERO), |head| StreamId::decode(&mut Reader(&head)))
     }

@@ -5,11 +5,12 @@
 //!
 //! ```text
 //! key                       value
-//! 0     name                group: number, last delivered id, entries read
+//! 0     name                group: number, last delivered id, entries read, queue's reach
 //! group 1 name              consumer: number, times
 //! group 2 consumer          the consumer's name
 //! group 3 consumer id       nothing: the consumer has this pending entry
-//! group 4 id                pending entry: consumer, time, deliveries
+//! group 4 id                pending entry: consumer, time, deliveries, turn
+//! group 5 time turn id      nothing: this pending entry's place in the queue for claims
 //! ```
 
 use std::ops::Range;
@@ -24,6 +25,8 @@ use crate::encoding::codec::{Put, Reader};
 use crate::keyspace::txn::Txn;
 use crate::types::tree::Direction;
 
+/// Stands for an unknown number of entries read, where another field follows.
+const UNKNOWN: u64 = u64::MAX;
 /// No group has the number zero.
 const GROUPS: &[u8] = &[0];
 
@@ -33,16 +36,19 @@ pub(super) enum Part {
     Names = 2,
     Owned = 3,
     Pending = 4,
+    Queue = 5,
 }
 
 /// A copy of a group's state. Changes to it count once it is given to [`Stream::put_group`].
 #[derive(Clone, Debug)]
 pub struct Group {
     name: Bytes,
-    number: u64,
+    pub(super) number: u64,
     pub last_delivered: StreamId,
     /// How many entries had been added up to the last delivered, if that is known.
     pub entries_read: Option<u64>,
+    /// The delivered entries up to this id are in the group's queue. `None` until it is first used.
+    pub(super) queued_through: Option<StreamId>,
 }
 
 impl Group {
@@ -50,10 +56,12 @@ impl Group {
         &self.name
     }
 
-    fn decode(name: Bytes, reader: &mut Reader) -> Result<Self> {
+    pub(super) fn decode(name: Bytes, reader: &mut Reader) -> Result<Self> {
         let (number, last_delivered) = (reader.number()?, StreamId::decode(reader)?);
         let entries_read = reader.when(!reader.is_empty(), Reader::number)?;
-        Ok(Self { name, number, last_delivered, entries_read })
+        let entries_read = entries_read.filter(|count| *count != UNKNOWN);
+        let queued_through = reader.when(!reader.is_empty(), StreamId::decode)?;
+        Ok(Self { name, number, last_delivered, entries_read, queued_through })
     }
 
     fn prefix(&self) -> Key {
@@ -80,8 +88,10 @@ impl Group {
 pub struct ConsumerId(pub(super) u64);
 
 impl ConsumerId {
-    /// Owns the pending entries of a group that is being rebuilt, until their consumers are known.
+    /// Owns the pending entries that have been released.
     pub const NOBODY: Self = Self(0);
+    /// Owns the pending entries of a group that is being rebuilt, until their consumers are known.
+    pub const UNKNOWN: Self = Self(u64::MAX);
 }
 
 /// A copy of a consumer's state. Changes to it count once it is given to [`Stream::put_consumer`].
@@ -112,7 +122,7 @@ impl Consumer {
 
 type Decode<T> = fn(Bytes, &mut Reader) -> Result<T>;
 
-fn named(prefix: &[u8], name: &[u8]) -> Key {
+pub(super) fn named(prefix: &[u8], name: &[u8]) -> Key {
     let mut key = Key::from_slice(prefix);
     put_name(&mut key, name);
     key
@@ -144,7 +154,13 @@ impl Stream {
             return Ok(None);
         }
         let number = self.new_number()?;
-        let group = Group { name: name.clone(), number, last_delivered, entries_read };
+        let group = Group {
+            name: name.clone(),
+            number,
+            last_delivered,
+            entries_read,
+            queued_through: None,
+        };
         self.put_group(txn, &group).map(|()| Some(group))
     }
 
@@ -152,7 +168,8 @@ impl Stream {
         let mut value = Key::new();
         value.number(group.number);
         group.last_delivered.encode(&mut value);
-        value.optional(group.entries_read);
+        value.optional(group.entries_read.or(group.queued_through.map(|_| UNKNOWN)));
+        group.queued_through.into_iter().for_each(|id| id.encode(&mut value));
         self.groups.edit(txn)?.put_key(txn, &named(GROUPS, &group.name), &value)
     }
 
@@ -186,7 +203,11 @@ impl Stream {
         self.count(txn, &group.part(Part::Consumers))
     }
 
+    /// Empty for [`ConsumerId::NOBODY`].
     pub fn consumer_name(&mut self, txn: &mut Txn, group: &Group, id: ConsumerId) -> Result<Bytes> {
+        if id == ConsumerId::NOBODY {
+            return Ok(Bytes::new());
+        }
         let name = self.groups.read(txn)?.value_of(txn, &group.part_of(Part::Names, id))?;
         name.ok_or(Error::Corrupt("a pending entry has no consumer"))
     }
@@ -246,7 +267,7 @@ impl Stream {
         tree.remove_range(txn, indexes)
     }
 
-    fn new_number(&mut self) -> Result<u64> {
+    pub(super) fn new_number(&mut self) -> Result<u64> {
         let next = self.last_number.checked_add(1);
         self.last_number = next.ok_or(Error::Corrupt("a number is too large"))?;
         Ok(self.last_number)

@@ -1,5 +1,5 @@
 //! Streams, each three sorted trees in one object: the entries, the account of Redis's nodes, and
-//! all that belongs to consumer groups. Only the first has its root in the meta record.
+//! all that belongs to consumer groups and idempotent producers. Only the first has its root in the meta record.
 //!
 //! A stream can be read out and rebuilt in pieces of any size, over many transactions:
 //!
@@ -18,7 +18,10 @@ mod groups;
 mod id;
 mod nodes;
 mod pending;
+mod producers;
 mod progress;
+mod queue;
+mod references;
 mod registration;
 #[cfg(test)]
 mod tests;
@@ -27,6 +30,7 @@ mod transfer;
 use std::ops::{Range, RangeInclusive};
 
 use bytes::Bytes;
+pub use rutile_rdb::{IdempotenceCounts, IdempotenceLimits};
 use rutile_txn::{Error, Result};
 
 use self::detached::DetachedTree;
@@ -36,6 +40,8 @@ pub use self::id::StreamId;
 use self::nodes::Nodes;
 pub use self::nodes::{MAX_ENTRY_BYTES, NodeLimits};
 pub use self::pending::Pending;
+pub use self::producers::{Idempotence, Producer};
+pub use self::references::{Deletion, Readers, References};
 pub(crate) use self::registration::TYPE;
 use crate::encoding::catalog::Db;
 use crate::encoding::codec::{Put, Reader};
@@ -66,7 +72,7 @@ pub struct Stream {
     /// The ids of the first and the last entry, or zero.
     first_id: StreamId,
     top_id: StreamId,
-    /// The last number given to a group or a consumer.
+    /// The last number given to a group, a consumer or a delivery.
     last_number: u64,
     nodes: Nodes,
     entries: Tree,

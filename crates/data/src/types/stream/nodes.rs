@@ -31,6 +31,13 @@ pub struct NodeLimits {
     pub bytes: u64,
 }
 
+impl NodeLimits {
+    /// The entry starts a node.
+    pub(super) const NEW_NODE: Self = Self { entries: 1, bytes: 0 };
+    /// The entry joins the newest node.
+    pub(super) const SAME_NODE: Self = Self { entries: 0, bytes: 0 };
+}
+
 impl Default for NodeLimits {
     fn default() -> Self {
         Self { entries: 100, bytes: 4096 }
@@ -160,7 +167,7 @@ impl Nodes {
         limits: NodeLimits,
     ) -> Result<()> {
         // XSETID can lower the last id to below deleted entries, and nodes must not overlap.
-        if self.ends.last().is_some_and(|node| id <= node.first) {
+        while self.ends.last().is_some_and(|node| id <= node.first) {
             self.remove_newest(txn)?;
         }
         if !self.ends.last().is_some_and(|node| node.takes(fields, limits)) {
@@ -226,9 +233,47 @@ impl Nodes {
         self.remove_oldest(txn, nodes).map(|()| entries)
     }
 
-    /// Counts the deletion of entries of the oldest node, which stays even if it has none left.
-    pub fn thin_oldest(&mut self, entries: u64) -> Result<()> {
-        self.ends.first_mut().ok_or(DAMAGED)?.lose(entries)
+    /// The node at an index, counted from the oldest.
+    pub fn get(&mut self, txn: &mut Txn, index: u64) -> Result<Option<Node>> {
+        if let Some(end) = self.end_mut(index) {
+            return Ok(Some(*end));
+        }
+        if index >= self.len() {
+            return Ok(None);
+        }
+        let element = self.between.read(txn)?.get(txn, index - 1)?.ok_or(DAMAGED)?;
+        Node::decode(&mut Reader(&element)).map(Some)
+    }
+
+    /// Counts the deletion of entries of a node, which stays even if it has none left.
+    pub fn thin(&mut self, txn: &mut Txn, index: u64, entries: u64) -> Result<()> {
+        if let Some(end) = self.end_mut(index) {
+            return end.lose(entries);
+        }
+        if entries > 0 {
+            let mut node = self.get(txn, index)?.ok_or(DAMAGED)?;
+            node.lose(entries)?;
+            self.between.edit(txn)?.set(txn, index - 1, &node.encode())?;
+        }
+        Ok(())
+    }
+
+    /// Removes a node that exists.
+    pub fn remove(&mut self, txn: &mut Txn, index: u64) -> Result<()> {
+        match index {
+            0 => self.remove_oldest(txn, 1),
+            _ if index + 1 == self.len() => self.remove_newest(txn),
+            _ => self.between.edit(txn)?.remove_range(txn, index - 1..index),
+        }
+    }
+
+    /// The node at an index, if it is the oldest or the newest.
+    fn end_mut(&mut self, index: u64) -> Option<&mut Node> {
+        match index {
+            0 => self.ends.first_mut(),
+            _ if index + 1 == self.len() => self.ends.last_mut(),
+            _ => None,
+        }
     }
 
     fn remove_oldest(&mut self, txn: &mut Txn, count: u64) -> Result<()> {

@@ -26,10 +26,36 @@ pub struct Pending {
 }
 
 impl Pending {
-    fn decode(id: StreamId, value: &[u8]) -> Result<Self> {
+    /// An entry that its consumer has given back, and that anyone may claim at once.
+    pub fn released(id: StreamId, deliveries: u64) -> Self {
+        Self { id, owner: ConsumerId::NOBODY, delivered_at: 0, deliveries }
+    }
+
+    pub fn is_released(&self) -> bool {
+        self.owner == ConsumerId::NOBODY
+    }
+
+    /// Whether it has been released, or was last delivered at least `least_ms` ago.
+    pub fn is_idle(&self, least_ms: u64, now_ms: u64) -> bool {
+        self.is_released() || now_ms.saturating_sub(self.delivered_at) >= least_ms
+    }
+}
+
+/// A pending entry as it is stored.
+#[derive(Clone, Copy)]
+pub(super) struct StoredPending {
+    pub pending: Pending,
+    /// Orders the deliveries of one millisecond, and the releases. Zero where that is not known.
+    pub turn: u64,
+}
+
+impl StoredPending {
+    pub fn decode(id: StreamId, value: &[u8]) -> Result<Self> {
         let mut reader = Reader(value);
         let owner = ConsumerId(reader.number()?);
-        Ok(Self { id, owner, delivered_at: reader.number()?, deliveries: reader.number()? })
+        let (delivered_at, deliveries) = (reader.number()?, reader.number()?);
+        let turn = reader.when(!reader.is_empty(), Reader::number)?.unwrap_or(0);
+        Ok(Self { pending: Pending { id, owner, delivered_at, deliveries }, turn })
     }
 }
 
@@ -73,7 +99,10 @@ impl Stream {
     ) -> Result<Vec<Pending>> {
         let found = self.listed(txn, &prefix(group, owner), ids, (direction, limit))?;
         if owner.is_none() {
-            return found.iter().map(|(id, value)| Pending::decode(*id, value)).collect();
+            return found
+                .iter()
+                .map(|(id, value)| Ok(StoredPending::decode(*id, value)?.pending))
+                .collect();
         }
         self.prefetch_pending(txn, group, found.iter().map(|(id, _)| *id))?;
         let missing = || Error::Corrupt("a consumer's pending entry is missing from its group");
@@ -89,8 +118,17 @@ impl Stream {
         group: &Group,
         id: StreamId,
     ) -> Result<Option<Pending>> {
+        Ok(self.find_stored(txn, group, id)?.map(|stored| stored.pending))
+    }
+
+    fn find_stored(
+        &mut self,
+        txn: &mut Txn,
+        group: &Group,
+        id: StreamId,
+    ) -> Result<Option<StoredPending>> {
         let value = self.groups.read(txn)?.value_of(txn, &id.key(&prefix(group, None)))?;
-        value.map(|value| Pending::decode(id, &value)).transpose()
+        value.map(|value| StoredPending::decode(id, &value)).transpose()
     }
 
     /// Fetches the pages of pending entries that are about to be looked up.
@@ -107,11 +145,23 @@ impl Stream {
 
     /// Adds or replaces a pending entry, which takes it from any other consumer.
     pub fn put_pending(&mut self, txn: &mut Txn, group: &Group, pending: Pending) -> Result<()> {
-        let Pending { id, owner, delivered_at, deliveries } = pending;
-        let old_owner = self.find_pending(txn, group, id)?.map(|old| old.owner);
+        let turn = self.new_number()?;
+        self.put_stored(txn, group, StoredPending { pending, turn })
+    }
+
+    pub(super) fn put_stored(
+        &mut self,
+        txn: &mut Txn,
+        group: &Group,
+        new: StoredPending,
+    ) -> Result<()> {
+        let Pending { id, owner, delivered_at, deliveries } = new.pending;
+        let old = self.find_stored(txn, group, id)?;
+        self.move_in_queue(txn, group, old, Some(new))?;
         let (tree, mut value) = (self.groups.edit(txn)?, Key::new());
-        [owner.0, delivered_at, deliveries].into_iter().for_each(|number| value.number(number));
+        [owner.0, delivered_at, deliveries, new.turn].into_iter().for_each(|n| value.number(n));
         tree.put_key(txn, &id.key(&prefix(group, None)), &value)?;
+        let old_owner = old.map(|old| old.pending.owner);
         if old_owner == Some(owner) {
             return Ok(());
         }
@@ -123,9 +173,10 @@ impl Stream {
 
     /// Returns whether the entry was pending.
     pub fn remove_pending(&mut self, txn: &mut Txn, group: &Group, id: StreamId) -> Result<bool> {
-        let Some(pending) = self.find_pending(txn, group, id)? else { return Ok(false) };
+        let Some(old) = self.find_stored(txn, group, id)? else { return Ok(false) };
+        self.move_in_queue(txn, group, Some(old), None)?;
         let tree = self.groups.edit(txn)?;
-        tree.remove_key(txn, &id.key(&prefix(group, Some(pending.owner))))?;
+        tree.remove_key(txn, &id.key(&prefix(group, Some(old.pending.owner))))?;
         tree.remove_key(txn, &id.key(&prefix(group, None)))
     }
 
@@ -143,6 +194,10 @@ impl Stream {
             let found = self.listed(txn, &owned, from..=StreamId::MAX, walk)?;
             self.prefetch_pending(txn, group, found.iter().map(|(id, _)| *id))?;
             for (id, _) in &found {
+                if group.queued_through.is_some() {
+                    let stored = self.find_stored(txn, group, *id)?;
+                    self.move_in_queue(txn, group, stored, None)?;
+                }
                 removed += u64::from(self.groups.edit(txn)?.remove_key(txn, &id.key(&all))?);
             }
             start = found.last().and_then(|(id, _)| id.next());
@@ -151,7 +206,7 @@ impl Stream {
     }
 
     /// The ids and values of elements that start with `prefix` and then one of `ids`.
-    fn listed(
+    pub(super) fn listed(
         &mut self,
         txn: &mut Txn,
         prefix: &[u8],

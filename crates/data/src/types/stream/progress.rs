@@ -38,6 +38,9 @@ impl Stream {
 
     /// How many entries were ever added up to `id`, in a stream that is not empty.
     fn added_up_to(&self, id: StreamId) -> Option<u64> {
+        if id != StreamId::ZERO && id < self.counters.max_deleted_id {
+            return None;
+        }
         let gone = self.counters.entries_added.saturating_sub(self.len());
         let is_whole = self.counters.max_deleted_id < self.first_id;
         match (id.cmp(&self.counters.last_id), id.cmp(&self.first_id)) {

@@ -163,7 +163,6 @@ fn a_stream_is_rebuilt_from_its_pieces() {
         let group =
             stream.add_group(txn, old.name(), old.last_delivered, old.entries_read)?.unwrap();
         let pending = source.pending(txn, &old, None, StreamId::ALL, EVERY)?[0];
-        stream.put_pending(txn, &group, Pending { owner: ConsumerId::NOBODY, ..pending })?;
         let old = source.consumers(txn, &old, 0..1)?.remove(0);
         let (mut consumer, _) = stream.add_consumer(txn, &group, old.name())?;
         (consumer.seen_at, consumer.active_at) = (old.seen_at, old.active_at);
@@ -183,4 +182,84 @@ fn a_stream_is_rebuilt_from_its_pieces() {
         })
     });
     assert!(original == rebuilt);
+}
+
+#[test]
+fn a_queue_is_built_in_bounded_steps_while_its_entries_change() {
+    let (bench, count) = (Bench::new(), queue::QUEUED_PER_STEP + 2);
+    let delivery =
+        |owner, ms| Pending { id: id(ms), owner, delivered_at: count - ms, deliveries: 1 };
+    edit(&bench, &KEY, |txn, stream| {
+        add(txn, stream, count, 1)?;
+        let group = stream.add_group(txn, &name(0), id(count), None)?.unwrap();
+        let owner = stream.add_consumer(txn, &group, &name(1))?.0.id();
+        (1..=count).try_for_each(|ms| stream.put_pending(txn, &group, delivery(owner, ms)))
+    });
+    // Later ids have been idle for longer. The last two are beyond the first step.
+    for (is_whole, expected) in [(false, [count, count - 3]), (true, [count, count - 1])] {
+        edit(&bench, &KEY, |txn, stream| {
+            let mut group = stream.group(txn, &name(0))?.unwrap();
+            stream.extend_queue(txn, &mut group)?;
+            assert_eq!(group.is_queued(), is_whole);
+            stream.put_pending(txn, &group, Pending::released(id(count), 1))?;
+            stream.remove_pending(txn, &group, id(count - 2))?;
+            let first = stream.claimable(txn, &group, 0, 2)?;
+            assert_eq!(Vec::from_iter(first.iter().map(|pending| pending.id.ms)), expected);
+            Ok(())
+        });
+        bench.run(|txn| {
+            let stream = Stream::open(txn, 0, &KEY)?.unwrap();
+            stream.audit(txn, &mut Default::default())
+        });
+    }
+}
+
+#[test]
+fn a_claim_costs_about_the_same_however_many_entries_are_pending() {
+    let cost = |count: u64| {
+        let bench = Bench::new();
+        edit(&bench, &KEY, |txn, stream| {
+            add(txn, stream, count, 1)?;
+            let mut group = stream.add_group(txn, &name(0), id(count), None)?.unwrap();
+            let owner = stream.add_consumer(txn, &group, &name(1))?.0.id();
+            stream.extend_queue(txn, &mut group)?;
+            (1..=count).try_for_each(|ms| {
+                let delivered_at = if ms == count { 1 } else { txn.now_ms() };
+                stream.put_pending(
+                    txn,
+                    &group,
+                    Pending { id: id(ms), owner, delivered_at, deliveries: 1 },
+                )
+            })
+        });
+        edit(&bench, &KEY, |txn, stream| {
+            let group = stream.group(txn, &name(0))?.unwrap();
+            stream.claimable(txn, &group, 1, 10).map(|found| assert_eq!(found.len(), 1))
+        })
+    };
+    let (few, many) = (cost(500), cost(10_000));
+    assert!(many <= few * 3, "{few} among few, {many} among many");
+}
+
+#[test]
+fn producers_that_come_and_go_leave_nothing_behind() {
+    let (bench, limits) = (Bench::new(), IdempotenceLimits { seconds: 1, messages: 3 });
+    for round in 0..20 {
+        edit(&bench, &KEY, |txn, stream| {
+            for n in 0..50 {
+                let (producer, id) = (Producer(name(round * 10 + n % 10)), id(txn.now_ms()));
+                stream.put_message(
+                    txn,
+                    limits,
+                    &producer,
+                    (&name(n), StreamId { sequence: n, ..id }),
+                )?;
+            }
+            assert_eq!(stream.producer_count(txn, limits)?, 10);
+            // An element for each producer, and two for each message that it may have.
+            assert_eq!(stream.groups.len(), 10 * (1 + 2 * 3));
+            Ok(())
+        });
+        bench.clock.advance(Duration::from_secs(1));
+    }
 }

@@ -5,20 +5,38 @@ use std::sync::Arc;
 use rutile_rdb::{self as rdb, Head, NodeCounter, Part, Version};
 use rutile_txn::{Error, Result};
 
-use super::{ConsumerId, Counters, Group, NodeLimits, Pending, Stream, StreamEntry, StreamId};
+use super::pending::StoredPending;
+use super::{
+    ConsumerId, Counters, Group, Idempotence, NodeLimits, Pending, Producer, Stream, StreamEntry,
+    StreamId,
+};
 use crate::keyspace::entry::Entry;
-use crate::keyspace::serialization::{Out, Piece, TransferResult};
+use crate::keyspace::serialization::{Out, Piece, TransferResult, check_count};
 use crate::keyspace::txn::Txn;
 use crate::types::tree::Direction;
 
 const PENDING_PER_PAGE: u64 = 1024;
 const CONSUMERS_PER_PAGE: u64 = 1024;
+const OUT_OF_ORDER: &str = "a stream's parts are out of order";
 
-/// The group and the consumer that the next parts belong to.
+/// What the next parts belong to.
 #[derive(Clone, Default)]
 struct Reading {
     group: Option<Group>,
     consumer: Option<ConsumerId>,
+    producer: Option<Producer>,
+    /// Nodes are kept as they come, so that a master's trims remove the same entries here.
+    starts_node: bool,
+}
+
+impl Reading {
+    fn node_limits(&mut self) -> NodeLimits {
+        if std::mem::take(&mut self.starts_node) {
+            NodeLimits::NEW_NODE
+        } else {
+            NodeLimits::SAME_NODE
+        }
+    }
 }
 
 fn outward(StreamId { ms, sequence }: StreamId) -> rdb::StreamId {
@@ -33,6 +51,19 @@ impl Stream {
     /// The oldest version that holds it. What a version lacks, a reader works out from the rest.
     pub(crate) fn oldest_version(&mut self, txn: &mut Txn) -> Result<Version> {
         let groups = self.group_count(txn)?;
+        for index in 0..groups {
+            for group in self.groups(txn, index..index + 1)? {
+                if self.pending_count(txn, &group, Some(ConsumerId::NOBODY))? > 0 {
+                    return Ok(Version::Redis88);
+                }
+            }
+        }
+        let idempotence = self.idempotence(txn)?;
+        if idempotence != Idempotence::default()
+            || self.producer_count(txn, idempotence.limits)? > 0
+        {
+            return Ok(Version::Redis86);
+        }
         for index in 0..groups {
             for group in self.groups(txn, index..index + 1)? {
                 let count = self.consumer_count(txn, &group)?;
@@ -76,9 +107,41 @@ impl Stream {
         for index in 0..groups {
             for group in self.groups(txn, index..index + 1)? {
                 self.write_group(txn, &group, out)?;
+                if version >= Version::Redis88 {
+                    self.write_released(txn, &group, out)?;
+                }
             }
         }
-        Ok(())
+        if version >= Version::Redis86 { self.write_producers(txn, out) } else { Ok(()) }
+    }
+
+    /// Released entries are the first in their group's queue.
+    fn write_released(
+        &mut self,
+        txn: &mut Txn,
+        group: &Group,
+        out: &mut Out,
+    ) -> TransferResult<()> {
+        let (count, mut written) = (self.pending_count(txn, group, Some(ConsumerId::NOBODY))?, 0);
+        out.count(count)?;
+        for first in (0..count).step_by(PENDING_PER_PAGE as usize) {
+            for id in self.queued_ids(txn, group, first, PENDING_PER_PAGE.min(count - first))? {
+                out.claimed(outward(id))?;
+                written += 1;
+            }
+        }
+        check_count(written, count)
+    }
+
+    fn write_producers(&mut self, txn: &mut Txn, out: &mut Out) -> TransferResult<()> {
+        let Idempotence { limits, counts } = self.idempotence(txn)?;
+        out.idempotence_limits(limits, self.producer_count(txn, limits)?)?;
+        self.each_producer(txn, limits, |stream, txn, producer| {
+            let messages = stream.messages(txn, limits, &producer)?.into_iter();
+            let messages = messages.map(|(name, id)| rdb::Produced { name, id: outward(id) });
+            TransferResult::Ok(out.producer(&producer.0, &Vec::from_iter(messages))?)
+        })?;
+        Ok(out.idempotence_counts(counts)?)
     }
 
     fn write_group(&mut self, txn: &mut Txn, group: &Group, out: &mut Out) -> TransferResult<()> {
@@ -153,11 +216,18 @@ impl Stream {
         part: &Part,
     ) -> Result<std::result::Result<(), &'static str>> {
         let fits = |fits: bool, otherwise| Ok(if fits { Ok(()) } else { Err(otherwise) });
-        match (part, &reading.group) {
+        match (part, &reading.group.clone()) {
             (Part::Entry(id, words), _) => fits(
-                self.append(txn, inward(*id), words, NodeLimits::default())?,
+                self.append(txn, inward(*id), words, reading.node_limits())?,
                 "an entry's id is too low",
             ),
+            (Part::DeletedEntry(id, words), _) => {
+                self.append_deleted(txn, inward(*id), words, reading.node_limits()).map(Ok)
+            }
+            (Part::Node, _) => {
+                reading.starts_node = true;
+                Ok(Ok(()))
+            }
             (Part::Info(info), _) => {
                 let (last_id, max_deleted_id) = (inward(info.last_id), inward(info.max_deleted_id));
                 let counters =
@@ -167,13 +237,13 @@ impl Stream {
             (Part::Group(new), _) => {
                 let group =
                     self.add_group(txn, &new.name, inward(new.last_id), new.entries_read)?;
-                *reading = Reading { group, consumer: None };
+                *reading = Reading { group, ..Reading::default() };
                 fits(reading.group.is_some(), "a group is repeated")
             }
             (&Part::Pending(rdb::Pending { id, delivered_at, deliveries }), Some(group)) => {
-                let (id, owner) = (inward(id), ConsumerId::NOBODY);
-                self.put_pending(txn, group, Pending { id, owner, delivered_at, deliveries })
-                    .map(Ok)
+                let (id, owner) = (inward(id), ConsumerId::UNKNOWN);
+                let pending = Pending { id, owner, delivered_at, deliveries };
+                self.put_stored(txn, group, StoredPending { pending, turn: 0 }).map(Ok)
             }
             (Part::Consumer(new), Some(group)) => {
                 let (mut consumer, is_new) = self.add_consumer(txn, group, &new.name)?;
@@ -184,16 +254,41 @@ impl Stream {
             }
             (Part::Claimed(id), Some(group)) => {
                 let pending = self.find_pending(txn, group, inward(*id))?;
-                match pending.filter(|old| old.owner == ConsumerId::NOBODY).zip(reading.consumer) {
+                match pending.filter(|old| old.owner == ConsumerId::UNKNOWN).zip(reading.consumer) {
                     Some((old, owner)) => {
-                        self.put_pending(txn, group, Pending { owner, ..old }).map(Ok)
+                        let pending = Pending { owner, ..old };
+                        self.put_stored(txn, group, StoredPending { pending, turn: 0 }).map(Ok)
                     }
                     None => {
                         Ok(Err("a consumer claims an entry that is not pending, or is another's"))
                     }
                 }
             }
-            _ => Ok(Err("a stream's parts are out of order")),
+            (Part::Released(id), Some(group)) => {
+                match self.find_pending(txn, group, inward(*id))? {
+                    Some(old) if old.owner == ConsumerId::UNKNOWN => self
+                        .put_pending(txn, group, Pending::released(old.id, old.deliveries))
+                        .map(Ok),
+                    _ => Ok(Err("a released entry is not pending, or is a consumer's")),
+                }
+            }
+            (&Part::IdempotenceLimits(limits), _) => {
+                self.put_idempotence(txn, Idempotence { limits, ..Idempotence::default() }).map(Ok)
+            }
+            (Part::Producer(name), _) => {
+                reading.producer = Some(Producer(name.clone()));
+                Ok(Ok(()))
+            }
+            (Part::Produced(message), _) => {
+                let Some(producer) = &reading.producer else { return Ok(Err(OUT_OF_ORDER)) };
+                let limits = self.idempotence(txn)?.limits;
+                self.put_message(txn, limits, producer, (&message.name, inward(message.id))).map(Ok)
+            }
+            (&Part::IdempotenceCounts(counts), _) => {
+                let limits = self.idempotence(txn)?.limits;
+                self.put_idempotence(txn, Idempotence { limits, counts }).map(Ok)
+            }
+            _ => Ok(Err(OUT_OF_ORDER)),
         }
     }
 }

@@ -4,8 +4,6 @@
 //! one that fails here means that the two no longer hold the same data, and nothing after it may be
 //! applied.
 
-mod newer;
-
 use bytes::Bytes;
 use rutile_resp::Reply;
 
@@ -76,7 +74,7 @@ impl Replay {
 
 fn admit(words: Vec<Bytes>) -> Result<Invocation, Divergence> {
     let is_for_data = |command: &&crate::Command| is_replayable(command, &words);
-    match table::resolve(&words).ok().or_else(|| newer::find(&words)).filter(is_for_data) {
+    match table::resolve(&words).ok().filter(is_for_data) {
         Some(command) => Ok(Invocation { command, words }),
         None => {
             let name = words.first().map(|name| shown(name).to_uppercase()).unwrap_or_default();
