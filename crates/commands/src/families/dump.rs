@@ -18,7 +18,7 @@ const COMMANDS: &[Command] = &[
         .differs("The bytes differ, as nothing is packed or compressed, and they state the oldest version of the format that holds the value. They are at most 1 GiB."),
     Command::write("restore", -4, restore).keys(&[Keys::At(1, OVERWRITE)]).flags(GROWS)
         .about("key ttl serialized-value [REPLACE] [ABSTTL] [IDLETIME seconds] [FREQ frequency]", "Creates a key from the result of DUMP.")
-        .differs("IDLETIME and FREQ are checked and not kept. It also takes payloads of Redis 8 and Valkey. One with a repeated member fails its whole MULTI or script."),
+        .differs("IDLETIME and FREQ are checked and not kept. It also takes payloads of Valkey. One with a repeated member fails its whole MULTI or script."),
 ];
 
 impl From<TransferError> for Error {

@@ -119,7 +119,17 @@ impl Entry {
     }
 
     pub fn encoding(&self) -> Option<RedisEncoding> {
-        self.value().map(|value| value.encoding)
+        self.value().map(|value| self.encoding_of(value))
+    }
+
+    /// The stored encoding, unless a string is too long to be `embstr` under this key's name.
+    fn encoding_of(&self, value: &Value) -> RedisEncoding {
+        let name = || layout::plain_name(layout::split_meta(&self.record).ok()?.1).ok()?;
+        let fits = |name: &[u8]| name.len() + value.body.len() <= MAX_EMBEDDED_BYTES;
+        match value.encoding {
+            RedisEncoding::Embstr if !name().is_some_and(fits) => RedisEncoding::Raw,
+            stored => stored,
+        }
     }
 
     /// The last millisecond of the key's life.
@@ -201,7 +211,8 @@ impl Entry {
 
     /// Moves the value and its expiry to a different key, replacing what that held.
     pub fn move_to(&mut self, txn: &mut Txn, target: &mut Self) -> Result<()> {
-        self.take(txn)?.map_or(Ok(()), |value| target.put(txn, value))
+        let Some(value) = self.take(txn)? else { return Ok(()) };
+        target.put(txn, Value { encoding: self.encoding_of(&value), ..value })
     }
 
     /// Copies the value and its expiry to a different key, replacing what that held.
@@ -219,7 +230,7 @@ impl Entry {
             }
             object.id = id;
         }
-        target.put(txn, value)
+        target.put(txn, Value { encoding: self.encoding_of(&value), ..value })
     }
 
     pub(crate) fn value(&self) -> Option<&Value> {
@@ -268,14 +279,8 @@ impl Entry {
     }
 
     /// [`Self::put`], with what the triggers are to be told.
-    pub(crate) fn put_as(&mut self, txn: &mut Txn, mut value: Value, change: Change) -> Result<()> {
+    pub(crate) fn put_as(&mut self, txn: &mut Txn, value: Value, change: Change) -> Result<()> {
         txn.home = self.home;
-        if value.encoding == RedisEncoding::Embstr {
-            let name = layout::plain_name(layout::split_meta(&self.record)?.1)?;
-            if name.is_none_or(|name| name.len() + value.body.len() > MAX_EMBEDDED_BYTES) {
-                value.encoding = RedisEncoding::Raw;
-            }
-        }
         let object_id = |value: &Value| value.object.map(|object| object.id);
         if let Some(old) = self.value().filter(|old| object_id(old) != object_id(&value)) {
             garbage::free_object(txn, old)?;

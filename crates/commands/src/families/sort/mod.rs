@@ -168,8 +168,9 @@ fn sorted(call: &mut Call, elements: &[Bytes], options: &Options) -> Result<Vec<
     let order = if options.alpha {
         select(&weights, options, Ord::cmp)
     } else {
-        let numbers =
-            weights.iter().map(|weight| weight.as_deref().map_or(Some(0.0), score::parse));
+        // A master may be a Redis 7 or a Valkey, which read a weight as laxly as the end of a range.
+        let parse = if call.txn.is_verbatim() { score::parse_limit } else { score::parse };
+        let numbers = weights.iter().map(|weight| weight.as_deref().map_or(Some(0.0), parse));
         let numbers: Option<Vec<_>> = numbers.zip(elements).map(|(n, e)| Some((n?, e))).collect();
         let numbers =
             numbers.ok_or(Error::fixed("ERR One or more scores can't be converted into double"))?;
