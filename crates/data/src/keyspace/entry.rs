@@ -21,6 +21,8 @@ use crate::keyspace::txn::Txn;
 pub const MARKER: Bytes = Bytes::from_static(&[0]);
 /// How long the sweeper puts off a key whose expired members only a later release can delete.
 const UNKNOWN_TYPE_DELAY_MS: u64 = 10 * 60 * 1000;
+/// Redis keeps a string as `embstr` only while it and its key's name have at most this many bytes.
+const MAX_EMBEDDED_BYTES: usize = 41;
 
 /// A handle on a key. It does not notice changes made through another handle on the same key.
 pub struct Entry {
@@ -117,7 +119,17 @@ impl Entry {
     }
 
     pub fn encoding(&self) -> Option<RedisEncoding> {
-        self.value().map(|value| value.encoding)
+        self.value().map(|value| self.encoding_of(value))
+    }
+
+    /// The stored encoding, unless a string is too long to be `embstr` under this key's name.
+    fn encoding_of(&self, value: &Value) -> RedisEncoding {
+        let name = || layout::plain_name(layout::split_meta(&self.record).ok()?.1).ok()?;
+        let fits = |name: &[u8]| name.len() + value.body.len() <= MAX_EMBEDDED_BYTES;
+        match value.encoding {
+            RedisEncoding::Embstr if !name().is_some_and(fits) => RedisEncoding::Raw,
+            stored => stored,
+        }
     }
 
     /// The last millisecond of the key's life.
@@ -199,7 +211,8 @@ impl Entry {
 
     /// Moves the value and its expiry to a different key, replacing what that held.
     pub fn move_to(&mut self, txn: &mut Txn, target: &mut Self) -> Result<()> {
-        self.take(txn)?.map_or(Ok(()), |value| target.put(txn, value))
+        let Some(value) = self.take(txn)? else { return Ok(()) };
+        target.put(txn, Value { encoding: self.encoding_of(&value), ..value })
     }
 
     /// Copies the value and its expiry to a different key, replacing what that held.
@@ -217,7 +230,7 @@ impl Entry {
             }
             object.id = id;
         }
-        target.put(txn, value)
+        target.put(txn, Value { encoding: self.encoding_of(&value), ..value })
     }
 
     pub(crate) fn value(&self) -> Option<&Value> {
