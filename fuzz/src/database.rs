@@ -29,6 +29,8 @@ pub const KEYS: &[&str] = &[
     "zset",
     "long-zset",
     "stream",
+    "array",
+    "long-array",
 ];
 
 static SERVER: LazyLock<(Arc<SharedCommandState>, Box<AnyServer>)> = LazyLock::new(|| {
@@ -39,6 +41,12 @@ static SERVER: LazyLock<(Arc<SharedCommandState>, Box<AnyServer>)> = LazyLock::n
     let config = Config::from_args(options).expect("good options");
     rutiledb::detached(config).expect("a new store")
 });
+
+/// A new store has only its format record, to which a type such as the array adds its feature.
+fn empty_store() -> BTreeMap<Key, Bytes> {
+    let format = [&b"rutile\x02\x0bsiphash-1-3"[..], &[0; 16]].concat();
+    BTreeMap::from([(Key::from_slice(b"F"), format.into())])
+}
 
 static FILLED: LazyLock<BTreeMap<Key, Bytes>> = LazyLock::new(|| {
     let each = |count: usize, word: &dyn Fn(usize) -> String| {
@@ -59,7 +67,9 @@ static FILLED: LazyLock<BTreeMap<Key, Bytes>> = LazyLock::new(|| {
         ["XGROUP CREATE stream group 0", "XREADGROUP GROUP group ann COUNT 70 STREAMS stream >"]
             .map(String::from),
     );
-    let empty = BTreeMap::new();
+    lines.push("ARMSET array 0 a 2 1.5 99 last".into());
+    lines.push(format!("ARSET long-array 0 {} {long}", each(60, &|n| format!("{n:050}"))));
+    let empty = empty_store();
     let snapshot = Memory { records: &empty, damage: RefCell::default() };
     let mut database = Database::over(&snapshot).expect("an empty database");
     lines.iter().for_each(|line| {
@@ -217,7 +227,7 @@ impl<'a> Database<'a> {
 
 /// Runs `work` on an empty database, which must be sound afterwards.
 pub fn on_empty(work: impl FnOnce(&mut Database)) {
-    let empty = BTreeMap::new();
+    let empty = empty_store();
     let snapshot = Memory { records: &empty, damage: RefCell::default() };
     let mut database = Database::over(&snapshot).expect("an empty database");
     work(&mut database);

@@ -28,6 +28,16 @@ const USES: &[&str] = &[
     "RPUSH @ x",
     "LPOP @ 30",
     "LTRIM @ 3 -20",
+    "ARGETRANGE @ 50 0",
+    "ARSCAN @ 3 200 LIMIT 30",
+    "ARGREP @ - + RE ^(0|[1-3]{2,})+\\d GLOB *7 NOCASE",
+    "AROP @ 0 99 SUM",
+    "ARINFO @ FULL",
+    "ARMSET @ 50 x 5000 y",
+    "ARDELRANGE @ 4 9 90 9000",
+    "ARINSERT @ x",
+    "ARLASTITEMS @ 9",
+    "ARRING @ 20 x",
     "SMEMBERS @",
     "SSCAN @ 0",
     "SRANDMEMBER @ -3",
@@ -239,6 +249,7 @@ pub fn commands(input: &[u8]) {
 /// A use of each key, and each command with its syntax for arguments.
 pub fn commands_seeds() -> Vec<Vec<u8>> {
     let fitting = |line: &str| match &line[..1] {
+        "A" if line.starts_with("AR") => "long-array",
         "L" | "R" => "long-list",
         "S" => "long-set",
         "H" => "long-hash",

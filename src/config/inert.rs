@@ -12,7 +12,7 @@ pub const WITHOUT_EFFECT: &[(&str, &str)] = &[
         "hash-max-listpack-entries=512 hash-max-listpack-value=64 list-max-listpack-size=-2 \
          list-compress-depth=0 set-max-intset-entries=512 set-max-listpack-entries=128 \
          set-max-listpack-value=64 zset-max-listpack-entries=128 zset-max-listpack-value=64 \
-         hash-seed=",
+         array-slice-size=4096 array-sparse-kmax=10 array-sparse-kmin=5 hash-seed=",
     ),
     (
         "The data is on disk, and no key is evicted. See `cache-size`.",
@@ -63,8 +63,7 @@ pub const WITHOUT_EFFECT: &[(&str, &str)] = &[
     ),
     (
         "Rutile lacks what they govern, and answers its commands with an error. CONFIG SET never changes a protected option.",
-        "array-slice-size=4096 array-sparse-kmax=10 array-sparse-kmin=5 \
-         stream-idmp-duration=100 stream-idmp-maxsize=100 vset-force-single-threaded-execution=no \
+        "stream-idmp-duration=100 stream-idmp-maxsize=100 vset-force-single-threaded-execution=no \
          rdma-bind= rdma-completion-vector=-1 rdma-rx-size=1048576 \
          enable-debug-command=no enable-module-command=no enable-protected-configs=no",
     ),

@@ -310,7 +310,7 @@ const OPTIONS: &[OptionSpec] = &[
         "notify-keyspace-events",
         "Which [keyspace events](pubsub.md#keyspace-events) are published, in Redis's letters.",
         |config| config.store_wide.keyspace_events.to_string(),
-        |config, text| EventClass::parse(text).map(|all| config.store_wide.keyspace_events = all).ok_or("Invalid event class character. Use 'Ag$lshzxeKEtmdn'.".into()),
+        |config, text| EventClass::parse(text).map(|all| config.store_wide.keyspace_events = all).ok_or("Invalid event class character. Use 'Ag$lshzxeKEtmdnocaSTIV'.".into()),
     )
     .store_wide(),
     OptionSpec::new(

@@ -44,7 +44,7 @@ pub struct StoredOptions {
     unchanged: Arc<StoreWideOptions>,
     /// `None` until a system table is first revised.
     cached: Cached<Option<Arc<StoreWideOptions>>>,
-    /// `notify-keyspace-events` in the low 16 bits. The other bits have the revision at which it
+    /// `notify-keyspace-events` in the low bits. The other bits have the revision at which it
     /// holds.
     keyspace_events: AtomicU64,
 }
@@ -78,12 +78,13 @@ impl StoredOptions {
     /// Every GET asks for this, so unlike `current` it takes no lock and writes nothing shared.
     pub fn keyspace_events(&self, txn: &mut Txn) -> Result<EventClass> {
         let (known, revision) =
-            (self.keyspace_events.load(Relaxed), txn.system_revision() >> u16::BITS);
-        if known >> u16::BITS == revision {
-            return Ok(EventClass::from_bits_retain(known as u16));
+            (self.keyspace_events.load(Relaxed), txn.system_revision() >> EventClass::BITS);
+        if known >> EventClass::BITS == revision {
+            return Ok(EventClass::from_bits_truncate(known as u32));
         }
         let classes = self.current(txn)?.keyspace_events;
-        self.keyspace_events.store(revision << u16::BITS | u64::from(classes.bits()), Relaxed);
+        self.keyspace_events
+            .store(revision << EventClass::BITS | u64::from(classes.bits()), Relaxed);
         Ok(classes)
     }
 

@@ -1,7 +1,8 @@
 //! What a handler works with.
 
 use bytes::Bytes;
-use rutile_data::{Entry, EventClass, Hash, List, Set, SortedSet, Str, Txn};
+use rutile_data::array::Array;
+use rutile_data::{Db, Entry, EventClass, Hash, Kind, List, Set, SortedSet, Str, Txn};
 use rutile_resp::MAX_BULK_BYTES;
 
 use crate::{Context, Result, Session};
@@ -24,6 +25,10 @@ impl Call<'_, '_> {
 
     pub(crate) fn list(&mut self, key: &Bytes) -> Result<List> {
         Ok(List::open(self.txn, self.session.db, key)?)
+    }
+
+    pub(crate) fn array(&mut self, key: &Bytes) -> Result<Array> {
+        Ok(Array::open(self.txn, self.session.db, key)?)
     }
 
     pub(crate) fn set(&mut self, key: &Bytes) -> Result<Set> {
@@ -57,18 +62,76 @@ impl Call<'_, '_> {
         }
     }
 
-    /// Raises the event for a result that has replaced a key. An empty result deletes the key.
+    /// Raises an event of a hash, with the fields that it concerns. Without fields there is no event.
+    pub(crate) fn notify_fields<'f>(
+        &mut self,
+        event: &'static str,
+        key: &Bytes,
+        fields: impl IntoIterator<Item = &'f Bytes>,
+    ) {
+        let mut fields = fields.into_iter().peekable();
+        if fields.peek().is_some() {
+            self.txn.events.raise_with_subkeys(
+                EventClass::HASH,
+                event,
+                self.session.db,
+                key,
+                fields,
+            );
+        }
+    }
+
+    /// Raises `hdel` for fields that were removed, if any were, and then `del` if none is left.
+    pub(crate) fn notify_fields_removed<'f>(
+        &mut self,
+        key: &Bytes,
+        fields: impl IntoIterator<Item = &'f Bytes>,
+        is_empty: bool,
+    ) {
+        let mut fields = fields.into_iter().peekable();
+        let took_last = is_empty && fields.peek().is_some();
+        self.notify_fields("hdel", key, fields);
+        if took_last {
+            self.notify(EventClass::GENERIC, "del", key);
+        }
+    }
+
+    /// Raises the events for a whole value that has taken the place of another, if `old` says that
+    /// there was one.
+    pub(crate) fn notify_overwritten(&mut self, key: &Bytes, old: Option<Kind>, new: Option<Kind>) {
+        self.notify_overwritten_in(self.session.db, key, old, new);
+    }
+
+    /// The same in any database.
+    pub(crate) fn notify_overwritten_in(
+        &mut self,
+        db: Db,
+        key: &Bytes,
+        old: Option<Kind>,
+        new: Option<Kind>,
+    ) {
+        if old.is_some() {
+            self.txn.events.raise(EventClass::OVERWRITTEN, "overwritten", db, key);
+            if old != new {
+                self.txn.events.raise(EventClass::TYPE_CHANGED, "type_changed", db, key);
+            }
+        }
+    }
+
+    /// Raises the events for a result of the kind `new` that has replaced a key of the kind `old`. An
+    /// empty result deletes the key.
     pub(crate) fn notify_stored(
         &mut self,
         class: EventClass,
         event: &'static str,
         key: &Bytes,
-        existed: bool,
+        (old, new): (Option<Kind>, Kind),
         len: u64,
     ) {
         if len > 0 {
+            self.notify_overwritten(key, old, Some(new));
             self.notify(class, event, key);
-        } else if existed {
+        } else if old.is_some() {
             self.notify(EventClass::GENERIC, "del", key);
         }
     }

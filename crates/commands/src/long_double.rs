@@ -1,20 +1,32 @@
-//! The arithmetic of INCRBYFLOAT and HINCRBYFLOAT.
+//! The arithmetic of INCRBYFLOAT, HINCRBYFLOAT and AROP.
 //!
 //! Redis on x86-64 adds in 80 bits and prints 17 decimals, which is why 0.1 plus 0.2 is 0.3 there.
 //! Applications see those digits, so the same is done here in software, on every platform.
 
 use bytes::Bytes;
 use num_bigint::BigUint;
-use rustc_apfloat::ieee::X87DoubleExtended;
-use rustc_apfloat::{Float, Round, Status};
+use rustc_apfloat::ieee::{Double, X87DoubleExtended};
+use rustc_apfloat::{Float, FloatConvert, Round, Status};
 
 /// Longer text is not a number to Redis.
 pub const MAX_TEXT_BYTES: usize = 5 * 1024 - 1;
 const DECIMALS: usize = 17;
 const SIGNIFICAND_BITS: i32 = 64;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub struct LongDouble(X87DoubleExtended);
+
+impl From<i64> for LongDouble {
+    fn from(value: i64) -> Self {
+        Self(X87DoubleExtended::from_i128(value.into()).value)
+    }
+}
+
+impl From<f64> for LongDouble {
+    fn from(value: f64) -> Self {
+        Self(Double::from_bits(value.to_bits().into()).convert(&mut false).value)
+    }
+}
 
 impl LongDouble {
     pub const ZERO: Self = Self(X87DoubleExtended::ZERO);
@@ -37,6 +49,67 @@ impl LongDouble {
 
     pub fn is_finite(self) -> bool {
         self.0.is_finite()
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        Self((self.0 + other.0).value)
+    }
+
+    /// The number without its fraction, if it lies within the range of the result.
+    pub fn truncated(self) -> Option<i64> {
+        let fits = (Self::from(i64::MIN)..=Self::from(i64::MAX)).contains(&self);
+        fits.then(|| self.0.to_i128(64).value as i64)
+    }
+
+    /// The text of C's `%.17Lg`: 17 significant digits, with an exponent if they need one.
+    pub fn general_text(self) -> String {
+        const DIGITS: i32 = 17;
+        const LEAST_PLAIN_POWER: i32 = -4;
+        let sign = if self.0.is_negative() { "-" } else { "" };
+        match self.0 {
+            value if value.is_nan() => return "nan".into(),
+            value if value.is_infinite() => return format!("{sign}inf"),
+            value if value.is_zero() => return format!("{sign}0"),
+            _ => {}
+        }
+        let (digits, power) = self.significant_digits(DIGITS as usize);
+        let with_point = |digits: &str, whole_len: usize| {
+            let (whole, fraction) = digits.split_at(whole_len);
+            format!("{sign}{whole}.{fraction}")
+                .trim_end_matches('0')
+                .trim_end_matches('.')
+                .to_owned()
+        };
+        match power {
+            0..DIGITS => with_point(&digits, power as usize + 1),
+            LEAST_PLAIN_POWER..0 => {
+                with_point(&("0".repeat(power.unsigned_abs() as usize) + &digits), 1)
+            }
+            _ => format!("{}e{power:+03}", with_point(&digits, 1)),
+        }
+    }
+
+    /// The first `count` digits of a finite number other than zero, rounded to even, and the power of
+    /// ten of the first.
+    fn significant_digits(self, count: usize) -> (String, i32) {
+        let exponent = self.0.ilogb() - (SIGNIFICAND_BITS - 1);
+        let significand = BigUint::from(self.0.abs().scalbn(-exponent).to_u128(128).value);
+        // Halving is multiplying by five and moving the point, so these digits are exact.
+        let exact = match u32::try_from(exponent) {
+            Ok(doublings) => significand << doublings,
+            Err(_) => significand * BigUint::from(5u8).pow(exponent.unsigned_abs()),
+        };
+        let exact = exact.to_string();
+        let (kept, dropped) = exact.split_at(count);
+        let kept: u64 = kept.parse().unwrap_or_default();
+        let rounds_up = match dropped.trim_end_matches('0') {
+            "5" => kept % 2 == 1,
+            rest => rest > "5",
+        };
+        // Rounding up may carry into one more digit.
+        let rounded = (kept + u64::from(rounds_up)).to_string();
+        let power = (rounded.len() + dropped.len()) as i32 - 1 + exponent.min(0);
+        (rounded[..count].to_owned(), power)
     }
 
     /// A thousand times the number, rounded up. It saturates.

@@ -53,6 +53,7 @@ pub use rutile_txn::{
 };
 pub use system::table::SystemTable;
 pub use system::{caps, membership, replication, trimming};
+pub use types::array;
 pub use types::hash::{FieldExpiry, Hash};
 pub use types::list::{End, List};
 pub use types::sample::Picks;

@@ -12,13 +12,22 @@ use crate::encoding::catalog::Db;
 use crate::encoding::layout::Layout;
 use crate::encoding::meta::Kind;
 use crate::keyspace::caches::Caches;
+use crate::keyspace::entry::Entry;
 use crate::keyspace::hooks::HookRegistry;
 use crate::keyspace::txn::Txn;
 use crate::system::caps;
-use crate::types::{hash, list, set, sorted_set, stream, string};
+use crate::types::{array, hash, list, set, sorted_set, stream, string};
 
 pub static REGISTRY: HookRegistry = HookRegistry {
-    types: &[&string::TYPE, &hash::TYPE, &list::TYPE, &set::TYPE, &sorted_set::TYPE, &stream::TYPE],
+    types: &[
+        &string::TYPE,
+        &hash::TYPE,
+        &list::TYPE,
+        &set::TYPE,
+        &sorted_set::TYPE,
+        &stream::TYPE,
+        &array::TYPE,
+    ],
     triggers: &[&caps::TRIGGER],
 };
 
@@ -26,6 +35,15 @@ impl Kind {
     /// The name that TYPE gives. A type of a later release, which SCAN may meet, is `unknown`.
     pub fn name(self) -> &'static str {
         REGISTRY.data_type(self).map_or("unknown", |data_type| data_type.name)
+    }
+}
+
+impl Entry {
+    /// The name that OBJECT ENCODING gives.
+    pub fn encoding_name(&self) -> Option<&'static str> {
+        let value = self.value()?;
+        let fixed = REGISTRY.data_type(value.kind).and_then(|data_type| data_type.encoding_name);
+        Some(fixed.unwrap_or(value.encoding.name()))
     }
 }
 

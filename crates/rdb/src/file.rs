@@ -100,11 +100,11 @@ impl<R: BufRead> FileReader<R> {
             return Ok(Key { db: self.db, name, kind: encoding.kind, expires_at });
         }
         let (offset, mut place) = (self.offset() - 1, String::new());
-        if matches!(tag, tag::MODULE | tag::MODULE_PRERELEASE | tag::ARRAY) {
+        if matches!(tag, tag::MODULE | tag::MODULE_PRERELEASE) {
             let name = self.input.string()?;
             place = format!(", in key \"{}\",", crate::excerpt(&name));
         }
-        let what = value::describe(&mut self.input, tag, self.dialect);
+        let what = value::describe(&mut self.input, tag);
         Err(Error { offset, cause: Cause::Unsupported(what + &place) })
     }
 

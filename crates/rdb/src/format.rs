@@ -17,6 +17,13 @@ pub enum Version {
     Redis72 = 11,
     /// Adds the expiry of a hash's fields.
     Redis74 = 12,
+    /// Adds arrays.
+    Redis88 = 14,
+}
+
+impl Version {
+    /// It holds any data.
+    pub const LATEST: Self = Self::Redis88;
 }
 
 pub const FIRST_VERSION_WITH_CHECKSUM: u32 = 5;

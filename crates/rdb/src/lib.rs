@@ -5,6 +5,7 @@
 //! member or packed node, and never the size of a key. It also follows the bytes that have arrived,
 //! and never a length that they announce. Bad input is an [`Error`], never a panic.
 
+mod array;
 mod error;
 mod file;
 mod format;
@@ -20,6 +21,7 @@ mod tests;
 mod value;
 mod writer;
 
+pub use array::element_as_double;
 pub use error::{Cause, Error, excerpt};
 pub use file::{FileReader, Item, Key};
 pub use format::Version;

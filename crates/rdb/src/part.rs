@@ -9,6 +9,7 @@ pub enum Kind {
     Set,
     SortedSet,
     Hash,
+    Array,
     Stream,
 }
 
@@ -29,6 +30,10 @@ pub enum Part {
         value: Bytes,
         expires_at: Option<u64>,
     },
+    /// An element of an array. Its index is below `u64::MAX`.
+    Indexed(u64, Bytes),
+    /// Where an array's next insertion goes, unless that is index 0. It follows the elements.
+    NextIndex(u64),
     /// Names and values in turn, at least one of each.
     Entry(StreamId, Vec<Bytes>),
     Info(StreamInfo),
@@ -45,6 +50,8 @@ impl Part {
             + match self {
                 Self::Chunk(bytes) | Self::Member(bytes) | Self::Scored(bytes, _) => bytes.len(),
                 Self::Field { name, value, .. } => name.len() + value.len(),
+                Self::Indexed(_, value) => value.len(),
+                Self::NextIndex(_) => 0,
                 Self::Entry(_, words) => words.iter().map(|w| size_of::<Bytes>() + w.len()).sum(),
                 Self::Group(Group { name, .. }) | Self::Consumer(Consumer { name, .. }) => {
                     name.len()

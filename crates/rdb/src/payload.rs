@@ -33,7 +33,7 @@ impl<'a> Payload<'a> {
         let mut input = Input::new(self.body);
         let tag = input.byte()?;
         let Some(encoding) = Encoding::of(tag, self.dialect) else {
-            let cause = Cause::Unsupported(value::describe(&mut input, tag, self.dialect));
+            let cause = Cause::Unsupported(value::describe(&mut input, tag));
             return Err(Error { offset: 0, cause }.into());
         };
         encoding.read(&mut input, &mut |part| sink(encoding.kind, part))

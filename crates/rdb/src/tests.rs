@@ -26,6 +26,17 @@ fn file_of(item: &[u8]) -> Vec<u8> {
 }
 
 #[test]
+fn a_damaged_array_is_refused() {
+    let array = |body: &[u8]| read_all(&file_of(&[b"\x1c\x01a", body].concat()));
+    let parts = array(b"\x01\x01\x04\x07\x03\x01x").unwrap().remove(0).1;
+    assert_eq!(parts, [Part::Indexed(7, "x".into()), Part::NextIndex(5)]);
+    let beyond_the_end = [&b"\x01\x00\x81"[..], &[0xff; 8], b"\x03\x01x"].concat();
+    for body in [&b"\x01\x02\x07\x03\x01x"[..], b"\x01\x00\x07\x04\x01x", &beyond_the_end] {
+        assert!(matches!(array(body).unwrap_err().cause, Cause::Damaged(_)), "{body:?}");
+    }
+}
+
+#[test]
 fn listpack_entries_come_back_at_every_edge() {
     let edges = [7, 12, 15, 23, 31]
         .into_iter()

@@ -5,7 +5,7 @@ use std::io::BufRead;
 use crate::format::{Dialect, MAX_FIELD_EXPIRY, tag};
 use crate::input::Input;
 use crate::packed::{Packed, Packing, parse_score};
-use crate::{Error, Kind, Part, stream};
+use crate::{Error, Kind, Part, array, stream};
 
 pub type Sink<'a, E> = &'a mut dyn FnMut(Part) -> Result<(), E>;
 
@@ -34,6 +34,7 @@ enum Shape {
     ExpiringListpack {
         has_base: bool,
     },
+    Array,
     Stream {
         version: u8,
     },
@@ -67,6 +68,7 @@ impl Encoding {
             tag::EXPIRING_HASH_LISTPACK_PRERELEASE => {
                 (Hash, Shape::ExpiringListpack { has_base: false })
             }
+            tag::ARRAY => (Kind::Array, Shape::Array),
             tag::STREAM_1 => (Stream, Shape::Stream { version: 1 }),
             tag::STREAM_2 => (Stream, Shape::Stream { version: 2 }),
             tag::STREAM_3 => (Stream, Shape::Stream { version: 3 }),
@@ -86,6 +88,7 @@ impl Encoding {
         match self.shape {
             Shape::String => return input.chunks(|chunk| sink(Part::Chunk(chunk))),
             Shape::Stream { version } => return stream::read(input, version, sink),
+            Shape::Array => return array::read(input, sink),
             Shape::Packed(packing) => return self.unpack(input, packing, sink),
             Shape::ExpiringListpack { has_base } => {
                 has_base.then(|| input.time()).transpose()?;
@@ -183,13 +186,12 @@ fn text_score(input: &mut Input<impl BufRead>) -> Result<Option<f64>, Error> {
 }
 
 /// Names a type that has no [`Encoding`]. `input` is at the start of the value.
-pub fn describe(input: &mut Input<impl BufRead>, tag: u8, dialect: Dialect) -> String {
-    match (tag, dialect) {
-        (tag::MODULE | tag::MODULE_PRERELEASE, _) => match input.length() {
+pub fn describe(input: &mut Input<impl BufRead>, tag: u8) -> String {
+    match tag {
+        tag::MODULE | tag::MODULE_PRERELEASE => match input.length() {
             Ok(id) => format!("the module type {}", module_name(id)),
             Err(_) => "a module type".into(),
         },
-        (tag::ARRAY, Dialect::Redis) => "the array type of Redis 8".into(),
         _ => format!("type {tag}, which is damage or else from a later release,"),
     }
 }

@@ -8,7 +8,7 @@ use std::io::{Error, Result, Write};
 use bytes::Bytes;
 
 use crate::format::{CRC, Digest, Version, opcode, prefix, tag};
-use crate::{Consumer, Group, NodeCounter, Pending, StreamId, StreamInfo, stream};
+use crate::{Consumer, Group, NodeCounter, Pending, StreamId, StreamInfo, array, stream};
 
 /// What must be known of a value before its parts are written.
 #[derive(Clone, Copy)]
@@ -31,6 +31,10 @@ pub enum Head<'a> {
     Hash {
         len: u64,
         first_expiry: Option<u64>,
+    },
+    Array {
+        count: u64,
+        next_index: u64,
     },
     /// The nodes are as a [`NodeCounter`] has counted them. What `version` lacks is left out.
     Stream {
@@ -68,7 +72,7 @@ impl<W: Write> Writer<W> {
 
     /// A file that can hold anything.
     pub fn file(out: W) -> Result<Self> {
-        Self::file_in(Version::Redis74, out)
+        Self::file_in(Version::LATEST, out)
     }
 
     pub fn file_in(version: Version, out: W) -> Result<Self> {
@@ -129,6 +133,7 @@ impl<W: Write> Writer<W> {
             Head::List { len } => (tag::LIST, len),
             Head::Set { len } => (tag::SET, len),
             Head::SortedSet { len } => (tag::ZSET, len),
+            Head::Array { count, .. } => (tag::ARRAY, count),
             Head::Hash { len, first_expiry: None } => (tag::HASH, len),
             Head::Hash { len, .. } => (tag::EXPIRING_HASH, len),
             Head::Stream { nodes, version: Version::Redis5 } => (tag::STREAM_1, nodes),
@@ -141,6 +146,13 @@ impl<W: Write> Writer<W> {
         }
         match head {
             Head::WholeString(string) => return self.member(string),
+            Head::Array { next_index, .. } => {
+                self.require(Version::Redis88)?;
+                self.count(count)?;
+                let last_inserted = next_index.checked_sub(1);
+                self.count(last_inserted.is_some().into())?;
+                return last_inserted.map_or(Ok(()), |index| self.count(index));
+            }
             Head::Hash { first_expiry, .. } => {
                 self.first_expiry = first_expiry;
                 if let Some(time) = first_expiry {
@@ -179,6 +191,13 @@ impl<W: Write> Writer<W> {
     pub fn scored(&mut self, member: &[u8], score: f64) -> Result<()> {
         self.member(member)?;
         self.chunk(&score.to_le_bytes())
+    }
+
+    /// An element of an array. Redis finds the numbers among them as it loads them.
+    pub fn indexed(&mut self, index: u64, value: &[u8]) -> Result<()> {
+        self.count(index)?;
+        self.count(array::STRING_TAG)?;
+        self.member(value)
     }
 
     pub fn field(&mut self, name: &[u8], value: &[u8], expires_at: Option<u64>) -> Result<()> {

@@ -13,7 +13,7 @@ impl Listeners {
     pub fn start(servers: [&dyn Deployment; 2]) -> Result<Listeners> {
         let listen = |server: &dyn Deployment| -> Result<Client> {
             let mut client = server.connect(0)?;
-            client.run("CONFIG SET notify-keyspace-events AEn")?;
+            client.run("CONFIG SET notify-keyspace-events AEnocSTIV")?;
             client.run("PSUBSCRIBE *")?;
             Ok(client)
         };

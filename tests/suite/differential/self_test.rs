@@ -38,6 +38,7 @@ fn redis_accepts_every_template() -> Result<()> {
         client.run("SELECT 0")?;
         client.run("MSET string:0 a string:1 b string:2 c")?;
         client.run("RPUSH list:0 1 2 3")?;
+        client.run("ARSET array:0 0 a")?;
         client.run("XADD stream:0 5-1 a 1")?;
         client.run("XGROUP CREATE stream:0 g 0")?;
         let commands: Vec<_> = (0..50).map(|_| template.generate(&mut dice)).collect();

@@ -69,6 +69,24 @@ pub fn populate(client: &mut Client) -> Result<()> {
     run_all(client, &Vec::from_iter(lines.iter().map(|line| words(line))))
 }
 
+/// Arrays, which only Redis 8.8 and later have: dense, sparse and wrapped around, with each kind of
+/// element that Redis serializes in a way of its own.
+pub fn populate_arrays(client: &mut Client) -> Result<()> {
+    let numbers = Vec::from_iter((0..40_000).map(|n| n.to_string())).join(" ");
+    let spread = Vec::from_iter((0..3000u64).map(|n| format!("{} {n}.5", n << 52))).join(" ");
+    let lines = [
+        "SELECT 2".to_owned(),
+        format!("ARINSERT dense {numbers}"),
+        format!("ARMSET spread {spread} 18446744073709551614 {}", "long".repeat(5000)),
+        "ARSEEK spread 18446744073709551615".into(),
+        "ARRING ring 3 a b c d".into(),
+        "PEXPIREAT ring 8000000000321".into(),
+        "ARSET kinds 5 -7 9223372036854775807 007 3.0 -0.0 0.1 0.30000000000000004 1e10  short longer-text".into(),
+        "SELECT 0".into(),
+    ];
+    run_all(client, &lines.map(|line| words(&line)))
+}
+
 /// Every key's type, expiry and value. `ignored` names fields of XINFO.
 pub fn read(client: &mut Client, ignored: &[&str]) -> Result<Contents> {
     let mut contents = Contents::new();
@@ -91,6 +109,7 @@ fn read_key(client: &mut Client, key: &[u8], ignored: &[&str]) -> Result<Vec<Rep
     let value = match kind.bytes()? {
         b"string" => vec![ask("GET @", vec![])?],
         b"list" => vec![ask("LRANGE @ 0 -1", vec![])?],
+        b"array" => vec![ask("ARSCAN @ 0 18446744073709551614", vec![])?, ask("ARNEXT @", vec![])?],
         b"set" => vec![ask("SMEMBERS @", vec![])?.sorted(), ask("SCARD @", vec![])?],
         b"zset" => {
             let members = ask("ZRANGE @ 0 -1", vec![])?;

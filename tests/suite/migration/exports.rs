@@ -11,7 +11,7 @@ use rutile_kv::{Key, Store, WriteBatch};
 use rutile_kv_embedded::{Embedded, Fsync, Options};
 use rutile_rdb::{FileReader, Item, Part};
 
-use super::contents::{self, LAYOUT, compare, populate, run_all};
+use super::contents::{self, LAYOUT, compare, populate, populate_arrays, run_all};
 use super::imports::open_tikv;
 use super::{Place, Running, Test, await_info, expect, info};
 use crate::support::backend::Backend;
@@ -21,6 +21,7 @@ use crate::support::{PATIENCE, in_parallel};
 
 pub const TESTS: &[Test] = &[
     ("a_saved_file_holds_everything", a_saved_file_holds_everything),
+    ("only_an_array_needs_the_latest_version", only_an_array_needs_the_latest_version),
     ("a_snapshot_is_of_one_moment", a_snapshot_is_of_one_moment),
     ("a_failed_save_is_reported", a_failed_save_is_reported),
 ];
@@ -33,6 +34,7 @@ fn a_saved_file_holds_everything(backend: Backend) -> Result<()> {
     let running = place.serve(&["--dbfilename", "backup.rdb"])?;
     let mut client = running.last()?;
     populate(&mut client)?;
+    populate_arrays(&mut client)?;
     let expected = contents::read(&mut client, LAYOUT)?;
     run_all(&mut client, &["BGSAVE", "FLUSHALL"].map(words))?;
     await_info(&mut client, "rdb_saves", "1")?;
@@ -55,6 +57,19 @@ fn psync(running: &Running) -> Result<Vec<u8>> {
         "{reply} {head}"
     );
     Ok(file)
+}
+
+fn only_an_array_needs_the_latest_version(backend: Backend) -> Result<()> {
+    let place = Place::new(backend)?;
+    let running = place.serve(&[])?;
+    let mut client = running.last()?;
+    // The array is in a later database, so the search for the version must go on past the hash.
+    run_all(&mut client, &["HSET h f v", "HEXPIRE h 9999 FIELDS 1 f", "SELECT 1"].map(words))?;
+    for (change, header) in [("ARSET a 0 x", "REDIS0014"), ("DEL a", "REDIS0012")] {
+        client.run(change)?;
+        ensure!(psync(&running)?.starts_with(header.as_bytes()), "after {change}");
+    }
+    Ok(())
 }
 
 fn balances(file: &[u8]) -> Result<Vec<i64>> {

@@ -7,7 +7,7 @@ use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::contents::{self, LAYOUT, LOCAL, compare, populate, run_all};
+use super::contents::{self, LAYOUT, LOCAL, compare, populate, populate_arrays, run_all};
 use super::{Place, Running, Test, await_info, expect, info};
 use crate::differential::random_commands;
 use crate::support::backend::{Backend, Deployment};
@@ -88,6 +88,7 @@ fn round_trip(backend: Backend, seed: u64) -> Result<()> {
     ])?;
     let (mut master, place) = (login(&source)?, Place::new(backend)?);
     populate(&mut master)?;
+    populate_arrays(&mut master)?;
     run_all(&mut master, &[vec!["FUNCTION".into(), "LOAD".into(), LIBRARY.into()]])?;
 
     let port = source.addresses()[0].port().to_string();
@@ -179,6 +180,7 @@ fn payloads(backend: Backend) -> Result<()> {
     let running = place.serve(&[])?;
     let (mut there, mut here) = (redis.connect(0)?, running.last()?);
     populate(&mut there)?;
+    populate_arrays(&mut there)?;
     let original = contents::read(&mut there, LAYOUT)?;
     let move_all = |from: &mut Client, port: u16, to: &mut Client| {
         let mut command = words(&format!("MIGRATE 127.0.0.1 {port}  2 60000 KEYS"));

@@ -3,13 +3,12 @@
 //! Rules may name them, so that a team's users carry over. Such a rule is stored like any other,
 //! and takes effect in the release that adds the command.
 
-const COMMANDS: &str = "arcount ardel ardelrange arget argetrange argrep arinfo arinsert arlastitems \
-    arlen armget armset arnext arop arring arscan arseek arset asking bgrewriteaof client|capa \
+const COMMANDS: &str = "asking bgrewriteaof client|capa \
     client|import-source cluster clusterscan commandlog debug delex delifeq digest failover hgetdel \
     hgetex hotkeys hsetex increx module msetex pfdebug pfselftest restore-asking script|show sentinel \
     trimslots vadd vcard vdim vemb vgetattr vinfo vismember vlinks vrandmember vrange vrem vsetattr \
     vsim xackdel xcfgset xdelex xidmprecord xnack";
-const CATEGORIES: &str = "@array @bloom @cms @cuckoo @json @search @tdigest @timeseries @topk";
+const CATEGORIES: &str = "@bloom @cms @cuckoo @json @search @tdigest @timeseries @topk";
 /// What the commands of the modules that come with Redis 8 start with.
 const MODULES: &str = "bf. cf. cms. ft. json. tdigest. topk. ts.";
 

@@ -270,6 +270,7 @@ fn bitop(call: &mut Call, args: &mut Args) -> Result<Reply> {
         }
         return Ok(len.into());
     }
+    let old = target.kind();
     Str::replace_in_pieces(call.txn, &mut target, len, |txn, range| {
         let mut result = operation.start(range.len());
         for batch in sources.chunks(SOURCES_PER_FETCH) {
@@ -282,6 +283,7 @@ fn bitop(call: &mut Call, args: &mut Args) -> Result<Reply> {
         }
         Ok(result)
     })?;
+    call.notify_overwritten(destination, old, target.kind());
     call.notify(EventClass::STRING, "set", destination);
     Ok(len.into())
 }

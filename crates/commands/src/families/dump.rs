@@ -75,6 +75,7 @@ fn restore(call: &mut Call, args: &mut Args) -> Result<Reply> {
     if !transfer::is_sound(call.txn, payload)? {
         return Err(Error::other("Bad data format"));
     }
+    let old = entry.kind();
     let existed = entry.delete(call.txn)?;
     if expires_at.is_some_and(|at| at <= call.txn.expiry_horizon()) {
         if existed {
@@ -85,6 +86,10 @@ fn restore(call: &mut Call, args: &mut Args) -> Result<Reply> {
     transfer::restore(call.txn, call.session.db, key, payload)?;
     call.notify(EventClass::GENERIC, "restore", key);
     // Even with no expiry, this is where expired fields go and a cap applies.
-    call.entry(key)?.set_expiry(call.txn, expires_at)?;
+    let mut restored = call.entry(key)?;
+    if restored.exists() {
+        call.notify_overwritten(key, old, restored.kind());
+    }
+    restored.set_expiry(call.txn, expires_at)?;
     Ok(Reply::OK)
 }

@@ -71,11 +71,13 @@ pub fn search(call: &mut Call, args: &mut Args, form: Form) -> Result<Reply> {
     members.sort_unstable_by(|a, b| {
         a.score.abs().total_cmp(&b.score.abs()).then_with(|| a.member.cmp(&b.member))
     });
+    let old = entry.kind();
     let mut target = SortedSet::replacing(entry);
     target.fill(call.txn, &members)?;
     target.save(call.txn)?;
     let event =
         if matches!(form, Form::Search { .. }) { "geosearchstore" } else { "georadiusstore" };
+    call.notify_overwritten(destination, old, Some(Kind::SORTED_SET));
     call.notify(EventClass::SORTED_SET, event, destination);
     Ok(count.into())
 }

@@ -2,6 +2,7 @@
 
 use rutile_data::{Hash, Picks};
 use rutile_resp::parse_int;
+use smallvec::SmallVec;
 
 use super::prelude::*;
 use super::{sampling, scanning};
@@ -124,7 +125,7 @@ fn hset(call: &mut Call, args: &mut Args) -> Result<Reply> {
         added += i64::from(hash.set(call.txn, field.clone(), value.clone(), None)?);
     }
     hash.save(call.txn)?;
-    call.notify(EventClass::HASH, "hset", key);
+    call.notify_fields("hset", key, pairs.iter().map(|[field, _]| field));
     Ok(added.into())
 }
 
@@ -137,15 +138,13 @@ fn hdel(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let (key, fields) = (args.bytes()?, args.rest());
     let mut hash = call.hash(key)?;
     hash.prefetch(call.txn, fields)?;
-    let mut removed = 0;
+    let mut removed = SmallVec::<[&Bytes; 8]>::new();
     for field in fields {
-        removed += i64::from(hash.remove(call.txn, field)?);
+        removed.extend(hash.remove(call.txn, field)?.then_some(field));
     }
     hash.save(call.txn)?;
-    if removed > 0 {
-        call.notify_removal(EventClass::HASH, "hdel", key, hash.is_empty());
-    }
-    Ok(removed.into())
+    call.notify_fields_removed(key, removed.iter().copied(), hash.is_empty());
+    Ok(removed.len().into())
 }
 
 /// Stores a field's new value and keeps its expiry.
@@ -163,7 +162,7 @@ fn hincrby(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let old = old.ok_or(Error::fixed("ERR hash value is not an integer"))?;
     let new = old.checked_add(increment).ok_or(Error::OVERFLOW)?;
     update(call, hash, field, int_bytes(new))?;
-    call.notify(EventClass::HASH, "hincrby", key);
+    call.notify_fields("hincrby", key, [field]);
     Ok(new.into())
 }
 
@@ -180,7 +179,7 @@ fn hincrbyfloat(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let old = old.ok_or(Error::fixed("ERR hash value is not a float"))?;
     let new = old.sum_text(increment).ok_or(Error::NOT_FINITE)?;
     update(call, hash, field, new.clone())?;
-    call.notify(EventClass::HASH, "hincrbyfloat", key);
+    call.notify_fields("hincrbyfloat", key, [field]);
     Ok(new.into())
 }
 

@@ -114,6 +114,15 @@ fn for_fields(
     Ok(answers)
 }
 
+/// The fields that got `answer`.
+fn answered<'a>(
+    fields: &'a [Bytes],
+    answers: &[i64],
+    answer: i64,
+) -> impl Iterator<Item = &'a Bytes> {
+    fields.iter().zip(answers).filter(move |(_, own)| **own == answer).map(|(field, _)| field)
+}
+
 fn hexpire(call: &mut Call, args: &mut Args, timing: Timing) -> Result<Reply> {
     let key = args.bytes()?;
     let (mut hash, amount) = (call.hash(key)?, args.int()?);
@@ -139,11 +148,8 @@ fn hexpire(call: &mut Call, args: &mut Args, timing: Timing) -> Result<Reply> {
         hash.set_expiry(call.txn, field, Some(deadline as u64))?;
         Ok(CHANGED)
     })?;
-    if answers.contains(&DELETED) {
-        call.notify_removal(EventClass::HASH, "hdel", key, hash.is_empty());
-    } else if answers.contains(&CHANGED) {
-        call.notify(EventClass::HASH, "hexpire", key);
-    }
+    call.notify_fields_removed(key, answered(fields, &answers, DELETED), hash.is_empty());
+    call.notify_fields("hexpire", key, answered(fields, &answers, CHANGED));
     Ok(Reply::array(answers))
 }
 
@@ -158,16 +164,14 @@ fn httl(call: &mut Call, args: &mut Args, timing: Timing) -> Result<Reply> {
 fn hpersist(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let key = args.bytes()?;
     let mut hash = call.hash(key)?;
-    let answers =
-        for_fields(call, &mut hash, fields(args, BAD_COUNT)?, |call, hash, field, expiry| {
-            if expiry.is_none() {
-                return Ok(NO_EXPIRY);
-            }
-            hash.set_expiry(call.txn, field, None)?;
-            Ok(CHANGED)
-        })?;
-    if answers.contains(&CHANGED) {
-        call.notify(EventClass::HASH, "hpersist", key);
-    }
+    let fields = fields(args, BAD_COUNT)?;
+    let answers = for_fields(call, &mut hash, fields, |call, hash, field, expiry| {
+        if expiry.is_none() {
+            return Ok(NO_EXPIRY);
+        }
+        hash.set_expiry(call.txn, field, None)?;
+        Ok(CHANGED)
+    })?;
+    call.notify_fields("hpersist", key, answered(fields, &answers, CHANGED));
     Ok(Reply::array(answers))
 }

@@ -76,13 +76,14 @@ fn key_type(call: &mut Call, args: &mut Args) -> Result<Reply> {
     Ok(Reply::status(call.entry(args.bytes()?)?.kind().map_or("none", |kind| kind.name())))
 }
 
-/// The source and the target of a move or copy between different keys, if it is to go ahead.
+/// The source and the target of a move or copy between different keys, if it is to go ahead. With
+/// them comes the kind of value that the target had.
 fn ends(
     call: &mut Call,
     key: &Bytes,
     to: (Db, &Bytes),
     replace: bool,
-) -> Result<Option<(Entry, Entry)>> {
+) -> Result<Option<(Entry, Entry, Option<Kind>)>> {
     if (call.session.db, key) == to {
         return Err(SAME_OBJECT);
     }
@@ -91,9 +92,10 @@ fn ends(
     if !source.exists() || (target.exists() && !replace) {
         return Ok(None);
     }
+    let old = target.kind();
     // The target is a new key, even where it takes the place of another.
     target.delete(call.txn)?;
-    Ok(Some((source, target)))
+    Ok(Some((source, target, old)))
 }
 
 fn relocate(
@@ -103,10 +105,13 @@ fn relocate(
     replace: bool,
     [left, arrived]: [&'static str; 2],
 ) -> Result<bool> {
-    let Some((mut source, mut target)) = ends(call, key, to, replace)? else { return Ok(false) };
+    let Some((mut source, mut target, old)) = ends(call, key, to, replace)? else {
+        return Ok(false);
+    };
     source.move_to(call.txn, &mut target)?;
     call.notify(EventClass::GENERIC, left, key);
     call.txn.events.raise(EventClass::GENERIC, arrived, to.0, to.1);
+    call.notify_overwritten_in(to.0, to.1, old, target.kind());
     Ok(true)
 }
 
@@ -135,11 +140,12 @@ fn copy(call: &mut Call, args: &mut Args) -> Result<Reply> {
         }
     }
     let found = call.reading(true, |call| ends(call, key, (db, new_key), replace))?;
-    let Some((source, mut target)) = found else {
+    let Some((source, mut target, old)) = found else {
         return Ok(false.into());
     };
     source.copy_to(call.txn, &mut target)?;
     call.txn.events.raise(EventClass::GENERIC, "copy_to", db, new_key);
+    call.notify_overwritten_in(db, new_key, old, source.kind());
     Ok(true.into())
 }
 
@@ -180,7 +186,7 @@ fn object(call: &mut Call, args: &mut Args) -> Result<Entry> {
 }
 
 fn object_encoding(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    Ok(object(call, args)?.encoding().map(|encoding| encoding.name()).into())
+    Ok(object(call, args)?.encoding_name().into())
 }
 
 fn object_freq(call: &mut Call, args: &mut Args) -> Result<Reply> {

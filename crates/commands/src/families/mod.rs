@@ -1,5 +1,6 @@
 //! The data commands, a family to a file. Each file's table entries stand above its handlers.
 
+mod array;
 mod bitfield;
 mod bitmap;
 mod blocking;
@@ -47,6 +48,7 @@ pub const FAMILIES: &[Family] = &[
     list::FAMILY,
     list_pop::FAMILY,
     blocking::LISTS,
+    array::FAMILY,
     set::FAMILY,
     hash::FAMILY,
     hash_expiry::FAMILY,
@@ -79,7 +81,7 @@ pub const FAMILIES: &[Family] = &[
 /// What every family's file needs.
 pub mod prelude {
     pub use bytes::Bytes;
-    pub use rutile_data::EventClass;
+    pub use rutile_data::{EventClass, Kind};
     pub use rutile_resp::Reply;
 
     pub use crate::args::{Args, Word};

@@ -200,9 +200,9 @@ fn combine(call: &mut Call, args: &mut Args, operation: SetOperation) -> Result<
 fn store(call: &mut Call, args: &mut Args, operation: SetOperation) -> Result<Reply> {
     let (key, sets) = (args.bytes()?, open_all(call, args.rest())?);
     let destination = call.entry(key)?;
-    let existed = destination.exists();
+    let kinds = (destination.kind(), Kind::SET);
     let len = Combination::new(call.txn, operation, sets)?.store(call.txn, destination)?;
-    call.notify_stored(EventClass::SET, args.command, key, existed, len);
+    call.notify_stored(EventClass::SET, args.command, key, kinds, len);
     Ok(len.into())
 }
 

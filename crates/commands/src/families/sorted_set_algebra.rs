@@ -111,14 +111,15 @@ fn list(call: &mut Call, args: &mut Args, operation: Operation) -> Result<Reply>
 fn store(call: &mut Call, args: &mut Args, operation: Operation) -> Result<Reply> {
     let (destination, (members, _)) = (args.bytes()?, combine(call, args, operation, true)?);
     let entry = call.entry(destination)?;
-    let (existed, mut target) = (entry.exists(), SortedSet::replacing(entry));
+    let kinds = (entry.kind(), Kind::SORTED_SET);
+    let mut target = SortedSet::replacing(entry);
     target.fill(call.txn, &members)?;
     target.save(call.txn)?;
     call.notify_stored(
         EventClass::SORTED_SET,
         args.command,
         destination,
-        existed,
+        kinds,
         members.len() as u64,
     );
     Ok(members.len().into())

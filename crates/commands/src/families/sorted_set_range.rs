@@ -210,14 +210,15 @@ fn zrangestore(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let source = call.reading(true, |call| call.sorted_set(key))?;
     let ranks = query.ranks(call, &source)?;
     let (count, entry) = (size(&ranks), call.entry(destination)?);
-    let (existed, mut target) = (entry.exists(), SortedSet::replacing(entry));
+    let kinds = (entry.kind(), Kind::SORTED_SET);
+    let mut target = SortedSet::replacing(entry);
     // Redis knows the size beforehand only for a range of ranks.
     if let Span::Ranks(..) = query.span {
         target.expect(count, 0);
     }
     target.copy_range(call.txn, &source, ranks, query.direction)?;
     target.save(call.txn)?;
-    call.notify_stored(EventClass::SORTED_SET, "zrangestore", destination, existed, count);
+    call.notify_stored(EventClass::SORTED_SET, "zrangestore", destination, kinds, count);
     Ok(count.into())
 }
 

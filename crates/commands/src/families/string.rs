@@ -74,7 +74,9 @@ fn assign(
     value: &Bytes,
     expires_at: Option<u64>,
 ) -> Result<()> {
+    let old = entry.kind();
     store(call, entry, value, expires_at)?;
+    call.notify_overwritten(key, old, Some(Kind::STRING));
     call.notify(EventClass::STRING, "set", key);
     Ok(())
 }

@@ -58,6 +58,19 @@ impl Put for rutile_kv::Key {
     }
 }
 
+/// A number that sorts as its bytes do: the count of its significant bytes, then those from the
+/// highest down.
+pub fn put_ordered(out: &mut impl Put, number: u64) {
+    let significant = &number.to_be_bytes()[number.leading_zeros() as usize / 8..];
+    out.byte(significant.len() as u8);
+    out.raw(significant);
+}
+
+pub fn read_ordered(reader: &mut Reader) -> Result<u64> {
+    let len @ ..=8 = reader.byte()? else { return Err(Error::Corrupt("a number is too long")) };
+    Ok(reader.raw(len.into())?.iter().fold(0, |number, byte| number << 8 | u64::from(*byte)))
+}
+
 /// `bit` if `set`, for building a byte of flags.
 pub fn flag(set: bool, bit: u8) -> u8 {
     if set { bit } else { 0 }

@@ -2,7 +2,7 @@
 //! take no lock here.
 
 use std::any::Any;
-use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use arc_swap::{ArcSwap, Guard};
@@ -14,6 +14,7 @@ use rutile_txn::{Buffer, Result};
 
 use crate::encoding::catalog::{Catalog, Db};
 use crate::encoding::layout::{self, COUNTERS_TAG, Home, Layout, SlotQueue};
+use crate::encoding::meta::Kind;
 use crate::encoding::slot::SLOTS;
 use crate::keyspace::counters;
 use crate::keyspace::txn::Txn;
@@ -96,6 +97,9 @@ pub struct Caches {
     catalog: ArcSwap<StoredCatalog>,
     /// At most one [`Cached<T>`] for each `T`.
     by_type: ArcSwap<Vec<Arc<dyn Any + Send + Sync>>>,
+    /// A bit for each data type whose feature is known to be in the format record. It spares a new key
+    /// a read outside its slot.
+    recorded_kinds: AtomicU16,
     /// For each slot, how many more writers are to pass over its counters records.
     detours: OnceLock<Box<[AtomicU8]>>,
     /// What the sweeper has yet to hear of. It is bounded by the number of queues.
@@ -103,6 +107,14 @@ pub struct Caches {
 }
 
 impl Caches {
+    pub(super) fn has_feature_of(&self, kind: Kind) -> bool {
+        self.recorded_kinds.load(Ordering::Relaxed) & (1 << kind.0) != 0
+    }
+
+    pub(super) fn note_feature_of(&self, kind: Kind) {
+        self.recorded_kinds.fetch_or(1 << kind.0, Ordering::Relaxed);
+    }
+
     /// The key's meta record, unless its database has been flushed or swapped since the last catalog.
     pub fn meta_key(&self, layout: &Layout, db: Db, name: &[u8]) -> Key {
         layout.meta_key(&self.catalog.load().catalog, db, name)

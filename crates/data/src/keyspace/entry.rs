@@ -154,10 +154,24 @@ impl Entry {
         class: EventClass,
         event: &'static str,
     ) -> Result<()> {
+        self.raise_with_subkeys(txn, class, event, &[])
+    }
+
+    /// The same for an event that may name subkeys.
+    pub(crate) fn raise_with_subkeys(
+        &self,
+        txn: &mut Txn,
+        class: EventClass,
+        event: &'static str,
+        subkeys: &[Bytes],
+    ) -> Result<()> {
         let db = txn.events.wants(class).then(|| txn.catalog().db_of(self.home.keyspace()));
         let Some(db) = db.flatten() else { return Ok(()) };
         let name = self.name(txn)?;
-        txn.events.raise(class, event, db, &name);
+        match subkeys {
+            [] => txn.events.raise(class, event, db, &name),
+            _ => txn.events.raise_with_subkeys(class, event, db, &name, subkeys),
+        }
         Ok(())
     }
 

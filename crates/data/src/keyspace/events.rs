@@ -17,7 +17,7 @@ const MAX_MESSAGE_BYTES: usize = 2 << 30;
 bitflags::bitflags! {
     /// The kinds of event that `notify-keyspace-events` chooses from, and where they go.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    pub struct EventClass: u16 {
+    pub struct EventClass: u32 {
         const GENERIC = 1;
         const STRING = 1 << 1;
         const LIST = 1 << 2;
@@ -35,15 +35,36 @@ bitflags::bitflags! {
         const KEYSPACE = 1 << 12;
         /// The key goes to a channel named after the event.
         const KEYEVENT = 1 << 13;
+        const ARRAY = 1 << 14;
+        /// A key's whole value has been replaced.
+        const OVERWRITTEN = 1 << 15;
+        /// The value that has replaced it is of another type.
+        const TYPE_CHANGED = 1 << 16;
+        /// The event's name and its subkeys go to a channel named after the key.
+        const SUBKEYSPACE = 1 << 17;
+        /// The key and the subkeys go to a channel named after the event.
+        const SUBKEYEVENT = 1 << 18;
+        /// The event's name goes to a channel for each subkey.
+        const SUBKEYSPACE_ITEM = 1 << 19;
+        /// The subkeys go to a channel named after the event and the key.
+        const SUBKEYSPACE_EVENT = 1 << 20;
     }
 }
 
 impl EventClass {
-    const CHANNELS: Self = Self::KEYSPACE.union(Self::KEYEVENT);
+    /// How many of the low bits are in use.
+    pub const BITS: u32 = u32::BITS - Self::all().bits().leading_zeros();
+    const SUBKEY_CHANNELS: Self = Self::SUBKEYSPACE
+        .union(Self::SUBKEYEVENT)
+        .union(Self::SUBKEYSPACE_ITEM)
+        .union(Self::SUBKEYSPACE_EVENT);
+    const CHANNELS: Self = Self::KEYSPACE.union(Self::KEYEVENT).union(Self::SUBKEY_CHANNELS);
+    const UNUSUAL: Self =
+        Self::MISS.union(Self::NEW).union(Self::OVERWRITTEN).union(Self::TYPE_CHANGED);
     /// What `A` stands for.
-    const USUAL: Self = Self::all().difference(Self::CHANNELS.union(Self::MISS).union(Self::NEW));
+    const USUAL: Self = Self::all().difference(Self::CHANNELS.union(Self::UNUSUAL));
     /// In the order in which Redis lists them.
-    const LETTERS: [(char, Self); 15] = [
+    const LETTERS: [(char, Self); 22] = [
         ('A', Self::USUAL),
         ('g', Self::GENERIC),
         ('$', Self::STRING),
@@ -55,10 +76,17 @@ impl EventClass {
         ('e', Self::EVICTED),
         ('t', Self::STREAM),
         ('d', Self::MODULE),
+        ('a', Self::ARRAY),
         ('n', Self::NEW),
+        ('o', Self::OVERWRITTEN),
+        ('c', Self::TYPE_CHANGED),
         ('K', Self::KEYSPACE),
         ('E', Self::KEYEVENT),
         ('m', Self::MISS),
+        ('S', Self::SUBKEYSPACE),
+        ('T', Self::SUBKEYEVENT),
+        ('I', Self::SUBKEYSPACE_ITEM),
+        ('V', Self::SUBKEYSPACE_EVENT),
     ];
 
     pub fn parse(letters: &str) -> Option<Self> {
@@ -127,6 +155,59 @@ impl Events {
         if self.wants(EventClass::KEYEVENT) {
             let channel = format!("__keyevent@{db}__:{name}").into();
             self.publish(Message { is_sharded: false, channel, payload: key.clone() });
+        }
+    }
+
+    pub(crate) fn wants_subkeys(&self, class: EventClass) -> bool {
+        self.wants(class) && self.wanted.intersects(EventClass::SUBKEY_CHANNELS)
+    }
+
+    /// Raises an event that concerns some *subkeys* of a key, such as fields of a hash. They are looked
+    /// at only if they are wanted.
+    pub fn raise_with_subkeys<'s>(
+        &mut self,
+        class: EventClass,
+        name: &'static str,
+        db: Db,
+        key: &Bytes,
+        subkeys: impl IntoIterator<Item = &'s Bytes>,
+    ) {
+        self.raise(class, name, db, key);
+        if self.wants_subkeys(class) && db != SYSTEM_DB {
+            self.publish_subkeys(name, db, key, &Vec::from_iter(subkeys));
+        }
+    }
+
+    fn publish_subkeys(&mut self, name: &str, db: Db, key: &[u8], subkeys: &[&Bytes]) {
+        let counted = |text: &[u8]| [format!("{}:", text.len()).as_bytes(), text].concat();
+        let list = Vec::from_iter(subkeys.iter().map(|subkey| counted(subkey))).join(&b',');
+        let (name, wanted) = (name.as_bytes(), self.wanted);
+        let mut publish = |kind: &str, topic: &[&[u8]], payload: &[&[u8]]| {
+            // A long key is repeated for each subkey. Past the limit the request fails in any case.
+            if self.unsaved_bytes <= MAX_MESSAGE_BYTES {
+                let channel =
+                    [format!("__{kind}@{db}__:").into_bytes(), topic.concat()].concat().into();
+                self.publish(Message {
+                    is_sharded: false,
+                    channel,
+                    payload: payload.concat().into(),
+                });
+            }
+        };
+        if wanted.contains(EventClass::SUBKEYSPACE) {
+            publish("subkeyspace", &[key], &[name, b"|", &list]);
+        }
+        if wanted.contains(EventClass::SUBKEYEVENT) {
+            publish("subkeyevent", &[name], &[&counted(key), b"|", &list]);
+        }
+        // A line break in the key would make the channel's name ambiguous.
+        if wanted.contains(EventClass::SUBKEYSPACE_ITEM) && !key.contains(&b'\n') {
+            for subkey in subkeys {
+                publish("subkeyspaceitem", &[key, b"\n", subkey], &[name]);
+            }
+        }
+        if wanted.contains(EventClass::SUBKEYSPACE_EVENT) {
+            publish("subkeyspaceevent", &[name, b"|", key], &[&list]);
         }
     }
 

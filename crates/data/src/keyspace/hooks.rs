@@ -22,8 +22,11 @@ pub struct DataType {
     pub name: &'static str,
     /// Every type after the first six has a feature flag. It is recorded with the type's first key,
     /// so that a release without the type can tell such keys from damage. For the same reason a new
-    /// type must store one of the existing encodings: `Raw` if no other fits.
+    /// type must store one of the existing encodings: `Raw` if its length is in bytes, and
+    /// `Hashtable` if it is in members.
     pub feature: Option<&'static str>,
+    /// What OBJECT ENCODING answers, if that is not the stored encoding.
+    pub encoding_name: Option<&'static str>,
     pub wakes: Wakes,
     /// Checks the value against itself, and lists the records that it uses.
     pub check: fn(&mut Txn, Entry, &mut UsedRecords) -> Result<()>,
@@ -127,12 +130,20 @@ impl Txn<'_> {
     /// Adds the type's feature to the format record, unless it has none or is there already.
     pub(crate) fn record_feature(&mut self, data_type: &DataType) -> Result<()> {
         let Some(name) = data_type.feature else { return Ok(()) };
+        if self.caches().has_feature_of(data_type.kind) {
+            return Ok(());
+        }
         let feature = Feature { name: name.into(), kind: Some(data_type.kind) };
         let mut format = self.format()?;
         // Features are never removed, so finding it there needs no entry in the read set.
         if format.features.contains(&feature) {
+            // What this transaction has added may yet be undone, and so is not cached.
+            if !self.has_added_feature {
+                self.caches().note_feature_of(data_type.kind);
+            }
             return Ok(());
         }
+        self.has_added_feature = true;
         format.features.push(feature);
         self.records.put(layout::FORMAT.into(), format.encode())
     }

@@ -69,6 +69,8 @@ pub struct Txn<'a> {
     seed: Option<u64>,
     savepoints: u64,
     is_verbatim: bool,
+    /// It has written the format record, even if that has been rolled back since.
+    pub(super) has_added_feature: bool,
 }
 
 impl<'a> Txn<'a> {
@@ -117,6 +119,7 @@ impl<'a> Txn<'a> {
             seed: None,
             savepoints: 0,
             is_verbatim: false,
+            has_added_feature: false,
         })
     }
 

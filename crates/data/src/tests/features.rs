@@ -115,6 +115,23 @@ fn a_feature_is_recorded_once_with_the_first_key_of_its_type() {
 }
 
 #[test]
+fn a_feature_that_was_rolled_back_is_not_taken_for_recorded() {
+    let bench = Bench::new();
+    let create = |txn: &mut Txn, name: &'static str| {
+        let mut array = array::Array::open(txn, 0, &name.into())?;
+        array.set(txn, &[(0, "element".into())])?;
+        array.save(txn)
+    };
+    bench.run(|txn| {
+        create(txn, "adds the feature")?;
+        create(txn, "finds it")?;
+        txn.roll_back();
+        create(txn, "must add it again")
+    });
+    assert!(format_record(&bench).ends_with(b"\x06arrays\x07"));
+}
+
+#[test]
 fn a_key_of_a_recorded_type_is_unsupported_and_of_any_other_is_damage() {
     let bench = Bench::new();
     store_vector(&bench, "v", None, None);

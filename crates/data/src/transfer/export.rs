@@ -60,7 +60,7 @@ pub fn export(
             version = version.max(oldest_version(txn, records, horizon)?);
             // Nothing is written for a while, and this lets the receiver end the export.
             out.flush()?;
-            Ok(version < Version::Redis74)
+            Ok(version < Version::LATEST)
         })?;
     }
 

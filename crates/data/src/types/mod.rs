@@ -3,6 +3,7 @@
 //! To add a type, give it a folder with a `Kind` constant and a `DataType` value, as in
 //! `list/registration.rs`, and add that value to the list in `registry.rs`.
 
+pub mod array;
 pub mod hash;
 pub mod list;
 mod listpack;

@@ -26,5 +26,5 @@ const FORMS: &[Form] = &[
     checked(4, "(PTTL|PEXPIRETIME) <key>", Check::MILLISECONDS),
     checked(3, "KEYS <glob>", Check::UNORDERED),
     checked(2, "RANDOMKEY", RANDOM_KEY),
-    walk(5, "SCAN 0 [MATCH <glob>] [COUNT (1|4|100|0)] [TYPE (STRING|HASH|LIST|SET)]", 1, 1),
+    walk(5, "SCAN 0 [MATCH <glob>] [COUNT (1|4|100|0)] [TYPE (STRING|HASH|LIST|SET|ARRAY)]", 1, 1),
 ];

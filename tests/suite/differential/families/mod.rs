@@ -3,6 +3,7 @@
 //! To add a command, add a [`Form`]; `grammar` explains its template. To add a type, add a file
 //! and list it in [`FAMILIES`].
 
+mod arrays;
 mod bitmaps;
 mod databases;
 mod geo;
@@ -29,6 +30,7 @@ pub const FAMILIES: &[Family] = &[
     hyperloglogs::FAMILY,
     hashes::FAMILY,
     lists::FAMILY,
+    arrays::FAMILY,
     sets::FAMILY,
     sorted_sets::FAMILY,
     geo::FAMILY,

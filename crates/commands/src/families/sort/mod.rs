@@ -124,9 +124,9 @@ fn sort(call: &mut Call, args: &mut Args, may_store: bool) -> Result<Reply> {
     let Some(destination) = options.store else { return Ok(Reply::array(values)) };
     let values: Vec<Bytes> = values.map(Option::unwrap_or_default).collect();
     let entry = call.entry(destination)?;
-    let existed = entry.exists();
+    let kinds = (entry.kind(), Kind::LIST);
     List::replace(call.txn, entry, &values)?;
-    call.notify_stored(EventClass::LIST, "sortstore", destination, existed, values.len() as u64);
+    call.notify_stored(EventClass::LIST, "sortstore", destination, kinds, values.len() as u64);
     Ok(values.len().into())
 }
 

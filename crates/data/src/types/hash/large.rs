@@ -200,7 +200,13 @@ impl Large {
     }
 
     /// Deletes up to `limit` expired fields, and returns whether the index was due for a look.
-    pub fn drop_expired(&mut self, txn: &mut Txn, limit: usize) -> Result<bool> {
+    /// The names of the deleted fields are added to `names`, in the order of their expiry.
+    pub fn drop_expired(
+        &mut self,
+        txn: &mut Txn,
+        limit: usize,
+        mut names: Option<&mut Vec<Bytes>>,
+    ) -> Result<bool> {
         let Some(first) = self.first_expiry.filter(|first| *first < txn.expiry_horizon()) else {
             return Ok(false);
         };
@@ -214,6 +220,9 @@ impl Large {
         for key in keys {
             let row = self.table.row_at(txn, key)?;
             let item = Item::decode(self.table.id, &row)?;
+            if let Some(names) = &mut names {
+                names.push(self.table.name(txn, &row)?);
+            }
             self.remove_row(
                 txn,
                 row,

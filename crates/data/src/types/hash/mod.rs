@@ -302,14 +302,16 @@ impl Hash {
     /// Returns whether anything was due.
     fn drop_expired(&mut self, txn: &mut Txn, limit: usize) -> Result<bool> {
         let len = self.len();
+        let mut names = txn.events.wants_subkeys(EventClass::HASH).then(Vec::new);
         let due = match &mut self.fields {
-            Fields::Small(small) => small.drop_expired(txn),
-            Fields::Large(large) => large.drop_expired(txn, limit)?,
+            Fields::Small(small) => small.drop_expired(txn, names.as_mut()),
+            Fields::Large(large) => large.drop_expired(txn, limit, names.as_mut())?,
         };
         self.changed |= due;
         if self.len() < len {
             txn.events.stats.keys.expired_fields += len - self.len();
-            self.entry.raise(txn, EventClass::HASH, "hexpired")?;
+            let names = names.unwrap_or_default();
+            self.entry.raise_with_subkeys(txn, EventClass::HASH, "hexpired", &names)?;
             if self.is_empty() {
                 self.entry.raise(txn, EventClass::GENERIC, "del")?;
             }
@@ -343,7 +345,7 @@ fn without_expired_fields(txn: &Txn, value: &Value) -> Result<Option<Value>> {
         return Ok(Some(value.clone()));
     }
     let mut small = Small::decode(&value.body)?;
-    small.drop_expired(txn);
+    small.drop_expired(txn, None);
     let (body, fields_expire_at) = (small.encode(), small.first_expiry());
     Ok((!small.fields.is_empty()).then_some(Value { body, fields_expire_at, ..*value }))
 }

@@ -16,6 +16,7 @@ pub static TYPE: DataType = DataType {
     kind: Kind::HASH,
     name: "hash",
     feature: None,
+    encoding_name: None,
     wakes: Wakes::Never,
     check: |txn, entry, used| Hash::of(entry)?.audit(txn, used),
     size: |txn, entry, samples| {

@@ -80,7 +80,14 @@ impl Small {
         self.fields.extract_if(.., |field| field.name == name).count() > 0
     }
 
-    pub fn drop_expired(&mut self, txn: &Txn) -> bool {
-        self.fields.extract_if(.., |field| !is_live(field.expires_at, txn)).count() > 0
+    /// The names of the deleted fields are added to `names`, in the order of their expiry.
+    pub fn drop_expired(&mut self, txn: &Txn, names: Option<&mut Vec<Bytes>>) -> bool {
+        let mut expired: Vec<_> =
+            self.fields.extract_if(.., |field| !is_live(field.expires_at, txn)).collect();
+        if let Some(names) = names {
+            expired.sort_by_key(|field| field.expires_at);
+            names.extend(expired.iter().map(|field| field.name.clone()));
+        }
+        !expired.is_empty()
     }
 }

@@ -21,6 +21,7 @@ pub static TYPE: DataType = DataType {
     kind: Kind::LIST,
     name: "list",
     feature: None,
+    encoding_name: None,
     wakes: Wakes::OnCreation,
     check: |txn, entry, used| List::of(entry)?.audit(txn, used),
     size: |txn, entry, samples| {

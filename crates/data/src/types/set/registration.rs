@@ -16,6 +16,7 @@ pub static TYPE: DataType = DataType {
     kind: Kind::SET,
     name: "set",
     feature: None,
+    encoding_name: None,
     wakes: Wakes::Never,
     check: |txn, entry, used| Set::of(entry)?.audit(txn, used),
     size: |txn, entry, samples| {

@@ -15,6 +15,7 @@ pub static TYPE: DataType = DataType {
     kind: Kind::SORTED_SET,
     name: "zset",
     feature: None,
+    encoding_name: None,
     wakes: Wakes::OnCreation,
     check: |txn, entry, used| SortedSet::of(entry)?.audit(txn, used),
     size: |txn, entry, samples| {

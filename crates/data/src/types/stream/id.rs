@@ -4,9 +4,10 @@ use std::fmt;
 use std::ops::RangeInclusive;
 
 use rutile_kv::Key;
-use rutile_txn::{Error, Result};
+use rutile_txn::Result;
 
 use crate::encoding::codec::{Put, Reader};
+pub use crate::encoding::codec::{put_ordered, read_ordered};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct StreamId {
@@ -61,18 +62,6 @@ impl fmt::Display for StreamId {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}-{}", self.ms, self.sequence)
     }
-}
-
-/// The number of significant bytes, then those bytes from the highest down.
-pub fn put_ordered(out: &mut impl Put, number: u64) {
-    let significant = &number.to_be_bytes()[number.leading_zeros() as usize / 8..];
-    out.byte(significant.len() as u8);
-    out.raw(significant);
-}
-
-pub fn read_ordered(reader: &mut Reader) -> Result<u64> {
-    let len @ ..=8 = reader.byte()? else { return Err(Error::Corrupt("a number is too long")) };
-    Ok(reader.raw(len.into())?.iter().fold(0, |number, byte| number << 8 | u64::from(*byte)))
 }
 
 /// Each zero byte is followed by a one, and two zero bytes end the name.

@@ -17,6 +17,7 @@ pub static TYPE: DataType = DataType {
     kind: Kind::STREAM,
     name: "stream",
     feature: None,
+    encoding_name: None,
     wakes: Wakes::OnReplacement,
     check: |txn, entry, used| existing(entry)?.audit(txn, used),
     size: |_, entry, _| Ok(size::extrapolate(existing(entry)?.len(), std::iter::empty())),

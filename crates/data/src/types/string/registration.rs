@@ -22,6 +22,7 @@ pub static TYPE: DataType = DataType {
     kind: Kind::STRING,
     name: "string",
     feature: None,
+    encoding_name: None,
     wakes: Wakes::Never,
     check: |_, entry, used| {
         if let Some(object) = entry.value().and_then(|value| value.object) {

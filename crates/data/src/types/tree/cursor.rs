@@ -61,6 +61,13 @@ impl Cursor {
         Element::decode(owner, leaf.cell(cell_index)?)?.read(txn, leaf).map(Some)
     }
 
+    /// As much of the next element as its leaf holds, which is enough for a short key.
+    pub fn next_head(&mut self, txn: &mut Txn) -> Result<Option<&[u8]>> {
+        let owner = self.tree.owner;
+        let Some((leaf, cell_index)) = self.advance(txn)? else { return Ok(None) };
+        Ok(Some(Element::decode(owner, leaf.cell(cell_index)?)?.head))
+    }
+
     pub fn collect(mut self, txn: &mut Txn) -> Result<Vec<Bytes>> {
         std::iter::from_fn(|| self.next(txn).transpose()).collect()
     }

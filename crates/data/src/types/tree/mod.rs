@@ -1,4 +1,4 @@
-//! A counted B+tree of byte strings, which lists, sorted sets and streams are built on.
+//! A counted B+tree of byte strings, which lists, sorted sets, streams and arrays are built on.
 //!
 //! Any tree can be read and changed by index. A *sorted* one keeps its elements in bytewise order
 //! and can be searched by content too. The root is part of its owner's meta record, the other pages
