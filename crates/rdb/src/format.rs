@@ -19,8 +19,13 @@ pub enum Version {
     Redis74 = 12,
     /// Adds what a stream keeps about idempotent producers.
     Redis86 = 13,
-    /// Adds pending entries that have been released by their consumer.
+    /// Adds arrays, and pending entries that have been released by their consumer.
     Redis88 = 14,
+}
+
+impl Version {
+    /// It holds any data.
+    pub const LATEST: Self = Self::Redis88;
 }
 
 pub const FIRST_VERSION_WITH_CHECKSUM: u32 = 5;
