@@ -19,6 +19,7 @@ mod pubsub;
 mod replication;
 mod server;
 mod state;
+mod topology;
 mod tracking;
 mod transfer;
 

@@ -114,6 +114,7 @@ impl Server {
         check_databases(&config, &backend, layout)?;
         let state = Arc::new(State::new(config, clock, &backend));
         *state.tls.write() = contexts;
+        state.topology.start(&state.config.read(), &sockets)?;
         first_load::run(&state, &*backend.store(), layout, stop)?;
         let executor = Executor::start(ExecutorParts {
             store: wrap(backend.store()),
@@ -147,6 +148,7 @@ impl Server {
         let trimmer = trimmer::run(state.clone(), executor.clone());
         if let Backend::Tikv(store) = backend {
             let (peer_listener, identity) = peers::open(&state.config.read(), &runtime)?;
+            state.topology.set_link_port(peer_listener.port()?);
             runtime.spawn(peers::accept(peer_listener, state.clone(), executor.clone()));
             runtime.spawn(peers::dial_all(state.clone()));
             let executor = executor.clone();
@@ -156,6 +158,8 @@ impl Server {
             tasks.spawn_on(membership.keep(), runtime.handle());
             tasks.spawn_on(cluster::gc::run(store, state.clone()), runtime.handle());
             runtime.block_on(peers::joined(&state));
+        } else {
+            state.announce();
         }
         runtime.spawn(client::enforce_limits(state.clone()));
         runtime.spawn(tls::reload_regularly(state.clone()));

@@ -1,6 +1,6 @@
 //! What all connections share.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -20,6 +20,7 @@ use crate::client::{ClientRegistry, Pause};
 use crate::config::store_wide::StoredOptions;
 use crate::observe::acl_log;
 use crate::observe::diagnostics::Diagnostics;
+use crate::observe::hot_keys::HotKeys;
 use crate::observe::notes::Monitors;
 use crate::observe::statistics::Statistics;
 use crate::pubsub::Broker;
@@ -79,9 +80,13 @@ pub struct State {
     pub tls: RwLock<crate::net::tls::Contexts>,
     pub diagnostics: Diagnostics,
     pub monitors: Monitors,
+    pub hot_keys: HotKeys,
     pub pause: Pause,
-    /// Holds writes back while SHUTDOWN saves, so that the snapshot has them all.
-    pub final_pause: Pause,
+    /// A pause of this front end alone, which CLIENT UNPAUSE does not end. It holds writes back while
+    /// SHUTDOWN saves, so that the snapshot has them all, and all commands during DEBUG SLEEP.
+    pub own_pause: Pause,
+    /// Set by DEBUG SET-ACTIVE-EXPIRE.
+    pub is_sweeper_paused: AtomicBool,
     pub broker: Broker,
     pub waiters: Arc<WaitQueues>,
     pub executor_stats: Arc<ExecutorStats>,
@@ -90,6 +95,7 @@ pub struct State {
     /// Asks for the membership to be read again now.
     pub membership_is_stale: Notify,
     pub peers: crate::cluster::requests::Peers,
+    pub topology: crate::topology::Topology,
     pub replica: crate::replication::Replica,
     pub on_tikv: bool,
     pub gc: crate::cluster::gc::Collector,
@@ -117,12 +123,15 @@ impl State {
             trackers: Trackers::default(),
             users: Default::default(),
             tls: RwLock::default(),
-            final_pause: Pause::default(),
+            own_pause: Pause::default(),
             peers: Default::default(),
+            topology: Default::default(),
             replica: Default::default(),
             diagnostics: Diagnostics::default(),
             monitors: Monitors::default(),
+            hot_keys: HotKeys::default(),
             pause: Pause::default(),
+            is_sweeper_paused: AtomicBool::new(false),
             broker: Broker::default(),
             waiters: Arc::default(),
             executor_stats: Arc::default(),

@@ -23,6 +23,9 @@ const fn admin(name: &'static str, arity: i32, run: SessionFn) -> Command {
 }
 
 const COMMANDS: &[Command] = &[
+    Command::local("client|capa", -3, |_, _, _| Ok(Reply::OK)).flags(CLIENT.union(Flags::ALLOW_BUSY))
+        .about("capability [capability ...]", "Says what the client can handle, as in Valkey.")
+        .differs("No capability has an effect: a follower answers READONLY, and never REDIRECT."),
     Command::new("client|info", 2, Handler::Effect(|session, context, _| Ok(listing(context.state().clients(Some(session.id))))))
         .flags(CLIENT)
         .tips(&[tip::VARIES])

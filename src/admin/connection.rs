@@ -128,7 +128,7 @@ fn hello(session: &mut Session, context: Context, args: &mut Args) -> Result<Rep
         ("version", REDIS_VERSION.into()),
         ("proto", (protocol as i64).into()),
         ("id", session.id.into()),
-        ("mode", "standalone".into()),
+        ("mode", context.state().mode().into()),
         ("role", "master".into()),
         ("modules", Reply::Array(Vec::new())),
     ]))

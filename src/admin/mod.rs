@@ -4,8 +4,11 @@
 
 mod acl;
 mod client;
+mod cluster;
 mod connection;
 mod database_options;
+mod debug;
+mod hot_keys;
 mod kill;
 mod latency;
 mod memory;
@@ -15,6 +18,7 @@ mod passes;
 mod pubsub;
 pub mod relay;
 mod replication;
+mod sentinel;
 mod server;
 mod snapshot;
 mod standalone;
@@ -37,9 +41,13 @@ inventory::submit!(ServerCommands(&[
     server::FAMILY,
     memory::FAMILY,
     standalone::FAMILY,
+    cluster::FAMILY,
+    sentinel::FAMILY,
     database_options::FAMILY,
     acl::FAMILY,
     latency::FAMILY,
+    hot_keys::FAMILY,
+    debug::FAMILY,
     snapshot::FAMILY,
     replication::FAMILY,
 ]));

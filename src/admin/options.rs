@@ -62,6 +62,7 @@ impl State {
             store.set_fsync(config.fsync);
         }
         drop(config);
+        self.announce();
         self.choose_notes();
         self.trim_tracking_table();
         Ok(())

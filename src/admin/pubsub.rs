@@ -105,7 +105,7 @@ fn publish(
     is_sharded: bool,
 ) -> Result<Reply> {
     let (channel, payload) = (args.bytes()?.clone(), args.bytes()?.clone());
-    let message = Message { is_sharded, channel, payload };
+    let message = Message { is_sharded, slot: None, channel, payload };
     let audience = context.state().audience(&message);
     events.publish(message);
     Ok(audience.into())

@@ -3,7 +3,7 @@
 //! The front end that gets one runs its own part, and relays the words to the others.
 
 use super::prelude::*;
-use super::{client, kill};
+use super::{client, debug, kill};
 use crate::cluster::requests::{self, Relayed};
 
 /// Runs one front end's part of a command, and returns how many clients or scripts it affected.
@@ -15,6 +15,7 @@ fn run_here(session: &mut Session, context: Context, args: &mut Args) -> Result<
             context.state().unpause_clients();
             Ok(0)
         }
+        "debug" => debug::set_active_expire(context, args).map(|()| 0),
         name => Ok(kill::kill_here(context, name == "function|kill").into()),
     }
 }
@@ -45,8 +46,8 @@ impl Relayed {
 
 /// Runs this front end's part of what another has relayed: a command's name, and its arguments.
 pub fn obey(context: Context, words: &[Bytes]) -> Option<u64> {
-    const RELAYED: [&str; 5] =
-        ["client|kill", "client|pause", "client|unpause", "script|kill", "function|kill"];
+    const RELAYED: [&str; 6] =
+        ["client|kill", "client|pause", "client|unpause", "debug", "script|kill", "function|kill"];
     let (name, arguments) = words.split_first()?;
     let name = RELAYED.into_iter().find(|own| own.as_bytes() == name)?;
     // The sender has validated the arguments. A user that is unknown here has no clients here.

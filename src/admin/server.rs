@@ -40,6 +40,12 @@ const COMMANDS: &[Command] = &[
         .tips(&[tip::VARIES, tip::ALL_SHARDS, tip::SPECIAL_RESPONSE])
         .about("[section [section ...]]", "Describes the server and its data.")
         .differs("It has fewer fields, and `avg_ttl` is always 0. Statistics are those of one front end. `rdb_changes_since_last_save` counts commands that changed something."),
+    Command::new("module", -2, Handler::Container).about("", "Tells tools that there are no modules."),
+    Command::local("module|help", 2, help).flags(ANYTIME).about("", "Lists the subcommands."),
+    Command::local("module|list", 2, |_, _, _| Ok(Reply::Array(Vec::new())))
+        .flags(Flags::ADMIN.union(Flags::NOSCRIPT))
+        .tips(&[tip::UNORDERED])
+        .about("", "Lists the loaded modules, of which there are none."),
     Command::new("shutdown", -1, Handler::Effect(shutdown))
         .flags(ADMIN.union(Flags::NO_MULTI).union(Flags::ALLOW_BUSY))
         .about(
@@ -88,6 +94,7 @@ fn info(call: &mut Call, args: &mut Args) -> Result<Reply> {
     if everything || is_asked("keyspace") {
         let fields =
             call.context.state().key_counts.get(call.txn)?.into_iter().map(|(db, counts)| {
+                let counts = call.share().map_or(counts, |share| share.apportion(counts));
                 (
                     format!("db{db}"),
                     format!("keys={},expires={},avg_ttl=0", counts.keys, counts.expiring),

@@ -11,6 +11,9 @@ pub const ADMIN: Flags = Flags::ADMIN.union(Flags::NOSCRIPT).union(Flags::NO_ASY
 const NO_STREAM: &str = "The connection closes after the file, and a replica is refused: there is no stream of commands to follow. The file holds the users only for a caller who may run ACL LIST.";
 
 const COMMANDS: &[Command] = &[
+    Command::new("bgrewriteaof", 1, Handler::Effect(bgrewriteaof)).flags(ADMIN)
+        .about("", "Starts to free the space of overwritten and deleted data.")
+        .differs("There is no append-only file. The embedded store frees its log and merges all its tables. On TiKV it asks for a [collection](tikv-gc.md), if this front end collects."),
     Command::new("bgsave", -1, Handler::Effect(bgsave)).flags(ADMIN)
         .about("[SCHEDULE]", "Takes a snapshot, and writes it to `dbfilename` in the background."),
     Command::local("lastsave", 1, |_, context, _| Ok(context.state().transfers.saves.lock().last_end.into())).flags(ANYTIME.union(FAST))
@@ -30,6 +33,11 @@ const COMMANDS: &[Command] = &[
         .about("", "Sends a snapshot as an RDB file, as `redis-cli --rdb` asks.")
         .differs(NO_STREAM),
 ];
+
+fn bgrewriteaof(_: &mut Session, context: Context, _: &mut Args) -> Result<Reply> {
+    context.state().reclaim_space();
+    Ok(Reply::status("Background append only file rewriting started"))
+}
 
 fn bgsave(_: &mut Session, context: Context, args: &mut Args) -> Result<Reply> {
     let _scheduled = args.accept("schedule");

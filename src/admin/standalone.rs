@@ -1,4 +1,4 @@
-//! Commands about replicas and clusters, answered as by a Redis that has neither.
+//! Commands about replicas and the version, answered as by a Redis that has no replica.
 
 use std::time::Duration;
 
@@ -10,30 +10,11 @@ pub const FAMILY: Family =
     Family { group: "server", categories: Categories::empty(), commands: COMMANDS };
 
 const WAIT_TIPS: &[&str] = &[tip::ALL_SHARDS, "response_policy:agg_min"];
-const NO_CLUSTER: Error = Error::fixed("ERR This instance has cluster support disabled");
-
-const fn clustered(name: &'static str, arity: i32, syntax: &'static str) -> Command {
-    Command::local(name, arity, |_, _, _| Err(NO_CLUSTER))
-        .flags(Flags::STALE)
-        .about(syntax, "Fails, as in a Redis that is not part of a cluster.")
-}
 
 const COMMANDS: &[Command] = &[
-    Command::new("cluster", -2, Handler::Container)
-        .about("", "Tells clients that this is not a Redis Cluster.")
-        .differs("Only the subcommands that clients probe are known."),
-    clustered("cluster|help", 2, "").flags(ANYTIME),
-    clustered("cluster|info", 2, "").tips(&[tip::VARIES]),
-    clustered("cluster|keyslot", 3, "name"),
-    clustered("cluster|myid", 2, ""),
-    clustered("cluster|nodes", 2, "").tips(&[tip::VARIES]),
-    clustered("cluster|shards", 2, "").flags(ANYTIME).tips(&[tip::VARIES]),
-    clustered("cluster|slots", 2, "").flags(ANYTIME).tips(&[tip::VARIES]),
     Command::local("lolwut", -1, lolwut).flags(Flags::READONLY.union(FAST))
         .about("[VERSION version]", "Tells the versions.")
         .differs("It draws nothing."),
-    clustered("readonly", 1, "").flags(ANYTIME.union(FAST)).categories(Categories::CONNECTION),
-    clustered("readwrite", 1, "").flags(ANYTIME.union(FAST)).categories(Categories::CONNECTION),
     Command::local("wait", 3, wait).flags(Flags::BLOCKING).categories(Categories::CONNECTION).tips(WAIT_TIPS).pipeline_barrier()
         .about("numreplicas timeout", "Counts no replicas, after the timeout if any are asked for.")
         .differs("TiKV's replicas are not counted: a majority has every write before it is acknowledged. CLIENT UNBLOCK does not end the wait."),

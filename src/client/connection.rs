@@ -63,7 +63,7 @@ pub async fn serve(mut reader: Wire, services: &Services) -> io::Result<()> {
     let mut own = Connection {
         state,
         client,
-        input: Input::default(),
+        input: Input::new(state),
         sent: 0,
         delayed: None,
         attributes,

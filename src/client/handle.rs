@@ -1,5 +1,6 @@
 //! What other threads can see of a connection, and do to it.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
@@ -149,6 +150,18 @@ impl Client {
         }
     }
 
+    /// The address that it has connected to, unless that is a Unix socket.
+    pub fn local_socket(&self) -> Option<SocketAddr> {
+        self.local_address.parse().ok()
+    }
+
+    /// Whether it is on this machine.
+    pub fn is_local(&self) -> bool {
+        let is_loopback = |peer: SocketAddr| peer.ip().to_canonical().is_loopback();
+        // What is no IP address is the path of a Unix socket.
+        self.address.parse().ok().is_none_or(is_loopback)
+    }
+
     pub fn is_busy(&self) -> bool {
         self.status.is_busy.load(Relaxed)
     }
@@ -245,7 +258,7 @@ impl Push {
             Self::Message(Some(pattern), Message { channel, payload, .. }) => {
                 vec!["pmessage".into(), pattern.into(), channel.into(), payload.into()]
             }
-            Self::Message(None, Message { is_sharded, channel, payload }) => {
+            Self::Message(None, Message { is_sharded, channel, payload, .. }) => {
                 let kind = if is_sharded { "smessage" } else { "message" };
                 vec![kind.into(), channel.into(), payload.into()]
             }

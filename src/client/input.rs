@@ -9,6 +9,7 @@ use rutile_commands::{Context, Intake, Request};
 use rutile_resp::{Parser, Reply};
 
 use crate::state::{Services, State};
+use crate::topology::Redirector;
 
 /// A batch takes no further request once it has this many, or holds this much.
 const MAX_BATCH_REQUESTS: usize = 1024;
@@ -26,6 +27,7 @@ pub struct Input {
     /// No further request is to be parsed.
     pub finished: bool,
     parser: Parser,
+    redirector: Redirector,
     /// The buffer has held a large request.
     swollen: bool,
     /// The latest request can change how later requests are taken in, so they wait until it has run.
@@ -33,6 +35,10 @@ pub struct Input {
 }
 
 impl Input {
+    pub fn new(state: &State) -> Self {
+        Self { redirector: Redirector::new(state), ..Self::default() }
+    }
+
     pub fn fill_batch(&mut self, batch: &mut ClientBatch, services: &Services) {
         let state = &services.state;
         state.with_context(|context| self.parse(batch, state, context));
@@ -60,6 +66,7 @@ impl Input {
                     format!("ERR Protocol error: {error}").into(),
                 ))),
             };
+            let request = self.redirector.check(request, state, batch.session.id);
             self.finished = matches!(request, Request::Close(_));
             self.pauses_parsing = request.is_pipeline_barrier();
             bytes += request.bytes();

@@ -74,7 +74,7 @@ impl Drop for Registration<'_> {
 impl State {
     /// If a pause holds back the caller's commands, returns a way to wait until it ends or changes.
     pub fn pause_wait(&self, writes: impl Fn() -> bool) -> Option<PauseWait> {
-        self.pause.wait_if_paused(&writes).or_else(|| self.final_pause.wait_if_paused(&writes))
+        self.pause.wait_if_paused(&writes).or_else(|| self.own_pause.wait_if_paused(&writes))
     }
 
     pub fn drop_for_output(&self, client: &Client) {

@@ -4,7 +4,7 @@
 //! | kind | from | body |
 //! |---|---|---|
 //! | 1 wake | dialler | key ids, 4 bytes each |
-//! | 2 hello | dialler | nothing |
+//! | 2 hello | dialler | its id in the slot map, if it has `cluster-enabled` |
 //! | 3 interest | dialler | topic (1), subscribers (4), name |
 //! | 4 sync | dialler | number (8) |
 //! | 5 synced | listener | number (8), whether it has ever published (1) |
@@ -31,8 +31,9 @@ const MAX_BODY_BYTES: usize = 2 * MAX_BULK_BYTES + 1024;
 pub enum Frame {
     /// These keys may have data for blocked clients.
     Wake(Vec<NameHash>),
-    /// The dialler has just connected, and so may be new to the membership.
-    Hello,
+    /// The dialler has just connected, and so may be new to the membership. It gives its id if it is
+    /// in the slot map.
+    Hello(Option<Bytes>),
     /// How many of the dialler's clients are now subscribed to a name.
     Interest {
         topic: Topic,
@@ -100,7 +101,7 @@ impl Frame {
             Self::Wake(keys) => {
                 put(1, &[&keys.iter().flat_map(|key| key.to_be_bytes()).collect::<Vec<_>>()])
             }
-            Self::Hello => put(2, &[]),
+            Self::Hello(id) => put(2, &[id.as_deref().unwrap_or_default()]),
             Self::Interest { topic, count, name } => {
                 put(3, &[&[*topic as u8], &count.to_be_bytes(), name])
             }
@@ -108,7 +109,7 @@ impl Frame {
             Self::Synced { number, has_published } => {
                 put(5, &[&number.to_be_bytes(), &[u8::from(*has_published)]])
             }
-            Self::Message(Message { is_sharded, channel, payload }) => {
+            Self::Message(Message { is_sharded, channel, payload, .. }) => {
                 put(
                     6,
                     &[
@@ -132,7 +133,7 @@ impl Frame {
             1 => Self::Wake(
                 body.as_chunks().0.iter().copied().map(NameHash::from_be_bytes).collect(),
             ),
-            2 => Self::Hello,
+            2 => Self::Hello(Some(body).filter(|id| !id.is_empty())),
             3 => {
                 let topic = *Topic::ALL.get(usize::from(body.try_get_u8().ok()?))?;
                 Self::Interest { topic, count: body.try_get_u32().ok()?, name: body }
@@ -146,7 +147,7 @@ impl Frame {
                 let (is_sharded, len) =
                     (body.try_get_u8().ok()? != 0, body.try_get_u32().ok()? as usize);
                 let channel = (len <= body.len()).then(|| body.split_to(len))?;
-                Self::Message(Message { is_sharded, channel, payload: body })
+                Self::Message(Message { is_sharded, slot: None, channel, payload: body })
             }
             7 => Self::Request { number: body.try_get_u64().ok()?, words: split_sized(body)? },
             9 => Self::Tracking(body.try_get_u8().ok()? != 0),
@@ -184,7 +185,8 @@ mod tests {
 
     #[test]
     fn frames_come_back_whole_and_short_ones_are_refused() {
-        let message = Message { is_sharded: true, channel: "news".into(), payload: Bytes::new() };
+        let message =
+            Message { is_sharded: true, slot: None, channel: "news".into(), payload: Bytes::new() };
         for frame in [
             Frame::Interest { topic: Topic::Pattern, count: 7, name: Bytes::new() },
             Frame::Sync(9),

@@ -32,11 +32,15 @@ pub struct Lease {
 impl Lease {
     /// Joins, or renews the lease. It blocks.
     pub fn renew(&self) -> rutile_data::Result<()> {
-        let membership = Membership::renew(&self.store.using_reserve(), &self.identity)
+        let (store, endpoint) = (self.store.using_reserve(), self.state.endpoint());
+        let membership = (self.state.topology.take_dead().iter())
+            .try_for_each(|peer| Membership::withdraw_endpoint(&store, peer))
+            .and_then(|()| Membership::renew(&store, &self.identity, endpoint.as_ref()))
             .inspect_err(|_| {
                 // By now the others may have given the jobs to someone else.
                 self.state.membership.send_replace(None);
             })?;
+        self.state.follow_membership(&membership);
         self.executor.set_node_id(membership.own.node_id);
         let (node_id, runs_jobs) = (membership.own.node_id, membership.runs_jobs());
         let before = self.state.membership.send_replace(Some(membership));

@@ -120,10 +120,11 @@ mod tests {
     #[tokio::test]
     async fn a_full_outbox_cuts_its_connection_and_sends_nothing_more() {
         let (outbox, payload) = (Outbox::default(), vec![0; MAX_WAITING_BYTES].into());
-        let huge = Frame::Message(Message { is_sharded: false, channel: "c".into(), payload });
+        let huge =
+            Frame::Message(Message { is_sharded: false, slot: None, channel: "c".into(), payload });
         [&huge, &Frame::Sync(1), &huge].into_iter().for_each(|frame| outbox.push(frame));
         assert_eq!(*outbox.synced.borrow(), 0);
-        outbox.push(&Frame::Hello);
+        outbox.push(&Frame::Hello(None));
         let mut written = Vec::new();
         assert!(outbox.drain(&mut written).await.is_err() && written.is_empty());
     }

@@ -7,7 +7,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::net::{SocketAddr, UdpSocket};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -37,6 +37,8 @@ const MAX_INCOMING: usize = 2 * MAX_NODES as usize;
 /// The timeout for connecting with the handshake, for confirming a subscription, and for joining.
 const STEP_TIME: Duration = Duration::from_secs(5);
 const RETRY_TIME: Duration = Duration::from_millis(500);
+/// A process that dies closes its sockets one by one, so the first probe may come too early.
+const PROBE_PAUSES: [Duration; 3] = [Duration::ZERO, Duration::from_millis(20), RETRY_TIME];
 const POLL_TIME: Duration = Duration::from_millis(2);
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 /// A peer connection that is silent this long is dead.
@@ -50,6 +52,20 @@ pub struct PeerSocket {
     acceptor: TlsAcceptor,
 }
 
+impl PeerSocket {
+    pub fn port(&self) -> io::Result<u16> {
+        Ok(self.socket.local_addr()?.port())
+    }
+}
+
+/// The address from which a socket that is bound to `wildcard` reaches PD. Whoever else reaches PD
+/// most likely reaches that too. Connecting a datagram socket finds it out, and sends nothing.
+pub fn ip_towards_pd(config: &Config, wildcard: IpAddr) -> Option<IpAddr> {
+    let socket = UdpSocket::bind((wildcard, 0)).ok()?;
+    config.pd.iter().find(|pd| socket.connect(pd).is_ok())?;
+    Some(socket.local_addr().ok()?.ip())
+}
+
 /// Starts listening, and returns what the others need to know to connect.
 pub fn open(config: &Config, runtime: &Runtime) -> anyhow::Result<(PeerSocket, Identity)> {
     let _context = runtime.enter();
@@ -59,15 +75,9 @@ pub fn open(config: &Config, runtime: &Runtime) -> anyhow::Result<(PeerSocket, I
         .with_context(|| format!("cannot listen for front ends on {address}"))?;
     let mut address = listener.local_addr()?;
     if address.ip().is_unspecified() && config.link_address.is_empty() {
-        // The others can reach PD, so they most likely reach the address from which we do.
-        // Connecting a datagram socket finds it out, and sends nothing.
-        let socket = UdpSocket::bind((address.ip(), 0))?;
-        let routed = config.pd.iter().any(|pd| socket.connect(pd).is_ok());
-        anyhow::ensure!(
-            routed,
-            "cannot tell at which address other front ends reach this one: set `link-address`"
-        );
-        address.set_ip(socket.local_addr()?.ip());
+        address.set_ip(ip_towards_pd(config, address.ip()).context(
+            "cannot tell at which address other front ends reach this one: set `link-address`",
+        )?);
     }
     let address = Some(config.link_address.clone())
         .filter(|own| !own.is_empty())
@@ -147,7 +157,10 @@ async fn serve_accepted(
                     state.waiters.wake(&keys);
                     state.counters.wake_ups.fetch_add(1, Relaxed);
                 }
-                Frame::Hello => state.membership_is_stale.notify_one(),
+                Frame::Hello(id) => {
+                    mirror.set_cluster_id(id);
+                    state.membership_is_stale.notify_one();
+                }
                 Frame::Tracking(is_on) => state.trackers.set_listening(&outbox, is_on),
                 Frame::Interest { topic, count, name } => mirror.set_count(topic, name, count),
                 Frame::Sync(number) => {
@@ -196,6 +209,9 @@ async fn stay_connected(peer: Identity, state: Arc<State>) {
                 let ended = follow(stream, peer.secret, &state, is_first).await;
                 tracing::debug!("the link to {:?} ended: {ended:?}", peer.address);
                 outage_ends = Some(Instant::now() + OUTAGE_TIME);
+                if state.is_announced(&peer) {
+                    tokio::spawn(report_if_dead(peer.clone(), state.clone()));
+                }
             }
             Err(error) if is_first => {
                 tracing::warn!("no link to the front end at {:?}: {error:#}", peer.address);
@@ -222,6 +238,20 @@ async fn stay_connected(peer: Identity, state: Arc<State>) {
     }
 }
 
+/// A peer whose connection has broken, and at whose address nothing listens, has ended. Clients ask
+/// for a new slot map just then, and some not again for many seconds, so this does not wait for its
+/// lease.
+async fn report_if_dead(peer: Identity, state: Arc<State>) {
+    for pause in PROBE_PAUSES {
+        sleep(pause).await;
+        if let Ok(Err(error)) = timeout(STEP_TIME, TcpStream::connect(&peer.address)).await
+            && error.kind() == io::ErrorKind::ConnectionRefused
+        {
+            return state.report_dead(peer);
+        }
+    }
+}
+
 async fn dial(peer: &Identity, state: &State) -> anyhow::Result<TlsStream<TcpStream>> {
     let stream = TcpStream::connect(&peer.address).await?;
     listener::tune((&stream).into(), state)?;
@@ -237,10 +267,12 @@ async fn follow(
 ) -> io::Result<()> {
     let (outbox, mut announcements) =
         (Arc::<Outbox>::default(), state.waiters.subscribe_to_announcements());
-    outbox.push(&Frame::Hello);
+    let in_slot_map = state.endpoint().filter(|endpoint| endpoint.is_cluster);
+    outbox.push(&Frame::Hello(in_slot_map.map(|endpoint| endpoint.id.into())));
     state.trackers.set_dialled(&outbox, true);
     let peer = state.peers.add(secret, outbox.clone());
     requests::standing_request(state).inspect(|request| outbox.push(request));
+    state.hot_keys_invitation().inspect(|request| outbox.push(request));
     let (_attachment, mut earlier_subscribers) = state.broker.follow(&outbox);
     state.counters.peers_tried.fetch_add(is_first.into(), Relaxed);
     let (reader, mut writer) = tokio::io::split(stream);

@@ -1,6 +1,6 @@
 //! What one front end asks of all the others over its peer connections, and how they answer.
 //!
-//! A request is a list of words. The first is one of the two names below, or that of a command
+//! A request is a list of words. The first is one of the three names below, or that of a command
 //! which acts on every front end. An empty answer means that the request was not understood.
 
 use std::collections::HashMap;
@@ -27,6 +27,8 @@ use crate::state::{Counted, State};
 pub const READ_USERS: Bytes = Bytes::from_static(b"read-users");
 /// Asks for the key under which `masterauth` is sealed.
 pub const SEND_MASTER_KEY: Bytes = Bytes::from_static(b"send-master-key");
+/// Controls the session of HOTKEYS, and asks for its report.
+pub const HOT_KEYS: Bytes = Bytes::from_static(b"hot-keys");
 
 /// How long to wait for answers. By then a front end that has died has left the membership.
 const ANSWER_TIME: Duration = Duration::from_millis(LEASE_MS * 3 / 2);
@@ -148,18 +150,23 @@ pub async fn ask_all(
     }
 }
 
-/// Has the other front ends run their part of a command. It blocks.
-pub fn relay(state: &State, words: Vec<Bytes>) -> Relayed {
+/// [`ask_all`] for a client's command. It blocks.
+pub fn gather(state: &State, words: Vec<Bytes>) -> Vec<Option<Bytes>> {
     if !state.has_other_front_ends() {
-        return Relayed::default();
+        return Vec::new();
     }
     let waiting = Counted::new(&state.peers.waiting_clients);
     if waiting.others >= MAX_WAITING_CLIENTS {
-        return Relayed { count: 0, silent: others(state).map_or(1, |others| others.len()) };
+        return vec![None; others(state).map_or(1, |others| others.len())];
     }
     let asking = ask_all(state, words, IfDisconnected::Wait);
+    tokio::task::block_in_place(|| Handle::current().block_on(asking))
+}
+
+/// Has the other front ends run their part of a command. It blocks.
+pub fn relay(state: &State, words: Vec<Bytes>) -> Relayed {
     let mut relayed = Relayed::default();
-    for answer in tokio::task::block_in_place(|| Handle::current().block_on(asking)) {
+    for answer in gather(state, words) {
         match answer.and_then(|mut answer| answer.try_get_u64().ok()) {
             Some(count) => relayed.count += count,
             None => relayed.silent += 1,
@@ -195,6 +202,9 @@ pub fn answer(
             });
         }
         [name] if *name == SEND_MASTER_KEY => send(state.replica.keyring.key()),
+        [name, action, plan] if *name == HOT_KEYS => {
+            send(state.answer_about_hot_keys(action, plan.clone()))
+        }
         _ => {
             let count = state.with_context(|context| crate::admin::relay::obey(context, words));
             send(count.map(|count| count.to_be_bytes().into()).unwrap_or_default());

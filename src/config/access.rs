@@ -84,6 +84,17 @@ impl DiagnosticsOptions {
     }
 }
 
+/// Who may send a command that is off by default.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Permission {
+    Nobody,
+    /// Clients on this machine.
+    Local,
+    Everybody,
+}
+
+const PERMISSIONS: Choices<Permission> =
+    &[("no", Permission::Nobody), ("yes", Permission::Everybody), ("local", Permission::Local)];
 const CHANNELS: Choices<bool> = &[("resetchannels", false), ("allchannels", true)];
 
 /// What CONFIG GET gives for a password of which only the hash is known.
@@ -130,6 +141,12 @@ pub const OPTIONS: &[OptionSpec] = &[
     .live(),
     plain!("acllog-max-len", diagnostics.refusals_kept, kept, "How many entries ACL LOG keeps.")
         .live(),
+    OptionSpec::new(
+        "enable-debug-command",
+        "Who may send DEBUG: nobody with `no`, clients on this machine with `local`, or with `yes` any whose user may.",
+        |config| name_of(config.debug_command, PERMISSIONS),
+        |config, text| choice(text, PERMISSIONS).map(|who| config.debug_command = who),
+    ),
     OptionSpec::new(
         "protected-mode",
         "With `yes`, only local clients may connect while the default user has no password.",

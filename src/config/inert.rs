@@ -44,6 +44,15 @@ pub const WITHOUT_EFFECT: &[(&str, &str)] = &[
          shutdown-timeout=10 slot-migration-max-failover-repl-bytes=0",
     ),
     (
+        "Front ends find each other through the store, have no replicas, and always cover all slots.",
+        "cluster-config-file=nodes.conf cluster-node-timeout=15000 cluster-port=0 \
+         cluster-require-full-coverage=yes cluster-allow-reads-when-down=no \
+         cluster-allow-pubsubshard-when-down=yes cluster-allow-replica-migration=yes \
+         cluster-migration-barrier=1 cluster-replica-no-failover=no \
+         cluster-replica-validity-factor=10 cluster-link-sendbuf-limit=0 \
+         cluster-announce-human-nodename=",
+    ),
+    (
         "Rutile stays in the foreground, uses every core, and logs to `logfile` or standard error in one form.",
         "daemonize=no always-show-logo=no set-proc-title=yes \
          proc-title-template={title}+{listen-addr}+{server-mode} syslog-enabled=no \
@@ -66,7 +75,7 @@ pub const WITHOUT_EFFECT: &[(&str, &str)] = &[
         "array-slice-size=4096 array-sparse-kmax=10 array-sparse-kmin=5 \
          stream-idmp-duration=100 stream-idmp-maxsize=100 vset-force-single-threaded-execution=no \
          rdma-bind= rdma-completion-vector=-1 rdma-rx-size=1048576 \
-         enable-debug-command=no enable-module-command=no enable-protected-configs=no",
+         enable-module-command=no enable-protected-configs=no",
     ),
     (
         "No cipher uses DH parameters, and a TLS session is kept until it is resumed, pushed out, or the certificates are read again.",
@@ -76,7 +85,6 @@ pub const WITHOUT_EFFECT: &[(&str, &str)] = &[
 
 /// Options whose loss would matter: each with the one value that is accepted, and the advice.
 pub const REFUSED: &[(&str, &str, &str)] = &[
-    ("cluster-enabled", "no", "front ends that share a TiKV act as one server; see `pd`"),
     ("maxmemory-policy", "noeviction", "no key is ever evicted"),
     ("min-replicas-to-write", "0", "replication is TiKV's job; see `pd`"),
     (
@@ -104,7 +112,7 @@ pub const REFUSED: &[(&str, &str, &str)] = &[
     ("network-interface", "", "use `bind`"),
 ];
 
-/// Patterns for what only a file may hold: the options of Redis Cluster, those that Redis has retired
+/// Patterns for what only a file may hold: the other options of Redis Cluster, those that Redis has retired
 /// or keeps for its own tests, and Pika's own.
 const PASSED_OVER: &str = "cluster-* aof-disable-auto-gc gopher-enabled key-load-delay \
     list-max-listpack-entries list-max-listpack-value loading-process-events-interval-bytes \

@@ -13,6 +13,7 @@ mod replication;
 mod snapshots;
 pub(crate) mod store_wide;
 mod tls;
+pub(crate) mod topology;
 pub(crate) mod trimming;
 mod values;
 
@@ -28,8 +29,8 @@ use rutile_kv_embedded::{self as embedded, Fsync};
 use rutile_kv_tikv as tikv;
 use tracing::level_filters::LevelFilter;
 
-pub use self::access::UNKNOWN_PASSWORD;
 use self::access::{DiagnosticsOptions, UserOptions};
+pub use self::access::{Permission, UNKNOWN_PASSWORD};
 use self::inert::Inert;
 use self::options::TIKV_TLS_OPTIONS;
 pub use self::output_limits::OutputLimit;
@@ -82,6 +83,7 @@ pub struct Config {
     pub(crate) tikv_gc: gc::GcOptions,
     pub(crate) link_port: u16,
     pub(crate) link_address: String,
+    pub(crate) topology: topology::TopologyOptions,
     pub(crate) snapshots: snapshots::SnapshotOptions,
     pub(crate) replication: replication::Replication,
     cache_bytes: u64,
@@ -93,6 +95,7 @@ pub struct Config {
     pub(crate) process: process::ProcessOptions,
     pub(crate) users: UserOptions,
     pub(crate) is_protected: bool,
+    pub(crate) debug_command: Permission,
     pub(crate) unix_socket: String,
     pub(crate) unix_socket_mode: u32,
     pub(crate) tls: Tls,
@@ -153,6 +156,7 @@ impl Default for Config {
             tikv_gc: gc::GcOptions::default(),
             link_port: 0,
             link_address: String::new(),
+            topology: Default::default(),
             snapshots: Default::default(),
             replication: Default::default(),
             cache_bytes: store.cache_bytes,
@@ -163,6 +167,7 @@ impl Default for Config {
             process: Default::default(),
             users: UserOptions::default(),
             is_protected: true,
+            debug_command: Permission::Nobody,
             unix_socket: String::new(),
             unix_socket_mode: 0,
             tls: Tls::default(),
@@ -277,6 +282,7 @@ impl Config {
             memory: MemoryLimits { each_bytes, total_bytes },
             scripts: self.script_limits(),
             replica: self.replication.replica,
+            share: self.topology.share,
         }
     }
 

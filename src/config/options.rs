@@ -123,10 +123,11 @@ pub const TIKV_TLS_OPTIONS: [&str; 3] = ["tikv-ca-cert-file", "tikv-cert-file", 
 const MAX_SIZE: u64 = i64::MAX as u64;
 
 pub fn all() -> impl Iterator<Item = &'static OptionSpec> {
-    use super::{access, gc, process, replication, snapshots, tls};
+    use super::{access, gc, process, replication, snapshots, tls, topology};
     let tables = [
         OPTIONS,
         gc::OPTIONS,
+        topology::OPTIONS,
         snapshots::OPTIONS,
         replication::OPTIONS,
         access::OPTIONS,

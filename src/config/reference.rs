@@ -61,7 +61,7 @@ as soon as CONFIG SET has answered.
 const WITHOUT_EFFECT: &str = "
 ## Options without effect
 
-These options of Redis's and Valkey's can be given, read and set, and change nothing. A file may also hold Redis's `cluster-`
+These options of Redis's and Valkey's can be given, read and set, and change nothing. A file may also hold Redis's other `cluster-`
 options, its retired and hidden ones, and Pika's own. The log names those that were given, once.
 
 | reason | options |

@@ -2,7 +2,7 @@
 //! end runs it, for its own share.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use rutile_commands::executor::Executor;
@@ -56,6 +56,11 @@ async fn step(
     let current = Arc::clone(sweeper);
     let (mut step, next) = executor.read(move |txn| current.look(txn)).await?;
     state.counters.sweeper_backlog_ms.store(step.backlog_ms, Relaxed);
+    // Checked after the look, so that nothing is swept that has expired since the pause began.
+    if state.is_sweeper_paused.load(SeqCst) {
+        executor.pacing().lift();
+        return Ok(None);
+    }
     let held = executor.slow_keys();
     step.leave_out(|key| held.contains(&key));
     let (busy, is_behind) = (!step.is_empty() || step.is_searching, step.is_behind);

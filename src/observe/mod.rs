@@ -1,7 +1,9 @@
-//! What the server shows of itself: INFO, metrics, the slow log, latencies, monitors and ACL LOG.
+//! What the server shows of itself: INFO, metrics, the slow log, latencies, monitors, hot keys and
+//! ACL LOG.
 
 pub mod acl_log;
 pub mod diagnostics;
+pub mod hot_keys;
 pub mod info;
 pub mod metrics;
 pub mod notes;
@@ -26,6 +28,7 @@ pub struct Observer(pub Arc<State>);
 impl Listener for Observer {
     fn on_events(&self, events: &Events) {
         self.0.statistics.add(&events.stats);
+        self.0.count_hot_keys(events.stats.notes());
         events.stats.notes().iter().for_each(|note| self.0.take_note(note));
     }
 

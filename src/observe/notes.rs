@@ -36,9 +36,9 @@ impl State {
         // The lock is held until the choice is stored, so that two threads do not undo each other's
         // choice.
         let monitors = self.monitors.0.write();
-        let for_monitors = (!monitors.is_empty()).then_some(Duration::ZERO);
+        let for_all = (!monitors.is_empty() || self.hot_keys.is_active()).then_some(Duration::ZERO);
         let least =
-            [for_monitors, options.slow_from(), options.spike_from()].into_iter().flatten().min();
+            [for_all, options.slow_from(), options.spike_from()].into_iter().flatten().min();
         let nanos = least.and_then(|least| least.as_nanos().try_into().ok());
         self.shared.noted_from_nanos.store(nanos.unwrap_or(u64::MAX), Relaxed);
     }
@@ -51,25 +51,26 @@ impl State {
 
     pub fn take_note(&self, note: &Note) {
         let (options, now) = (self.config.read().diagnostics, self.clock.now());
-        let client = self.clients.get(note.client).map(|client| client.view(self.clock.now_ms()));
+        let client =
+            || self.clients.get(note.client).map(|client| client.view(self.clock.now_ms()));
         let (command, words, db, in_script, time) = match &note.what {
             Noted::Refusal { reason, context, user, object } => {
                 let subject = (*reason, *context, object.clone(), user.clone());
                 return self.acl_log.add(
                     subject,
-                    client.as_ref(),
+                    client().as_ref(),
                     self.clock.now_ms(),
                     options.refusals_kept,
                 );
             }
-            Noted::Run { command, words, db, in_script, time } => {
+            Noted::Run { command, words, db, in_script, time, .. } => {
                 (numbered_commands()[usize::from(*command)], words, db, *in_script, *time)
             }
         };
         // MULTI and EXEC have no time of their own.
         let is_timed = !in_script && !matches!(command.name, "multi" | "exec");
         if is_timed && options.slow_from().is_some_and(|least| time >= least) {
-            self.diagnostics.add_slow(words, time, client.as_ref(), now, options.slow_kept);
+            self.diagnostics.add_slow(words, time, client().as_ref(), now, options.slow_kept);
         }
         if is_timed && options.spike_from().is_some_and(|least| time >= least) {
             let event =
@@ -80,6 +81,7 @@ impl State {
         if monitors.is_empty() || command.flags.contains(Flags::ADMIN) {
             return;
         }
+        let client = client();
         let source = if in_script {
             "lua"
         } else {

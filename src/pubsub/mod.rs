@@ -2,6 +2,9 @@
 //!
 //! Each front end tells every other how many of its clients are subscribed to each name. So a
 //! message is counted without a round trip, and sent only where it has receivers.
+//!
+//! A Cluster client subscribes to keyspace events on every master. So of the front ends in the slot
+//! map only one gets each event, and the front end that raises it chooses which.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -17,7 +20,9 @@ use rutile_data::{EventClass, Events, Message, Txn, glob};
 use crate::client::{Client, Push};
 use crate::cluster::frame::Frame;
 use crate::cluster::outbox::Outbox;
+use crate::config::OutputLimit;
 use crate::state::State;
+use crate::topology::SlotMap;
 
 /// A map from each name that has subscribers to a value, with one map for each [`Topic`].
 #[derive(Default)]
@@ -44,6 +49,8 @@ struct Mirror {
     counts: Index<u32>,
     outbox: Arc<Outbox>,
     is_complete: bool,
+    /// The front end's id, if it is in the slot map.
+    cluster_id: Option<Bytes>,
 }
 
 #[derive(Default)]
@@ -57,6 +64,18 @@ struct Registry {
 }
 
 impl Registry {
+    /// The id of the node whose subscribers are to get a keyspace event: the master of its slot or,
+    /// while that has no connection to this front end, the next one that has.
+    fn receiver<'a>(&self, message: &Message, map: &'a SlotMap) -> Option<&'a [u8]> {
+        let is_linked = |id: &str| {
+            self.mirrors.values().any(|it| it.cluster_id.as_deref() == Some(id.as_bytes()))
+        };
+        let mut candidates = map.candidates(message.slot?);
+        let node =
+            candidates.find(|node| map.own() == Some(node) || is_linked(&node.endpoint.id))?;
+        Some(node.endpoint.id.as_bytes())
+    }
+
     fn set(&mut self, topic: Topic, name: &Bytes, id: u64, client: Option<Arc<Client>>) {
         let names = &mut self.subscribers.0[topic as usize];
         let clients = names.entry(name.clone()).or_default();
@@ -122,8 +141,12 @@ impl Broker {
 
     /// Starts an empty mirror of the subscriptions of the peer that `outbox` writes to.
     pub fn mirror(&self, outbox: &Arc<Outbox>) -> Attachment<'_> {
-        let mirror =
-            Mirror { counts: Index::default(), outbox: outbox.clone(), is_complete: false };
+        let mirror = Mirror {
+            counts: Index::default(),
+            outbox: outbox.clone(),
+            is_complete: false,
+            cluster_id: None,
+        };
         let attachment = self.attachment();
         self.registry.write().mirrors.insert(attachment.connection_id, mirror);
         attachment
@@ -160,6 +183,12 @@ impl Attachment<'_> {
                 0 => names.remove(&name),
                 _ => names.insert(name, count),
             };
+        }
+    }
+
+    pub fn set_cluster_id(&self, id: Option<Bytes>) {
+        if let Some(mirror) = self.broker.registry.write().mirrors.get_mut(&self.connection_id) {
+            mirror.cluster_id = id;
         }
     }
 
@@ -200,12 +229,21 @@ impl State {
         if !self.broker.has_published.load(Relaxed) {
             self.broker.has_published.store(true, Relaxed);
         }
-        self.deliver(messages);
-        for mirror in self.broker.registry.read().mirrors.values() {
-            for message in
-                messages.iter().filter(|message| mirror.counts.matching(message).next().is_some())
-            {
-                mirror.outbox.push(&Frame::Message(message.clone()));
+        let (map, limit) = (self.topology.slot_map(), self.config.read().output_limits.of(true));
+        let own_id = map.own().map(|own| own.endpoint.id.as_bytes());
+        let registry = self.broker.registry.read();
+        for message in messages {
+            let receiver = registry.receiver(message, &map);
+            let is_for = |id: Option<&[u8]>| receiver.is_none() || id.is_none() || id == receiver;
+            if is_for(own_id) {
+                self.post_to_subscribers(&registry, message, limit);
+            }
+            for mirror in registry.mirrors.values() {
+                if is_for(mirror.cluster_id.as_deref())
+                    && mirror.counts.matching(message).next().is_some()
+                {
+                    mirror.outbox.push(&Frame::Message(message.clone()));
+                }
             }
         }
     }
@@ -214,21 +252,40 @@ impl State {
     pub fn deliver(&self, messages: &[Message]) {
         let limit = self.config.read().output_limits.of(true);
         let registry = self.broker.registry.read();
-        for message in messages {
-            for (pattern, clients) in registry.subscribers.matching(message) {
-                for client in clients.values() {
-                    if !client.is_killed()
-                        && !client.post(Push::Message(pattern.cloned(), message.clone()), limit)
-                    {
-                        self.drop_for_output(client);
-                    }
-                }
-            }
+        messages.iter().for_each(|message| self.post_to_subscribers(&registry, message, limit));
+    }
+
+    /// Hands a message to one client, if that has subscribed to it.
+    pub fn deliver_to(&self, client: u64, message: &Message) {
+        let limit = self.config.read().output_limits.of(true);
+        for (pattern, clients) in self.broker.registry.read().subscribers.matching(message) {
+            clients.get(&client).inspect(|client| self.post(client, pattern, message, limit));
+        }
+    }
+
+    fn post_to_subscribers(&self, registry: &Registry, message: &Message, limit: OutputLimit) {
+        for (pattern, clients) in registry.subscribers.matching(message) {
+            clients.values().for_each(|client| self.post(client, pattern, message, limit));
+        }
+    }
+
+    fn post(
+        &self,
+        client: &Client,
+        pattern: Option<&Bytes>,
+        message: &Message,
+        limit: OutputLimit,
+    ) {
+        if !client.is_killed()
+            && !client.post(Push::Message(pattern.cloned(), message.clone()), limit)
+        {
+            self.drop_for_output(client);
         }
     }
 }
 
-/// The counts and lists that these methods return cover all front ends together.
+/// The counts and lists that these methods return cover all front ends together. But Cluster
+/// clients add up what each master says, so with `cluster-enabled` PUBSUB's cover only this one.
 impl State {
     /// Returns whether the client had not subscribed yet.
     pub fn subscribe(&self, id: u64, topic: Topic, name: &[u8]) -> bool {
@@ -271,17 +328,20 @@ impl State {
     }
 
     pub fn subscribers(&self, topic: Topic, name: &[u8]) -> u64 {
+        let is_cluster = self.is_cluster();
         let (registry, topic) = (self.broker.registry.read(), topic as usize);
+        let mirrors = registry.mirrors.values().filter(|_| !is_cluster);
         let own = registry.subscribers.0[topic].get(name).map_or(0, HashMap::len);
-        let others =
-            registry.mirrors.values().filter_map(|mirror| mirror.counts.0[topic].get(name));
+        let others = mirrors.filter_map(|mirror| mirror.counts.0[topic].get(name));
         own as u64 + others.copied().map(u64::from).sum::<u64>()
     }
 
     /// The names that have subscribers, each once.
     pub fn names(&self, topic: Topic) -> Vec<Bytes> {
+        let is_cluster = self.is_cluster();
         let (registry, topic) = (self.broker.registry.read(), topic as usize);
-        let others = registry.mirrors.values().flat_map(|mirror| mirror.counts.0[topic].keys());
+        let mirrors = registry.mirrors.values().filter(|_| !is_cluster);
+        let others = mirrors.flat_map(|mirror| mirror.counts.0[topic].keys());
         let names: HashSet<_> = registry.subscribers.0[topic].keys().chain(others).collect();
         names.into_iter().cloned().collect()
     }

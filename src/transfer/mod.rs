@@ -97,7 +97,7 @@ impl Services {
             false
         };
         if how.saves == Some(true) && !saved && !how.is_forced {
-            self.state.final_pause.end();
+            self.state.own_pause.end();
             return Err(Error::other("Errors trying to SHUTDOWN. Check logs."));
         }
         // A write that was under way may yet commit, and then the snapshot is taken again.

@@ -147,7 +147,7 @@ pub async fn keep_schedule(services: Services) {
 /// Saves for SHUTDOWN, whose client takes the closing of its connection to mean that the file is
 /// there. Writes are held back from now on. Returns whether the file is up to date.
 pub fn before_shutdown(services: &Services, how: Shutdown) -> bool {
-    services.state.final_pause.start(MAX_WAIT_TIME, false);
+    services.state.own_pause.start(MAX_WAIT_TIME, false);
     save_finally(services, how.saves == Some(true))
 }
 

@@ -24,7 +24,8 @@ const FIELDS: [&str; 10] = [
 ];
 
 /// The commands that Redis lacks, and with them their subcommands.
-const OWN: [&str; 4] = ["config|unset", "zcap", "zsetautodel", "zsetautodeloff"];
+const OWN: [&str; 6] =
+    ["client|capa", "config|unset", "sentinel", "zcap", "zsetautodel", "zsetautodeloff"];
 
 fn is_own(name: &Reply) -> bool {
     let name = String::from_utf8_lossy(name.bytes().unwrap_or_default());

@@ -1,6 +1,7 @@
 //! What a handler works with.
 
 use bytes::Bytes;
+use rutile_data::keyspace::Share;
 use rutile_data::{Entry, EventClass, Hash, List, Set, SortedSet, Str, Txn};
 use rutile_resp::MAX_BULK_BYTES;
 
@@ -85,6 +86,17 @@ impl Call<'_, '_> {
     /// The longest that a command may make a string. What a master has done is not questioned.
     pub(crate) fn max_bulk_bytes(&self) -> usize {
         if self.txn.is_verbatim() { MAX_BULK_BYTES } else { self.context.settings.max_bulk_bytes }
+    }
+
+    /// The slots that a Cluster client means by a command about all keys. A master means all.
+    pub fn share(&self) -> Option<Share> {
+        self.context.settings.share.filter(|_| !self.txn.is_verbatim())
+    }
+
+    /// Whether the client may just have sent the same command to another front end, as Cluster
+    /// clients do with those that are meant for every master.
+    pub(crate) fn may_be_repeated(&self) -> bool {
+        self.share().is_some_and(|share| share.count > 1)
     }
 
     /// The transaction's time in Unix milliseconds.

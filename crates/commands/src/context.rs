@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
+use rutile_data::keyspace::Share;
 use rutile_data::stream::NodeLimits;
 use rutile_data::{MemoryAccounts, MemoryLimits};
 use rutile_kv::Store;
@@ -29,6 +30,9 @@ pub struct CommandSettings {
     pub memory: MemoryLimits,
     pub scripts: Limits,
     pub replica: ReplicaOptions,
+    /// With `cluster-enabled`, the slots for which this front end answers the commands that clients
+    /// send to every master.
+    pub share: Option<Share>,
 }
 
 /// How the database behaves while it follows a master.

@@ -72,7 +72,8 @@ impl Observation {
         }
         if is_call && is_noted(context, time) {
             let words = redacted(command.name, &invocation.words);
-            stats.note(self.place, run_note(command, words, session, self.db, time));
+            let reply_bytes = result.as_ref().map_or(0, Reply::weight);
+            stats.note(self.place, run_note(command, words, session, self.db, (time, reply_bytes)));
         }
         stats.add(Usage {
             command: command.number(),
@@ -94,10 +95,13 @@ fn run_note(
     words: Vec<Bytes>,
     session: &Session,
     db: Db,
-    time: Duration,
+    (time, reply_bytes): (Duration, u64),
 ) -> Note {
     let (command, in_script) = (command.number().unwrap_or_default(), session.in_script);
-    Note { client: session.id, what: Noted::Run { command, words, db, in_script, time } }
+    Note {
+        client: session.id,
+        what: Noted::Run { command, words, db, in_script, time, reply_bytes },
+    }
 }
 
 /// Shows monitors a command that has no handler, such as MULTI, at the place where it takes effect.
@@ -105,7 +109,8 @@ pub fn note_control(name: &'static str, session: &Session, context: Context, sta
     if is_noted(context, Duration::ZERO)
         && let Some(node) = table::find(name.as_bytes())
     {
-        let note = run_note(&node.command, vec![name.into()], session, session.db, Duration::ZERO);
+        let note =
+            run_note(&node.command, vec![name.into()], session, session.db, (Duration::ZERO, 0));
         stats.note(stats.notes().len(), note);
     }
 }

@@ -24,6 +24,15 @@ const MAX_FRACTION_BITS: i32 = 60;
 
 /// Appends the text of a double.
 pub fn write_double(value: f64, out: &mut Vec<u8>) {
+    write_with_whole_up_to(MAX_WHOLE, value, out);
+}
+
+/// The same, but a whole number that ends in many zeros gets an exponent too, as in Redis's checksums.
+pub fn write_short_double(value: f64, out: &mut Vec<u8>) {
+    write_with_whole_up_to(0.0, value, out);
+}
+
+fn write_with_whole_up_to(max_whole: f64, value: f64, out: &mut Vec<u8>) {
     if value.is_nan() {
         return out.extend_from_slice(b"nan");
     }
@@ -32,7 +41,7 @@ pub fn write_double(value: f64, out: &mut Vec<u8>) {
     if size.is_infinite() {
         return out.extend_from_slice(b"inf");
     }
-    if size <= MAX_WHOLE && size.fract() == 0.0 {
+    if size <= max_whole && size.fract() == 0.0 {
         return out.extend_from_slice(buffer.format(size as u64).as_bytes());
     }
     let (digits, power) = grisu2(size);

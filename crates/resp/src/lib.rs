@@ -5,7 +5,7 @@ mod inline;
 mod reply;
 mod request;
 
-pub use double::write_double;
+pub use double::{write_double, write_short_double};
 pub use inline::split_line;
 pub use reply::{Protocol, Reply};
 pub use request::{MAX_BULK_BYTES, Parser, ProtocolError};

@@ -105,7 +105,7 @@ fn a_file_is_read_and_rewritten() -> Result<()> {
 
 fn a_bad_file_is_refused() -> Result<()> {
     for (text, cause) in [
-        (&b"\ncluster-enabled yes"[..], "line 2: bad value for `cluster-enabled`"),
+        (&b"\nmin-replicas-to-write 1"[..], "line 2: bad value for `min-replicas-to-write`"),
         (b"loadmodule /x.so", "line 1: bad value for `loadmodule`"),
         (b"maxmemory-policy allkeys-lru", "no key is ever evicted"),
         (b"#\rprot 1\r", "line 2: unknown option \"prot\""),

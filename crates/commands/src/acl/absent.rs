@@ -4,9 +4,9 @@
 //! and takes effect in the release that adds the command.
 
 const COMMANDS: &str = "arcount ardel ardelrange arget argetrange argrep arinfo arinsert arlastitems \
-    arlen armget armset arnext arop arring arscan arseek arset asking bgrewriteaof client|capa \
-    client|import-source cluster clusterscan commandlog debug delex delifeq digest failover hgetdel \
-    hgetex hotkeys hsetex increx module msetex pfdebug pfselftest restore-asking script|show sentinel \
+    arlen armget armset arnext arop arring arscan arseek arset \
+    client|import-source cluster clusterscan commandlog delex delifeq digest failover hgetdel \
+    hgetex hsetex increx module msetex pfdebug pfselftest restore-asking script|show sentinel \
     trimslots vadd vcard vdim vemb vgetattr vinfo vismember vlinks vrandmember vrange vrem vsetattr \
     vsim xackdel xcfgset xdelex xidmprecord xnack";
 const CATEGORIES: &str = "@array @bloom @cms @cuckoo @json @search @tdigest @timeseries @topk";

@@ -1,5 +1,6 @@
-//! Commands for whole databases. None of them scans.
+//! Commands for whole databases. None of them scans, except DBSIZE for a share of the slots.
 
+use rutile_data::keyspace::Share;
 use rutile_data::{Db, keyspace};
 
 use super::prelude::*;
@@ -34,7 +35,7 @@ pub fn checked_db(index: i64, context: Context) -> Result<Db> {
 }
 
 fn dbsize(call: &mut Call, _: &mut Args) -> Result<Reply> {
-    Ok(keyspace::count(call.txn, call.session.db)?.into())
+    Ok(call.share().unwrap_or(Share::WHOLE).count_keys(call.txn, call.session.db)?.into())
 }
 
 fn flush(call: &mut Call, args: &mut Args, only: Option<Db>) -> Result<Reply> {

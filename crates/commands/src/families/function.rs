@@ -77,7 +77,11 @@ fn load(call: &mut Call, args: &mut Args) -> Result<Reply> {
 
 fn delete(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let existed = libraries::delete(call.txn, args.bytes()?)?;
-    if existed { Ok(Reply::OK) } else { Err(Error::other("Library not found")) }
+    if existed || call.may_be_repeated() {
+        Ok(Reply::OK)
+    } else {
+        Err(Error::other("Library not found"))
+    }
 }
 
 pub(super) fn at_most(args: &Args, count: usize) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Commands for keys of any type.
 
-use rutile_data::{Db, Entry, keyspace};
+use rutile_data::{Db, Entry, Kind, keyspace};
 
 use super::database::checked_db;
 use super::prelude::*;
@@ -143,10 +143,18 @@ fn copy(call: &mut Call, args: &mut Args) -> Result<Reply> {
     Ok(true.into())
 }
 
+/// Keys of the database, or with `cluster-enabled` of this front end's slots, and the next cursor.
+fn page_of_keys(call: &mut Call, cursor: u64, count: usize) -> Result<(Vec<(Bytes, Kind)>, u64)> {
+    Ok(match call.share() {
+        Some(share) => share.scan(call.txn, call.session.db, cursor, count)?,
+        None => keyspace::scan(call.txn, call.session.db, cursor, count)?,
+    })
+}
+
 fn keys(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let (pattern, mut found, mut cursor) = (crate::args::pattern(args.bytes()?)?, Vec::new(), 0);
     loop {
-        let (page, next) = keyspace::scan(call.txn, call.session.db, cursor, KEYS_PAGE_LEN)?;
+        let (page, next) = page_of_keys(call, cursor, KEYS_PAGE_LEN)?;
         for (name, _) in page {
             if scanning::matches(call, pattern, &name)? {
                 found.push(name.into());
@@ -162,7 +170,7 @@ fn keys(call: &mut Call, args: &mut Args) -> Result<Reply> {
 fn scan(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let cursor = scanning::cursor(args)?;
     let options = scanning::Options::parse(args, scanning::Target::Keys)?;
-    let (page, next) = keyspace::scan(call.txn, call.session.db, cursor, options.count)?;
+    let (page, next) = page_of_keys(call, cursor, options.count)?;
     let mut found = Vec::new();
     for (name, kind) in page {
         let is_of_kind =

@@ -54,7 +54,10 @@ pub fn restore(call: &mut Call, sources: Vec<Bytes>, policy: Policy) -> Result<(
         if !names.insert(library.name.clone()) {
             return Err(Error::quoting("Library '", &library.name, "' already exists"));
         }
-        if policy == Policy::Append && get(call.txn, &library.name)?.is_some() {
+        if policy == Policy::Append
+            && let Some(stored) = get(call.txn, &library.name)?
+            && !(call.may_be_repeated() && stored.library.text == library.text)
+        {
             return Err(Error::quoting("Library ", &library.name, " already exists"));
         }
         incoming.push(declare(call, library, limits)?);
@@ -67,6 +70,7 @@ pub(crate) fn load(call: &mut Call, source: &Bytes, replaces: bool) -> Result<By
     let library = Library::parse(source.clone())?;
     let name = library.name.clone();
     match get(call.txn, &name)? {
+        Some(stored) if call.may_be_repeated() && stored.library.text == source => return Ok(name),
         Some(_) if !replaces => return Err(Error::quoting("Library '", &name, "' already exists")),
         // Many clients load their library as they connect, which need not disturb anyone.
         Some(stored) if stored.library.text == source => return Ok(name),

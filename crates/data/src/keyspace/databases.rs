@@ -12,6 +12,7 @@ use crate::encoding::catalog::{Db, FIRST_STAGED};
 use crate::encoding::counters::Counts;
 use crate::encoding::layout::{self, META_TAG};
 use crate::encoding::meta::{Kind, Meta, Value};
+use crate::encoding::slot::{SLOTS, Slot};
 use crate::keyspace::blob::Blob;
 use crate::keyspace::positions::{self, Named};
 use crate::keyspace::txn::Txn;
@@ -127,9 +128,21 @@ pub fn swap(txn: &mut Txn, first: Db, second: Db) -> Result<()> {
 
 /// The live keys among about `count` records from `cursor` on, and the next cursor.
 pub fn scan(txn: &mut Txn, db: Db, cursor: u64, count: usize) -> Result<(Vec<(Bytes, Kind)>, u64)> {
+    scan_until(txn, db, cursor, SLOTS, count)
+}
+
+/// The same for a walk that ends before the slot `end`.
+pub(super) fn scan_until(
+    txn: &mut Txn,
+    db: Db,
+    cursor: u64,
+    end: Slot,
+    count: usize,
+) -> Result<(Vec<(Bytes, Kind)>, u64)> {
     let keyspace = txn.resolve_binding(db)?.keyspace;
     txn.depend_on(Some(keyspace))?;
-    let (records, next) = positions::page(txn, &MetaRecords::of(keyspace), cursor, count)?;
+    let (records, next) =
+        positions::page(txn, &MetaRecords::of(keyspace).until(end), cursor, count)?;
     let mut keys = Vec::with_capacity(records.len());
     for record in records {
         if let Some(key) = Live::of(record, txn.now_ms())? {

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use rutile_txn::Result;
 
 use crate::encoding::catalog::{Db, SYSTEM_DB};
+use crate::encoding::slot::{Slot, slot_of};
 use crate::keyspace::accesses::{Accesses, KeyAccess};
 use crate::keyspace::stats::Stats;
 use crate::keyspace::txn::Txn;
@@ -84,6 +85,8 @@ impl fmt::Display for EventClass {
 pub struct Message {
     /// Shard channels have names of their own, and no pattern matches them.
     pub is_sharded: bool,
+    /// For a keyspace event, the slot of its key.
+    pub slot: Option<Slot>,
     pub channel: Bytes,
     pub payload: Bytes,
 }
@@ -120,13 +123,14 @@ impl Events {
         if !self.wants(class) || db == SYSTEM_DB {
             return;
         }
+        let slot = Some(slot_of(key));
         if self.wants(EventClass::KEYSPACE) {
             let channel = [format!("__keyspace@{db}__:").as_bytes(), key].concat().into();
-            self.publish(Message { is_sharded: false, channel, payload: name.into() });
+            self.publish(Message { is_sharded: false, slot, channel, payload: name.into() });
         }
         if self.wants(EventClass::KEYEVENT) {
             let channel = format!("__keyevent@{db}__:{name}").into();
-            self.publish(Message { is_sharded: false, channel, payload: key.clone() });
+            self.publish(Message { is_sharded: false, slot, channel, payload: key.clone() });
         }
     }
 

@@ -17,6 +17,7 @@ pub(crate) mod hooks;
 pub(crate) mod positions;
 pub mod purge;
 pub(crate) mod serialization;
+mod share;
 pub(crate) mod staging;
 pub(crate) mod stats;
 pub mod sweep;
@@ -27,3 +28,4 @@ pub(crate) mod watch;
 pub use self::databases::{
     ChangeReading, RecentCounts, count, counts, flush, random_key, scan, swap, total_keys,
 };
+pub use self::share::{Share, count_in_slots, keys_in_slot};

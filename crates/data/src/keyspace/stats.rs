@@ -17,8 +17,20 @@ pub struct Note {
 }
 
 pub enum Noted {
-    Run { command: u16, words: Vec<Bytes>, db: Db, in_script: bool, time: Duration },
-    Refusal { reason: &'static str, context: &'static str, user: Bytes, object: Bytes },
+    Run {
+        command: u16,
+        words: Vec<Bytes>,
+        db: Db,
+        in_script: bool,
+        time: Duration,
+        reply_bytes: u64,
+    },
+    Refusal {
+        reason: &'static str,
+        context: &'static str,
+        user: Bytes,
+        object: Bytes,
+    },
 }
 
 #[derive(Clone, Copy, Default)]

@@ -21,7 +21,7 @@ const MAX_PAGE_LEN: usize = 1024;
 const USEFUL_SHARE: usize = 8;
 
 /// A key's cursor is its slot, and then its position.
-const CURSOR_BITS: u32 = SLOT_BITS + u32::BITS;
+pub const CURSOR_BITS: u32 = SLOT_BITS + u32::BITS;
 
 /// The first `limit` records with this tag from `start` up to `end`, which lie within keyspaces.
 pub fn scan_tagged(
@@ -70,11 +70,18 @@ pub struct MetaRecords {
     keyspace: Keyspace,
     /// How many of a cursor's lowest bits are left out.
     dropped_bits: u32,
+    /// The first slot that is left out.
+    end: Slot,
 }
 
 impl MetaRecords {
     pub fn of(keyspace: Keyspace) -> Self {
-        Self { keyspace, dropped_bits: 0 }
+        Self { keyspace, dropped_bits: 0, end: SLOTS }
+    }
+
+    /// Only those in the slots before `end`.
+    pub fn until(self, end: Slot) -> Self {
+        Self { end, ..self }
     }
 
     /// The same under shorter cursors, which more keys share.
@@ -85,11 +92,12 @@ impl MetaRecords {
 
 impl Ordered for MetaRecords {
     fn cursor_count(&self) -> u64 {
-        1 << (CURSOR_BITS - self.dropped_bits)
+        u64::from(self.end) << u32::BITS >> self.dropped_bits
     }
 
     fn key_at(&self, cursor: u64) -> Key {
-        if cursor >= self.cursor_count() {
+        let cursor = cursor.min(self.cursor_count());
+        if cursor == self.cursor_count() && self.end == SLOTS {
             return layout::end_of(&layout::keyspace(self.keyspace));
         }
         let cursor = cursor << self.dropped_bits;

@@ -27,11 +27,26 @@ pub struct Identity {
     pub address: String,
 }
 
+/// What Cluster and Sentinel clients are told of a front end. A port that it lacks is 0.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Endpoint {
+    pub id: String,
+    pub ip: String,
+    pub hostname: String,
+    pub port: u16,
+    pub tls_port: u16,
+    pub bus_port: u16,
+    pub is_cluster: bool,
+    /// Empty unless it serves Sentinel clients.
+    pub sentinel_name: String,
+}
+
 #[derive(Clone, Debug)]
 pub struct FrontEndLease {
     pub node_id: u32,
     pub identity: Identity,
-    joined_at: u64,
+    pub endpoint: Option<Endpoint>,
+    pub joined_at: u64,
     expires_at: u64,
 }
 
@@ -50,7 +65,11 @@ impl Membership {
     }
 
     /// Renews the lease, or takes the lowest free node id if there is no live lease to renew.
-    pub fn renew(store: &dyn Store, identity: &Identity) -> Result<Self> {
+    pub fn renew(
+        store: &dyn Store,
+        identity: &Identity,
+        endpoint: Option<&Endpoint>,
+    ) -> Result<Self> {
         update(store, |mut others, now| {
             let own = others.extract_if(.., |member| member.identity == *identity).next();
             let free = || {
@@ -63,10 +82,22 @@ impl Membership {
             let own = FrontEndLease {
                 node_id,
                 identity: identity.clone(),
+                endpoint: endpoint.cloned(),
                 joined_at,
                 expires_at: now + LEASE_MS,
             };
             Ok((Some((layout::front_end(node_id), Some(own.encode()))), Self { own, others }))
+        })
+    }
+
+    /// Removes another member's endpoint, and leaves its lease alone. If it is alive after all, its
+    /// next renewal puts the endpoint back.
+    pub fn withdraw_endpoint(store: &dyn Store, identity: &Identity) -> Result<()> {
+        update(store, |members, _| {
+            let listed =
+                members.into_iter().find(|it| it.identity == *identity && it.endpoint.is_some());
+            let unlisted = listed.map(|member| FrontEndLease { endpoint: None, ..member });
+            Ok((unlisted.map(|it| (layout::front_end(it.node_id), Some(it.encode()))), ()))
         })
     }
 
@@ -111,6 +142,7 @@ impl FrontEndLease {
         out.raw(&self.identity.secret);
         out.sized(self.identity.address.as_bytes());
         out.number(FORMAT_VERSION);
+        self.endpoint.iter().for_each(|endpoint| endpoint.encode(&mut out));
         out.into()
     }
 
@@ -120,9 +152,33 @@ impl FrontEndLease {
             (Reader(&key[layout::FRONT_ENDS.len()..]).small_number()?, Reader(value));
         let (joined_at, expires_at, secret) = (reader.number()?, reader.number()?, reader.array()?);
         let address = String::from_utf8_lossy(reader.sized()?).into_owned();
-        let member =
-            Self { node_id, identity: Identity { secret, address }, joined_at, expires_at };
-        Ok((reader.number().ok() == Some(FORMAT_VERSION)).then_some(member))
+        if reader.number().ok() != Some(FORMAT_VERSION) {
+            return Ok(None);
+        }
+        let endpoint = (!reader.is_empty()).then(|| Endpoint::decode(&mut reader)).transpose()?;
+        let identity = Identity { secret, address };
+        Ok(Some(Self { node_id, identity, endpoint, joined_at, expires_at }))
+    }
+}
+
+impl Endpoint {
+    fn encode(&self, out: &mut Vec<u8>) {
+        for text in [&self.id, &self.ip, &self.hostname, &self.sentinel_name] {
+            out.sized(text.as_bytes());
+        }
+        for port in [self.port, self.tls_port, self.bus_port] {
+            out.raw(&port.to_be_bytes());
+        }
+        out.byte(self.is_cluster.into());
+    }
+
+    fn decode(reader: &mut Reader) -> Result<Self> {
+        let mut text = || reader.sized().map(|text| String::from_utf8_lossy(text).into_owned());
+        let (id, ip, hostname, sentinel_name) = (text()?, text()?, text()?, text()?);
+        let mut port = || reader.array().map(u16::from_be_bytes);
+        let (port, tls_port, bus_port) = (port()?, port()?, port()?);
+        let is_cluster = reader.byte()? != 0;
+        Ok(Self { id, ip, hostname, port, tls_port, bus_port, is_cluster, sentinel_name })
     }
 }
 
@@ -141,5 +197,13 @@ mod tests {
         let member = decode(b"\x02").unwrap();
         assert_eq!((member.node_id, member.joined_at, member.expires_at), (7, 5, 300));
         assert_eq!(member.identity, Identity { secret: [9; 32], address: "a:1".into() });
+        assert_eq!(member.endpoint, None);
+
+        let listed = decode(b"\x02\x01i\x02::\x01h\x01s\x01\x00\x00\x02\x00\x03\x01").unwrap();
+        let [id, ip, hostname, sentinel_name] = ["i", "::", "h", "s"].map(String::from);
+        let (port, tls_port, bus_port, is_cluster) = (256, 2, 3, true);
+        let endpoint =
+            Endpoint { id, ip, hostname, port, tls_port, bus_port, is_cluster, sentinel_name };
+        assert_eq!(listed.endpoint, Some(endpoint));
     }
 }

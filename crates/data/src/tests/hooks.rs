@@ -33,7 +33,12 @@ fn accesses<T>(bench: &Bench, work: impl FnOnce(&mut Txn) -> Result<T>) -> Vec<K
 #[test]
 fn a_trigger_runs_for_each_stored_or_removed_key_and_for_a_swap() {
     fn log(txn: &mut Txn, line: String) -> Result<()> {
-        txn.events.publish(Message { is_sharded: false, channel: "".into(), payload: line.into() });
+        txn.events.publish(Message {
+            is_sharded: false,
+            slot: None,
+            channel: "".into(),
+            payload: line.into(),
+        });
         Ok(())
     }
     static LOGGING: HookRegistry = HookRegistry {
