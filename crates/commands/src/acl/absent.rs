@@ -3,9 +3,8 @@
 //! Rules may name them, so that a team's users carry over. Such a rule is stored like any other,
 //! and takes effect in the release that adds the command.
 
-const COMMANDS: &str = "asking bgrewriteaof client|capa \
-    client|import-source cluster clusterscan commandlog debug failover \
-    hotkeys module pfdebug pfselftest restore-asking sentinel \
+const COMMANDS: &str = "client|import-source cluster clusterscan commandlog failover \
+    module pfdebug pfselftest restore-asking sentinel \
     trimslots vadd vcard vdim vemb vgetattr vinfo vismember vlinks vrandmember vrange vrem vsetattr \
     vsim";
 const CATEGORIES: &str = "@bloom @cms @cuckoo @json @search @tdigest @timeseries @topk";
