@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import caps, cluster, cores, flush, large, soak, speed, tikv
+from bench import caps, cluster, cores, eviction, flush, large, soak, speed, tikv
 from bench.resp import ServerError
 from bench.servers import LaunchError, Setup
 
@@ -21,6 +21,7 @@ BENCHMARKS: dict[str, Callable[[Setup], None]] = {
     "cluster": cluster.run,
     "flush": flush.run,
     "caps": caps.run,
+    "eviction": eviction.run,
     "soak": soak.run,
 }
 
@@ -56,7 +57,10 @@ def main() -> None:
     )
     parser.add_argument("benchmark", choices=BENCHMARKS, nargs="?", default="speed")
     parser.add_argument(
-        "--store", choices=["embedded", "tikv"], default="embedded", help="for caps, flush and soak"
+        "--store",
+        choices=["embedded", "tikv"],
+        default="embedded",
+        help="for caps, eviction, flush and soak",
     )
     parser.add_argument(
         "--chart", type=Path, default=Path("target/speed.svg"), help="where speed draws its chart"
@@ -81,7 +85,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
     on_tikv = args.store == "tikv" or args.benchmark == "cluster"
     setup = Setup(on_tikv, args.scale, args.tikv_dir, args.chart, args.peer)
-    names_store = args.benchmark in ("caps", "cluster", "flush", "soak")
+    names_store = args.benchmark in ("caps", "cluster", "eviction", "flush", "soak")
     store = f" on {setup.store_name}" if names_store else ""
     print(f"{args.benchmark}{store} at scale {setup.scale:g}", end=", ")
     print(f"{os.cpu_count()} CPUs, {platform.system()} {platform.machine()}", flush=True)

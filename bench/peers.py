@@ -37,6 +37,10 @@ def redis() -> AbstractContextManager[Database]:
     return _serve(installed(REDIS, "redis-server"), *options)
 
 
+def redis_in_memory() -> AbstractContextManager[Database]:
+    return _serve(installed(REDIS, "redis-server"), "--save", "")
+
+
 @contextmanager
 def _serve(program: Path, *options: str) -> Iterator[Database]:
     with socket.create_server(("127.0.0.1", 0)) as free:

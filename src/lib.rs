@@ -24,7 +24,8 @@ mod transfer;
 
 pub use check::check;
 pub use config::{Config, ConfigError};
-pub use folder::{open_shared, prepare as prepare_folder, restrict_umask};
+pub use folder::restrict_umask;
+pub use observe::log::start as start_log;
 pub use rutile_kv::Clock;
 pub use server::{Server, Signal};
 #[doc(hidden)]

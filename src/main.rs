@@ -1,18 +1,14 @@
 //! The `rutile` program.
 
 use std::ffi::OsString;
-use std::io::Write;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Context, bail};
-use rutiledb::{Clock, Config, Server, Signal};
+use anyhow::bail;
+use rutiledb::{Clock, Config, Server, Signal, start_log};
 use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
-use tracing::level_filters::LevelFilter;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
 /// Set by SIGTERM and SIGINT, for long work to notice.
 static STOP: AtomicBool = AtomicBool::new(false);
@@ -31,27 +27,6 @@ fn main() -> ExitCode {
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     eprintln!("rutile: {error:#}");
     ExitCode::FAILURE
-}
-
-fn start_log(config: &Config) -> anyhow::Result<()> {
-    let (level, path) = (config.log_level(), config.log_file());
-    if let Some(path) = &path {
-        rutiledb::prepare_folder(config)
-            .and_then(|()| rutiledb::open_shared(path))
-            .with_context(|| format!("cannot open `logfile` {path:?}"))?;
-    }
-    // The file is opened for each line, as Redis does, so that it can be rotated by renaming.
-    let writer = move || -> Box<dyn Write> {
-        match path.as_deref().map(rutiledb::open_shared) {
-            Some(Ok(file)) => Box::new(file),
-            _ => Box::new(std::io::stderr()),
-        }
-    };
-    let filter =
-        Targets::new().with_default(level.min(LevelFilter::WARN)).with_target("rutile", level);
-    let format = tracing_subscriber::fmt::layer().with_target(false).with_writer(writer);
-    tracing_subscriber::registry().with(format).with(filter).init();
-    Ok(())
 }
 
 /// Catches signals from now on. SIGHUP is among them only for a server.

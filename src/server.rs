@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -17,10 +17,10 @@ use crate::backend::{self, Backend};
 use crate::client::{self, users};
 use crate::cluster::{self, Lease, peers};
 use crate::descriptors::Descriptors;
-use crate::jobs::{purger, sweeper, trimmer};
+use crate::jobs::{evictor, purger, sweeper, trimmer};
 use crate::net::listener::{self, ListeningSocket};
 use crate::net::tls::{self, Contexts};
-use crate::observe::{Observer, metrics};
+use crate::observe::{Observer, metrics, resident_bytes};
 use crate::process::Supervision;
 use crate::pubsub::Publisher;
 use crate::state::{Services, State};
@@ -137,6 +137,7 @@ impl Server {
         let stored =
             stored.map_err(anyhow::Error::msg).context("cannot read the stored options")?;
         state.stored_options.log_differences(&stored);
+        runtime.block_on(trimmer::adopt_given_rules(&state, &executor))?;
 
         let store = backend.store();
         let services = Services { state: state.clone(), executor: executor.clone(), store, layout };
@@ -157,6 +158,9 @@ impl Server {
             tasks.spawn_on(cluster::gc::run(store, state.clone()), runtime.handle());
             runtime.block_on(peers::joined(&state));
         }
+        let measured = runtime.block_on(evictor::measure(&state, &executor));
+        measured.map_err(anyhow::Error::msg).context("cannot measure the data")?;
+        tasks.spawn_on(evictor::run(state.clone(), executor.clone()), runtime.handle());
         runtime.spawn(client::enforce_limits(state.clone()));
         runtime.spawn(tls::reload_regularly(state.clone()));
         runtime.spawn(users::poll_for_changes(state.clone(), executor.clone()));
@@ -181,6 +185,7 @@ impl Server {
             tracing::info!("listening on {}", socket.describe());
             tasks.spawn_on(listener::accept(socket, services.clone()), runtime.handle());
         }
+        state.counters.startup_bytes.store(resident_bytes(), Relaxed);
         supervision.ready();
         Ok(Self { supervision, address, state, parts: Some(Parts { tasks, runtime, services }) })
     }

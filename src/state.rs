@@ -58,7 +58,11 @@ pub struct ServerCounters {
     pub peers_tried: AtomicU64,
     pub wake_ups: AtomicU64,
     pub sweeper_backlog_ms: AtomicU64,
-    pub commands_per_second: AtomicU64,
+    /// The process's memory when it began to serve.
+    pub startup_bytes: AtomicU64,
+    /// Of the last RDB or append-only file that this front end has loaded.
+    pub loaded_keys: AtomicU64,
+    pub loaded_expired_keys: AtomicU64,
 }
 
 pub struct State {
@@ -70,7 +74,9 @@ pub struct State {
     pub run_id: String,
     pub counters: ServerCounters,
     pub key_counts: RecentCounts,
+    pub evictor: crate::jobs::evictor::Evictor,
     pub statistics: Statistics,
+    pub rates: crate::observe::rates::Rates,
     pub clients: ClientRegistry,
     pub shared: Arc<SharedCommandState>,
     pub acl_log: acl_log::Log,
@@ -111,7 +117,9 @@ impl State {
             run_id: random_id(),
             counters: ServerCounters::default(),
             key_counts: RecentCounts::default(),
+            evictor: Default::default(),
             statistics: Statistics::default(),
+            rates: Default::default(),
             clients: ClientRegistry::default(),
             acl_log: Default::default(),
             trackers: Trackers::default(),

@@ -29,6 +29,8 @@ impl State {
 
     pub fn reset_statistics(&self) {
         self.statistics.reset();
+        self.diagnostics.reset_slow_totals();
+        self.evictor.reset_statistics();
         let ServerCounters {
             accepted,
             rejected,
@@ -60,7 +62,10 @@ impl State {
         *config = changed.with(&config.store_wide);
         if let Some(store) = self.embedded.upgrade() {
             store.set_fsync(config.fsync);
+            let (cache_bytes, memtable_bytes) = config.store_memory();
+            store.set_memory(cache_bytes, memtable_bytes);
         }
+        crate::observe::log::set_level(config.log_level());
         drop(config);
         self.choose_notes();
         self.trim_tracking_table();

@@ -2,6 +2,8 @@
 
 use super::prelude::*;
 use super::{database_options, help};
+use crate::config::limits;
+use crate::jobs::evictor::total_bytes;
 use crate::jobs::trimmer::TrimState;
 use crate::observe::InfoSection;
 use crate::transfer::Shutdown;
@@ -39,7 +41,7 @@ const COMMANDS: &[Command] = &[
         .categories(Categories::DANGEROUS)
         .tips(&[tip::VARIES, tip::ALL_SHARDS, tip::SPECIAL_RESPONSE])
         .about("[section [section ...]]", "Describes the server and its data.")
-        .differs("It has fewer fields, and `avg_ttl` is always 0. Statistics are those of one front end. `rdb_changes_since_last_save` counts commands that changed something."),
+        .differs("It lacks [the fields that have no true value here](operations.md#info), and `avg_ttl` is always 0. Statistics are those of one front end. `rdb_changes_since_last_save` counts commands that changed something."),
     Command::new("shutdown", -1, Handler::Effect(shutdown))
         .flags(ADMIN.union(Flags::NO_MULTI).union(Flags::ALLOW_BUSY))
         .about(
@@ -84,17 +86,23 @@ fn info(call: &mut Call, args: &mut Args) -> Result<Reply> {
     {
         let counts = rutile_commands::scripting::counts(call.txn)?;
         memory.fields.extend(counts.map(|(name, count)| (name.into(), count.to_string())));
+        let data_bytes = total_bytes(&call.context.state().key_counts.get(call.txn)?);
+        memory.fields.push(("used_memory_dataset".into(), data_bytes.to_string()));
     }
     if everything || is_asked("keyspace") {
         let fields =
             call.context.state().key_counts.get(call.txn)?.into_iter().map(|(db, counts)| {
                 (
                     format!("db{db}"),
-                    format!("keys={},expires={},avg_ttl=0", counts.keys, counts.expiring),
+                    format!(
+                        "keys={},expires={},avg_ttl=0,subexpiry={}",
+                        counts.keys, counts.expiring, counts.with_expiring_fields
+                    ),
                 )
             });
         sections.push(InfoSection { title: "Keyspace", fields: fields.collect() });
     }
+    sections.iter_mut().for_each(InfoSection::add_absent_fields);
     let texts =
         sections.iter().filter(|section| everything || is_asked(section.title)).map(|section| {
             let lines = section
@@ -124,7 +132,11 @@ pub fn options_matching(options: Vec<(String, String)>, patterns: &[Bytes]) -> R
 }
 
 pub fn config_set(_: &mut Session, context: Context, args: &mut Args) -> Result<Reply> {
-    context.state().set_options(args.pairs().map_err(|_| Error::SYNTAX)?)?;
+    let changes = args.pairs().map_err(|_| Error::SYNTAX)?;
+    context.state().set_options(changes)?;
+    if changes.iter().any(|[name, _]| limits::concerns_evictor(name)) {
+        context.services()?.apply_limits();
+    }
     Ok(Reply::OK)
 }
 

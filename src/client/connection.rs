@@ -19,7 +19,6 @@ use crate::client::users;
 use crate::client::{Activity, Client, MAX_WAIT_TIME, PauseWait, Registration};
 use crate::cluster::peers;
 use crate::net::Wire;
-use crate::observe::statistics::Count;
 use crate::state::{Services, State};
 use crate::tracking;
 use crate::transfer::snapshot;
@@ -133,7 +132,7 @@ pub async fn serve(mut reader: Wire, services: &Services) -> io::Result<()> {
             () = tokio::task::coop::consume_budget(), if has_work => {}
             read = reader.read_buf(&mut own.input.buffer), if !has_work && !at_end => {
                 let read = read?;
-                state.statistics.count(Count::BytesRead, read);
+                state.statistics.count_read(read);
                 (has_read, at_end) = (read > 0, read == 0);
             }
             // Last, so that a flood of messages cannot keep UNSUBSCRIBE from being read.
@@ -179,7 +178,7 @@ impl Connection<'_> {
             match timeout_at(deadline, reader.read_buf(&mut self.input.buffer)).await {
                 // The requests that have arrived whole still run.
                 Ok(Ok(0) | Err(_)) => return Ok(true),
-                Ok(Ok(bytes)) => self.state.statistics.count(Count::BytesRead, bytes),
+                Ok(Ok(bytes)) => self.state.statistics.count_read(bytes),
                 Err(_silence) => break,
             }
             self.input.fill_batch(batch, services);
@@ -316,7 +315,7 @@ impl Connection<'_> {
 
     /// Removes what has been sent from the output when that is cheap.
     fn drop_sent(&mut self, output: &mut Vec<u8>, written: usize) {
-        self.state.statistics.count(Count::BytesWritten, written);
+        self.state.statistics.count_write(written);
         self.sent += written;
         if self.sent >= output.len() / 2 {
             output.drain(..std::mem::take(&mut self.sent));

@@ -7,10 +7,10 @@ mod pause;
 pub mod users;
 mod view;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
@@ -24,8 +24,6 @@ use crate::state::State;
 
 /// How often `timeout` and the soft limits on output are checked.
 const LIMIT_CHECK_INTERVAL: Duration = Duration::from_millis(250);
-/// The rate of commands is averaged over this many checks.
-const RATE_SAMPLES: usize = 7;
 
 #[derive(Default)]
 pub struct ClientRegistry {
@@ -117,19 +115,11 @@ impl State {
 /// Closes connections that have idled or lagged for too long. One task for all of them spares each
 /// command a timer.
 pub async fn enforce_limits(state: Arc<State>) {
-    let mut earlier = VecDeque::new();
     while state.sleep_unless_stopping(LIMIT_CHECK_INTERVAL).await {
-        let (now, commands) = (Instant::now(), state.statistics.total(Count::Commands));
-        earlier.push_front((now, commands));
-        earlier.truncate(RATE_SAMPLES);
-        let (then, before) = earlier[earlier.len() - 1];
-        let rate = commands.saturating_sub(before) as f64
-            / (now - then).max(LIMIT_CHECK_INTERVAL).as_secs_f64();
-        state.counters.commands_per_second.store(rate as u64, Relaxed);
-
+        state.rates.sample(&state.statistics);
         let (limits, idle_seconds, memory_limit) = {
             let config = state.config.read();
-            (config.output_limits, config.idle_seconds, config.client_memory_bytes)
+            (config.output_limits, config.idle_seconds, config.memory.client_bytes())
         };
         if memory_limit > 0 {
             evict(&state, memory_limit);
@@ -164,6 +154,7 @@ fn evict(state: &State, limit: u64) {
     while let Some(largest) = clients.pop().filter(|_| total > limit) {
         tracing::warn!("closing client {}, as the clients exceed maxmemory-clients", largest.id);
         state.kill_client(largest.id);
+        state.statistics.count(Count::EvictedClients, 1);
         total -= bytes(&largest);
     }
 }

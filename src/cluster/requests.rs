@@ -1,6 +1,6 @@
 //! What one front end asks of all the others over its peer connections, and how they answer.
 //!
-//! A request is a list of words. The first is one of the two names below, or that of a command
+//! A request is a list of words. The first is one of the names below, or that of a command
 //! which acts on every front end. An empty answer means that the request was not understood.
 
 use std::collections::HashMap;
@@ -21,12 +21,15 @@ use super::frame::Frame;
 use super::handshake::Secret;
 use super::outbox::Outbox;
 use crate::client::users;
+use crate::jobs::evictor;
 use crate::state::{Counted, State};
 
 /// The users have changed.
 pub const READ_USERS: Bytes = Bytes::from_static(b"read-users");
 /// Asks for the key under which `masterauth` is sealed.
 pub const SEND_MASTER_KEY: Bytes = Bytes::from_static(b"send-master-key");
+/// Asks when, and how often, the keys in the next word were last used.
+pub const SEND_HEAT: Bytes = Bytes::from_static(b"send-heat");
 
 /// How long to wait for answers. By then a front end that has died has left the membership.
 const ANSWER_TIME: Duration = Duration::from_millis(LEASE_MS * 3 / 2);
@@ -195,6 +198,7 @@ pub fn answer(
             });
         }
         [name] if *name == SEND_MASTER_KEY => send(state.replica.keyring.key()),
+        [name, ids] if *name == SEND_HEAT => send(evictor::describe_heat(state, ids)),
         _ => {
             let count = state.with_context(|context| crate::admin::relay::obey(context, words));
             send(count.map(|count| count.to_be_bytes().into()).unwrap_or_default());

@@ -52,7 +52,7 @@ impl Config {
             problems.extend(config.set_words(name, &values.collect::<Vec<_>>()).err());
         }
         match problems.len() {
-            0 => config.check_tikv().map(|()| config),
+            0 => config.check_tikv().and_then(|()| config.check_caps()).map(|()| config),
             1 => Err(problems.remove(0)),
             _ => Err(ConfigError::Other(
                 Vec::from_iter(problems.iter().map(ToString::to_string)).join("\n"),
@@ -93,6 +93,8 @@ impl Config {
                 Err(option.invalid("it is empty; leave it out to use the embedded store"))
             }
             0 => Err(option.invalid("a value is missing")),
+            // Joining the words would break up a pattern that has spaces.
+            2.. if option.name == "zcap" => self.add_cap(values).map_err(|why| option.invalid(why)),
             2.. if !option.takes_list => {
                 Err(option.invalid("it takes one value; quote one that has spaces"))
             }

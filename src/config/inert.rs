@@ -15,9 +15,9 @@ pub const WITHOUT_EFFECT: &[(&str, &str)] = &[
          hash-seed=",
     ),
     (
-        "The data is on disk, and no key is evicted. See `cache-size`.",
-        "maxmemory=0 maxmemory-samples=5 maxmemory-eviction-tenacity=10 \
-         lfu-decay-time=1 lfu-log-factor=10 activedefrag=no active-defrag-cycle-max=25 \
+        "The data is on disk, and keys are evicted and freed in the background.",
+        "maxmemory-eviction-tenacity=10 \
+         activedefrag=no active-defrag-cycle-max=25 \
          active-defrag-cycle-min=1 active-defrag-cycle-us=500 active-defrag-ignore-bytes=104857600 \
          active-defrag-max-scan-fields=1000 active-defrag-threshold-lower=10 \
          active-defrag-threshold-upper=100 activerehashing=yes active-expire-effort=1 \
@@ -77,7 +77,6 @@ pub const WITHOUT_EFFECT: &[(&str, &str)] = &[
 /// Options whose loss would matter: each with the one value that is accepted, and the advice.
 pub const REFUSED: &[(&str, &str, &str)] = &[
     ("cluster-enabled", "no", "front ends that share a TiKV act as one server; see `pd`"),
-    ("maxmemory-policy", "noeviction", "no key is ever evicted"),
     ("min-replicas-to-write", "0", "replication is TiKV's job; see `pd`"),
     (
         "replica-read-only",

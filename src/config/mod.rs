@@ -5,6 +5,7 @@ mod by_name;
 pub(crate) mod file;
 pub(crate) mod gc;
 mod inert;
+pub(crate) mod limits;
 mod options;
 mod output_limits;
 mod process;
@@ -54,6 +55,8 @@ pub struct Config {
     pub(crate) dir: PathBuf,
     pub(crate) databases: u32,
     pub(crate) store_wide: StoreWideOptions,
+    /// The rules of the `zcap` lines.
+    pub(crate) caps: Vec<rutile_data::caps::Rule>,
     pub(crate) fsync: Fsync,
     pub(crate) transaction_rollback: bool,
     pub(crate) hll_sparse_max_bytes: u64,
@@ -68,7 +71,7 @@ pub struct Config {
     pub(crate) max_clients: u64,
     pub(crate) query_buffer_limit: u64,
     pub(crate) max_bulk_bytes: u64,
-    pub(crate) client_memory_bytes: u64,
+    pub(crate) memory: limits::MemoryOptions,
     pub(crate) output_limits: OutputLimits,
     pub(crate) idle_seconds: u64,
     /// Not an option: what the system allows.
@@ -127,6 +130,7 @@ impl Default for Config {
             dir: store.dir,
             databases: 16,
             store_wide: StoreWideOptions::default(),
+            caps: Vec::new(),
             fsync: store.fsync,
             transaction_rollback: false,
             hll_sparse_max_bytes: 3000,
@@ -141,7 +145,7 @@ impl Default for Config {
             max_clients: 10_000,
             query_buffer_limit: 1 << 30,
             max_bulk_bytes: rutile_resp::MAX_BULK_BYTES as u64,
-            client_memory_bytes: 0,
+            memory: Default::default(),
             output_limits: OutputLimits::default(),
             idle_seconds: 0,
             descriptors: Descriptors::UNLIMITED,
@@ -292,10 +296,11 @@ impl Config {
 
     pub(crate) fn embedded_options(&self) -> embedded::Options {
         let defaults = embedded::Options::new(&self.dir);
+        let (cache_bytes, memtable_bytes) = self.store_memory();
         embedded::Options {
             fsync: self.fsync,
-            cache_bytes: self.cache_bytes,
-            memtable_bytes: self.memtable_bytes,
+            cache_bytes,
+            memtable_bytes,
             min_free_bytes: self.min_free_bytes,
             open_tables: self.descriptors.for_tables(),
             commit_thread: self.commit_thread,
@@ -367,6 +372,20 @@ mod tests {
     }
 
     #[test]
+    fn maxmemory_shrinks_the_caches_and_bounds_the_data_only_under_a_policy() {
+        let limit = |config: &Config| config.store_wide.eviction.limit(config.memory);
+        let config = from_file("maxmemory 96mb\nmaxmemory-clients 50%", &[]).unwrap();
+        assert_eq!((config.store_memory(), limit(&config)), ((32 << 20, 12 << 20), 0));
+        assert_eq!(config.memory.access_table_bytes(), 6 << 20);
+        assert_eq!(config.memory.client_bytes().div_ceil(1 << 20), 48);
+        let config = from_file("maxmemory 64gb\nmaxmemory-policy allkeys-lru", &[]).unwrap();
+        assert_eq!(
+            (config.store_memory(), limit(&config)),
+            (Config::default().store_memory(), 64 << 30)
+        );
+    }
+
+    #[test]
     fn a_refusal_names_its_cause() {
         for (text, args, cause) in [
             (
@@ -384,7 +403,10 @@ mod tests {
             ("pd a:1", &["--namespace", "a/b"], "letters, digits"),
             ("pd a:1,b", &[], "\"b\" is not host:port"),
             ("", &["--port"], "a value is missing"),
-            ("", &["--maxmemory-policy", "allkeys-lru"], "only \"noeviction\""),
+            ("", &["--min-replicas-to-write", "1"], "only \"0\""),
+            ("zcap feed:* 0", &[], "line 1: bad value for `zcap`: the cap must be at least 1"),
+            ("zcap feed:* 5 UNIT ms", &[], "UNIT needs MAXAGE"),
+            ("zcap feed:* 5 DB 16", &[], "a `zcap` line is for database 16"),
         ] {
             let message = from_file(text, args).unwrap_err().to_string();
             assert!(message.contains(cause), "{message}");

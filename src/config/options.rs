@@ -50,7 +50,7 @@ impl OptionSpec {
         Self { live: true, ..self }
     }
 
-    const fn store_wide(self) -> Self {
+    pub const fn store_wide(self) -> Self {
         Self { is_store_wide: true, ..self.live() }
     }
 
@@ -120,12 +120,13 @@ const LOG_LEVELS: Choices<LevelFilter> = &[
     ("error", LevelFilter::ERROR),
 ];
 pub const TIKV_TLS_OPTIONS: [&str; 3] = ["tikv-ca-cert-file", "tikv-cert-file", "tikv-key-file"];
-const MAX_SIZE: u64 = i64::MAX as u64;
+pub const MAX_SIZE: u64 = i64::MAX as u64;
 
 pub fn all() -> impl Iterator<Item = &'static OptionSpec> {
-    use super::{access, gc, process, replication, snapshots, tls};
+    use super::{access, gc, limits, process, replication, snapshots, tls};
     let tables = [
         OPTIONS,
+        limits::OPTIONS,
         gc::OPTIONS,
         snapshots::OPTIONS,
         replication::OPTIONS,
@@ -265,17 +266,12 @@ const OPTIONS: &[OptionSpec] = &[
     .live(),
     plain!("proto-max-bulk-len", max_bulk_bytes, |text| size(text, 1 << 20..=MAX_BULK_BYTES as u64), "The longest argument that a client may send, and the longest string that it may build: up to 512 MiB.").live(),
     OptionSpec::new(
-        "maxmemory-clients",
-        "While all connections' buffers together exceed this size, the largest is closed. With 0 there is no limit.",
-        |config| config.client_memory_bytes.to_string(),
-        |config, text| match text {
-            "0%" => Ok(0),
-            _ if text.ends_with('%') => Err("give a size, as `maxmemory` has no effect here".into()),
-            _ => size(text, 0..=MAX_SIZE),
-        }
-        .map(|n| config.client_memory_bytes = n),
+        "zcap",
+        "A [cap on sorted sets](capped-sorted-sets.md#rules-in-the-config-file): the arguments of ZCAP SET, and `DB n` for another database than 0. Give it once for each rule.",
+        |_| String::new(),
+        |config, text| config.add_cap(&Vec::from_iter(text.split_whitespace().map(String::from))),
     )
-    .live(),
+    .list(),
     trimming!("zset-auto-del-threshold", threshold, |text| at_least(text, 0), "A pass trims the sorted sets that have more members than this. 0 is off."),
     trimming!("zset-auto-del-direction", direction, |text| choice(text, DIRECTIONS), "The end that a pass removes from: 0 for the lowest ranks, -1 or 1 for the highest."),
     trimming!("zset-auto-del-num", headroom, |text| at_least(text, 1), "How far below the threshold a pass trims."),
@@ -329,10 +325,11 @@ const OPTIONS: &[OptionSpec] = &[
     .live(),
     OptionSpec::new(
         "cache-size",
-        "The memory in which the embedded store caches records and disk blocks.",
+        "The memory in which the embedded store caches records and disk blocks. A change empties the cache of blocks.",
         |config| config.cache_bytes.to_string(),
         |config, text| size(text, 64 << 10..=1 << 42).map(|n| config.cache_bytes = n),
-    ),
+    )
+    .live(),
     OptionSpec::new(
         "memtable-size",
         "The memory that the embedded store's changed records may take before a checkpoint writes them to a table. As much again may be written meanwhile.",
@@ -390,5 +387,6 @@ const OPTIONS: &[OptionSpec] = &[
         "How much is logged: `debug`, `verbose`, `notice`, `warning` or `nothing`.",
         |config| name_of(config.log_level, LOG_LEVELS),
         |config, text| choice(text, LOG_LEVELS).map(|level| config.log_level = level),
-    ),
+    )
+    .live(),
 ];

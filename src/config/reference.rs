@@ -44,7 +44,7 @@ as soon as CONFIG SET has answered.
 - A stored value outranks the command line, the file and the default. A server logs a warning when the two differ, at its
   start and when it takes the CONFIG SET.
 - A value that came with an import does not outrank a given `zset-auto-del-threshold 0`, `zset-auto-del-interval 0` or
-  `zset-auto-del-cron ""`.
+  `zset-auto-del-cron ""`. No import brings a `maxmemory-policy`.
 - `CONFIG UNSET name [name ...]` removes stored values, and each server goes back to its own.
 - While none is stored each front end uses its own value, so give all of them the same.
 - A CONFIG command that names or matches such an option or `replicaof`, or sets `requirepass`, is a transaction, and needs the store. Any

@@ -2,16 +2,18 @@
 //!
 //! CONFIG SET puts them in a system table, as text. A stored value outranks the command line and
 //! the file until CONFIG UNSET removes it. The exception is a value that came with an import, and
-//! would turn on trimming that the command line or the file turns off. Every transaction sees the
-//! values of its own snapshot.
+//! would turn on eviction, or trimming that the command line or the file turns off. Every transaction
+//! sees the values of its own snapshot.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::Bytes;
 use rutile_data::{Cached, EventClass, Result, SystemTable, Txn};
+use tokio::sync::Notify;
 
 use super::Config;
+use super::limits::EvictionOptions;
 use super::options::{self, OptionSpec};
 use super::trimming::Trimming;
 
@@ -20,16 +22,20 @@ use super::trimming::Trimming;
 #[derive(Clone, Debug, Default)]
 pub struct StoreWideOptions {
     pub trimming: Trimming,
+    pub eviction: EvictionOptions,
     pub keyspace_events: EventClass,
 }
 
 impl Config {
-    /// The options that are given, with a value that turns trimming or its schedule off.
+    /// The options whose own value an import must not replace: those given with a value that turns
+    /// trimming or its schedule off, and the eviction policy, under which a restored backup could be cut
+    /// down to this server's `maxmemory`.
     pub(crate) fn disarming_options(&self) -> impl Iterator<Item = &'static str> {
         let arming = ["zset-auto-del-threshold", "zset-auto-del-cron", "zset-auto-del-interval"];
         arming
             .into_iter()
             .filter(|name| self.is_given(name) && matches!(&*self.value_of(name), "" | "0"))
+            .chain(["maxmemory-policy"])
     }
 
     /// A copy with other values for the options of the database.
@@ -47,6 +53,8 @@ pub struct StoredOptions {
     /// `notify-keyspace-events` in the low 16 bits. The other bits have the revision at which it
     /// holds.
     keyspace_events: AtomicU64,
+    /// Notified when a transaction has met a new revision, in which the values may differ.
+    pub revised: Notify,
 }
 
 fn store_wide_options() -> impl Iterator<Item = &'static OptionSpec> {
@@ -61,6 +69,7 @@ impl StoredOptions {
             unchanged,
             cached: Cached::default(),
             keyspace_events: u64::from(given.store_wide.keyspace_events.bits()).into(),
+            revised: Notify::new(),
         }
     }
 
@@ -88,6 +97,7 @@ impl StoredOptions {
     }
 
     fn load(&self, txn: &mut Txn) -> Result<StoreWideOptions> {
+        self.revised.notify_one();
         let mut config = self.given.clone();
         for (name, value) in SystemTable::OPTIONS.open(txn)?.all(txn, true)? {
             // A newer version may have stored options, or values, that this one does not know.

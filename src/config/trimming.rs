@@ -3,10 +3,15 @@
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use rutile_data::caps::Side;
+use bytes::Bytes;
+use rutile_commands::Error;
+use rutile_commands::args::Args;
+use rutile_commands::families::capped::parse_rule;
+use rutile_data::caps::{Rule, Side};
 use rutile_data::trimming::Threshold;
 
 use super::values::{Parsed, integer};
+use super::{Config, ConfigError};
 
 #[derive(Clone, Debug)]
 pub struct Trimming {
@@ -44,6 +49,40 @@ impl Trimming {
         let side = if self.direction == 0 { Side::Head } else { Side::Tail };
         let threshold = Threshold { members: self.threshold, headroom: self.headroom, side };
         (self.threshold > 0).then_some(threshold)
+    }
+}
+
+impl Config {
+    /// Takes the words of a `zcap` line. It replaces an earlier one for the same database and pattern.
+    pub(super) fn add_cap(&mut self, words: &[String]) -> Parsed<()> {
+        if words.is_empty() {
+            return Ok(());
+        }
+        let words: Vec<Bytes> = words.iter().cloned().map(Bytes::from).collect();
+        let mut db = 0;
+        let parsed = parse_rule(&mut Args::new("zcap", &words), 0, |word, args| match word {
+            b"db" => args.int_in(0..=i32::MAX.into()).map(|number| db = number as u32),
+            _ => Err(Error::SYNTAX),
+        });
+        let rule = parsed.map_err(|error| match error {
+            Error::Reply(text) => {
+                String::from_utf8_lossy(&text).trim_start_matches("ERR ").to_owned()
+            }
+            _ => "it is not a rule".into(),
+        })?;
+        self.caps.retain(|old| (old.db, &old.pattern) != (db, &rule.pattern));
+        self.caps.push(Rule { db, ..rule });
+        Ok(())
+    }
+
+    pub(super) fn check_caps(&self) -> Result<(), ConfigError> {
+        match self.caps.iter().find(|rule| rule.db >= self.databases) {
+            Some(Rule { db, .. }) => Err(ConfigError::Other(format!(
+                "a `zcap` line is for database {db}, but `databases` is {}",
+                self.databases
+            ))),
+            None => Ok(()),
+        }
     }
 }
 

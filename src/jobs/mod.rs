@@ -1,5 +1,6 @@
-//! Background work on the data, which one front end does for all.
+//! Background work on the data.
 
+pub mod evictor;
 pub mod purger;
 pub mod sweeper;
 pub mod trimmer;

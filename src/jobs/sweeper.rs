@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use rutile_commands::executor::Executor;
 use rutile_data::sweep::{Duty, Sweeper};
 
+use crate::observe::statistics::Count;
 use crate::state::State;
 
 const IDLE_PAUSE: Duration = Duration::from_millis(100);
@@ -63,7 +64,11 @@ async fn step(
     // If slow requests hold all the keys that are due, making writes wait would gain nothing.
     let expiry_is_behind = step.is_expiry_behind && expiries > 0;
     if !step.is_empty() {
-        executor.write(step.name_hashes(), move |txn| step.run(txn)).await?;
+        let keys = step.name_hashes();
+        let swept =
+            executor.write(keys, move |txn| step.run(txn).map(|_| txn.events.stats.keys)).await?;
+        state.statistics.count(Count::SweptKeys, swept.expired_keys as usize);
+        state.statistics.count(Count::SweptFields, swept.expired_fields as usize);
     }
     *sweeper = Arc::new(next);
     match expiry_is_behind {

@@ -30,8 +30,17 @@ pub(crate) struct Spikes {
     pub worst_ms: u64,
 }
 
+/// Of all commands that have been in the slow log.
+#[derive(Clone, Copy, Default)]
+pub struct SlowTotals {
+    pub count: u64,
+    pub longest: Duration,
+    pub sum: Duration,
+}
+
 #[derive(Default)]
 pub struct Diagnostics {
+    slow_totals: Mutex<SlowTotals>,
     /// Newest first.
     pub(crate) slow_log: Mutex<VecDeque<SlowEntry>>,
     slow_commands: AtomicU64,
@@ -39,6 +48,14 @@ pub struct Diagnostics {
 }
 
 impl Diagnostics {
+    pub fn slow_totals(&self) -> SlowTotals {
+        *self.slow_totals.lock()
+    }
+
+    pub fn reset_slow_totals(&self) {
+        *self.slow_totals.lock() = SlowTotals::default();
+    }
+
     pub fn add_slow(
         &self,
         words: &[Bytes],
@@ -47,6 +64,13 @@ impl Diagnostics {
         now: Duration,
         most: usize,
     ) {
+        let mut totals = self.slow_totals.lock();
+        *totals = SlowTotals {
+            count: totals.count + 1,
+            longest: totals.longest.max(time),
+            sum: totals.sum + time,
+        };
+        drop(totals);
         let shown = if words.len() > MAX_SLOW_WORDS { MAX_SLOW_WORDS - 1 } else { words.len() };
         // Copied, since a word shares the memory of all that arrived with it.
         let shorten = |word: &Bytes| match word.split_at_checked(MAX_SLOW_WORD_BYTES) {

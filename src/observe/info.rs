@@ -1,5 +1,7 @@
 //! INFO's sections about the server.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
@@ -8,10 +10,13 @@ use rutile_commands::executor::{Buckets, cumulative};
 use rutile_commands::{REDIS_VERSION, Topic};
 
 use super::{InfoSection, resident_bytes};
+use crate::Config;
 use crate::client::ClientView;
-
 use crate::observe::statistics::{CommandCounts, Count};
 use crate::state::{State, read};
+
+/// A client that has sent a command within this time counts as active, as in Redis.
+const ACTIVE_TIME: Duration = Duration::from_millis(512);
 
 macro_rules! section {
     ($title:literal, $($name:literal: $value:expr),* $(,)?) => {
@@ -46,7 +51,49 @@ fn latency_field((name, buckets): &(&str, Buckets)) -> (String, String) {
 }
 
 fn human(bytes: u64) -> String {
-    format!("{:.2}M", bytes as f64 / f64::from(1 << 20))
+    match bytes.checked_ilog2().unwrap_or(0) as usize / 10 {
+        power @ 1..=5 => {
+            format!(
+                "{:.2}{}",
+                bytes as f64 / (1_u64 << (10 * power)) as f64,
+                &" KMGTP"[power..=power]
+            )
+        }
+        _ => format!("{bytes}B"),
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn system_memory() -> Option<u64> {
+    nix::sys::sysinfo::sysinfo().ok().map(|system| system.ram_total())
+}
+
+#[cfg(not(target_os = "linux"))]
+fn system_memory() -> Option<u64> {
+    None
+}
+
+/// One field for each kind of socket that clients can connect to, numbered as in Redis.
+fn listeners(config: &Config) -> Vec<(String, String)> {
+    let binds: String = config.bind.iter().map(|bind| format!(",bind={bind}")).collect();
+    let all = [
+        (config.port != 0).then(|| format!("name=tcp{binds},port={}", config.port)),
+        (!config.unix_socket.is_empty()).then(|| format!("name=unix,bind={}", config.unix_socket)),
+        (config.tls.port != 0).then(|| format!("name=tls{binds},port={}", config.tls.port)),
+    ];
+    all.into_iter().zip(0..).filter_map(|(text, n)| Some((format!("listener{n}"), text?))).collect()
+}
+
+/// The fields that not every server has, by section.
+fn optional_fields(state: &State, title: &str) -> Vec<(String, String)> {
+    match (title, system_memory()) {
+        ("Server", _) => listeners(&state.config.read()),
+        ("Memory", Some(bytes)) => {
+            section!("", "total_system_memory": bytes, "total_system_memory_human": human(bytes))
+                .fields
+        }
+        _ => Vec::new(),
+    }
 }
 
 pub fn sections(state: &State) -> Vec<InfoSection> {
@@ -70,6 +117,25 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
     let [system, user] = seconds.map(|micros| format!("{:.6}", micros as f64 / 1e6));
     let unit = if cfg!(target_os = "macos") { 1 } else { 1024 };
     let peak = usage.map_or(0, |usage| usage.max_rss() as u64 * unit).max(resident);
+    let (memory, is_supervised) = {
+        let config = state.config.read();
+        (
+            config.memory,
+            config.process.tells_systemd != Some(false)
+                && std::env::var_os("NOTIFY_SOCKET").is_some(),
+        )
+    };
+    let (eviction, over_limit) = (state.evictor.options(), state.evictor.time_over_limit());
+    let [commands_per_second, bytes_per_second @ ..] = state.rates.per_second();
+    let kbps = bytes_per_second.map(|rate| format!("{:.2}", rate / 1024.0));
+    let slow = state.diagnostics.slow_totals();
+    let milliseconds = |time: Duration| format!("{:.2}", time.as_secs_f64() * 1000.0);
+    let mut persistence = state.transfers.saves.lock().section(total(Count::Changes));
+    let loaded = section!("",
+        "rdb_last_load_keys_expired": read(&counters.loaded_expired_keys),
+        "rdb_last_load_keys_loaded": read(&counters.loaded_keys),
+    );
+    persistence.fields.extend(loaded.fields);
     let mut sections = vec![
         section!("Server",
             "redis_version": REDIS_VERSION,
@@ -77,7 +143,10 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
             "redis_mode": "standalone",
             "os": format!("{} {}", std::env::consts::OS, std::env::consts::ARCH),
             "arch_bits": usize::BITS,
+            "monotonic_clock": "POSIX clock_gettime",
+            "multiplexing_api": if cfg!(target_os = "linux") { "epoll" } else { "kqueue" },
             "process_id": std::process::id(),
+            "process_supervised": if is_supervised { "systemd" } else { "no" },
             "run_id": state.run_id,
             "tcp_port": port,
             "server_time_usec": state.clock.now().as_micros(),
@@ -97,6 +166,8 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
             "tracking_clients": trackers,
             "pubsub_clients": clients_that(ClientView::is_subscribed),
             "watching_clients": clients_that(|client| client.watches > 0),
+            "clients_in_timeout_table": state.waiters.count_with_timeout(),
+            "active_clients": clients_that(|client| client.idle < ACTIVE_TIME),
         ),
         section!("Memory",
             "used_memory": resident,
@@ -105,22 +176,42 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
             "used_memory_rss_human": human(resident),
             "used_memory_peak": peak,
             "used_memory_peak_human": human(peak),
-            "maxmemory": 0,
-            "maxmemory_human": "0B",
+            "used_memory_peak_perc": format!("{:.2}%", 100.0 * resident as f64 / peak.max(1) as f64),
+            "used_memory_startup": read(&counters.startup_bytes),
+            "maxmemory": memory.max_bytes,
+            "maxmemory_human": human(memory.max_bytes),
+            "max_data_size": eviction.limit(memory),
+            "mem_clients_normal": clients.iter().map(|client| client.input_bytes + client.output_bytes).sum::<u64>(),
             "mem_allocator": "mimalloc",
-            "maxmemory_policy": "noeviction",
+            "maxmemory_policy": eviction.policy_name(),
         ),
-        state.transfers.saves.lock().section(total(Count::Changes)),
+        persistence,
         section!("Stats",
             "total_connections_received": read(&counters.accepted),
             "total_commands_processed": total(Count::Commands),
-            "instantaneous_ops_per_sec": read(&counters.commands_per_second),
+            "instantaneous_ops_per_sec": commands_per_second as u64,
             "total_net_input_bytes": total(Count::BytesRead),
             "total_net_output_bytes": total(Count::BytesWritten),
+            "total_net_repl_input_bytes": total(Count::ReplicationBytesRead),
+            "total_net_repl_output_bytes": total(Count::ReplicationBytesWritten),
+            "instantaneous_input_kbps": kbps[0],
+            "instantaneous_output_kbps": kbps[1],
+            "instantaneous_input_repl_kbps": kbps[2],
+            "instantaneous_output_repl_kbps": kbps[3],
             "rejected_connections": read(&counters.rejected),
+            "sync_full": total(Count::FullSyncs),
             "expired_subkeys": total(Count::ExpiredFields),
             "expired_keys": total(Count::ExpiredKeys),
-            "evicted_keys": 0,
+            "expired_subkeys_active": total(Count::SweptFields),
+            "expired_keys_active": total(Count::SweptKeys),
+            "evicted_keys": total(Count::EvictedKeys),
+            "evicted_clients": total(Count::EvictedClients),
+            "evicted_scripts": total(Count::EvictedScripts),
+            "total_eviction_exceeded_time": over_limit.0.as_millis(),
+            "current_eviction_exceeded_time": over_limit.1.as_millis(),
+            "zcap_trimmed_writes": total(Count::CappedWrites),
+            "zcap_removed_members": total(Count::CappedMembers) + total(Count::AgedMembers),
+            "zcap_aged_members": total(Count::AgedMembers),
             "keyspace_hits": total(Count::Hits),
             "keyspace_misses": total(Count::Misses),
             "pubsub_channels": state.names(Topic::Channel).len(),
@@ -133,8 +224,17 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
             "total_error_replies": total(Count::Errors),
             "client_query_buffer_limit_disconnections": read(&counters.dropped_for_input),
             "client_output_buffer_limit_disconnections": read(&counters.dropped_for_output),
+            "total_reads_processed": total(Count::Reads),
+            "total_writes_processed": total(Count::Writes),
+            "slowlog_commands_count": slow.count,
+            "slowlog_commands_time_ms_max": milliseconds(slow.longest),
+            "slowlog_commands_time_ms_sum": milliseconds(slow.sum),
+            "acl_access_denied_auth": total(Count::DeniedLogins),
+            "acl_access_denied_cmd": total(Count::DeniedCommands),
+            "acl_access_denied_key": total(Count::DeniedKeys),
+            "acl_access_denied_channel": total(Count::DeniedChannels),
         ),
-        section!("Replication", "role": "master", "connected_slaves": 0),
+        section!("Replication", "role": "master", "connected_slaves": 0, "master_replid": state.run_id, "master_repl_offset": 0),
         section!("CPU", "used_cpu_sys": system, "used_cpu_user": user),
         section!("Modules",),
         InfoSection { title: "Commandstats", fields: commands.iter().map(command_field).collect() },
@@ -166,6 +266,9 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
             "sweeper_backlog_seconds": read(&counters.sweeper_backlog_ms) / 1000,
         ),
     ];
+    for section in &mut sections {
+        section.fields.extend(optional_fields(state, section.title));
+    }
     if let (Some(disk), Some(storage)) = (state.disk_stats(), sections.last_mut()) {
         let fields = section!("",
             "disk_table_bytes": disk.table_bytes,

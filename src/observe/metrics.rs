@@ -57,6 +57,15 @@ const FIELDS: &[(&str, &str, &str)] = &[
         "last_save_timestamp_seconds",
         "When this front end last saved a snapshot, or else started.",
     ),
+    ("max_data_size", "max_data_bytes", "The limit on the data's size, or 0."),
+    ("evicted_keys", "evicted_keys_total", "Keys that this front end has evicted."),
+    (
+        "zcap_trimmed_writes",
+        "cap_trimmed_writes_total",
+        "Writes after which a rule trimmed the set.",
+    ),
+    ("zcap_removed_members", "cap_removed_members_total", "Members that those trims removed."),
+    ("zcap_aged_members", "cap_aged_members_total", "Those of them that were too old."),
     ("disk_table_bytes", "disk_table_bytes", "The size of the embedded store's tables."),
     ("disk_free_bytes", "disk_free_bytes", "Room on the embedded store's disk."),
     ("disk_runs", "disk_runs", "The sorted runs of tables that a lookup may have to ask."),
@@ -242,6 +251,10 @@ fn page(state: &State, stored: &Stored) -> String {
     page.start("keys", "gauge", "Keys in each database.");
     for (db, counts) in reading.iter().flat_map(|reading| &reading.keys) {
         page.sample("", &format!("db=\"{db}\""), counts.keys);
+    }
+    page.start("data_bytes", "gauge", "The size of each database, as `max-data-size` counts it.");
+    for (db, counts) in reading.iter().flat_map(|reading| &reading.keys) {
+        page.sample("", &format!("db=\"{db}\""), counts.bytes);
     }
 
     let (commands, label) = (state.statistics.commands(), |name| format!("command=\"{name}\","));

@@ -1,10 +1,13 @@
 //! What the server shows of itself: INFO, metrics, the slow log, latencies, monitors and ACL LOG.
 
+mod absent;
 pub mod acl_log;
 pub mod diagnostics;
 pub mod info;
+pub mod log;
 pub mod metrics;
 pub mod notes;
+pub mod rates;
 pub mod statistics;
 
 use std::sync::Arc;
@@ -26,6 +29,7 @@ pub struct Observer(pub Arc<State>);
 impl Listener for Observer {
     fn on_events(&self, events: &Events) {
         self.0.statistics.add(&events.stats);
+        self.0.shared.limit.on_events(events, || self.0.clock.now_ms());
         events.stats.notes().iter().for_each(|note| self.0.take_note(note));
     }
 

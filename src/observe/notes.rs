@@ -11,6 +11,7 @@ use parking_lot::RwLock;
 use rutile_commands::{Flags, numbered_commands};
 use rutile_data::{Note, Noted};
 
+use super::statistics::Count;
 use crate::client::{Client, Push};
 use crate::state::State;
 
@@ -54,6 +55,13 @@ impl State {
         let client = self.clients.get(note.client).map(|client| client.view(self.clock.now_ms()));
         let (command, words, db, in_script, time) = match &note.what {
             Noted::Refusal { reason, context, user, object } => {
+                let count = match *reason {
+                    "auth" => Count::DeniedLogins,
+                    "key" => Count::DeniedKeys,
+                    "channel" => Count::DeniedChannels,
+                    _ => Count::DeniedCommands,
+                };
+                self.statistics.count(count, 1);
                 let subject = (*reason, *context, object.clone(), user.clone());
                 return self.acl_log.add(
                     subject,

@@ -25,9 +25,28 @@ pub enum Count {
     Misses,
     ExpiredKeys,
     ExpiredFields,
+    /// Those among the last two that the sweeper has found, and no command.
+    SweptKeys,
+    SweptFields,
+    EvictedKeys,
+    EvictedClients,
+    EvictedScripts,
+    CappedWrites,
+    CappedMembers,
+    AgedMembers,
     Errors,
+    DeniedLogins,
+    DeniedCommands,
+    DeniedKeys,
+    DeniedChannels,
+    Reads,
+    Writes,
     BytesRead,
     BytesWritten,
+    /// From a master, and as snapshots for SYNC and PSYNC.
+    ReplicationBytesRead,
+    ReplicationBytesWritten,
+    FullSyncs,
     /// This must stay the last variant. It is the only count that a reset keeps.
     Changes,
 }
@@ -80,6 +99,17 @@ impl Statistics {
         add(&self.own_shard().counts[count as usize], amount as u64);
     }
 
+    /// Counts one read from a client's socket.
+    pub fn count_read(&self, bytes: usize) {
+        self.count(Count::Reads, 1);
+        self.count(Count::BytesRead, bytes);
+    }
+
+    pub fn count_write(&self, bytes: usize) {
+        self.count(Count::Writes, (bytes > 0).into());
+        self.count(Count::BytesWritten, bytes);
+    }
+
     pub fn add(&self, stats: &Stats) {
         let (shard, keys) = (self.own_shard(), stats.keys);
         let count = |count: Count, amount| add(&shard.counts[count as usize], amount);
@@ -87,6 +117,11 @@ impl Statistics {
         count(Count::Misses, keys.misses);
         count(Count::ExpiredKeys, keys.expired_keys);
         count(Count::ExpiredFields, keys.expired_fields);
+        count(Count::EvictedKeys, keys.evicted_keys);
+        count(Count::EvictedScripts, keys.evicted_scripts);
+        count(Count::CappedWrites, keys.capped_writes);
+        count(Count::CappedMembers, keys.capped_members);
+        count(Count::AgedMembers, keys.aged_members);
         count(Count::Changes, keys.changes);
         count(Count::Commands, stats.usages().iter().map(|usage| usage.calls).sum());
         for usage in stats.usages() {

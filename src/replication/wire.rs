@@ -8,6 +8,7 @@ use rutile_data::replication::Master;
 
 use super::Halt;
 use super::fence::Fence;
+use crate::observe::statistics::Count;
 use crate::transfer::peer::{self, Peer};
 
 const CONNECT_TIME: Duration = Duration::from_secs(5);
@@ -96,7 +97,12 @@ impl Read for Wire<'_> {
             match self.socket.read(buffer) {
                 Err(error)
                     if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
-                read => return read.inspect(|count| self.received += *count as u64),
+                read => {
+                    return read.inspect(|count| {
+                        self.received += *count as u64;
+                        state.statistics.count(Count::ReplicationBytesRead, *count);
+                    });
+                }
             }
         }
         Err(io::Error::other("the master has gone silent"))

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
@@ -55,7 +56,7 @@ impl<'a> Load<'a> {
         };
         for name in self.state.config.read().disarming_options() {
             if import.leave_out_option(name) {
-                tracing::warn!("leaving out the file's `{name}`, which the options turn off");
+                tracing::warn!("leaving out the file's `{name}`, in favour of this server's own");
             }
         }
         let loaded = Loaded { keys: import.keys, expired_keys: import.expired_keys };
@@ -63,6 +64,8 @@ impl<'a> Load<'a> {
             fingerprint.clone().map(|own| snapshot_file::note_as_loaded(txn, own)).transpose()?;
             also(txn)
         })?;
+        self.state.counters.loaded_keys.store(loaded.keys, Relaxed);
+        self.state.counters.loaded_expired_keys.store(loaded.expired_keys, Relaxed);
         Ok(loaded)
     }
 

@@ -40,6 +40,7 @@ pub struct Saves {
     /// Why the last save failed, if it did.
     failure: Option<String>,
     count: u64,
+    failures_in_a_row: u64,
     saved_changes: u64,
     /// The state of the database that the file holds, and since when.
     saved: ChangeReading,
@@ -69,6 +70,8 @@ impl Saves {
             ("rdb_last_bgsave_time_sec", seconds(self.last_seconds)),
             ("rdb_current_bgsave_time_sec", seconds(started.map(|at| at.elapsed().as_secs()))),
             ("rdb_saves", self.count.to_string()),
+            ("rdb_saves_consecutive_failures", self.failures_in_a_row.to_string()),
+            ("current_fork_perc", format!("{:.2}", 100.0 * keys as f64 / total_keys.max(1) as f64)),
         ];
         InfoSection {
             title: "Persistence",
@@ -210,6 +213,7 @@ impl Running {
         {
             tracing::error!("cannot save: {cause}");
         }
+        saves.failures_in_a_row = if failure.is_some() { saves.failures_in_a_row + 1 } else { 0 };
         saves.failure = failure;
         (saves.saved, saves.saved_at) = (written?, Some(now));
         (saves.saved_changes, saves.count) = (changes, saves.count + 1);

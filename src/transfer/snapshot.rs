@@ -11,6 +11,7 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use super::export::Export;
+use crate::observe::statistics::Count;
 use crate::state::{Counted, Services, random_id};
 
 /// The most snapshots sent at once. Each keeps old versions alive, and takes up to about 100 MB.
@@ -45,6 +46,7 @@ pub async fn send(
     if request.is_psync {
         socket.write_all(format!("+FULLRESYNC {} 0\r\n", random_id()).as_bytes()).await?;
     }
+    state.statistics.count(Count::FullSyncs, 1);
     let (pipe, mut pieces) = mpsc::channel(QUEUED_PIECES);
     let writing = tokio::task::spawn_blocking(move || write(&services, request, &mut Pipe(pipe)));
     let mut has_started = false;
@@ -60,6 +62,7 @@ pub async fn send(
         };
         timeout(STALL_TIME, async { socket.write_all(&piece).await.and(socket.flush().await) })
             .await??;
+        state.statistics.count(Count::ReplicationBytesWritten, piece.len());
     }
     let Err(error) = writing.await? else { return Ok(()) };
     tracing::warn!("cannot send a snapshot: {error}");

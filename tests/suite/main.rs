@@ -11,6 +11,7 @@ mod command_info;
 mod concurrency;
 mod differential;
 mod durability;
+mod eviction;
 mod fuzzing;
 mod house_rules;
 mod isolation;
@@ -48,6 +49,7 @@ fn main() -> Result<ExitCode> {
     trials.extend(blocking::trials());
     trials.extend(pubsub::trials());
     trials.extend(capped::trials());
+    trials.extend(eviction::trials());
     trials.extend(upgrade::trials());
     trials.extend(fuzzing::trials());
     trials.extend(transcript::trials()?);

@@ -21,7 +21,7 @@ pub enum CommandSource {
     },
     Script {
         is_read_only: bool,
-        /// The disk is nearly full, and the script has not begun to write.
+        /// The disk is nearly full or the data is over its limit, and the script has not begun to write.
         is_full: bool,
     },
 }
@@ -69,7 +69,7 @@ pub fn admit(
         CommandSource::Client { .. } => has(Flags::DENYOOM) && context.shared.is_full(),
     };
     if is_full {
-        return Err(Error::FULL);
+        return Err(context.shared.full_error());
     }
     let suits_subscribers =
         || command.name.ends_with("subscribe") || matches!(command.name, "ping" | "quit" | "reset");

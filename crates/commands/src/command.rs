@@ -44,7 +44,7 @@ bitflags::bitflags! {
     pub struct Flags: u32 {
         const WRITE = 1;
         const READONLY = 1 << 1;
-        /// Refused while the disk is nearly full.
+        /// Refused while the disk is nearly full, or the data is over its limit.
         const DENYOOM = 1 << 2;
         const ADMIN = 1 << 3;
         const PUBSUB = 1 << 4;

@@ -10,7 +10,9 @@ use rutile_data::stream::NodeLimits;
 use rutile_data::{MemoryAccounts, MemoryLimits};
 use rutile_kv::Store;
 
+use crate::Error;
 use crate::acl::Access;
+use crate::limit::DataLimit;
 use crate::scripting::{Limits, Scripting};
 
 /// The options that data commands obey.
@@ -50,6 +52,7 @@ pub struct SharedCommandState {
     pub access: Access,
     pub scripting: Scripting,
     pub memory: Arc<MemoryAccounts>,
+    pub limit: DataLimit,
     /// Only commands that take this many nanoseconds leave a note for the slow log and monitors.
     pub noted_from_nanos: AtomicU64,
     /// Weak, so that the store closes with the executor.
@@ -73,6 +76,7 @@ impl SharedCommandState {
             access: Access::default(),
             scripting: Scripting::default(),
             memory: Arc::default(),
+            limit: DataLimit::default(),
             noted_from_nanos: AtomicU64::default(),
             store: Arc::downgrade(store),
         }
@@ -85,6 +89,15 @@ impl SharedCommandState {
 
     /// Whether commands that add data are to be refused.
     pub fn is_full(&self) -> bool {
+        self.limit.is_exceeded() || self.is_disk_full()
+    }
+
+    /// The error for a command that is refused for that reason.
+    pub fn full_error(&self) -> Error {
+        if self.is_disk_full() { Error::FULL } else { Error::OVER_LIMIT }
+    }
+
+    fn is_disk_full(&self) -> bool {
         self.store.upgrade().is_some_and(|store| store.is_full())
     }
 }

@@ -52,6 +52,8 @@ impl Error {
     pub const NO_SUCH_DB: Self = Self::fixed("ERR DB index is out of range");
     pub const FULL: Self =
         Self::fixed("OOM command not allowed when free disk space < 'min-free-space'.");
+    pub const OVER_LIMIT: Self =
+        Self::fixed("OOM command not allowed when used memory > 'maxmemory'.");
 
     /// `text` starts with the error's code.
     pub const fn fixed(text: &'static str) -> Self {

@@ -9,7 +9,7 @@ use rutile_resp::Reply;
 
 use crate::admission::{self, CommandSource};
 use crate::args::Word;
-use crate::command::{Control, Handler};
+use crate::command::{Control, Flags, Handler};
 use crate::observe::{count_control, count_refusal};
 use crate::{Command, Context, Error, Invocation, Result, Session, table};
 
@@ -146,6 +146,13 @@ impl Intake {
         let command = found.map_err(|error| if is_http() { Error::HangUp } else { error })?;
         let sender = CommandSource::Client { in_multi: self.queue.is_some() };
         admission::admit(command, &words, sender, (session, context), &mut self.events.stats)?;
+        // The data may have passed its limit since the commands were queued.
+        if matches!(command.handler, Handler::Control(Control::Exec))
+            && context.shared.limit.is_exceeded()
+            && self.queue.as_ref().is_some_and(Queue::adds_data)
+        {
+            return Err(Error::OVER_LIMIT);
+        }
         let command =
             command.variant.and_then(|variant| variant(&words, context)).unwrap_or(command);
         Ok(Invocation { command, words })
@@ -194,6 +201,10 @@ impl Intake {
 }
 
 impl Queue {
+    fn adds_data(&self) -> bool {
+        self.commands.iter().any(|call| call.command.flags.contains(Flags::DENYOOM))
+    }
+
     fn push(&mut self, invocation: Invocation) -> Result<()> {
         if self.spoiled {
             return Ok(());

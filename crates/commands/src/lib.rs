@@ -20,6 +20,7 @@ mod geohash;
 pub mod hyperloglog;
 mod intake;
 mod keys;
+pub mod limit;
 mod long_double;
 mod observe;
 mod reference;

@@ -149,7 +149,10 @@ impl Invocation {
         };
         let observation = Observation::start(self, call.session, &mut call.txn.events.stats)?;
         call.txn.events.client = call.session.id;
+        let touches = call.context.shared.limit.wanted_touches(self.command, call.session);
+        touches.inspect(|wanted| call.txn.events.touches.want(*wanted));
         let result = run(call, &mut self.args());
+        touches.inspect(|_| call.txn.events.touches.want(Default::default()));
         call.session.note_reads(self, &mut call.txn.events);
         if result.is_ok() && self.command.changes_keys() && !call.txn.is_verbatim() {
             call.txn.set_origin(Origin::Own)?;

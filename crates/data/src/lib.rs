@@ -46,6 +46,7 @@ pub use keyspace::entry::Entry;
 pub use keyspace::events::{EventClass, Events, Message};
 pub use keyspace::stats::{KeyStats, Note, Noted, Stats, Usage};
 pub use keyspace::sweep;
+pub use keyspace::touches::{KeyId, Touch, WantedTouches};
 pub use keyspace::txn::{ReadyKeys, Txn};
 pub use keyspace::watch::Watch;
 pub use rutile_txn::{

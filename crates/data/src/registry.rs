@@ -15,11 +15,12 @@ use crate::keyspace::caches::Caches;
 use crate::keyspace::hooks::HookRegistry;
 use crate::keyspace::txn::Txn;
 use crate::system::caps;
-use crate::types::{hash, list, set, sorted_set, stream, string};
+use crate::types::{hash, list, set, size, sorted_set, stream, string};
 
 pub static REGISTRY: HookRegistry = HookRegistry {
     types: &[&string::TYPE, &hash::TYPE, &list::TYPE, &set::TYPE, &sorted_set::TYPE, &stream::TYPE],
     triggers: &[&caps::TRIGGER],
+    object_bytes: size::object_bytes,
 };
 
 impl Kind {

@@ -43,7 +43,9 @@ impl Memtable {
 
 /// Returns once the active memtable has room. Fails if it will have none for now.
 pub fn wait_for_room(shared: &Shared, state: &mut MutexGuard<CommitState>) -> Result<(), Error> {
-    while state.layers.active.is_over_limit(shared.memtable_bytes) && !state.has_failed {
+    while state.layers.active.is_over_limit(shared.memtable_bytes.load(Relaxed))
+        && !state.has_failed
+    {
         if let Some(cause) = &state.checkpoint_error {
             return Err(Error::Failed(format!("the store cannot write a table: {cause}")));
         }
@@ -104,8 +106,8 @@ fn is_due(shared: &Shared, state: &CommitState) -> bool {
     frozen.is_some()
         || state.checkpoint_is_wanted
         || state.reclaim_wanted
-        || active.is_over_limit(shared.memtable_bytes)
-        || log >= shared.memtable_bytes.max(STALE_LOG_FACTOR * memory)
+        || active.is_over_limit(shared.memtable_bytes.load(Relaxed))
+        || log >= shared.memtable_bytes.load(Relaxed).max(STALE_LOG_FACTOR * memory)
         || skipped >= MIN_SKIPPED + SKIPS_PER_RECORD * records
         || freed >= MIN_FREED_BYTES.max(shared.data_bytes.load(Relaxed) / FREED_FRACTION)
         || ((state.is_quiet || is_roomless) && log + freed >= MIN_FREED_BYTES)

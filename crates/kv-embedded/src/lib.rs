@@ -163,7 +163,7 @@ struct Shared {
     clock: Clock,
     cores: usize,
     commit_thread: Option<bool>,
-    memtable_bytes: u64,
+    memtable_bytes: AtomicU64,
     merged_table_bytes: u64,
     /// Hashes conflict keys.
     hasher: foldhash::quality::RandomState,
@@ -221,7 +221,7 @@ impl Shared {
             cache: Cache::new(options.cache_bytes / 2),
             clock,
             cores: std::thread::available_parallelism().map_or(1, usize::from),
-            memtable_bytes: options.memtable_bytes,
+            memtable_bytes: options.memtable_bytes.into(),
             merged_table_bytes: options.merged_table_bytes(),
             hasher: Default::default(),
             published: ArcSwap::from_pointee(point),
@@ -354,6 +354,15 @@ impl Embedded {
 
     pub fn set_fsync(&self, fsync: Fsync) {
         self.shared.state.lock().fsync = fsync;
+    }
+
+    /// Changes [`Options::cache_bytes`] and [`Options::memtable_bytes`].
+    pub fn set_memory(&self, cache_bytes: u64, memtable_bytes: u64) {
+        self.shared.memtable_bytes.store(memtable_bytes, Relaxed);
+        if self.shared.folder.resize_cache(cache_bytes / 2) {
+            self.shared.manifest.lock().tables().values().for_each(|table| table.close());
+            self.shared.cache.resize(cache_bytes / 2);
+        }
     }
 
     /// Has a checkpoint and a merge of all runs start in the background.

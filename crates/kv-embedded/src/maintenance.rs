@@ -43,6 +43,9 @@ pub fn run(shared: &Shared, log: &Log, min_free_bytes: u64) {
 
 /// Deleting needs room too, so other writes are refused well before there is none.
 pub fn is_full(shared: &Shared, min_free_bytes: u64) -> bool {
-    let reserve = shared.table_bytes.load(Relaxed).min(RESERVED_MEMTABLES * shared.memtable_bytes);
+    let reserve = shared
+        .table_bytes
+        .load(Relaxed)
+        .min(RESERVED_MEMTABLES * shared.memtable_bytes.load(Relaxed));
     shared.free_disk_bytes().is_ok_and(|room| room < min_free_bytes.saturating_add(reserve))
 }

@@ -4,6 +4,7 @@
 //! is as this job left it. So the job can die, or run twice by mistake, and no step is lost or
 //! counted twice. Steps are short and have a worker of their own, so clients do not queue behind them.
 
+mod given;
 mod schedule;
 mod trim_state;
 
@@ -15,6 +16,7 @@ use rutile_commands::executor::Executor;
 use rutile_data::trimming::{self, END_CURSOR, Oversized, ScanPosition, Survey};
 use rutile_data::{NameHash, Txn};
 
+pub use self::given::adopt_given_rules;
 use self::trim_state::Task;
 pub use self::trim_state::TrimState;
 use crate::state::State;

@@ -107,7 +107,7 @@ fn a_bad_file_is_refused() -> Result<()> {
     for (text, cause) in [
         (&b"\ncluster-enabled yes"[..], "line 2: bad value for `cluster-enabled`"),
         (b"loadmodule /x.so", "line 1: bad value for `loadmodule`"),
-        (b"maxmemory-policy allkeys-lru", "no key is ever evicted"),
+        (b"min-replicas-to-write 1", "replication is TiKV's job"),
         (b"#\rprot 1\r", "line 2: unknown option \"prot\""),
         (b"include rutile.conf", "include each other"),
         (b"include missing.conf", "cannot read \"missing.conf\""),

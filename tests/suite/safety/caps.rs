@@ -2,13 +2,16 @@
 
 use anyhow::{Result, ensure};
 
-use super::site::{Site, login, option, stop};
+use super::site::{Site, logged, login, option, stop};
 use super::{BOTH, EMBEDDED, Test};
 use crate::migration::expect;
+use crate::support::client::Client;
 
 pub const TESTS: &[Test] = &[
     ("an_exact_name_beats_any_pattern", EMBEDDED, an_exact_name_beats_any_pattern),
     ("an_import_arms_nothing_that_is_turned_off", BOTH, an_import_arms_nothing_that_is_turned_off),
+    ("an_import_brings_no_eviction_policy", EMBEDDED, an_import_brings_no_eviction_policy),
+    ("zcap_lines_apply_when_they_change", BOTH, zcap_lines_apply_when_they_change),
     ("trimming_needs_the_right_to_write", EMBEDDED, trimming_needs_the_right_to_write),
 ];
 
@@ -47,6 +50,45 @@ fn an_import_arms_nothing_that_is_turned_off(site: &Site) -> Result<()> {
     expect(&mut client, "ZSETAUTODEL 0 0", "OK")
 }
 
+fn an_import_brings_no_eviction_policy(site: &Site) -> Result<()> {
+    let (server, mut client) = site.serve("")?;
+    client.run("CONFIG SET maxmemory-policy allkeys-lru")?;
+    client.run("SET key value")?;
+    stop(server)?;
+    site.run("export backup.rdb")?;
+    site.run("import backup.rdb --dir other")?;
+    let (_server, mut client) = site.serve("--dir other --maxmemory 1")?;
+    ensure!(option(&mut client, "maxmemory-policy")? == "noeviction");
+    expect(&mut client, "EXISTS key", "(integer) 1")
+}
+
+fn zcap_lines_apply_when_they_change(site: &Site) -> Result<()> {
+    let cap = |client: &mut Client, key: &str| {
+        client.call(vec!["ZCAP".into(), "GET".into(), key.into()])?.items()?[1].integer()
+    };
+    let others = "zcap \"a b*\" 7 TAIL MAXAGE 60 DB 2\n";
+    site.write("rutile.conf", format!("zcap feed:* 2\n{others}"))?;
+    let (server, mut client) = site.serve("rutile.conf")?;
+    client.run("ZADD feed:1 1 a 2 b 3 c")?;
+    expect(&mut client, "ZCARD feed:1", "(integer) 2")?;
+    client.run("ZCAP SET feed:* 1000")?;
+    client.run("SELECT 2")?;
+    ensure!(cap(&mut client, "a bc")? == 7);
+    stop(server)?;
+    for (line, expected, remark) in [
+        ("zcap feed:* 2", 1000, "outranks its `zcap` line"),
+        ("zcap feed:* 5", 5, "listening"),
+        ("", 5, "has no `zcap` line any more"),
+    ] {
+        site.write("rutile.conf", format!("{line}\n{others}"))?;
+        let (server, mut client) = site.serve("rutile.conf")?;
+        ensure!(cap(&mut client, "feed:1")? == expected, "after {line:?}");
+        logged(&server.child, remark)?;
+        stop(server)?;
+    }
+    Ok(())
+}
+
 fn trimming_needs_the_right_to_write(site: &Site) -> Result<()> {
     let users =
         "--user feeds on nopass ~feed:* %R~* +@all --user reader on nopass ~* +@all -@write";
@@ -70,5 +112,8 @@ fn trimming_needs_the_right_to_write(site: &Site) -> Result<()> {
         expect(&mut feeds, line, "(error) NOPERM")?;
         expect(&mut reader, line, "(error) NOPERM")?;
     }
+    // A trial changes nothing, but shows keys' names.
+    expect(&mut feeds, "ZCAP TRY * 1", "(error) NOPERM")?;
+    reader.run("ZCAP TRY * 1")?;
     reader.run("CONFIG SET timeout 0").map(drop)
 }

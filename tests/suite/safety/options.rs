@@ -14,6 +14,7 @@ use crate::support::child::Child;
 use crate::support::client::words;
 
 pub const TESTS: &[Test] = &[
+    ("the_log_level_changes_at_once", EMBEDDED, the_log_level_changes_at_once),
     ("a_stock_file_keeps_every_write", EMBEDDED, a_stock_file_keeps_every_write),
     ("no_start_hides_data", BOTH, no_start_hides_data),
     ("all_bad_lines_are_named", EMBEDDED, all_bad_lines_are_named),
@@ -133,6 +134,18 @@ fn limits_hold(site: &Site) -> Result<()> {
     closed(&mut hog)?;
     logged(&server.child, "maxmemory-clients")?;
     expect(&mut admin, "PING", "PONG")
+}
+
+fn the_log_level_changes_at_once(site: &Site) -> Result<()> {
+    let (server, mut client) = site.serve("")?;
+    // Each stored value that differs from the server's own is logged as a warning.
+    client.run("CONFIG SET loglevel nothing")?;
+    client.run("CONFIG SET maxmemory-samples 7")?;
+    client.run("CONFIG SET loglevel warning")?;
+    client.run("CONFIG SET lfu-log-factor 7")?;
+    logged(&server.child, "lfu-log-factor")?;
+    ensure!(!server.child.log()?.contains("maxmemory-samples"));
+    Ok(())
 }
 
 /// The kernel's table shows when each socket's timer is due, in hundredths of a second.

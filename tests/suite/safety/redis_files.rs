@@ -69,8 +69,7 @@ fn has_all_writes(site: &Site, options: &str) -> Result<()> {
     let (server, mut client) = site.serve(options)?;
     expect(&mut client, "MGET n prolonged", "1) \"3\"\n2) \"yes\"")?;
     let keyspace = client.run("INFO keyspace")?;
-    let expected =
-        "# Keyspace\r\ndb0:keys=2,expires=0,avg_ttl=0\r\ndb3:keys=1,expires=0,avg_ttl=0\r\n";
+    let expected = "# Keyspace\r\ndb0:keys=2,expires=0,avg_ttl=0,subexpiry=0\r\ndb3:keys=1,expires=0,avg_ttl=0,subexpiry=0\r\n";
     ensure!(keyspace.bytes()? == expected.as_bytes(), "{keyspace}");
     stop(server)
 }

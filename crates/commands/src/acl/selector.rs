@@ -212,7 +212,7 @@ impl Selector {
             names.any(|name| name.to_ascii_lowercase().starts_with(b"zset-auto-del-"))
         };
         let pattern = match (command.name, words.get(2)) {
-            ("zcap|set" | "zcap|del", Some(pattern)) => pattern,
+            ("zcap|set" | "zcap|del" | "zcap|try", Some(pattern)) => pattern,
             ("zsetautodel", _) => &EVERY_KEY,
             ("config|set", _) if names_trimming(2) => &EVERY_KEY,
             ("config|unset", _) if names_trimming(1) => &EVERY_KEY,

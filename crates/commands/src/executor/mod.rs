@@ -186,6 +186,7 @@ impl Executor {
             };
             batch = if plan.writes {
                 core.pacing.wait_for_credit().await;
+                core.shared.limit.wait_for_room().await;
                 self.prefetch(&mut batch).await;
                 let keys = batch.keys().map(|(_, key)| core.layout.name_hash(key)).collect();
                 let (region, cost) = (self.region_of(&batch), plan.cost);

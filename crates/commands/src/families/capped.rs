@@ -1,9 +1,10 @@
 //! Commands for capped sorted sets, which Redis does not have.
 
-use rutile_data::caps::{self, Rule, Side};
+use rutile_data::caps::{self, MaxAge, Rule, Side, Unit};
+use rutile_data::{Db, trimming};
 
-use super::help;
 use super::prelude::*;
+use super::{help, scanning};
 
 pub const FAMILY: Family =
     Family { group: "sorted-set", categories: Categories::empty(), commands: COMMANDS };
@@ -33,21 +34,77 @@ const COMMANDS: &[Command] = &[
         .differs(OWN),
     Command::new("zcap|set", -4, Handler::Write(zcap_set))
         .flags(TRIMS)
-        .about("pattern max [HEAD | TAIL]", "Caps the sorted sets whose names match a pattern.")
+        .about(
+            "pattern <max | NONE> [HEAD | TAIL] [MAXAGE seconds] [UNIT <S | MS>]",
+            "Caps the sorted sets whose names match a pattern, or exempts them.",
+        )
+        .differs(OWN),
+    Command::new("zcap|try", -4, Handler::Read(zcap_try))
+        .flags(ADMIN)
+        .about(
+            "pattern <max | NONE> [HEAD | TAIL] [MAXAGE seconds] [UNIT <S | MS>] [CURSOR cursor] [COUNT count]",
+            "Tells what a rule would remove, and changes nothing.",
+        )
         .differs(OWN),
 ];
 
+/// Reads the arguments of ZCAP SET. `other` is given any further option, in lower case.
+pub fn parse_rule(
+    args: &mut Args,
+    db: Db,
+    mut other: impl FnMut(&[u8], &mut Args) -> Result<()>,
+) -> Result<Rule> {
+    let pattern = args.bytes()?.clone();
+    let max = if args.accept("none") { None } else { Some(args.int()?.max(0) as u64) };
+    let (mut side, mut seconds, mut unit) = (None, None, None);
+    while let Some(word) = args.word() {
+        match &*word {
+            b"head" if side.is_none() => side = Some(Side::Head),
+            b"tail" if side.is_none() => side = Some(Side::Tail),
+            b"maxage" if seconds.is_none() => {
+                seconds = Some(args.at_least(1, Error::fixed("ERR MAXAGE must be at least 1"))?);
+            }
+            b"unit" if unit.is_none() && args.accept("s") => unit = Some(Unit::Seconds),
+            b"unit" if unit.is_none() && args.accept("ms") => unit = Some(Unit::Milliseconds),
+            word => other(word, args)?,
+        }
+    }
+    if unit.is_some() && seconds.is_none() {
+        return Err(Error::other("UNIT needs MAXAGE"));
+    }
+    let max_age = seconds.map(|seconds| MaxAge { seconds, unit: unit.unwrap_or(Unit::Seconds) });
+    let rule = Rule { db, pattern, max, side: side.unwrap_or(Side::Head), max_age };
+    rule.check().map_err(Error::other)?;
+    Ok(rule)
+}
+
 fn zcap_set(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    let (pattern, max) = (args.bytes()?.clone(), args.int()?.max(0) as u64);
-    let side = match args.word().as_deref() {
-        None | Some(b"head") => Side::Head,
-        Some(b"tail") => Side::Tail,
-        Some(_) => return Err(Error::SYNTAX),
-    };
-    args.end()?;
-    caps::set(call.txn, &Rule { db: call.session.db, pattern, max, side })?
-        .map_err(Error::other)?;
+    let rule = parse_rule(args, call.session.db, |_, _| Err(Error::SYNTAX))?;
+    caps::set(call.txn, &rule)?.map_err(Error::other)?;
     Ok(Reply::OK)
+}
+
+fn zcap_try(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let (mut cursor, mut count) = (0, u64::MAX);
+    let rule = parse_rule(args, call.session.db, |word, args| match word {
+        b"cursor" => scanning::cursor(args).map(|given| cursor = given),
+        b"count" => args.at_least(1, Error::SYNTAX).map(|given| count = given),
+        _ => Err(Error::SYNTAX),
+    })?;
+    let found = trimming::preview(call.txn, &rule, cursor, count)?;
+    let largest = found
+        .largest
+        .into_iter()
+        .map(|(name, removed)| Reply::Array(vec![name.into(), removed.into()]));
+    Ok(Reply::map([
+        ("sets", Reply::from(found.sets)),
+        ("trimmed-sets", found.trimmed_sets.into()),
+        ("emptied-sets", found.emptied_sets.into()),
+        ("removed-members", found.removed_members.into()),
+        ("aged-members", found.aged_members.into()),
+        ("largest", Reply::array(largest)),
+        ("cursor", found.cursor.to_string().into()),
+    ]))
 }
 
 fn zcap_del(call: &mut Call, args: &mut Args) -> Result<Reply> {
@@ -69,5 +126,11 @@ fn describe(rule: &Rule) -> Reply {
         Side::Head => "HEAD",
         Side::Tail => "TAIL",
     };
-    Reply::Array(vec![rule.pattern.clone().into(), rule.max.into(), side.into()])
+    let max = rule.max.map_or("NONE".into(), Reply::from);
+    let mut words = vec![rule.pattern.clone().into(), max, side.into()];
+    if let Some(MaxAge { seconds, unit }) = rule.max_age {
+        let unit = if unit == Unit::Seconds { "S" } else { "MS" };
+        words.extend(["MAXAGE".into(), seconds.into(), "UNIT".into(), unit.into()]);
+    }
+    Reply::Array(words)
 }

@@ -1,5 +1,6 @@
 //! Single keys in Redis's serialization.
 
+use rutile_data::Touch;
 use rutile_data::transfer::{self, TransferError};
 use rutile_rdb::payload::Payload;
 
@@ -18,7 +19,7 @@ const COMMANDS: &[Command] = &[
         .differs("The bytes differ, as nothing is packed or compressed, and they state the oldest version of the format that holds the value. They are at most 1 GiB."),
     Command::write("restore", -4, restore).keys(&[Keys::At(1, OVERWRITE)]).flags(GROWS)
         .about("key ttl serialized-value [REPLACE] [ABSTTL] [IDLETIME seconds] [FREQ frequency]", "Creates a key from the result of DUMP.")
-        .differs("IDLETIME and FREQ are checked and not kept. It also takes payloads of Redis 8 and Valkey. One with a repeated member fails its whole MULTI or script."),
+        .differs("It also takes payloads of Redis 8 and Valkey. One with a repeated member fails its whole MULTI or script."),
 ];
 
 impl From<TransferError> for Error {
@@ -38,23 +39,20 @@ fn dump(call: &mut Call, args: &mut Args) -> Result<Reply> {
 
 fn restore(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let (key, ttl, payload) = (args.bytes()?, args.bytes()?, args.bytes()?);
-    let (mut replace, mut is_absolute, mut has_idle, mut has_frequency) =
-        (false, false, false, false);
+    let (mut replace, mut is_absolute, mut touch) = (false, false, Touch::Created);
     while let Some(word) = args.word() {
         match &*word {
             b"replace" => replace = true,
             b"absttl" => is_absolute = true,
-            b"idletime" if !has_frequency => {
-                if args.int()? < 0 {
-                    return Err(Error::other("Invalid IDLETIME value, must be >= 0"));
-                }
-                has_idle = true;
+            b"idletime" if !matches!(touch, Touch::Frequency(_)) => {
+                touch = match args.int()? {
+                    ..0 => return Err(Error::other("Invalid IDLETIME value, must be >= 0")),
+                    seconds => Touch::IdleFor(seconds.try_into().unwrap_or(u32::MAX)),
+                };
             }
-            b"freq" if !has_idle => {
-                if !(0..=255).contains(&args.int()?) {
-                    return Err(Error::other("Invalid FREQ value, must be >= 0 and <= 255"));
-                }
-                has_frequency = true;
+            b"freq" if !matches!(touch, Touch::IdleFor(_)) => {
+                let invalid = |_| Error::other("Invalid FREQ value, must be >= 0 and <= 255");
+                touch = Touch::Frequency(args.int()?.try_into().map_err(invalid)?);
             }
             _ => return Err(Error::SYNTAX),
         }
@@ -85,6 +83,8 @@ fn restore(call: &mut Call, args: &mut Args) -> Result<Reply> {
     transfer::restore(call.txn, call.session.db, key, payload)?;
     call.notify(EventClass::GENERIC, "restore", key);
     // Even with no expiry, this is where expired fields go and a cap applies.
-    call.entry(key)?.set_expiry(call.txn, expires_at)?;
+    let mut entry = call.entry(key)?;
+    entry.set_expiry(call.txn, expires_at)?;
+    entry.touch(call.txn, touch);
     Ok(Reply::OK)
 }

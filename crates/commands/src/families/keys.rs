@@ -5,6 +5,7 @@ use rutile_data::{Db, Entry, keyspace};
 use super::database::checked_db;
 use super::prelude::*;
 use super::{help, scanning};
+use crate::limit::Order;
 
 pub const FAMILY: Family =
     Family { group: "generic", categories: Categories::KEYSPACE, commands: COMMANDS };
@@ -25,12 +26,13 @@ const COMMANDS: &[Command] = &[
         .about("key", "Names the encoding that Redis would use for the value.")
         .differs("The name follows Redis's default thresholds, and says nothing of how the value is stored."),
     Command::read("object|freq", 3, object_freq).keys(&[Keys::At(2, INSPECT)]).tips(&[tip::VARIES])
-        .about("key", "Fails for any key that exists, as in a Redis that does not evict."),
+        .about("key", "Tells how often a key is used, on a logarithmic scale. It needs an LFU policy.")
+        .differs("It counts the uses through this front end, since its start. See [eviction.md](eviction.md)."),
     Command::local("object|help", 2, help).flags(ANYTIME).about("", "Lists the subcommands."),
-    Command::read("object|idletime", 3, |call, args| if_exists(call, args, 0)).keys(&[Keys::At(2, INSPECT)]).tips(&[tip::VARIES])
+    Command::read("object|idletime", 3, object_idletime).keys(&[Keys::At(2, INSPECT)]).tips(&[tip::VARIES])
         .about("key", "Tells how long a key has gone unused.")
-        .differs("Always 0: recording each access would turn every read into a write."),
-    Command::read("object|refcount", 3, |call, args| if_exists(call, args, 1)).keys(&[Keys::At(2, INSPECT)]).tips(&[tip::VARIES])
+        .differs("It is 0 unless the policy is LRU or LRM, and counts the uses through this front end, since its start. See [eviction.md](eviction.md)."),
+    Command::read("object|refcount", 3, |call, args| Ok(object(call, args)?.exists().then_some(1_i64).into())).keys(&[Keys::At(2, INSPECT)]).tips(&[tip::VARIES])
         .about("key", "Counts the references to a value.")
         .differs("Always 1, as no value is shared."),
     Command::read("randomkey", 1, |call, _| Ok(keyspace::random_key(call.txn, call.session.db)?.into())).tips(&[tip::ALL_SHARDS, tip::SPECIAL_RESPONSE, tip::VARIES])
@@ -43,8 +45,7 @@ const COMMANDS: &[Command] = &[
         .about("cursor [MATCH pattern] [COUNT count] [TYPE type]", "Walks the database a page at a time.")
         .differs("No key is returned twice, and a cursor stays valid after a restart."),
     Command::read("touch", -2, exists).keys(&[Keys::all_from(1, INSPECT)]).flags(FAST).tips(&[tip::MULTI_SHARD, tip::SUM])
-        .about("key [key ...]", "Counts how many of the keys exist.")
-        .differs("Access times are not kept."),
+        .about("key [key ...]", "Counts how many of the keys exist, and marks them as used."),
     Command::read("type", 2, key_type).keys(&[Keys::At(1, INSPECT)]).flags(FAST)
         .about("key", "Names the type of a key's value."),
     Command::write("unlink", -2, del).keys(&[Keys::all_from(1, REMOVE)]).flags(FAST).tips(&[tip::MULTI_SHARD, tip::SUM])
@@ -184,15 +185,28 @@ fn object_encoding(call: &mut Call, args: &mut Args) -> Result<Reply> {
 }
 
 fn object_freq(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    if !object(call, args)?.exists() {
-        return Ok(Reply::Null);
+    let (entry, limit) = (object(call, args)?, &call.context.shared.limit);
+    match limit.tracked_order() {
+        _ if !entry.exists() => Ok(Reply::Null),
+        Some(Order::LeastFrequentlyUsed) => {
+            Ok(i64::from(limit.heat(entry.id(), call.txn.now_ms()).frequency).into())
+        }
+        _ => Err(not_tracked("not selected, access frequency")),
     }
-    Err(Error::other(
-        "An LFU maxmemory policy is not selected, access frequency not tracked. Please note that when \
-         switching between policies at runtime LRU and LFU data will take some time to adjust.",
-    ))
 }
 
-fn if_exists(call: &mut Call, args: &mut Args, answer: i64) -> Result<Reply> {
-    Ok(object(call, args)?.exists().then_some(answer).into())
+fn object_idletime(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let (entry, limit) = (object(call, args)?, &call.context.shared.limit);
+    match limit.tracked_order() {
+        _ if !entry.exists() => Ok(Reply::Null),
+        Some(Order::LeastFrequentlyUsed) => Err(not_tracked("selected, idle time")),
+        _ => Ok((limit.idle_ms(entry.id(), call.txn.now_ms()) / 1000).into()),
+    }
+}
+
+fn not_tracked(what: &str) -> Error {
+    Error::other(format_args!(
+        "An LFU maxmemory policy is {what} not tracked. Please note that when switching between \
+         policies at runtime LRU and LFU data will take some time to adjust."
+    ))
 }

@@ -41,7 +41,7 @@ pub fn execute(
             ));
         }
         if is_full {
-            return Err(Error::FULL);
+            return Err(call.context.shared.full_error());
         }
     }
     // A script with a budget ends soon or starts over without one, where a kill cannot get lost.

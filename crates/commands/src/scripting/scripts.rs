@@ -135,6 +135,7 @@ fn evict(txn: &mut Txn) -> Result<()> {
     let mut places = line.all(txn, true)?;
     places.sort_unstable_by(|a, b| a.1.cmp(&b.1));
     places.truncate(EVICTED_AT_ONCE);
+    txn.events.stats.keys.evicted_scripts += places.len() as u64;
     scripts.prefetch(txn, places.iter().map(|(digest, _)| digest))?;
     for (digest, _) in &places {
         scripts.remove(txn, digest)?;

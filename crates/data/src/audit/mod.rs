@@ -176,7 +176,8 @@ impl Audit {
         self.objects.extend(meta.object_ids().into_iter().flatten());
         let is_garbage = self.garbage.covers(key);
         if db.is_some() {
-            self.key_counts.add(keyspace, Counts::default().plus(meta.counts(), -1));
+            let counts = meta.counts(key, txn.registry.object_bytes);
+            self.key_counts.add(keyspace, Counts::default().plus(counts, -1));
             self.report.keys += u64::from(meta.value.is_some() && db < Some(FIRST_STAGED));
             ensure(!is_garbage, "the sweeper is about to delete it")?;
         } else if meta.value.is_some() {
@@ -241,6 +242,13 @@ impl Audit {
             );
             if excess.members != 0 {
                 problem += &format!(", and by {} members", excess.members);
+            }
+            if excess.with_expiring_fields != 0 {
+                problem +=
+                    &format!(", and by {} with fields that expire", excess.with_expiring_fields);
+            }
+            if excess.bytes != 0 {
+                problem += &format!(", and by {} bytes", excess.bytes);
             }
             self.note(place(txn.catalog().db_of(keyspace)), &problem);
         }

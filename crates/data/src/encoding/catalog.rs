@@ -17,6 +17,8 @@ pub const MAX_DATABASES: u32 = 10_000;
 pub const FIRST_STAGED: Db = 1 << 31;
 /// The database that holds the system tables.
 pub const SYSTEM_DB: Db = Db::MAX;
+/// It is never flushed, and so stays on its first keyspace.
+pub const SYSTEM_KEYSPACE: Keyspace = SYSTEM_DB as Keyspace * 2 + 1;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Binding {

@@ -36,6 +36,10 @@ pub struct Counts {
     pub in_expiry_index: i64,
     /// The members of the values that have objects. A string has one for every 128 bytes.
     pub members: i64,
+    /// The size of the keys, which `max-data-size` bounds.
+    pub bytes: i64,
+    /// Keys that have fields with an expiry time.
+    pub with_expiring_fields: i64,
 }
 
 impl Counts {
@@ -46,6 +50,8 @@ impl Counts {
             expiring: add(self.expiring, other.expiring),
             in_expiry_index: add(self.in_expiry_index, other.in_expiry_index),
             members: add(self.members, other.members),
+            bytes: add(self.bytes, other.bytes),
+            with_expiring_fields: add(self.with_expiring_fields, other.with_expiring_fields),
         }
     }
 }
@@ -107,8 +113,11 @@ impl CountersRecord {
         out.number(self.last_serial);
         for (keyspace, counts) in self.key_counts.iter() {
             out.number(keyspace);
-            let Counts { keys, expiring, in_expiry_index, members } = counts;
-            [keys, expiring, in_expiry_index, members].into_iter().for_each(|n| out.signed(n));
+            let Counts { keys, expiring, in_expiry_index, members, bytes, with_expiring_fields } =
+                counts;
+            [keys, expiring, in_expiry_index, members, bytes, with_expiring_fields]
+                .into_iter()
+                .for_each(|n| out.signed(n));
         }
         out.into()
     }
@@ -126,6 +135,8 @@ impl CountersRecord {
                     expiring: reader.signed()?,
                     in_expiry_index: reader.signed()?,
                     members: reader.signed()?,
+                    bytes: reader.signed()?,
+                    with_expiring_fields: reader.signed()?,
                 },
             );
         }

@@ -125,11 +125,16 @@ const LONG_NAME_IN_SLOT: u8 = 64;
 const OBJECT_IN_SLOT: u8 = 128;
 /// This much of a string counts as one member.
 const BYTES_PER_MEMBER: u64 = 128;
-/// Covers the usual header, so that encoding allocates once.
+/// Covers the usual header, so that encoding allocates once. Every key's size includes it, which makes
+/// it part of the format.
 const HEADER_BYTES: usize = 24;
+/// No key counts as larger, so that a damaged length cannot make a sum of sizes overflow.
+const MAX_KEY_SIZE: u64 = 1 << 48;
 
 impl Meta {
-    pub fn counts(&self) -> Counts {
+    /// What the key adds to its keyspace's counts. `record` is the key of its meta record, and
+    /// `object_bytes` gives the size of a value's object.
+    pub fn counts(&self, record: &[u8], object_bytes: fn(&Value) -> u64) -> Counts {
         self.value.as_ref().map_or_else(Counts::default, |value| Counts {
             keys: 1,
             expiring: value.expires_at.is_some().into(),
@@ -138,6 +143,11 @@ impl Meta {
                 RedisEncoding::Raw => object.len / BYTES_PER_MEMBER,
                 _ => object.len,
             }) as i64,
+            bytes: ((record.len() + HEADER_BYTES + value.body.len()) as u64)
+                .saturating_add(self.long_name.map_or(0, |name| name.len))
+                .saturating_add(value.object.map_or(0, |_| object_bytes(value)))
+                .min(MAX_KEY_SIZE) as i64,
+            with_expiring_fields: value.fields_expire_at.is_some().into(),
         })
     }
 

@@ -52,6 +52,20 @@ struct Reading {
 }
 
 impl RecentCounts {
+    /// Whether a count costs only a few records.
+    pub fn are_cheap(txn: &mut Txn) -> Result<bool> {
+        txn.read_whole_catalog()?;
+        Ok(txn.catalog().spread.is_empty())
+    }
+
+    /// Counts now, and has that serve later calls of [`Self::get`]. The transaction must only read.
+    pub fn refresh(&self, txn: &mut Txn) -> Result<Vec<(Db, Counts)>> {
+        let counts = counts(txn)?;
+        let (at_ms, catalog_version) = (txn.now_ms(), txn.catalog().version);
+        *self.0.lock() = Some(Reading { at_ms, catalog_version, counts: counts.clone() });
+        Ok(counts)
+    }
+
     pub fn get(&self, txn: &mut Txn) -> Result<Vec<(Db, Counts)>> {
         txn.read_whole_catalog()?;
         // What a writer sees may never be committed.
@@ -65,9 +79,7 @@ impl RecentCounts {
         {
             return Ok(last.counts.clone());
         }
-        let counts = counts(txn)?;
-        *self.0.lock() = Some(Reading { at_ms, catalog_version, counts: counts.clone() });
-        Ok(counts)
+        self.refresh(txn)
     }
 }
 
@@ -100,6 +112,7 @@ impl ChangeReading {
 pub fn flush(txn: &mut Txn, only: Option<Db>) -> Result<()> {
     for (db, n) in counts_of(txn, only)? {
         txn.events.stats.keys.changes += n.keys.unsigned_abs();
+        txn.events.stats.keys.grown_bytes -= n.bytes;
         let catalog = txn.edit_catalog()?;
         let (old, new) = (catalog.binding(db).keyspace, catalog.new_keyspace());
         catalog.bind(db, new);

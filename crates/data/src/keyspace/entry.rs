@@ -6,7 +6,7 @@ use bytes::Bytes;
 use rutile_kv::Key;
 use rutile_txn::{Error, Result};
 
-use crate::encoding::catalog::{Db, FIRST_STAGED, SYSTEM_DB};
+use crate::encoding::catalog::{Db, FIRST_STAGED, SYSTEM_DB, SYSTEM_KEYSPACE};
 use crate::encoding::counters::Counts;
 use crate::encoding::layout::{self, EXPIRY_TAG, Home, Id, Layout, QueueOwner};
 use crate::encoding::meta::{Kind, Meta, RedisEncoding, Value};
@@ -15,6 +15,7 @@ use crate::keyspace::check::ensure;
 use crate::keyspace::events::EventClass;
 use crate::keyspace::garbage;
 use crate::keyspace::hooks::{Change, Wakes};
+use crate::keyspace::touches::{KeyId, Touch};
 use crate::keyspace::txn::Txn;
 
 /// The value of an index entry. It means nothing, but a record must have one.
@@ -45,6 +46,9 @@ impl Entry {
         let entry = Self::apply_expiry(txn, record, stored)?;
         if let Some(kind) = entry.kind() {
             txn.data_type(kind)?;
+        }
+        if txn.events.touches.wanted.lookups && db != SYSTEM_DB && entry.exists() {
+            entry.touch(txn, Touch::Used);
         }
         if txn.events.stats.is_reading && db != SYSTEM_DB {
             if entry.exists() {
@@ -106,6 +110,35 @@ impl Entry {
     pub(crate) fn as_stored(record: Key, stored: Option<&Bytes>) -> Result<Self> {
         let (home, meta) = (layout::split_meta(&record)?.0, stored.map(Meta::decode).transpose()?);
         Ok(Self { record, home, long_name: None, meta, is_filtered: false })
+    }
+
+    /// A handle that belongs to no key, through which a value's type can decode it.
+    pub(crate) fn detached(value: &Value) -> Self {
+        let meta = Meta {
+            stamp: Id::default(),
+            sweep_due_at: None,
+            expiry_queue_owner: None,
+            long_name: None,
+            value: Some(value.clone()),
+        };
+        Self {
+            record: Key::new(),
+            home: Home::ROOT,
+            long_name: None,
+            meta: Some(meta),
+            is_filtered: true,
+        }
+    }
+
+    pub fn id(&self) -> KeyId {
+        KeyId::of(&self.record)
+    }
+
+    /// Notes a use of the key, if the eviction policy wants to hear of any.
+    pub fn touch(&self, txn: &mut Txn, touch: Touch) {
+        if txn.events.touches.wanted.creations {
+            txn.events.touches.note(self.id(), touch);
+        }
     }
 
     pub fn exists(&self) -> bool {
@@ -281,6 +314,9 @@ impl Entry {
         }
         if !self.exists() {
             self.raise(txn, EventClass::NEW, "new")?;
+            self.touch(txn, Touch::Created);
+        } else if txn.events.touches.wanted.changes {
+            self.touch(txn, Touch::Used);
         }
         // An earlier index entry is left in place, so that prolonging a key writes one record, not
         // three.
@@ -421,8 +457,15 @@ impl Entry {
             Some(meta) => txn.records.put(record, meta.encode())?,
             None => txn.records.delete(record, self.value().map_or(0, |value| value.body.len()))?,
         }
-        let counts = |meta: &Option<Meta>| meta.as_ref().map_or_else(Counts::default, Meta::counts);
-        txn.note_key_change(self.home.keyspace(), counts(&new).plus(counts(&self.meta), -1));
+        let counts = |meta: &Option<Meta>| match meta {
+            Some(meta) => meta.counts(&self.record, txn.registry.object_bytes),
+            None => Counts::default(),
+        };
+        let change = counts(&new).plus(counts(&self.meta), -1);
+        txn.note_key_change(self.home.keyspace(), change);
+        if self.home.keyspace() != SYSTEM_KEYSPACE {
+            txn.events.stats.keys.grown_bytes += change.bytes;
+        }
         txn.events.stats.has_changed = true;
         // A stream that is deleted or replaced, for one, ends the wait of its groups' readers.
         let awaited_object = |meta: &Option<Meta>| {

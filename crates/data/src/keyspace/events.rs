@@ -9,6 +9,7 @@ use rutile_txn::Result;
 use crate::encoding::catalog::{Db, SYSTEM_DB};
 use crate::keyspace::accesses::{Accesses, KeyAccess};
 use crate::keyspace::stats::Stats;
+use crate::keyspace::touches::Touches;
 use crate::keyspace::txn::Txn;
 
 /// The memory that the messages of one command, transaction or script may hold.
@@ -28,8 +29,8 @@ bitflags::bitflags! {
         const STREAM = 1 << 7;
         const MISS = 1 << 8;
         const NEW = 1 << 9;
-        /// This and the next are accepted, and never raised.
         const EVICTED = 1 << 10;
+        /// It is accepted, and never raised.
         const MODULE = 1 << 11;
         /// The event's name goes to a channel named after the key.
         const KEYSPACE = 1 << 12;
@@ -92,6 +93,7 @@ pub struct Message {
 #[derive(Default)]
 pub struct Events {
     pub stats: Stats,
+    pub touches: Touches,
     /// The client whose command is running, and to whom changes are ascribed.
     pub client: u64,
     wanted: EventClass,
@@ -191,12 +193,14 @@ impl Events {
         self.is_expiring = false;
         (self.messages, self.saved_len, self.unsaved_bytes) = (Vec::new(), 0, 0);
         self.stats.clear();
+        self.touches.clear();
     }
 
     pub(crate) fn savepoint(&mut self) {
         (self.saved_len, self.unsaved_bytes) = (self.messages.len(), 0);
         self.accesses.savepoint();
         self.stats.savepoint();
+        self.touches.savepoint();
     }
 
     pub(crate) fn roll_back(&mut self) {
@@ -205,11 +209,12 @@ impl Events {
         self.is_expiring = false;
         self.accesses.roll_back();
         self.stats.roll_back();
+        self.touches.roll_back();
     }
 }
 
 impl Txn<'_> {
-    /// Runs `work`, which deletes what has expired, without ascribing its changes to the client.
+    /// Runs `work`, which deletes what has expired or is evicted, without ascribing its changes to the client.
     pub(crate) fn as_expiry<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
         let before = std::mem::replace(&mut self.events.is_expiring, true);
         let result = work(self);

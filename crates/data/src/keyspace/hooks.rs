@@ -89,6 +89,8 @@ pub struct HookRegistry {
     pub types: &'static [&'static DataType],
     /// In the order in which they run.
     pub triggers: &'static [&'static Trigger],
+    /// The size of a value's object, from its meta record alone.
+    pub object_bytes: fn(&Value) -> u64,
 }
 
 impl HookRegistry {

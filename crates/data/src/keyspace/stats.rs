@@ -27,6 +27,15 @@ pub struct KeyStats {
     pub misses: u64,
     pub expired_keys: u64,
     pub expired_fields: u64,
+    pub evicted_keys: u64,
+    pub evicted_scripts: u64,
+    /// Writes after which a cap has trimmed the sorted set.
+    pub capped_writes: u64,
+    /// The members that those removed for being too many, and for being too old.
+    pub capped_members: u64,
+    pub aged_members: u64,
+    /// By how much the size of the data has changed.
+    pub grown_bytes: i64,
     /// Commands that changed something, and keys that were flushed.
     pub changes: u64,
 }

@@ -51,14 +51,16 @@ pub fn catalog(record: Option<&[u8]>) -> Result<Catalog> {
     Ok(catalog)
 }
 
-/// Its counts have no members.
+/// It has only the first three counts.
 pub fn counters(record: Option<&[u8]>) -> Result<CountersRecord> {
     let Some(mut reader) = record.map(Reader) else { return Ok(CountersRecord::default()) };
     let mut counters = CountersRecord { last_serial: reader.count()?, ..Default::default() };
     while !reader.is_empty() {
         let (keyspace, keys) = (reader.number()?, reader.signed()?);
         let (expiring, in_expiry_index) = (reader.signed()?, reader.signed()?);
-        counters.key_counts.add(keyspace, Counts { keys, expiring, in_expiry_index, members: 0 });
+        counters
+            .key_counts
+            .add(keyspace, Counts { keys, expiring, in_expiry_index, ..Counts::default() });
     }
     Ok(counters)
 }

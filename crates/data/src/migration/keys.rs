@@ -103,8 +103,10 @@ fn convert_one(
     }
     // A long name stays at the root.
     txn.mark_foreign_objects(keyspace, &meta)?;
+    let counts = meta.counts(&new_key, txn.registry.object_bytes);
     txn.records.put(new_key, meta.encode())?;
-    txn.note_key_change(keyspace, Counts { members: meta.counts().members, ..Counts::default() });
+    // Format 1 has kept these three counts, and lacks the others.
+    txn.note_key_change(keyspace, Counts { keys: 0, expiring: 0, in_expiry_index: 0, ..counts });
     progress.keys += 1;
     Ok(true)
 }

@@ -1,4 +1,5 @@
-//! Caps on sorted sets: rules that say how many members the keys that match a pattern may hold.
+//! Caps on sorted sets: rules that say how many members the keys that match a pattern may hold, and how
+//! old those may be.
 //!
 //! A trigger applies them whenever a sorted set is stored, so no command needs to know of them. The
 //! rules are in a system table and are cached by its revision, so a write reads no record for them,
@@ -20,7 +21,7 @@ use crate::keyspace::events::EventClass;
 use crate::keyspace::hooks::{Change, Trigger};
 use crate::keyspace::txn::Txn;
 use crate::system::table::SystemTable;
-use crate::types::sorted_set::{self, SortedSet};
+use crate::types::sorted_set::{self, ScoreEdge, SortedSet};
 
 /// Over all databases. Every front end holds them in memory, and a write may try each of them.
 pub const MAX_RULES: u64 = 1024;
@@ -28,8 +29,9 @@ pub const MAX_PATTERN_BYTES: usize = 256;
 /// Matching may compare each byte of the pattern with each of the name.
 const COMPARISONS_PER_WORK: u64 = 1024;
 
-/// The keyspace event of every trim.
-pub(crate) const EVENT: &str = "zremrangebyrank";
+/// The keyspace events of a trim to a number of members, and of one by age.
+const EVENT: &str = "zremrangebyrank";
+const AGE_EVENT: &str = "zremrangebyscore";
 
 /// The end of a sorted set that members are removed from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,12 +51,57 @@ impl Side {
     }
 }
 
+/// What a score counts since the Unix epoch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unit {
+    Seconds = 0,
+    Milliseconds = 1,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MaxAge {
+    pub seconds: u64,
+    pub unit: Unit,
+}
+
+impl MaxAge {
+    /// How many members are older. They have the lowest ranks.
+    pub(crate) fn aged_members(self, txn: &mut Txn, set: &SortedSet) -> Result<u64> {
+        let oldest_ms = txn.now_ms() as f64 - self.seconds as f64 * 1000.0;
+        let oldest = if self.unit == Unit::Seconds { oldest_ms / 1000.0 } else { oldest_ms };
+        set.count_below(txn, ScoreEdge::Before(oldest))
+    }
+}
+
+/// One with neither `max` nor `max_age` is an exemption: it only keeps other rules and the threshold
+/// from its keys.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rule {
     pub db: Db,
     pub pattern: Bytes,
-    pub max: u64,
+    pub max: Option<u64>,
     pub side: Side,
+    pub max_age: Option<MaxAge>,
+}
+
+impl Rule {
+    pub fn check(&self) -> std::result::Result<(), RuleRefusal> {
+        match self.max {
+            Some(0) => Err(RuleRefusal::Zero),
+            _ if self.pattern.len() > MAX_PATTERN_BYTES => Err(RuleRefusal::LongPattern),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn is_exemption(&self) -> bool {
+        self.max.is_none() && self.max_age.is_none()
+    }
+
+    /// How many members a set loses for their age, and how many of the rest for their number.
+    pub(crate) fn excess(&self, txn: &mut Txn, set: &SortedSet) -> Result<(u64, u64)> {
+        let aged = self.max_age.map_or(Ok(0), |age| age.aged_members(txn, set))?;
+        Ok((aged, self.max.map_or(0, |max| (set.len() - aged).saturating_sub(max))))
+    }
 }
 
 /// Why a rule was not set. Nothing has changed.
@@ -100,13 +147,22 @@ impl Rules {
 
     fn load(txn: &mut Txn) -> Result<Self> {
         let fields = SystemTable::CAPS.open(txn)?.all(txn, true)?;
-        let mut rules = fields.iter().map(Rule::decode).collect::<Result<Vec<_>>>()?;
+        fields.iter().map(Rule::decode).collect::<Result<_>>().map(Self::in_order)
+    }
+
+    /// The rules of one database as they would be if `rule` were set.
+    pub(crate) fn with(&self, rule: &Rule) -> Self {
+        let others = self.of(rule.db).iter().filter(|other| other.pattern != rule.pattern);
+        Self::in_order(others.chain([rule]).cloned().collect())
+    }
+
+    fn in_order(mut rules: Vec<Rule>) -> Self {
         // An exact name comes before any pattern, and a longer pattern before a shorter one.
         rules.sort_by_cached_key(|Rule { db, pattern, .. }| {
             let has_wildcards = !glob::split_literal(pattern).1.is_empty();
             (*db, has_wildcards, Reverse(pattern.len()), pattern.clone())
         });
-        Ok(Self(rules))
+        Self(rules)
     }
 }
 
@@ -119,11 +175,8 @@ pub fn rules(txn: &mut Txn) -> Result<Arc<Rules>> {
 
 /// Adds a rule, or replaces the one with the same database and pattern. It trims nothing.
 pub fn set(txn: &mut Txn, rule: &Rule) -> Result<std::result::Result<(), RuleRefusal>> {
-    if rule.max == 0 {
-        return Ok(Err(RuleRefusal::Zero));
-    }
-    if rule.pattern.len() > MAX_PATTERN_BYTES {
-        return Ok(Err(RuleRefusal::LongPattern));
+    if let Err(refusal) = rule.check() {
+        return Ok(Err(refusal));
     }
     let (table, field, value) =
         (SystemTable::CAPS.open(txn)?, field(rule.db, &rule.pattern), rule.value());
@@ -149,6 +202,45 @@ pub fn remove(txn: &mut Txn, db: Db, pattern: &[u8]) -> Result<bool> {
     table.save(txn).map(|()| true)
 }
 
+/// What the operator should know of a rule after a start.
+#[derive(Debug)]
+pub enum Remark {
+    Refused(RuleRefusal),
+    /// A command has changed or removed it, and that holds.
+    Differs,
+    /// Earlier options gave it and these do not. It stays.
+    NotGiven,
+}
+
+/// Sets those of the options' rules that have changed since they were last given, so that a change made
+/// by a command outlasts a restart.
+pub fn adopt(txn: &mut Txn, given: &[Rule]) -> Result<Vec<(Rule, Remark)>> {
+    let (mut last, mut remarks) = (SystemTable::GIVEN_CAPS.open(txn)?, Vec::new());
+    for stored in last.all(txn, true)? {
+        let old = Rule::decode(&stored)?;
+        if given.iter().any(|rule| (rule.db, &rule.pattern) == (old.db, &old.pattern)) {
+            continue;
+        }
+        match rules(txn)?.of(old.db).contains(&old) {
+            true => remarks.push((old, Remark::NotGiven)),
+            false => _ = last.remove(txn, &stored.0)?,
+        }
+    }
+    for rule in given {
+        let field = field(rule.db, &rule.pattern);
+        if last.get(txn, &field)? == Some(rule.value()) {
+            let is_in_force = rules(txn)?.of(rule.db).contains(rule);
+            remarks.extend((!is_in_force).then(|| (rule.clone(), Remark::Differs)));
+            continue;
+        }
+        match set(txn, rule)? {
+            Ok(()) => _ = last.set(txn, field, rule.value(), None)?,
+            Err(refusal) => remarks.push((rule.clone(), Remark::Refused(refusal))),
+        }
+    }
+    last.save(txn).map(|()| remarks)
+}
+
 /// Rules go with their data, so that a swap puts no set over a cap.
 fn swap(txn: &mut Txn, first: Db, second: Db) -> Result<()> {
     let rules = rules(txn)?;
@@ -167,7 +259,7 @@ fn swap(txn: &mut Txn, first: Db, second: Db) -> Result<()> {
     table.save(txn)
 }
 
-/// Trims the sorted set that has just been stored through `entry`, if it is over its cap.
+/// Trims the sorted set that has just been stored through `entry`, if it breaks its rule.
 fn enforce(txn: &mut Txn, entry: &mut Entry, change: Change) -> Result<()> {
     let applies = entry.kind() == Some(Kind::SORTED_SET)
         && matches!(change, Change::Stored | Change::SortedSetNoOp);
@@ -180,15 +272,41 @@ fn enforce(txn: &mut Txn, entry: &mut Entry, change: Change) -> Result<()> {
     }
     let (db, name) = entry.db_and_name(txn)?;
     let Some(rule) = rules.governing(txn, db, &name)? else { return Ok(()) };
-    if entry.value().map_or(Ok(0), sorted_set::len_of)? <= rule.max {
+    let len = entry.value().map_or(Ok(0), sorted_set::len_of)?;
+    if rule.max_age.is_none() && rule.max.is_none_or(|max| len <= max) {
         return Ok(());
     }
     let mut set = SortedSet::open(txn, db, &name)?;
-    set.remove_ranks(txn, rule.side.ranks(set.len(), set.len().saturating_sub(rule.max)))?;
+    let (aged, surplus) = rule.excess(txn, &set)?;
+    if aged + surplus == 0 {
+        return Ok(());
+    }
+    set.remove_ranks(txn, 0..aged)?;
+    set.remove_ranks(txn, rule.side.ranks(set.len(), surplus))?;
     set.save_trimmed(txn)?;
     *entry = Entry::open(txn, db, &name)?;
-    txn.defer_event(EventClass::SORTED_SET, EVENT, db, name);
+    let stats = &mut txn.events.stats.keys;
+    stats.capped_writes += 1;
+    stats.aged_members += aged;
+    stats.capped_members += surplus;
+    for (class, event) in events(aged, surplus, !entry.exists()) {
+        txn.defer_event(class, event, db, name.clone());
+    }
     Ok(())
+}
+
+/// The keyspace events of a trim, which are those of the commands that would do the same.
+pub(crate) fn events(
+    aged: u64,
+    surplus: u64,
+    is_emptied: bool,
+) -> impl Iterator<Item = (EventClass, &'static str)> {
+    let all = [
+        (aged > 0).then_some((EventClass::SORTED_SET, AGE_EVENT)),
+        (surplus > 0).then_some((EventClass::SORTED_SET, EVENT)),
+        is_emptied.then_some((EventClass::GENERIC, "del")),
+    ];
+    all.into_iter().flatten()
 }
 
 fn field(db: Db, pattern: &[u8]) -> Bytes {
@@ -201,20 +319,27 @@ fn field(db: Db, pattern: &[u8]) -> Bytes {
 impl Rule {
     fn value(&self) -> Bytes {
         let mut out = Vec::new();
-        out.number(self.max);
+        out.number(self.max.unwrap_or(0));
         out.byte(self.side as u8);
+        if let Some(MaxAge { seconds, unit }) = self.max_age {
+            out.number(seconds);
+            out.byte(unit as u8);
+        }
         out.into()
     }
 
     fn decode((field, value): &(Bytes, Bytes)) -> Result<Self> {
         let (mut name, mut value) = (Reader(field), Reader(value));
         let (db, max) = (name.small_number()?, value.number()?);
-        let side = match (max, value.byte()?) {
-            (1.., 0) => Side::Head,
-            (1.., 1) => Side::Tail,
-            _ => return Err(Error::Corrupt("a cap is malformed")),
-        };
-        Ok(Self { db, pattern: name.rest_of(field), max, side })
+        const MALFORMED: Error = Error::Corrupt("a cap is malformed");
+        let side = *[Side::Head, Side::Tail].get(usize::from(value.byte()?)).ok_or(MALFORMED)?;
+        let max_age = value.when(!value.is_empty(), |value| {
+            let (seconds, unit) = (value.number()?, usize::from(value.byte()?));
+            let unit = *[Unit::Seconds, Unit::Milliseconds].get(unit).ok_or(MALFORMED)?;
+            Ok(MaxAge { seconds, unit })
+        })?;
+        let max = (max > 0).then_some(max);
+        Ok(Self { db, pattern: name.rest_of(field), max, side, max_age })
     }
 }
 
@@ -230,7 +355,8 @@ mod tests {
     static FEED: Bytes = Bytes::from_static(b"feed");
 
     fn cap(bench: &Bench, max: u64) {
-        let rule = Rule { db: 0, pattern: "f*".into(), max, side: Side::Head };
+        let rule =
+            Rule { db: 0, pattern: "f*".into(), max: Some(max), side: Side::Head, max_age: None };
         bench.run(|txn| set(txn, &rule)).unwrap();
     }
 

@@ -21,6 +21,8 @@ impl SystemTable {
     /// The names of the options whose stored value came with an import, and not from CONFIG SET.
     pub const IMPORTED_OPTIONS: Self = Self("imported options");
     pub const CAPS: Self = Self("caps");
+    /// The same for the rules that the options last gave, so that a change to them is noticed.
+    pub const GIVEN_CAPS: Self = Self("given caps");
     pub const TRIMMING: Self = Self("trimming");
     /// Each user's rules, by name.
     pub const USERS: Self = Self("users");
@@ -42,12 +44,13 @@ impl SystemTable {
 
     /// The tables that RDB files leave out. Functions are written in Redis's own way, and the
     /// others hold nothing that a copy should inherit.
-    const NOT_EXPORTED: [Self; 10] = [
+    const NOT_EXPORTED: [Self; 11] = [
         Self::LIBRARIES,
         Self::FUNCTIONS,
         Self::SCRIPTS,
         Self::EVICTABLE_SCRIPTS,
         Self::TRIMMING,
+        Self::GIVEN_CAPS,
         Self::GIVEN_USERS,
         Self::USER_IDS,
         Self::RETIRED_PASSWORDS,

@@ -19,6 +19,7 @@ const VECTOR: Kind = Kind(9);
 
 /// A later release, which has one type.
 static LATER: HookRegistry = HookRegistry {
+    object_bytes: crate::types::size::object_bytes,
     types: &[&DataType {
         kind: VECTOR,
         name: "vector",

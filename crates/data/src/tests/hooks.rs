@@ -37,6 +37,7 @@ fn a_trigger_runs_for_each_stored_or_removed_key_and_for_a_swap() {
         Ok(())
     }
     static LOGGING: HookRegistry = HookRegistry {
+        object_bytes: crate::types::size::object_bytes,
         types: &[&string::TYPE],
         triggers: &[&Trigger {
             on_key: |txn, entry, change| {

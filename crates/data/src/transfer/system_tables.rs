@@ -76,6 +76,9 @@ impl Imported {
                 SystemTable::GIVEN_USERS.clear(txn)?;
                 SystemTable::RETIRED_PASSWORDS.clear(txn)?;
             }
+            if replace && name == SystemTable::CAPS.name() {
+                SystemTable::GIVEN_CAPS.clear(txn)?;
+            }
             let holds_options = name == SystemTable::OPTIONS.name();
             if replace && holds_options {
                 SystemTable::IMPORTED_OPTIONS.clear(txn)?;

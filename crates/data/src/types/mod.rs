@@ -8,7 +8,7 @@ pub mod list;
 mod listpack;
 pub mod sample;
 pub mod set;
-mod size;
+pub(crate) mod size;
 pub mod sorted_set;
 pub mod stream;
 pub mod string;

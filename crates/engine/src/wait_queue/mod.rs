@@ -171,6 +171,11 @@ impl<P> WaitQueues<P> {
         self.registry.lock().by_client.values().filter(is_blocked).count()
     }
 
+    /// The number of clients whose wait has a timeout.
+    pub fn count_with_timeout(&self) -> usize {
+        self.registry.lock().by_client.values().filter(|waiter| waiter.deadline.is_some()).count()
+    }
+
     /// The number of keys that clients wait for, and of those whose deletion would end a wait.
     pub fn key_counts(&self) -> (usize, usize) {
         let registry = self.registry.lock();

@@ -68,6 +68,20 @@ impl Cache {
         Self { shards: (0..SHARDS).map(shard).collect(), hasher }
     }
 
+    pub fn resize(&self, capacity_bytes: u64) {
+        for shard in &self.shards {
+            let mut shard = shard.lock();
+            shard.capacity_bytes = (capacity_bytes / SHARDS) as usize;
+            // The index counts towards the capacity, and does not shrink by itself.
+            while shard.log.bytes() + shard.index.allocation_size() > shard.capacity_bytes
+                && shard.log.segments() > 1
+            {
+                shard.evict(false);
+                shard.index.shrink_to_fit(|slot| widened(slot.hash));
+            }
+        }
+    }
+
     /// Takes in every record of a store that nobody is using yet.
     pub fn load(&self, mut all: impl Iterator<Item = Result<Record>>) {
         self.shards.iter().for_each(|shard| shard.lock().is_complete = true);

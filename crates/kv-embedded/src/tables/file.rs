@@ -11,10 +11,12 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
+use arc_swap::ArcSwap;
 use lsm_tree::table::filter::standard_bloom;
 use lsm_tree::{
     Cache, Checksum, CompressionType, DescriptorTable, InternalValue, SeqNo, Slice, ValueType,
 };
+use parking_lot::RwLock;
 use rutile_kv::Key;
 
 use crate::files::Files;
@@ -34,15 +36,22 @@ pub struct TableFolder {
     pub path: PathBuf,
     pub files: Arc<dyn Files>,
     pub next_id: AtomicU64,
-    blocks: Arc<Cache>,
+    blocks: ArcSwap<Cache>,
     descriptors: Arc<DescriptorTable>,
 }
 
 impl TableFolder {
     pub fn new(path: PathBuf, files: Arc<dyn Files>, cache_bytes: u64, open_files: usize) -> Self {
-        let blocks = Arc::new(Cache::with_capacity_bytes(cache_bytes));
+        let blocks = ArcSwap::from_pointee(Cache::with_capacity_bytes(cache_bytes));
         let descriptors = Arc::new(DescriptorTable::new(open_files));
         Self { path, files, next_id: AtomicU64::new(1), blocks, descriptors }
+    }
+
+    /// The library's cache cannot change its size, so this makes a new one, and returns whether it has.
+    /// Each table goes on with the old one until it is [closed](Table::close).
+    pub fn resize_cache(&self, bytes: u64) -> bool {
+        let differs = self.blocks.load().capacity() != bytes;
+        differs.then(|| self.blocks.store(Cache::with_capacity_bytes(bytes).into())).is_some()
     }
 
     pub fn path_of(&self, id: u64) -> PathBuf {
@@ -119,14 +128,14 @@ pub struct Table {
     pub info: TableInfo,
     folder: Arc<TableFolder>,
     /// Opened by the first read, so that a start takes no longer with more tables.
-    opened: OnceLock<lsm_tree::Table>,
+    opened: RwLock<Option<lsm_tree::Table>>,
     /// No manifest lists it, so its file goes with the last reference to it.
     is_obsolete: AtomicBool,
 }
 
 impl Table {
     pub fn new(folder: &Arc<TableFolder>, info: TableInfo) -> Arc<Self> {
-        let (folder, opened) = (Arc::clone(folder), OnceLock::new());
+        let (folder, opened) = (Arc::clone(folder), RwLock::default());
         Arc::new(Self { info, folder, opened, is_obsolete: false.into() })
     }
 
@@ -191,15 +200,21 @@ impl Table {
         Ok(hasher.digest128() == self.info.checksum)
     }
 
-    fn cached(&self) -> lsm_tree::Result<&lsm_tree::Table> {
-        if let Some(table) = self.opened.get() {
-            return Ok(table);
+    /// The next read opens it again.
+    pub fn close(&self) {
+        *self.opened.write() = None;
+    }
+
+    fn cached(&self) -> lsm_tree::Result<lsm_tree::Table> {
+        if let Some(table) = &*self.opened.read() {
+            return Ok(table.clone());
         }
+        let mut opened = self.opened.write();
         let TableFolder { blocks, descriptors, .. } = &*self.folder;
         let open =
-            |pins_filter| self.open(Arc::clone(blocks), Some(Arc::clone(descriptors)), pins_filter);
+            |pins_filter| self.open(blocks.load_full(), Some(Arc::clone(descriptors)), pins_filter);
         let table = open(self.info.is_fresh).or_else(|_damaged_filter| open(false))?;
-        Ok(self.opened.get_or_init(|| table))
+        Ok(opened.get_or_insert(table).clone())
     }
 
     fn uncached(&self) -> lsm_tree::Result<lsm_tree::Table> {

@@ -1,14 +1,17 @@
-//! Passes over all databases that trim the sorted sets which have grown too large.
+//! Passes over all databases that trim the sorted sets which have grown too large, or hold members that
+//! are too old.
 //!
 //! Finding such sets only reads, since a walk that wrote would conflict with every writer. Trimming
 //! one is an ordinary write that looks at its size again. When a pass runs, and how fast, is the
 //! server's business.
 
+mod preview;
 mod status;
 
 use bytes::Bytes;
 use rutile_txn::Result;
 
+pub use self::preview::{Preview, preview};
 pub use self::status::{Finished, Pass, SPEED_FACTORS, ScanPosition, Status};
 use crate::encoding::catalog::{Db, MAX_DATABASES};
 use crate::encoding::layout::NameHash;
@@ -16,11 +19,10 @@ use crate::encoding::meta::Kind;
 use crate::keyspace;
 use crate::keyspace::databases::Live;
 use crate::keyspace::entry::Entry;
-use crate::keyspace::events::EventClass;
 use crate::keyspace::positions::{self, Ordered};
 use crate::keyspace::txn::Txn;
 use crate::keyspace::walk::MetaRecords;
-use crate::system::caps::{self, Side};
+use crate::system::caps::{self, MaxAge, Rule, Side};
 use crate::types::sorted_set::{self, SortedSet};
 
 /// A cursor is a database's number, followed by the top this many bits of a SCAN cursor in it.
@@ -60,19 +62,48 @@ impl Threshold {
             _ => all,
         }
     }
+}
 
-    /// The limit on one key. A rule has no headroom.
-    fn of_key(txn: &mut Txn, db: Db, name: &[u8], general: Option<Self>) -> Result<Option<Self>> {
+/// What a pass enforces on one key.
+#[derive(Clone, Copy)]
+struct Limit {
+    size: Option<Threshold>,
+    max_age: Option<MaxAge>,
+}
+
+impl Limit {
+    /// A rule has no headroom, and keeps the general threshold from its keys.
+    fn of_key(txn: &mut Txn, db: Db, name: &[u8], general: Option<Threshold>) -> Result<Self> {
         let rules = caps::rules(txn)?;
-        let rule = rules.governing(txn, db, name)?;
-        Ok(rule.map(|rule| Self { members: rule.max, headroom: 0, side: rule.side }).or(general))
+        Ok(match rules.governing(txn, db, name)? {
+            Some(&Rule { max, side, max_age, .. }) => {
+                Self { size: max.map(|members| Threshold { members, headroom: 0, side }), max_age }
+            }
+            None => Self { size: general, max_age: None },
+        })
+    }
+
+    /// How many members a set of `len` loses in all, if `aged` of them are too old.
+    fn removal(self, len: u64, aged: u64) -> u64 {
+        aged + self.size.map_or(0, |size| size.removal(len - aged))
+    }
+
+    /// How many it loses in the next step: for their age, which comes first, and for their number.
+    fn step(self, len: u64, aged: u64) -> (u64, u64) {
+        match self.size {
+            Some(size) if aged == 0 || self.removal(len, aged) <= STEP_MEMBERS => {
+                (aged, size.step(len - aged))
+            }
+            _ => (aged.min(STEP_MEMBERS), 0),
+        }
     }
 }
 
 /// Whether a pass could trim anything. A follower never does, since its master's commands count on
 /// the members that the master has.
 pub fn has_something_to_enforce(txn: &mut Txn, threshold: Option<Threshold>) -> Result<bool> {
-    Ok(!txn.follows_master() && (threshold.is_some() || !caps::rules(txn)?.all().is_empty()))
+    let has_limits = threshold.is_some() || !caps::rules(txn)?.all().iter().all(Rule::is_exemption);
+    Ok(has_limits && !txn.follows_master())
 }
 
 /// A set that was too large when the walk came by.
@@ -112,12 +143,16 @@ pub fn survey(
         let key = Live::of(record, txn.now_ms())?;
         let Some(key) = key.filter(|key| key.value.kind == Kind::SORTED_SET) else { continue };
         let (name, len) = (key.name(txn)?, sorted_set::len_of(&key.value)?);
-        let limit = Threshold::of_key(txn, db, &name, threshold)?;
-        if let removal @ 1.. = limit.map_or(0, |limit| limit.removal(len)) {
+        let limit = Limit::of_key(txn, db, &name, threshold)?;
+        let aged = match limit.max_age {
+            Some(age) => age.aged_members(txn, &SortedSet::of(Entry::detached(&key.value))?)?,
+            None => 0,
+        };
+        if let removal @ 1.. = limit.removal(len, aged) {
             let name_hash = txn.layout.name_hash(&name);
             let mark =
                 ScanPosition { cursor: cursor(db, keys.cursor_of(&key.record)?), ..survey.end };
-            let spare_steps = removal / STEP_MEMBERS + 1;
+            let spare_steps = removal / STEP_MEMBERS + 1 + u64::from(aged > 0);
             survey.oversized.push(Oversized { db, name, name_hash, mark, spare_steps });
         }
         survey.end.examined += 1;
@@ -146,21 +181,27 @@ pub fn trim(
     let mut allowance = STEP_MEMBERS;
     for (done, Oversized { db, name, spare_steps, .. }) in sets.iter().enumerate() {
         let entry = Entry::open(txn, *db, name)?;
-        let limit = Threshold::of_key(txn, *db, name, threshold)?;
-        let Some(limit) = limit.filter(|_| entry.kind() == Some(Kind::SORTED_SET)) else {
+        if entry.kind() != Some(Kind::SORTED_SET) {
             continue;
-        };
+        }
+        let limit = Limit::of_key(txn, *db, name, threshold)?;
         let mut set = SortedSet::of(entry)?;
-        let (all, now) = (limit.removal(set.len()), limit.step(set.len()));
+        let aged = limit.max_age.map_or(Ok(0), |age| age.aged_members(txn, &set))?;
+        let (all, (aged, surplus)) = (limit.removal(set.len(), aged), limit.step(set.len(), aged));
+        let now = aged + surplus;
         if all == 0 {
             continue;
         }
         if done > 0 && all > allowance {
             return Ok(done);
         }
-        set.remove_ranks(txn, limit.side.ranks(set.len(), now))?;
+        set.remove_ranks(txn, 0..aged)?;
+        if let Some(size) = limit.size {
+            set.remove_ranks(txn, size.side.ranks(set.len(), surplus))?;
+        }
+        let events = caps::events(aged, surplus, set.is_empty());
         set.save_trimmed(txn)?;
-        txn.events.raise(EventClass::SORTED_SET, caps::EVENT, *db, name);
+        events.for_each(|(class, event)| txn.events.raise(class, event, *db, name));
         pass.removed += now;
         if now < all && *spare_steps > 0 {
             return Ok(done);

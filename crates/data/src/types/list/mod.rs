@@ -101,6 +101,10 @@ impl List {
         self.len() == 0
     }
 
+    pub(crate) fn element_bytes(&self) -> u64 {
+        self.tree.bytes()
+    }
+
     pub fn get(&self, txn: &mut Txn, index: u64) -> Result<Option<Bytes>> {
         self.tree.get(txn, index)
     }

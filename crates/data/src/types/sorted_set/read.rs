@@ -80,6 +80,10 @@ impl SortedSet {
         self.tree.prefetch_probes(txn, &edges.iter().map(|edge| edge.probe()).collect::<Vec<_>>())
     }
 
+    pub fn count_below(&self, txn: &mut Txn, edge: ScoreEdge) -> Result<u64> {
+        Ok(self.tree.rank(txn, &edge.probe())?.0)
+    }
+
     pub fn ranks_by_score(&self, txn: &mut Txn, edges: [ScoreEdge; 2]) -> Result<Range<u64>> {
         let probes = edges.map(ScoreEdge::probe);
         self.tree.prefetch_probes(txn, &probes)?;

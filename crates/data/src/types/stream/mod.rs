@@ -135,6 +135,10 @@ impl Stream {
         self.len() == 0
     }
 
+    pub(crate) fn entry_bytes(&self) -> u64 {
+        self.entries.bytes()
+    }
+
     /// The id of the first entry, or zero if there is none.
     pub fn first_id(&self) -> StreamId {
         self.first_id

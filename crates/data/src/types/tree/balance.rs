@@ -88,7 +88,9 @@ impl Tree {
         let cell_indexes = path.cell_index..path.cell_index + removed;
         self.free_elements(txn, &path.leaf, cell_indexes.clone())?;
         let mut page = path.leaf.splice(cell_indexes, new)?;
-        let mut shrank = page.content_bytes() < path.leaf.content_bytes();
+        let growth = page.content_bytes() as i64 - path.leaf.content_bytes() as i64;
+        self.cell_bytes = self.cell_bytes.saturating_add_signed(growth);
+        let mut shrank = growth < 0;
         for (parent, cell_index) in path.parents.into_iter().rev() {
             let is_sparse = shrank && page.cells > 0 && self.shape.is_underfull(&page);
             let count = recount(parent.child(cell_index)?.count)?;
@@ -197,6 +199,9 @@ impl Tree {
             root = child;
         }
         self.root = if root.cells == 0 { Page::empty_leaf() } else { root };
+        if self.root.is_leaf() {
+            self.cell_bytes = self.root.content_bytes() as u64;
+        }
         Ok(())
     }
 }

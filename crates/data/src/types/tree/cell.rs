@@ -161,6 +161,7 @@ impl Tree {
         let (owner, mut reference) = (self.own(txn)?, vec![LONG]);
         Blob::create(txn, owner, element)?.encode(&mut reference);
         self.blobs = self.blobs.saturating_add(1);
+        self.blob_bytes = self.blob_bytes.saturating_add(element.len() as u64);
         cell.raw(&reference);
         cell.raw(&element[..self.shape.head_bytes]);
         Ok(cell)
@@ -179,6 +180,7 @@ impl Tree {
             }
             if let Some(blob) = self.element(leaf, cell_index)?.blob {
                 self.blobs -= 1;
+                self.blob_bytes = self.blob_bytes.saturating_sub(blob.len);
                 blob.free(txn)?;
             }
         }

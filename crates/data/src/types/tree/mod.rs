@@ -37,9 +37,14 @@ use crate::encoding::codec::{Put, Reader};
 use crate::encoding::layout::{self, Id};
 use crate::encoding::meta::Object;
 use crate::keyspace::txn::Txn;
+use crate::types::size::USUAL_MEMBER_BYTES;
 
 /// A run of new elements goes in this many leaves at a time, which bounds the page to be split.
 const LEAVES_PER_INSERT: usize = 16;
+/// Announces the sizes in a header. The root's length, which would otherwise come next, is never 0.
+const HAS_SIZES: u8 = 0;
+/// Only a damaged length leads to more, and the header must stay readable.
+const MAX_STORED_SIZE: u64 = 1 << 59;
 
 /// What kind of tree this is. Its owner gives the same shape every time.
 #[derive(Clone, Copy)]
@@ -78,11 +83,16 @@ pub struct Tree {
     last_page: u64,
     /// How many elements are long.
     blobs: u64,
+    /// The bytes of all leaves' cells. It is an estimate once a range has been removed, since most of
+    /// that is not read.
+    cell_bytes: u64,
+    blob_bytes: u64,
 }
 
 impl Tree {
     pub fn new(shape: Shape, owner: Option<Id>) -> Self {
-        Self { shape, owner, root: Page::empty_leaf(), len: 0, last_page: 0, blobs: 0 }
+        let root = Page::empty_leaf();
+        Self { shape, owner, root, len: 0, last_page: 0, blobs: 0, cell_bytes: 0, blob_bytes: 0 }
     }
 
     /// Reads a tree from a meta record's `body`, which must be what `reader` reads.
@@ -93,19 +103,38 @@ impl Tree {
         reader: &mut Reader,
     ) -> Result<Self> {
         let (len, last_page, blobs) = (reader.count()?, reader.count()?, reader.count()?);
+        let sizes = reader.when(reader.0.first() == Some(&HAS_SIZES), |reader| {
+            reader.byte()?;
+            Ok((reader.count()?, reader.count()?))
+        })?;
         let root = Page::decode(body.slice_ref(reader.sized()?))?;
+        let (cell_bytes, blob_bytes) = sizes.unwrap_or_else(|| match root.is_leaf() {
+            true => (root.content_bytes() as u64, 0),
+            false => (len.saturating_mul(USUAL_MEMBER_BYTES), 0),
+        });
         let is_sound = match root.is_leaf() {
             true => len == root.cells as u64,
             false => root.cells > 0 && len > 0,
         };
-        is_sound.then_some(Self { shape, owner, root, len, last_page, blobs }).ok_or(DAMAGED)
+        let tree = Self { shape, owner, root, len, last_page, blobs, cell_bytes, blob_bytes };
+        is_sound.then_some(tree).ok_or(DAMAGED)
     }
 
     pub fn encode(&self, body: &mut Vec<u8>) {
-        const NUMBERS_BYTES: usize = 16;
+        const NUMBERS_BYTES: usize = 24;
         body.reserve(NUMBERS_BYTES + self.root.bytes().len());
         [self.len, self.last_page, self.blobs].into_iter().for_each(|number| body.number(number));
+        if !self.is_inline() {
+            body.byte(HAS_SIZES);
+            body.number(self.cell_bytes.min(MAX_STORED_SIZE));
+            body.number(self.blob_bytes.min(MAX_STORED_SIZE));
+        }
         body.sized(self.root.bytes());
+    }
+
+    /// About the bytes of the elements, as they are stored.
+    pub fn bytes(&self) -> u64 {
+        self.cell_bytes.saturating_add(self.blob_bytes)
     }
 
     /// Whether the root is all there is.

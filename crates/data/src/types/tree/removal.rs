@@ -31,6 +31,9 @@ impl Tree {
             return self.edit_leaf(txn, path, 1, &[]);
         }
         let root = self.cut(txn, self.root.clone(), self.len, range)?;
+        let removed_bytes =
+            u128::from(self.cell_bytes) * u128::from(removed) / u128::from(self.len);
+        self.cell_bytes -= removed_bytes as u64;
         self.len -= removed;
         self.set_root(txn, root, Fill::Even)
     }
