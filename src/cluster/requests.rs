@@ -1,6 +1,6 @@
 //! What one front end asks of all the others over its peer connections, and how they answer.
 //!
-//! A request is a list of words. The first is one of the three names below, or that of a command
+//! A request is a list of words. The first is one of the names below, or that of a command
 //! which acts on every front end. An empty answer means that the request was not understood.
 
 use std::collections::HashMap;
@@ -21,6 +21,7 @@ use super::frame::Frame;
 use super::handshake::Secret;
 use super::outbox::Outbox;
 use crate::client::users;
+use crate::jobs::evictor;
 use crate::state::{Counted, State};
 
 /// The users have changed.
@@ -29,6 +30,8 @@ pub const READ_USERS: Bytes = Bytes::from_static(b"read-users");
 pub const SEND_MASTER_KEY: Bytes = Bytes::from_static(b"send-master-key");
 /// Controls the session of HOTKEYS, and asks for its report.
 pub const HOT_KEYS: Bytes = Bytes::from_static(b"hot-keys");
+/// Asks when, and how often, the keys in the next word were last used.
+pub const SEND_HEAT: Bytes = Bytes::from_static(b"send-heat");
 
 /// How long to wait for answers. By then a front end that has died has left the membership.
 const ANSWER_TIME: Duration = Duration::from_millis(LEASE_MS * 3 / 2);
@@ -205,6 +208,7 @@ pub fn answer(
         [name, action, plan] if *name == HOT_KEYS => {
             send(state.answer_about_hot_keys(action, plan.clone()))
         }
+        [name, ids] if *name == SEND_HEAT => send(evictor::describe_heat(state, ids)),
         _ => {
             let count = state.with_context(|context| crate::admin::relay::obey(context, words));
             send(count.map(|count| count.to_be_bytes().into()).unwrap_or_default());

@@ -1,12 +1,15 @@
 //! What the server shows of itself: INFO, metrics, the slow log, latencies, monitors, hot keys and
 //! ACL LOG.
 
+mod absent;
 pub mod acl_log;
 pub mod diagnostics;
 pub mod hot_keys;
 pub mod info;
+pub mod log;
 pub mod metrics;
 pub mod notes;
+pub mod rates;
 pub mod statistics;
 
 use std::sync::Arc;
@@ -29,6 +32,7 @@ impl Listener for Observer {
     fn on_events(&self, events: &Events) {
         self.0.statistics.add(&events.stats);
         self.0.count_hot_keys(events.stats.notes());
+        self.0.shared.limit.on_events(events, || self.0.clock.now_ms());
         events.stats.notes().iter().for_each(|note| self.0.take_note(note));
     }
 

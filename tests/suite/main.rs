@@ -12,6 +12,7 @@ mod concurrency;
 mod debug;
 mod differential;
 mod durability;
+mod eviction;
 mod fuzzing;
 mod hot_keys;
 mod house_rules;
@@ -54,6 +55,7 @@ fn main() -> Result<ExitCode> {
     trials.extend(hot_keys::trials());
     trials.extend(debug::trials());
     trials.extend(capped::trials());
+    trials.extend(eviction::trials());
     trials.extend(upgrade::trials());
     trials.extend(fuzzing::trials());
     trials.extend(transcript::trials()?);

@@ -2,8 +2,8 @@
 
 use bytes::Bytes;
 use rutile_data::array::Array;
-use rutile_data::{Db, Entry, EventClass, Hash, Kind, List, Set, SortedSet, Str, Txn};
 use rutile_data::keyspace::Share;
+use rutile_data::{Db, Entry, EventClass, Hash, Kind, List, Set, SortedSet, Str, Txn};
 use rutile_resp::MAX_BULK_BYTES;
 
 use crate::{Context, Result, Session};

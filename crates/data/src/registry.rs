@@ -16,7 +16,7 @@ use crate::keyspace::entry::Entry;
 use crate::keyspace::hooks::HookRegistry;
 use crate::keyspace::txn::Txn;
 use crate::system::caps;
-use crate::types::{array, hash, list, set, sorted_set, stream, string};
+use crate::types::{array, hash, list, set, size, sorted_set, stream, string};
 
 pub static REGISTRY: HookRegistry = HookRegistry {
     types: &[
@@ -29,6 +29,7 @@ pub static REGISTRY: HookRegistry = HookRegistry {
         &array::TYPE,
     ],
     triggers: &[&caps::TRIGGER],
+    object_bytes: size::object_bytes,
 };
 
 impl Kind {

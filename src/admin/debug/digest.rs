@@ -1,6 +1,7 @@
 //! Checksums of values and of all the data. They equal Redis's, so that the two can be compared.
 //!
-//! They depend on whether something expires, but not on when, and not on a stream's groups.
+//! They depend on whether something expires, but not on when, and not on a stream's groups. Those of
+//! arrays are Rutile's own, since Redis's take time in proportion to the highest index.
 
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY as SHA1, digest};
 use rutile_data::transfer::{self, TransferError};
@@ -80,7 +81,19 @@ impl Checksum {
                 self.append(format!("{}.{}", id.ms, id.seq).as_bytes());
                 words.iter().for_each(|word| self.append(word));
             }
-            Part::Info(_)
+            Part::Indexed(index, value) => {
+                self.append(&index.to_be_bytes());
+                self.append(&value);
+            }
+            Part::NextIndex(_)
+            | Part::DeletedEntry(..)
+            | Part::Node
+            | Part::Released(_)
+            | Part::IdempotenceLimits(_)
+            | Part::Producer(_)
+            | Part::Produced(_)
+            | Part::IdempotenceCounts(_)
+            | Part::Info(_)
             | Part::Group(_)
             | Part::Pending(_)
             | Part::Consumer(_)
@@ -102,6 +115,7 @@ fn type_number(kind: Kind) -> u32 {
         Kind::SortedSet => 3,
         Kind::Hash => 4,
         Kind::Stream => 6,
+        Kind::Array => 7,
     }
 }
 

@@ -191,7 +191,7 @@ fn object(call: &mut Call, args: &mut Args) -> Result<Reply> {
     const CLOCK_PERIOD: i64 = 1 << 24;
     let idle_seconds = idle_seconds(call, args.clone())?;
     let entry = Entry::open(call.txn, call.session.db, args.bytes()?)?;
-    let encoding = entry.encoding().ok_or(Error::NO_SUCH_KEY)?.name();
+    let encoding = entry.encoding_name().ok_or(Error::NO_SUCH_KEY)?;
     let len = transfer::dump(call.txn, entry)?.len().saturating_sub(PAYLOAD_OVERHEAD_BYTES);
     let used_at = ((call.txn.now_ms() / 1000) as i64 - idle_seconds).rem_euclid(CLOCK_PERIOD);
     let line = format!(

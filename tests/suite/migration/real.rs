@@ -7,7 +7,9 @@ use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::contents::{self, LAYOUT, LOCAL, compare, populate, populate_arrays, populate_newer, run_all};
+use super::contents::{
+    self, LAYOUT, LOCAL, compare, populate, populate_arrays, populate_newer, run_all,
+};
 use super::{Place, Running, Test, await_info, expect, info};
 use crate::differential::{self, random_commands};
 use crate::support::backend::{Backend, Deployment};

@@ -111,30 +111,32 @@ fn read_and_change(
     expiry: Expiry,
 ) -> Result<Reply> {
     hash.prefetch(call.txn, fields)?;
-    let (mut values, mut event) = (Vec::with_capacity(fields.len()), None);
+    let (mut values, mut changed) = (Vec::with_capacity(fields.len()), Vec::new());
     for field in fields {
         let value = hash.get(call.txn, field)?;
         match expiry {
             _ if value.is_none() => {}
             Expiry::Keyword if expiry_of(call, &hash, field)?.is_some() => {
                 hash.set_expiry(call.txn, field, None)?;
-                event = Some("hpersist");
+                changed.push(field);
             }
             Expiry::At(at) => {
                 hash.set_expiry(call.txn, field, Some(at))?;
-                event = Some("hexpire");
+                changed.push(field);
             }
             Expiry::Past => {
                 hash.remove(call.txn, field)?;
-                event = Some("hdel");
+                changed.push(field);
             }
             Expiry::Absent | Expiry::Keyword => {}
         }
         values.push(value);
     }
     hash.save(call.txn)?;
-    if let Some(event) = event {
-        call.notify_removal(EventClass::HASH, event, key, hash.is_empty());
+    match expiry {
+        Expiry::Past => call.notify_fields_removed(key, changed, hash.is_empty()),
+        Expiry::At(_) => call.notify_fields("hexpire", key, changed),
+        Expiry::Absent | Expiry::Keyword => call.notify_fields("hpersist", key, changed),
     }
     Ok(Reply::array(values))
 }
@@ -171,10 +173,11 @@ fn hsetex(call: &mut Call, args: &mut Args) -> Result<Reply> {
         hash.recode_for_expiries(call.txn)?;
     }
     hash.save(call.txn)?;
-    call.notify(EventClass::HASH, "hset", key);
+    let names = || pairs.iter().map(|[field, _]| field);
+    call.notify_fields("hset", key, names());
     match expiry {
-        Expiry::At(_) => call.notify(EventClass::HASH, "hexpire", key),
-        Expiry::Past => call.notify_removal(EventClass::HASH, "hdel", key, hash.is_empty()),
+        Expiry::At(_) => call.notify_fields("hexpire", key, names()),
+        Expiry::Past => call.notify_fields_removed(key, names(), hash.is_empty()),
         Expiry::Absent | Expiry::Keyword => {}
     }
     Ok(true.into())

@@ -258,7 +258,9 @@ fn msetex(call: &mut Call, args: &mut Args) -> Result<Reply> {
         let mut entry = call.entry(key)?;
         let expires_at =
             if matches!(expiry, Expiry::Keyword) { entry.expires_at() } else { deadline };
+        let old = entry.kind();
         store(call, &mut entry, value, expires_at)?;
+        call.notify_overwritten(key, old, Some(Kind::STRING));
         // Redis raises these in the opposite order to SET's.
         if deadline.is_some() {
             call.notify(EventClass::GENERIC, "expire", key);

@@ -12,6 +12,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
+use arc_swap::{ArcSwap, ArcSwapOption};
 use lsm_tree::table::block::BlockType;
 use lsm_tree::table::filter::block::FilterBlock;
 use lsm_tree::table::filter::standard_bloom;
@@ -42,15 +43,22 @@ pub struct TableFolder {
     pub path: PathBuf,
     pub files: Arc<dyn Files>,
     pub next_id: AtomicU64,
-    blocks: Arc<Cache>,
+    blocks: ArcSwap<Cache>,
     descriptors: Arc<DescriptorTable>,
 }
 
 impl TableFolder {
     pub fn new(path: PathBuf, files: Arc<dyn Files>, cache_bytes: u64, open_files: usize) -> Self {
-        let blocks = Arc::new(Cache::with_capacity_bytes(cache_bytes));
+        let blocks = ArcSwap::from_pointee(Cache::with_capacity_bytes(cache_bytes));
         let descriptors = Arc::new(DescriptorTable::new(open_files));
         Self { path, files, next_id: AtomicU64::new(1), blocks, descriptors }
+    }
+
+    /// The library's cache cannot change its size, so this makes a new one, and returns whether it has.
+    /// Each table goes on with the old one until it is [closed](Table::close).
+    pub fn resize_cache(&self, bytes: u64) -> bool {
+        let differs = self.blocks.load().capacity() != bytes;
+        differs.then(|| self.blocks.store(Cache::with_capacity_bytes(bytes).into())).is_some()
     }
 
     pub fn path_of(&self, id: u64) -> PathBuf {
@@ -127,7 +135,7 @@ pub struct Table {
     pub info: TableInfo,
     folder: Arc<TableFolder>,
     /// Opened by the first read, so that a start takes no longer with more tables.
-    opened: OnceLock<Opened>,
+    opened: ArcSwapOption<Opened>,
     /// No manifest lists it, so its file goes with the last reference to it.
     is_obsolete: AtomicBool,
 }
@@ -152,7 +160,7 @@ fn block_for(index: &IndexBlock, key: &[u8]) -> Option<BlockHandle> {
 
 impl Table {
     pub fn new(folder: &Arc<TableFolder>, info: TableInfo) -> Arc<Self> {
-        let (folder, opened) = (Arc::clone(folder), OnceLock::new());
+        let (folder, opened) = (Arc::clone(folder), ArcSwapOption::empty());
         Arc::new(Self { info, folder, opened, is_obsolete: false.into() })
     }
 
@@ -162,7 +170,7 @@ impl Table {
 
     /// The record's value or deletion, if this table has either.
     pub fn get(&self, key: &[u8], hash: KeyHash) -> Result<Found, Box<Damage>> {
-        match self.cached().and_then(|opened| self.look_up(opened, key, hash, Wait::Yes)) {
+        match self.cached().and_then(|opened| self.look_up(&opened, key, hash, Wait::Yes)) {
             Ok(found) => Ok(found),
             // The damage may be in the filter, which a scan does without.
             Err(_) => {
@@ -174,7 +182,8 @@ impl Table {
 
     /// The same, but it fails where it would wait for the disk.
     pub fn get_at_once(&self, key: &[u8], hash: KeyHash) -> lsm_tree::Result<Found> {
-        let opened = self.opened.get().ok_or(io::Error::from(ErrorKind::WouldBlock))?;
+        let opened = self.opened.load();
+        let opened = opened.as_ref().ok_or(io::Error::from(ErrorKind::WouldBlock))?;
         self.look_up(opened, key, hash, Wait::No)
     }
 
@@ -213,7 +222,7 @@ impl Table {
         compression: CompressionType,
         wait: Wait,
     ) -> lsm_tree::Result<Block> {
-        let (blocks, id) = (&self.folder.blocks, (0, self.info.id).into());
+        let (blocks, id) = (self.folder.blocks.load(), (0, self.info.id).into());
         if let Some(block) = blocks.get_block(id, handle.offset()) {
             return Ok(block);
         }
@@ -231,7 +240,7 @@ impl Table {
         kind: BlockType,
         wait: Wait,
     ) -> lsm_tree::Result<Block> {
-        let (blocks, id) = (&self.folder.blocks, (0, self.info.id).into());
+        let (blocks, id) = (self.folder.blocks.load(), (0, self.info.id).into());
         if let Some(block) = blocks.get_block(id, handle.offset()) {
             return Ok(block);
         }
@@ -311,13 +320,18 @@ impl Table {
         Ok(hasher.digest128() == self.info.checksum)
     }
 
-    fn cached(&self) -> lsm_tree::Result<&Opened> {
-        if let Some(opened) = self.opened.get() {
+    /// The next read opens it again.
+    pub fn close(&self) {
+        self.opened.store(None);
+    }
+
+    fn cached(&self) -> lsm_tree::Result<Arc<Opened>> {
+        if let Some(opened) = self.opened.load_full() {
             return Ok(opened);
         }
         let TableFolder { blocks, descriptors, .. } = &*self.folder;
         let open =
-            |pins_filter| self.open(Arc::clone(blocks), Some(Arc::clone(descriptors)), pins_filter);
+            |pins_filter| self.open(blocks.load_full(), Some(Arc::clone(descriptors)), pins_filter);
         let table = open(self.info.is_fresh).or_else(|_damaged_filter| open(false))?;
         let top = |handle| {
             let block = self.read_block(handle, BlockType::Index, CompressionType::None, Wait::Yes);
@@ -325,7 +339,9 @@ impl Table {
         };
         let index = top(table.regions.tli)?;
         let filter_index = table.regions.filter_tli.map(top).transpose()?;
-        Ok(self.opened.get_or_init(|| Opened { table, index, filter_index }))
+        let opened = Arc::new(Opened { table, index, filter_index });
+        self.opened.store(Some(Arc::clone(&opened)));
+        Ok(opened)
     }
 
     fn uncached(&self) -> lsm_tree::Result<lsm_tree::Table> {

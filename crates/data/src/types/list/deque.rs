@@ -76,6 +76,11 @@ impl Deque {
         Ok(Self([left, middle, right]))
     }
 
+    /// Decodes only what it takes to tell the size of the tree's elements.
+    pub fn tree_bytes(body: &Bytes, reader: &mut Reader) -> Result<u64> {
+        Ok(Tree::decode(Shape::SEQUENCE, None, body, reader)?.bytes())
+    }
+
     /// Also gives the object to store with it.
     pub fn encode(&mut self, body: &mut Vec<u8>) -> Option<Object> {
         let object = self.0[MIDDLE].object().map(|object| Object { len: self.len(), ..object });

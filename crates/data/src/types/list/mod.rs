@@ -274,6 +274,13 @@ impl List {
     }
 }
 
+/// About the bytes of the elements that are in the list's object, from its meta record alone.
+pub(crate) fn object_bytes(value: &Value) -> Result<u64> {
+    let mut body = Reader(&value.body);
+    let _packed_bytes = body.count()?;
+    Deque::tree_bytes(&value.body, &mut body)
+}
+
 fn total_packed_size(elements: &[Bytes]) -> u64 {
     elements.iter().map(|element| packed_size(element)).sum()
 }
