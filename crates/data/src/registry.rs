@@ -44,7 +44,7 @@ impl Entry {
     pub fn encoding_name(&self) -> Option<&'static str> {
         let value = self.value()?;
         let fixed = REGISTRY.data_type(value.kind).and_then(|data_type| data_type.encoding_name);
-        Some(fixed.unwrap_or(value.encoding.name()))
+        fixed.or_else(|| Some(self.encoding()?.name()))
     }
 }
 

@@ -69,7 +69,7 @@ const FORMS: &[Form] = &[
         "XADD <orders> (IDMP <producer> <producer>|IDMPAUTO <producer>) [MAXLEN 9] * (<field> (1|2)){2}",
         FAR_AHEAD,
     ),
-    exact(1, "XADD <stream> (IDMP <producer> <producer>|IDMPAUTO <producer>){2} 5-* a 1"),
+    exact(1, "XADD <stream> [(IDMP <producer> <producer>|IDMPAUTO <producer>){2}] 5-* a 1"),
     exact(
         2,
         "XCFGSET (<orders>|<stream>) (IDMP-DURATION (0|100|900)|IDMP-MAXSIZE (1|2|2|100|10001)){2}",
