@@ -16,8 +16,8 @@ VALUE_BYTES = 4_000
 VALUES = 850_000
 PER_COMMAND = 250
 MOST_SECONDS = 120
-# About fifteen seconds in a release build.
-SLOW_READ_LOOPS = 800_000_000
+# Ten to twenty seconds in a release build.
+SLOW_READ_LOOPS = 600_000_000
 SLOW_READ = """
 redis.call('GET', KEYS[1])
 local sum = 0
@@ -32,7 +32,7 @@ JOBS_PER_BATCH = 10
 
 def run(setup: Setup) -> None:
     for measure in (mass_deletion, slow_read, queue):
-        with rutile() as db, db.connect() as client:
+        with rutile("--script-time-limit", "0") as db, db.connect() as client:
             measure(setup, db, client)
 
 
@@ -75,12 +75,12 @@ def mass_deletion(setup: Setup, db: Database, client: Client) -> None:
         started, doomed = time.monotonic(), range(0, values, 3)
         for first in range(0, len(doomed), PER_COMMAND):
             client.call("DEL", *(f"key:{n}" for n in doomed[first : first + PER_COMMAND]))
-        # Nine tenths of what was deleted.
-        goal = before - 0.9 * len(doomed) * VALUE_BYTES
+        # What is deleted behind a merge that is under way may wait for the next one.
+        goal = before - len(doomed) * VALUE_BYTES * 2 / 3
         while (db.disk_bytes() or 0) > goal and time.monotonic() < started + MOST_SECONDS:
             time.sleep(0.5)
         seconds = time.monotonic() - started
-    title = "Deleting a third of the keys, beside steady writes, until the space is back"
+    title = "Deleting a third of the keys beside steady writes, until two thirds of that is back"
     report.table(title, "MiB before", "MiB after", "seconds", "writes", "p99 ms", "slowest ms")
     report.row(
         *map(report.mebibytes, (before, db.disk_bytes())),
