@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::prelude::*;
 use super::relay;
 use super::standalone::milliseconds;
-use crate::client::ClientView;
+use crate::client::{ClientView, Traffic};
 use rutile_commands::args::int;
 use rutile_commands::command::SessionFn;
 use rutile_commands::session::Muting;
@@ -31,19 +31,19 @@ const COMMANDS: &[Command] = &[
         .tips(&[tip::VARIES])
         .about("", "Describes this connection."),
     admin("client|kill", -3, kill).about(
-        "<address | ID client-id | ADDR address | LADDR address | TYPE type | USER username | MAXAGE seconds> [SKIPME <YES | NO>]",
+        "<address | ID client-id | ADDR address | LADDR address | TYPE <NORMAL | MASTER | REPLICA | SLAVE | PUBSUB> | USER username | MAXAGE seconds> [SKIPME <YES | NO>]",
         "Closes the connections that pass all of the filters.",
     ).differs("It reaches all front ends, unless it names an id or an address from this one's CLIENT LIST."),
     admin("client|list", -2, list).tips(&[tip::VARIES])
-        .about("[TYPE type | ID client-id [client-id ...]]", "Describes connections, one on each line.")
-        .differs("It lists only the clients of the same front end. Fields about Redis's own buffers are 0."),
+        .about("[TYPE <NORMAL | MASTER | REPLICA | PUBSUB> | ID client-id [client-id ...]]", "Describes connections, one on each line.")
+        .differs("It lists only the clients of the same front end. Fields about Redis's own buffers and threads are 0, and `tot-cmds` leaves out the commands of scripts."),
     Command::local("client|no-evict", 3, no_evict).flags(CLIENT.union(Flags::ADMIN))
         .about("<ON | OFF>", "Exempts the connection from `maxmemory-clients`."),
     Command::local("client|no-touch", 3, no_touch).flags(CLIENT)
-        .about("<ON | OFF>", "Sets a flag that has no effect, as access times are not kept."),
+        .about("<ON | OFF>", "Stops the connection's commands from counting as uses of their keys, for eviction."),
     admin("client|pause", -3, everywhere)
         .about("timeout [WRITE | ALL]", "Holds back all commands, or those that write, for some milliseconds.")
-        .differs("It reaches all front ends. Keys go on expiring. Reads wait with a write in their pipeline."),
+        .differs("It reaches all front ends. Keys go on expiring. Reads wait with a write in their pipeline, and scripts unless they are sent with an `_RO` command."),
     Command::local("client|reply", 3, reply).flags(CLIENT)
         .about("<ON | OFF | SKIP>", "Turns replies on or off, or leaves out the next one."),
     admin("client|unpause", 2, everywhere).about("", "Ends a pause, on all front ends."),
@@ -70,12 +70,17 @@ impl ClientView {
             flags.into_iter().filter_map(|(is_on, flag)| is_on.then_some(flag)).collect();
         let ([sub, psub, ssub], input, output) =
             (self.subscriptions, self.input_bytes, self.output_bytes);
+        let Traffic { reads, bytes_read, bytes_written, parsed, pipelines, finished } =
+            self.traffic;
         format!(
             "id={id} addr={address} laddr={local_address} fd={descriptor} name={name} age={age} \
          idle={idle} flags={flags} db={db} sub={sub} psub={psub} ssub={ssub} multi={multi} \
          watch={watches} qbuf={input} qbuf-free=0 argv-mem=0 multi-mem=0 rbs=0 rbp=0 obl=0 oll=0 \
-         omem={output} tot-mem={total} events={events} cmd={command} user={user} redir={redirect} \
-         resp={resp} lib-name={library} lib-ver={version}\n",
+         omem={output} omem-shared=0 omem-unshared={output} tot-mem={total} events={events} \
+         cmd={command} user={user} redir={redirect} resp={resp} lib-name={library} \
+         lib-ver={version} io-thread=0 tot-net-in={bytes_read} tot-net-out={bytes_written} \
+         tot-cmds={finished} read-events={reads} avg-pipeline-len-sum={parsed} \
+         avg-pipeline-len-cnt={pipelines}\n",
             user = String::from_utf8_lossy(&attributes.user_name()),
             name = String::from_utf8_lossy(&attributes.name),
             redirect = tracking.map_or(-1, |it| it.redirect.unwrap_or(0) as i64),

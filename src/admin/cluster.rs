@@ -1,6 +1,7 @@
 //! What Cluster clients ask. The front ends are shown as masters without replicas.
 
 use std::fmt::Write;
+use std::ops::Range;
 use std::sync::Arc;
 
 use rutile_data::keyspace::{self, Share};
@@ -50,6 +51,8 @@ const COMMANDS: &[Command] = &[
         .differs("There are none that change the cluster: front ends join by starting, and share the slots equally. See [cluster-clients.md](cluster-clients.md)."),
     describing("cluster|info", 2, info).about("", "Tells the cluster's state and size."),
     Command::local("cluster|keyslot", 3, keyslot).flags(ANYTIME).about("name", "Tells the slot of a key's name."),
+    describing("cluster|links", 2, |_, context, _| slot_map(context).map(|_| Reply::Array(Vec::new())))
+        .about("", "Lists the connections of the cluster bus, of which there are none."),
     Command::local("cluster|myid", 2, my_id).flags(ANYTIME).about("", "Tells this front end's id."),
     describing("cluster|myshardid", 2, my_id).about("", "Tells the id of this front end's shard, which is its own."),
     describing("cluster|nodes", 2, nodes).about("", "Describes the front ends and their slots, one on each line."),
@@ -57,6 +60,9 @@ const COMMANDS: &[Command] = &[
         .about("node-id", "Lists a front end's replicas, of which there are none."),
     describing("cluster|shards", 2, shards).about("", "Lists the front ends, each with its slots."),
     describing("cluster|slaves", 3, no_replicas).flags(Flags::ADMIN).about("node-id", "The same as CLUSTER REPLICAS."),
+    Command::new("cluster|slot-stats", -4, Handler::Read(slot_stats)).flags(ANYTIME).tips(&[tip::VARIES, tip::ALL_SHARDS])
+        .about("<SLOTSRANGE start-slot end-slot | ORDERBY metric [LIMIT limit] [ASC | DESC]>", "Counts the keys in each of this front end's slots.")
+        .differs("The only metric is `key-count`, for which it reads the keys of those slots."),
     describing("cluster|slots", 2, slots).about("", "Lists the ranges of slots, each with its front end."),
     permission("readonly").flags(ANYTIME),
     permission("readwrite").flags(ANYTIME),
@@ -88,6 +94,76 @@ fn get_keys_in_slot(call: &mut Call, args: &mut Args) -> Result<Reply> {
         return Err(Error::other("Invalid slot or number of keys"));
     };
     Ok(Reply::array(keyspace::keys_in_slot(call.txn, call.session.db, slot, limit)?))
+}
+
+fn slot_stats(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let own = slot_map(call.context)?.own_share().map_or(0..0, Share::slots);
+    let (slots, order) = match (args.word().as_deref(), args.len()) {
+        (Some(b"slotsrange"), 2) => {
+            let asked = slot_range(args)?;
+            (asked.start.max(own.start)..asked.end.min(own.end), None)
+        }
+        (Some(b"orderby"), _) => (own, Some(SlotOrder::parse(args)?)),
+        _ => return Err(Error::subcommand_arity(args.command)),
+    };
+    let counts = match slots.is_empty() {
+        true => Vec::new(),
+        false => keyspace::count_by_slot(call.txn, call.session.db, slots.clone())?,
+    };
+    let mut rows: Vec<_> = slots.zip(counts).collect();
+    if let Some(SlotOrder { is_ascending, limit }) = order {
+        // The sort is stable, so equal counts stay in order of slot.
+        rows.sort_by_key(|(_, count)| if is_ascending { *count } else { -count });
+        rows.truncate(limit);
+    }
+    Ok(Reply::array(rows.into_iter().map(|(slot, count)| {
+        Reply::Array(vec![i64::from(slot).into(), Reply::map([("key-count", count)])])
+    })))
+}
+
+/// Parses the first and the last slot.
+fn slot_range(args: &mut Args) -> Result<Range<Slot>> {
+    let mut slot = || {
+        args.int().ok().and_then(valid_slot).ok_or(Error::fixed("ERR Invalid or out of range slot"))
+    };
+    let (first, last) = (slot()?, slot()?);
+    (first <= last).then_some(first..last + 1).ok_or_else(|| {
+        Error::other(format_args!(
+            "Start slot number {first} is greater than end slot number {last}"
+        ))
+    })
+}
+
+/// What follows ORDERBY.
+struct SlotOrder {
+    is_ascending: bool,
+    limit: usize,
+}
+
+impl SlotOrder {
+    fn parse(args: &mut Args) -> Result<Self> {
+        const BAD_LIMIT: Error =
+            Error::fixed("ERR Limit has to lie in between 1 and 16384 (maximum number of slots).");
+        if !args.accept("key-count") {
+            return Err(Error::other("Unrecognized sort metric for ORDERBY."));
+        }
+        let (mut is_ascending, mut limit) = (None, None);
+        while let Some(word) = args.word() {
+            let is_repeated = match &*word {
+                b"limit" if !args.is_empty() => {
+                    let count = args.int().ok().filter(|count| (1..=SLOTS.into()).contains(count));
+                    limit.replace(count.ok_or(BAD_LIMIT)? as usize).is_some()
+                }
+                b"asc" => is_ascending.replace(true).is_some(),
+                b"desc" => is_ascending.replace(false).is_some(),
+                _ => return Err(Error::SYNTAX),
+            };
+            if is_repeated {
+                return Err(Error::other("Multiple filters of the same type are disallowed."));
+            }
+        }
+        Ok(Self { is_ascending: is_ascending == Some(true), limit: limit.unwrap_or(usize::MAX) })
+    }
 }
 
 fn my_id(_: &mut Session, context: Context, _: &mut Args) -> Result<Reply> {

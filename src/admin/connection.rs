@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
+use rutile_data::Stats;
 use rutile_resp::Protocol;
 
 use super::help;
 use super::prelude::*;
-use rutile_commands::REDIS_VERSION;
 use rutile_commands::command::Control;
 use rutile_commands::families::database::checked_db;
+use rutile_commands::{REDIS_VERSION, count_late_failure};
 
 pub const FAMILY: Family =
     Family { group: "connection", categories: Categories::CONNECTION, commands: COMMANDS };
@@ -157,9 +158,19 @@ fn unblock(_: &mut Session, context: Context, args: &mut Args) -> Result<Reply> 
         Some(b"error") => Reply::Error("UNBLOCKED client unblocked via CLIENT UNBLOCK".into()),
         Some(_) => return Err(Error::other("CLIENT UNBLOCK reason should be TIMEOUT or ERROR")),
     };
-    Ok(u64::try_from(rutile_commands::args::int(client)?)
-        .is_ok_and(|client| context.state().waiters.unblock(client, |it| it.encode_ending(&reply)))
-        .into())
+    let Ok(client) = u64::try_from(rutile_commands::args::int(client)?) else {
+        return Ok(false.into());
+    };
+    let state = context.state();
+    let was_blocked = state.waiters.unblock(client, |blocked| {
+        if let Reply::Error(text) = &reply {
+            let mut stats = Stats::default();
+            count_late_failure(&mut stats, blocked.command(), text);
+            state.statistics.add(&stats);
+        }
+        blocked.encode_ending(&reply)
+    });
+    Ok(was_blocked.into())
 }
 
 fn getname(session: &mut Session, _: Context, _: &mut Args) -> Result<Reply> {

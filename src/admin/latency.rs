@@ -49,7 +49,7 @@ const COMMANDS: &[Command] = &[
     slowlog("slowlog|get", -2, slowlog_get)
         .tips(&[tip::ALL_NODES, tip::VARIES])
         .about("[count]", "Lists the latest slow commands.")
-        .differs("A command's time includes its reads, but not its group's commit."),
+        .differs("A command's time includes its reads, but not its group's commit. A blocking command is recorded when it starts to wait."),
     Command::local("slowlog|help", 2, help).flags(ANYTIME).about("", "Lists the subcommands."),
     slowlog("slowlog|len", 2, |_, context, _| {
         Ok(context.state().diagnostics.slow_log.lock().len().into())
@@ -130,7 +130,11 @@ fn graph(_: &mut Session, context: Context, args: &mut Args) -> Result<Reply> {
             let bar = "#".repeat((ms * WIDTH).div_ceil(spikes.worst_ms.max(1)) as usize);
             format!("{:>7} s ago {ms:>7} ms {bar}\n", now.saturating_sub(*second))
         };
-        spikes.samples.iter().map(bar).collect::<String>()
+        let all_ms = || spikes.samples.iter().map(|(_, ms)| *ms);
+        let (high, low) = (all_ms().max().unwrap_or(0), all_ms().min().unwrap_or(0));
+        let (event, worst) = (event.escape_ascii(), spikes.worst_ms);
+        format!("{event} - high {high} ms, low {low} ms (all time high {worst} ms)\n")
+            + &spikes.samples.iter().map(bar).collect::<String>()
     });
     let text =
         text.ok_or_else(|| Error::quoting("No samples available for event '", event, "'"))?;

@@ -14,9 +14,9 @@ use rutile_resp::Reply;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
-use super::input::{Input, MAX_IDLE_BUFFER_BYTES, MAX_UNAUTHENTICATED_BYTES};
+use super::input::{Input, MAX_IDLE_BUFFER_BYTES};
 use crate::client::users;
-use crate::client::{Activity, Client, MAX_WAIT_TIME, PauseWait, Registration};
+use crate::client::{Activity, Client, MAX_WAIT_TIME, PauseWait, Registration, Traffic};
 use crate::cluster::peers;
 use crate::net::Wire;
 use crate::state::{Services, State};
@@ -25,6 +25,8 @@ use crate::transfer::snapshot;
 
 /// No more commands run while this much output is waiting for the client.
 const MAX_UNSENT_BYTES: usize = 64 << 20;
+/// The most that unsent replies may hold before the client has logged in.
+const MAX_UNAUTHENTICATED_BYTES: usize = 160 << 10;
 /// As in Redis, this much output never counts as too much for a client that is not a subscriber.
 const FREE_OUTPUT_BYTES: usize = 16 << 10;
 /// How long a closing connection waits for the client to stop sending.
@@ -132,7 +134,7 @@ pub async fn serve(mut reader: Wire, services: &Services) -> io::Result<()> {
             () = tokio::task::coop::consume_budget(), if has_work => {}
             read = reader.read_buf(&mut own.input.buffer), if !has_work && !at_end => {
                 let read = read?;
-                state.statistics.count_read(read);
+                own.count_read(read);
                 (has_read, at_end) = (read > 0, read == 0);
             }
             // Last, so that a flood of messages cannot keep UNSUBSCRIBE from being read.
@@ -178,7 +180,7 @@ impl Connection<'_> {
             match timeout_at(deadline, reader.read_buf(&mut self.input.buffer)).await {
                 // The requests that have arrived whole still run.
                 Ok(Ok(0) | Err(_)) => return Ok(true),
-                Ok(Ok(bytes)) => self.state.statistics.count_read(bytes),
+                Ok(Ok(bytes)) => self.count_read(bytes),
                 Err(_silence) => break,
             }
             self.input.fill_batch(batch, services);
@@ -301,21 +303,33 @@ impl Connection<'_> {
 
     fn publish_status(&mut self, batch: &ClientBatch, is_blocked: bool, is_busy: bool) {
         self.publish_attributes(&batch.session);
+        let unfinished =
+            batch.len() + usize::from(batch.blocked.is_some() || self.delayed.is_some());
+        let finished = self.input.traffic.parsed.saturating_sub(unfinished as u64);
         let activity = Activity {
             now_ms: self.state.clock.now_ms(),
             command: batch.blocked_command().or(self.input.intake.command),
             queued: self.input.intake.queued(),
             input_bytes: self.input.bytes(batch),
             output_bytes: batch.output.len() - self.sent,
+            traffic: Traffic { finished, ..self.input.traffic },
             is_blocked,
+            is_postponed: is_blocked && batch.blocked.is_none(),
             is_busy,
         };
         self.client.publish_status(&batch.session, &activity);
     }
 
+    fn count_read(&mut self, bytes: usize) {
+        self.state.statistics.count_read(bytes);
+        self.input.traffic.reads += 1;
+        self.input.traffic.bytes_read += bytes as u64;
+    }
+
     /// Removes what has been sent from the output when that is cheap.
     fn drop_sent(&mut self, output: &mut Vec<u8>, written: usize) {
         self.state.statistics.count_write(written);
+        self.input.traffic.bytes_written += written as u64;
         self.sent += written;
         if self.sent >= output.len() / 2 {
             output.drain(..std::mem::take(&mut self.sent));

@@ -13,7 +13,7 @@ use rutile_data::Message;
 use rutile_resp::{Protocol, Reply};
 use tokio::sync::mpsc;
 
-use super::ClientView;
+use super::{ClientView, Traffic};
 use crate::config::OutputLimit;
 use crate::net::Wire;
 
@@ -42,7 +42,9 @@ pub struct Activity {
     pub queued: Option<usize>,
     pub input_bytes: usize,
     pub output_bytes: usize,
+    pub traffic: Traffic,
     pub is_blocked: bool,
+    pub is_postponed: bool,
     /// It waits for the server, and so is not idle.
     pub is_busy: bool,
 }
@@ -59,8 +61,10 @@ struct SharedStatus {
     watches: AtomicU64,
     input_bytes: AtomicU64,
     output_bytes: AtomicU64,
+    traffic: [AtomicU64; 6],
     is_resp3: AtomicBool,
     is_blocked: AtomicBool,
+    is_postponed: AtomicBool,
     is_busy: AtomicBool,
 }
 
@@ -124,6 +128,10 @@ impl Client {
         status.output_bytes.store(activity.output_bytes as u64, Relaxed);
         status.is_resp3.store(session.protocol == Protocol::Resp3, Relaxed);
         status.is_blocked.store(activity.is_blocked, Relaxed);
+        status.is_postponed.store(activity.is_postponed, Relaxed);
+        for (status, count) in status.traffic.iter().zip(activity.traffic.to_array()) {
+            status.store(count, Relaxed);
+        }
         status.is_busy.store(activity.is_busy, Relaxed);
     }
 
@@ -141,6 +149,10 @@ impl Client {
             db: status.db.load(Relaxed),
             is_resp3: status.is_resp3.load(Relaxed),
             is_blocked: status.is_blocked.load(Relaxed),
+            is_postponed: status.is_postponed.load(Relaxed),
+            traffic: Traffic::from_array(
+                status.traffic.each_ref().map(|count| count.load(Relaxed)),
+            ),
             subscriptions: status.subscriptions.each_ref().map(|count| count.load(Relaxed)),
             queued: status.queued.load(Relaxed).checked_sub(1),
             watches: status.watches.load(Relaxed),

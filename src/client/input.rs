@@ -8,14 +8,13 @@ use rutile_commands::executor::ClientBatch;
 use rutile_commands::{Context, Intake, Request};
 use rutile_resp::{Parser, Reply};
 
+use super::Traffic;
 use crate::state::{Services, State};
 use crate::topology::Redirector;
 
 /// A batch takes no further request once it has this many, or holds this much.
 const MAX_BATCH_REQUESTS: usize = 1024;
 const MAX_BATCH_BYTES: usize = 16 << 20;
-/// The most that an unfinished request, or unsent replies, may hold before the client has logged in.
-pub const MAX_UNAUTHENTICATED_BYTES: usize = 160 << 10;
 /// An empty buffer larger than this is freed.
 pub const MAX_IDLE_BUFFER_BYTES: usize = 64 << 10;
 const READ_BYTES: usize = 16 << 10;
@@ -26,6 +25,7 @@ pub struct Input {
     pub intake: Intake,
     /// No further request is to be parsed.
     pub finished: bool,
+    pub traffic: Traffic,
     parser: Parser,
     redirector: Redirector,
     /// The buffer has held a large request.
@@ -50,7 +50,8 @@ impl Input {
     fn parse(&mut self, batch: &mut ClientBatch, state: &State, context: Context) {
         self.pauses_parsing &= !batch.is_empty();
         self.parser.max_bulk_bytes = Some(context.settings.max_bulk_bytes);
-        let mut bytes = batch.bytes();
+        self.parser.is_unauthenticated = batch.session.needs_auth(&state.shared.access);
+        let (mut bytes, len_before) = (batch.bytes(), batch.len());
         while !self.finished
             && !self.pauses_parsing
             && batch.len() < MAX_BATCH_REQUESTS
@@ -58,9 +59,6 @@ impl Input {
         {
             let request = match self.parser.next(&mut self.buffer) {
                 Ok(Some(words)) => self.intake.take_in(words, &batch.session, context),
-                Ok(None) if self.is_too_much_unauthenticated(batch, state) => Request::Close(Some(
-                    Reply::Error("ERR Protocol error: unauthenticated bulk length".into()),
-                )),
                 Ok(None) => break,
                 Err(error) => Request::Close(Some(Reply::Error(
                     format!("ERR Protocol error: {error}").into(),
@@ -72,6 +70,8 @@ impl Input {
             bytes += request.bytes();
             batch.push(request);
         }
+        self.traffic.parsed += (batch.len() - len_before) as u64;
+        self.traffic.pipelines += u64::from(batch.len() > len_before);
     }
 
     /// Whether the input ends inside a request.
@@ -87,11 +87,6 @@ impl Input {
             && !self.pauses_parsing
             && batch.len() < MAX_BATCH_REQUESTS
             && (self.bytes(batch) as u64) < room
-    }
-
-    fn is_too_much_unauthenticated(&self, batch: &ClientBatch, state: &State) -> bool {
-        self.buffer.len() + self.parser.held_bytes() > MAX_UNAUTHENTICATED_BYTES
-            && batch.session.needs_auth(&state.shared.access)
     }
 
     /// The memory in requests that have yet to run, parsed or not.

@@ -17,7 +17,7 @@ use tokio::sync::mpsc;
 
 pub use self::handle::{Activity, Client, Push};
 pub use self::pause::{MAX_WAIT_TIME, Pause, PauseWait};
-pub use self::view::ClientView;
+pub use self::view::{ClientView, Traffic};
 use crate::net::Wire;
 use crate::observe::statistics::Count;
 use crate::state::State;

@@ -18,6 +18,8 @@ pub struct ClientView {
     pub db: Db,
     pub is_resp3: bool,
     pub is_blocked: bool,
+    /// What blocks it is a pause or WAIT, and so it is in no wait queue.
+    pub is_postponed: bool,
     /// The number of subscriptions of each kind, indexed by topic.
     pub subscriptions: [u32; 3],
     /// The commands that MULTI has queued.
@@ -26,6 +28,38 @@ pub struct ClientView {
     pub input_bytes: u64,
     pub output_bytes: u64,
     pub command: Option<&'static Command>,
+    pub traffic: Traffic,
+}
+
+/// What has passed through a connection since it opened.
+#[derive(Clone, Copy, Default)]
+pub struct Traffic {
+    pub reads: u64,
+    pub bytes_read: u64,
+    pub bytes_written: u64,
+    /// Commands, and the number of times that some were parsed together.
+    pub parsed: u64,
+    pub pipelines: u64,
+    /// Those of the commands that are neither waiting nor running.
+    pub finished: u64,
+}
+
+impl Traffic {
+    pub(super) fn to_array(self) -> [u64; 6] {
+        [
+            self.reads,
+            self.bytes_read,
+            self.bytes_written,
+            self.parsed,
+            self.pipelines,
+            self.finished,
+        ]
+    }
+
+    pub(super) fn from_array(counts: [u64; 6]) -> Self {
+        let [reads, bytes_read, bytes_written, parsed, pipelines, finished] = counts;
+        Self { reads, bytes_read, bytes_written, parsed, pipelines, finished }
+    }
 }
 
 impl ClientView {

@@ -5,12 +5,14 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, ensure};
 use rutile_commands::acl::{ConfiguredUsers, Users, stored};
 
-use super::options::{OptionSpec, plain};
-use super::values::{Choices, Parsed, YES_NO, choice, integer, name_of, path, port, yes_no};
+use super::options::{OptionSpec, plain, switch};
+use super::values::{Choices, Parsed, YES_NO, choice, integer, name_of, path, port, size, yes_no};
 use super::{Config, file};
 
 /// The most entries that a log may be told to keep.
 const MAX_KEPT: u64 = 1_000_000;
+/// Each percentile lengthens a line of INFO for every command.
+const MAX_PERCENTILES: usize = 100;
 
 #[derive(Clone, Default)]
 pub struct UserOptions {
@@ -64,13 +66,25 @@ impl Config {
 pub struct DiagnosticsOptions {
     slow_micros: i64,
     pub slow_kept: usize,
+    /// An entry of the slow log keeps this many words, and this much of each.
+    pub slow_words: usize,
+    pub slow_word_bytes: usize,
     spike_ms: u64,
+    pub tracks_latency: bool,
     pub refusals_kept: usize,
 }
 
 impl Default for DiagnosticsOptions {
     fn default() -> Self {
-        Self { slow_micros: 10_000, slow_kept: 128, spike_ms: 0, refusals_kept: 128 }
+        Self {
+            slow_micros: 10_000,
+            slow_kept: 128,
+            slow_words: 32,
+            slow_word_bytes: 128,
+            spike_ms: 0,
+            tracks_latency: true,
+            refusals_kept: 128,
+        }
     }
 }
 
@@ -109,6 +123,17 @@ fn password(text: &str) -> Parsed<String> {
 
 fn kept(text: &str) -> Parsed<usize> {
     integer(text, 0..=MAX_KEPT)
+}
+
+fn percentiles(text: &str) -> Parsed<Vec<f64>> {
+    let percentile = |word: &str| match word.parse() {
+        Ok(percent @ 0.0..=100.0) => Ok(percent),
+        _ => Err("each percentile must be a number from 0 to 100".to_owned()),
+    };
+    match text.split_whitespace().count() {
+        ..=MAX_PERCENTILES => text.split_whitespace().map(percentile).collect(),
+        _ => Err(format!("it takes at most {MAX_PERCENTILES} percentiles")),
+    }
 }
 
 pub const OPTIONS: &[OptionSpec] = &[
@@ -179,6 +204,34 @@ pub const OPTIONS: &[OptionSpec] = &[
     )
     .live(),
     plain!("slowlog-max-len", diagnostics.slow_kept, kept, "How many entries SLOWLOG keeps.").live(),
+    plain!(
+        "slowlog-entry-max-argc",
+        diagnostics.slow_words,
+        |text| integer(text, 2..=i32::MAX as u64),
+        "How many words of a command SLOWLOG keeps."
+    )
+    .live(),
+    plain!(
+        "slowlog-entry-max-string-len",
+        diagnostics.slow_word_bytes,
+        |text| size(text, 1..=i64::MAX as u64).map(|bytes| bytes as usize),
+        "How many bytes of each word it keeps."
+    )
+    .live(),
+    switch!(
+        "latency-tracking",
+        diagnostics.tracks_latency,
+        "With `no`, commands are not added to the histograms of `INFO latencystats`, LATENCY HISTOGRAM and the metrics."
+    )
+    .live(),
+    OptionSpec::new(
+        "latency-tracking-info-percentiles",
+        "The percentiles that `INFO latencystats` gives.",
+        |config| Vec::from_iter(config.latency_percentiles.iter().map(f64::to_string)).join(" "),
+        |config, text| percentiles(text).map(|all| config.latency_percentiles = all),
+    )
+    .list()
+    .live(),
     plain!(
         "latency-monitor-threshold",
         diagnostics.spike_ms,

@@ -27,6 +27,19 @@ fn find(name: &str) -> Option<&'static OptionSpec> {
     options::all().find(|option| option.name == name)
 }
 
+/// The name and the values in one argument: `name`, `name=value`, or a line as in a file.
+fn split_argument(text: &str) -> Result<(&str, Vec<String>), ConfigError> {
+    let (name, rest) = text.split_at(text.find(['=', ' ']).unwrap_or(text.len()));
+    if let Some(value) = rest.strip_prefix('=') {
+        return Ok((name, vec![value.into()]));
+    }
+    let values = rutile_resp::split_line(rest.as_bytes()).and_then(|words| {
+        words.into_iter().map(|word| String::from_utf8(word.to_vec()).ok()).collect()
+    });
+    let refusal = || ConfigError::Other(format!("bad quotes or bytes after --{name}"));
+    Ok((name, values.ok_or_else(refusal)?))
+}
+
 impl Config {
     /// Reads `[CONFIG_FILE] [--name value]...`, without the program's name. Later settings win.
     pub fn from_args(args: impl IntoIterator<Item: Into<OsString>>) -> Result<Self, ConfigError> {
@@ -43,9 +56,7 @@ impl Config {
         }
         while let Some(arg) = args.next() {
             let option = arg.strip_prefix("--").unwrap_or(&arg);
-            let (name, joined) = option
-                .split_once('=')
-                .map_or((option, None), |(name, value)| (name, Some(value.into())));
+            let (name, joined) = split_argument(option)?;
             let values = joined
                 .into_iter()
                 .chain(std::iter::from_fn(|| args.next_if(|arg| !arg.starts_with("--"))));

@@ -65,8 +65,7 @@ pub const WITHOUT_EFFECT: &[(&str, &str)] = &[
     ),
     (
         "What is recorded and reported has fixed settings.",
-        "latency-tracking=yes latency-tracking-info-percentiles=50+99+99.9 slowlog-entry-max-argc=32 \
-         slowlog-entry-max-string-len=128 commandlog-request-larger-than=1048576 \
+        "commandlog-request-larger-than=1048576 \
          commandlog-large-request-max-len=128 commandlog-reply-larger-than=1048576 \
          commandlog-large-reply-max-len=128 availability-zone= extended-redis-compatibility=no",
     ),

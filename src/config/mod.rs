@@ -30,8 +30,8 @@ use rutile_kv_embedded::{self as embedded, Fsync};
 use rutile_kv_tikv as tikv;
 use tracing::level_filters::LevelFilter;
 
-use self::access::{DiagnosticsOptions, UserOptions};
-pub use self::access::{Permission, UNKNOWN_PASSWORD};
+use self::access::UserOptions;
+pub use self::access::{DiagnosticsOptions, Permission, UNKNOWN_PASSWORD};
 use self::inert::Inert;
 use self::options::TIKV_TLS_OPTIONS;
 pub use self::output_limits::OutputLimit;
@@ -105,6 +105,7 @@ pub struct Config {
     pub(crate) tls: Tls,
     pub(crate) metrics_port: u16,
     pub(crate) diagnostics: DiagnosticsOptions,
+    pub(crate) latency_percentiles: Vec<f64>,
     inert: Inert,
     /// The names that were given, and have no effect.
     passed_over: BTreeSet<String>,
@@ -179,6 +180,7 @@ impl Default for Config {
             tls: Tls::default(),
             metrics_port: 0,
             diagnostics: DiagnosticsOptions::default(),
+            latency_percentiles: vec![50.0, 99.0, 99.9],
             inert: Inert::default(),
             passed_over: BTreeSet::new(),
             has_passed_over_fsync: false,
@@ -371,6 +373,16 @@ mod tests {
             (7001, Fsync::EverySecond, 1 << 30)
         );
         assert_eq!((config.dir, config.bind.len()), ("a b".into(), 2));
+    }
+
+    #[test]
+    fn one_argument_may_hold_a_name_and_its_values() {
+        let args = ["--port 7001", "--requirepass 'a=b c'", "--bind ::1 127.0.0.2", "--dir=a b"];
+        let config = Config::from_args(args).unwrap();
+        assert_eq!((config.port, &*config.users.password), (7001, "a=b c"));
+        assert_eq!((config.dir, config.bind.len()), ("a b".into(), 2));
+        let message = Config::from_args(["--requirepass 'secret"]).unwrap_err().to_string();
+        assert_eq!(message, "bad quotes or bytes after --requirepass");
     }
 
     #[test]

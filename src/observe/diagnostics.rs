@@ -8,10 +8,8 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 
 use crate::client::ClientView;
+use crate::config::DiagnosticsOptions;
 
-/// An entry of the slow log keeps this many words, and this much of each.
-const MAX_SLOW_WORDS: usize = 32;
-const MAX_SLOW_WORD_BYTES: usize = 128;
 const MAX_SPIKES: usize = 160;
 
 pub(crate) struct SlowEntry {
@@ -30,7 +28,7 @@ pub(crate) struct Spikes {
     pub worst_ms: u64,
 }
 
-/// Of all commands that have been in the slow log.
+/// Of commands that have been in the slow log.
 #[derive(Clone, Copy, Default)]
 pub struct SlowTotals {
     pub count: u64,
@@ -38,9 +36,20 @@ pub struct SlowTotals {
     pub sum: Duration,
 }
 
+impl SlowTotals {
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            count: self.count + other.count,
+            longest: self.longest.max(other.longest),
+            sum: self.sum + other.sum,
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Diagnostics {
-    slow_totals: Mutex<SlowTotals>,
+    /// By the command's name.
+    slow_totals: Mutex<BTreeMap<&'static str, SlowTotals>>,
     /// Newest first.
     pub(crate) slow_log: Mutex<VecDeque<SlowEntry>>,
     slow_commands: AtomicU64,
@@ -48,32 +57,32 @@ pub struct Diagnostics {
 }
 
 impl Diagnostics {
-    pub fn slow_totals(&self) -> SlowTotals {
-        *self.slow_totals.lock()
+    pub fn slow_totals(&self) -> BTreeMap<&'static str, SlowTotals> {
+        self.slow_totals.lock().clone()
     }
 
     pub fn reset_slow_totals(&self) {
-        *self.slow_totals.lock() = SlowTotals::default();
+        self.slow_totals.lock().clear();
     }
 
     pub fn add_slow(
         &self,
+        command: &'static str,
         words: &[Bytes],
         time: Duration,
         client: Option<&ClientView>,
         now: Duration,
-        most: usize,
+        options: DiagnosticsOptions,
     ) {
-        let mut totals = self.slow_totals.lock();
-        *totals = SlowTotals {
-            count: totals.count + 1,
-            longest: totals.longest.max(time),
-            sum: totals.sum + time,
-        };
-        drop(totals);
-        let shown = if words.len() > MAX_SLOW_WORDS { MAX_SLOW_WORDS - 1 } else { words.len() };
+        if options.slow_kept == 0 {
+            return self.slow_log.lock().clear();
+        }
+        let own = SlowTotals { count: 1, longest: time, sum: time };
+        self.slow_totals.lock().entry(command).and_modify(|it| *it = it.plus(own)).or_insert(own);
+        let shown =
+            if words.len() > options.slow_words { options.slow_words - 1 } else { words.len() };
         // Copied, since a word shares the memory of all that arrived with it.
-        let shorten = |word: &Bytes| match word.split_at_checked(MAX_SLOW_WORD_BYTES) {
+        let shorten = |word: &Bytes| match word.split_at_checked(options.slow_word_bytes) {
             Some((start, rest @ [_, ..])) => {
                 [start, format!("... ({} more bytes)", rest.len()).as_bytes()].concat()
             }
@@ -91,7 +100,7 @@ impl Diagnostics {
             address: client.map(|client| client.address.to_string()).unwrap_or_default(),
             name: client.map(|client| client.attributes.name.clone()).unwrap_or_default(),
         });
-        log.truncate(most);
+        log.truncate(options.slow_kept);
     }
 
     pub fn add_spike(&self, event: &'static str, time: Duration, now: Duration) {

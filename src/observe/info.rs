@@ -12,6 +12,7 @@ use rutile_commands::{REDIS_VERSION, Topic};
 use super::{InfoSection, resident_bytes};
 use crate::Config;
 use crate::client::ClientView;
+use crate::observe::diagnostics::SlowTotals;
 use crate::observe::statistics::{CommandCounts, Count};
 use crate::state::{State, read};
 
@@ -24,14 +25,23 @@ macro_rules! section {
     };
 }
 
+fn milliseconds(time: Duration) -> String {
+    format!("{:.2}", time.as_secs_f64() * 1000.0)
+}
+
 fn command_field(
     (name, [calls, nanoseconds, rejected, failed]): &(&str, CommandCounts),
+    slow: Option<&SlowTotals>,
 ) -> (String, String) {
     let (usec, each) = (nanoseconds / 1000, *nanoseconds as f64 / 1000.0 / (*calls).max(1) as f64);
     let value = format!(
         "calls={calls},usec={usec},usec_per_call={each:.2},rejected_calls={rejected},failed_calls={failed}"
     );
-    (format!("cmdstat_{name}"), value)
+    let slow = slow.map(|SlowTotals { count, longest, sum }| {
+        let [sum, longest] = [*sum, *longest].map(milliseconds);
+        format!(",slowlog_count={count},slowlog_time_ms_sum={sum},slowlog_time_ms_max={longest}")
+    });
+    (format!("cmdstat_{name}"), value + &slow.unwrap_or_default())
 }
 
 fn error_field((code, count): (&Bytes, &u64)) -> (String, String) {
@@ -41,13 +51,14 @@ fn error_field((code, count): (&Bytes, &u64)) -> (String, String) {
 }
 
 /// Each percentile is given as the upper bound of the bucket in which it lies.
-fn latency_field((name, buckets): &(&str, Buckets)) -> (String, String) {
+fn latency_field((name, buckets): &(&str, Buckets), percents: &[f64]) -> (String, String) {
     let calls = buckets.iter().sum::<u64>() as f64;
-    let percentiles = [50.0, 99.0, 99.9].map(|percent: f64| {
-        let bound = cumulative(buckets).find(|(_, count)| *count as f64 * 100.0 >= calls * percent);
+    let percentiles = percents.iter().map(|percent| {
+        let bound = cumulative(buckets)
+            .find(|(_, count)| *count > 0 && *count as f64 * 100.0 >= calls * percent);
         format!("p{percent}={}.000", bound.unwrap_or_default().0)
     });
-    (format!("latency_percentiles_usec_{name}"), percentiles.join(","))
+    (format!("latency_percentiles_usec_{name}"), Vec::from_iter(percentiles).join(","))
 }
 
 fn human(bytes: u64) -> String {
@@ -128,8 +139,9 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
     let (eviction, over_limit) = (state.evictor.options(), state.evictor.time_over_limit());
     let [commands_per_second, bytes_per_second @ ..] = state.rates.per_second();
     let kbps = bytes_per_second.map(|rate| format!("{:.2}", rate / 1024.0));
-    let slow = state.diagnostics.slow_totals();
-    let milliseconds = |time: Duration| format!("{:.2}", time.as_secs_f64() * 1000.0);
+    let slow_by_command = state.diagnostics.slow_totals();
+    let slow = slow_by_command.values().copied().fold(SlowTotals::default(), SlowTotals::plus);
+    let percents = state.config.read().latency_percentiles.clone();
     let mut persistence = state.transfers.saves.lock().section(total(Count::Changes));
     let loaded = section!("",
         "rdb_last_load_keys_expired": read(&counters.loaded_expired_keys),
@@ -157,7 +169,7 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
         ),
         section!("Clients",
             "connected_clients": clients.len(),
-            "blocked_clients": state.waiters.count(),
+            "blocked_clients": state.waiters.count() + clients_that(|client| client.is_postponed),
             "total_blocking_keys": state.waiters.key_counts().0,
             "total_blocking_keys_on_nokey": state.waiters.key_counts().1,
             "maxclients": max_clients,
@@ -238,14 +250,25 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
         section!("CPU", "used_cpu_sys": system, "used_cpu_user": user),
         section!("Hotkeys", "hotkeys-tracking-active": u8::from(state.hot_keys.is_active())),
         section!("Modules",),
-        InfoSection { title: "Commandstats", fields: commands.iter().map(command_field).collect() },
+        InfoSection {
+            title: "Commandstats",
+            fields: commands
+                .iter()
+                .map(|it| command_field(it, slow_by_command.get(it.0)))
+                .collect(),
+        },
         InfoSection {
             title: "Errorstats",
             fields: state.statistics.errors().iter().map(error_field).collect(),
         },
         InfoSection {
             title: "Latencystats",
-            fields: state.statistics.latencies().iter().map(latency_field).collect(),
+            fields: state
+                .statistics
+                .latencies()
+                .iter()
+                .map(|it| latency_field(it, &percents))
+                .collect(),
         },
         section!("Cluster", "cluster_enabled": u8::from(state.is_cluster())),
         section!("Storage",

@@ -12,7 +12,7 @@ use rutile_commands::{Flags, numbered_commands};
 use rutile_data::{Note, Noted};
 
 use super::statistics::Count;
-use crate::client::{Client, Push};
+use crate::client::{Client, ClientView, Push};
 use crate::state::State;
 
 #[derive(Default)]
@@ -31,9 +31,10 @@ impl State {
         }
     }
 
-    /// Has commands leave a note only if something here will want it.
+    /// Has commands leave a note only if something here will want it, and the same for their latencies.
     pub fn choose_notes(&self) {
         let options = self.config.read().diagnostics;
+        self.statistics.set_latency_tracking(options.tracks_latency);
         // The lock is held until the choice is stored, so that two threads do not undo each other's
         // choice.
         let monitors = self.monitors.0.write();
@@ -55,7 +56,7 @@ impl State {
         let client =
             || self.clients.get(note.client).map(|client| client.view(self.clock.now_ms()));
         let (command, words, db, in_script, time) = match &note.what {
-            Noted::Refusal { reason, context, user, object } => {
+            Noted::Refusal { reason, context, user, object, command } => {
                 let count = match *reason {
                     "auth" => Count::DeniedLogins,
                     "key" => Count::DeniedKeys,
@@ -64,9 +65,13 @@ impl State {
                 };
                 self.statistics.count(count, 1);
                 let subject = (*reason, *context, object.clone(), user.clone());
+                // The connection may not have published this command yet, or may be past it.
+                let command = command.map(|id| numbered_commands()[usize::from(id)]);
+                let client =
+                    client().map(|view| ClientView { command: command.or(view.command), ..view });
                 return self.acl_log.add(
                     subject,
-                    client().as_ref(),
+                    client.as_ref(),
                     self.clock.now_ms(),
                     options.refusals_kept,
                 );
@@ -78,7 +83,7 @@ impl State {
         // MULTI and EXEC have no time of their own.
         let is_timed = !in_script && !matches!(command.name, "multi" | "exec");
         if is_timed && options.slow_from().is_some_and(|least| time >= least) {
-            self.diagnostics.add_slow(words, time, client().as_ref(), now, options.slow_kept);
+            self.diagnostics.add_slow(command.name, words, time, client().as_ref(), now, options);
         }
         if is_timed && options.spike_from().is_some_and(|least| time >= least) {
             let event =

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -66,11 +66,16 @@ struct Shard {
 pub struct Statistics {
     shards: Box<[OnceLock<Shard>]>,
     errors: Mutex<BTreeMap<Bytes, u64>>,
+    tracks_latency: AtomicBool,
 }
 
 impl Default for Statistics {
     fn default() -> Self {
-        Self { shards: (0..SHARDS).map(|_| OnceLock::new()).collect(), errors: Mutex::default() }
+        Self {
+            shards: (0..SHARDS).map(|_| OnceLock::new()).collect(),
+            errors: Mutex::default(),
+            tracks_latency: true.into(),
+        }
     }
 }
 
@@ -93,6 +98,10 @@ impl Statistics {
 
     fn shards(&self) -> impl Iterator<Item = &Shard> {
         self.shards.iter().filter_map(OnceLock::get)
+    }
+
+    pub fn set_latency_tracking(&self, is_on: bool) {
+        self.tracks_latency.store(is_on, Relaxed);
     }
 
     pub fn count(&self, count: Count, amount: usize) {
@@ -126,9 +135,11 @@ impl Statistics {
         count(Count::Commands, stats.usages().iter().map(|usage| usage.calls).sum());
         for usage in stats.usages() {
             if let Some(id) = usage.command.map(usize::from) {
-                // Runs that were merged count with their mean.
-                shard.microseconds[id]
-                    .add(usage.nanoseconds.div_ceil(1000 * usage.calls.max(1)), usage.calls);
+                if self.tracks_latency.load(Relaxed) {
+                    // Runs that were merged count with their mean.
+                    shard.microseconds[id]
+                        .add(usage.nanoseconds.div_ceil(1000 * usage.calls.max(1)), usage.calls);
+                }
                 let counters = &shard.commands[id];
                 let amounts = [usage.calls, usage.nanoseconds, usage.rejected, usage.failed];
                 counters.iter().zip(amounts).for_each(|(counter, amount)| add(counter, amount));

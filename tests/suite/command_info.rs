@@ -35,6 +35,13 @@ const OWN: [&str; 8] = [
     "zsetautodeloff",
 ];
 
+/// The commands that Rutile may lack, besides those of modules: they run the cluster bus, move slots,
+/// hand over to a replica, or load modules.
+const LACKING: &str = "cluster|addslots cluster|addslotsrange cluster|bumpepoch cluster|delslots \
+    cluster|delslotsrange cluster|failover cluster|flushslots cluster|forget cluster|meet \
+    cluster|migration cluster|replicate cluster|reset cluster|saveconfig cluster|set-config-epoch \
+    cluster|setslot cluster|syncslots trimslots failover module|load module|loadex module|unload";
+
 fn is_own(name: &Reply) -> bool {
     let name = String::from_utf8_lossy(name.bytes().unwrap_or_default());
     OWN.iter().any(|own| name == *own || name.starts_with(&format!("{own}|")))
@@ -62,6 +69,12 @@ fn compare(protocol: u8) -> Result<()> {
     for own in OWN {
         ensure!(names.contains(&Reply::bulk(own)), "COMMAND LIST omits {own}");
         ensure!(describe(&mut redis, own).is_err(), "Redis has {own}");
+    }
+    let vector_sets = redis.run("COMMAND LIST FILTERBY MODULE vectorset")?;
+    for name in redis.run("COMMAND LIST")?.items()? {
+        let may_lack = vector_sets.items()?.contains(name)
+            || LACKING.split(' ').any(|it| *name == Reply::bulk(it));
+        ensure!(may_lack || names.contains(name), "Rutile lacks {name}");
     }
     for name in names.iter().filter(|name| !is_own(name)) {
         let name = str::from_utf8(name.bytes()?)?;

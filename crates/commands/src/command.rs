@@ -54,6 +54,7 @@ bitflags::bitflags! {
         const STALE = 1 << 8;
         const SKIP_MONITOR = 1 << 9;
         const SKIP_SLOWLOG = 1 << 10;
+        const ASKING = 1 << 18;
         const FAST = 1 << 11;
         const NO_AUTH = 1 << 12;
         const NO_MANDATORY_KEYS = 1 << 13;

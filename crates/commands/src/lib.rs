@@ -40,6 +40,7 @@ pub use command::{Command, Flags, Handler};
 pub use context::{AnyServer, CommandSettings, Context, ReplicaOptions, SharedCommandState};
 pub use error::{Error, Result, Wait};
 pub use intake::{Intake, Request};
+pub use observe::count_late_failure;
 use observe::{count_refusal, note_control};
 pub use reference::reference;
 pub use replay::Replay;

@@ -31,7 +31,7 @@ impl Observation {
     /// Fails if the user may not run it, which can have changed since it was taken in.
     pub fn start(invocation: &Invocation, session: &Session, stats: &mut Stats) -> Result<Self> {
         if let Err(Error::Reply(text)) =
-            session.check(invocation.command, &invocation.words, false, stats)
+            session.check(invocation.command, &invocation.words, session.in_exec, stats)
         {
             count_refusal(stats, Some(invocation.command), &text);
             return Err(Error::Reply(text));
@@ -68,7 +68,13 @@ impl Observation {
         let is_left_to_sequel = command.sequel.is_some() && code.is_none();
         let is_call = !stats.is_resuming && !is_left_to_sequel;
         if let Some(user) = session.failed_login.take() {
-            Refusal::Login(invocation.words[0].clone()).note(session, &user, false, stats);
+            Refusal::Login(invocation.words[0].clone()).note(
+                session,
+                &user,
+                command,
+                session.in_exec,
+                stats,
+            );
         }
         if is_call && is_noted(context, time) {
             let words = redacted(command.name, &invocation.words);
@@ -120,6 +126,12 @@ pub fn count_refusal(stats: &mut Stats, command: Option<&Command>, text: &[u8]) 
     let (command, error) = (command.and_then(Command::number), Some(error_code(text)));
     stats.last_error.clone_from(&error);
     stats.add(Usage { command, rejected: 1, error, ..Usage::default() });
+}
+
+/// Counts the error `text` for a command whose call was counted when it blocked.
+pub fn count_late_failure(stats: &mut Stats, command: &Command, text: &[u8]) {
+    let (command, error) = (command.number(), Some(error_code(text)));
+    stats.add(Usage { command, failed: 1, error, ..Usage::default() });
 }
 
 /// Counts a command that has no handler to run, such as MULTI.

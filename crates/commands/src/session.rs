@@ -43,6 +43,8 @@ pub struct Session {
     pub has_untracked_reads: bool,
     /// It is a script's copy of its caller's session.
     pub(crate) in_script: bool,
+    /// EXEC is running the queued commands.
+    pub(crate) in_exec: bool,
 }
 
 /// What other threads can see of a client.

@@ -11,6 +11,9 @@ use crate::{parse_int, split_line};
 pub const MAX_BULK_BYTES: usize = 512 << 20;
 /// The longest inline command or length line.
 const MAX_LINE_BYTES: usize = 64 << 10;
+/// The most arguments, and the longest, before the client has logged in. The same as Redis's.
+const MAX_UNAUTHENTICATED_ARGUMENTS: usize = 10;
+const MAX_UNAUTHENTICATED_BULK_BYTES: usize = 16 << 10;
 /// Room made for arguments on the word of the array's header alone.
 const TRUSTED_ARGUMENT_COUNT: usize = 64;
 
@@ -31,6 +34,10 @@ pub enum ProtocolError {
     NotBulk(u8),
     #[error("invalid bulk length")]
     BulkLength,
+    #[error("unauthenticated multibulk length")]
+    UnauthenticatedArrayLength,
+    #[error("unauthenticated bulk length")]
+    UnauthenticatedBulkLength,
 }
 
 type Result<T> = std::result::Result<T, ProtocolError>;
@@ -47,6 +54,8 @@ pub struct Parser {
     searched: usize,
     /// A lower limit on an argument than [`MAX_BULK_BYTES`].
     pub max_bulk_bytes: Option<usize>,
+    /// The client has yet to log in, so only small requests are taken.
+    pub is_unauthenticated: bool,
 }
 
 impl Parser {
@@ -92,6 +101,9 @@ impl Parser {
         let count = parse_int(&input[1..end]).filter(|count| *count <= i64::from(i32::MAX));
         // An empty or negative array is skipped without a reply.
         self.missing = usize::try_from(count.ok_or(ProtocolError::ArrayLength)?).unwrap_or(0);
+        if self.is_unauthenticated && self.missing > MAX_UNAUTHENTICATED_ARGUMENTS {
+            return Err(ProtocolError::UnauthenticatedArrayLength);
+        }
         self.arguments.reserve_exact(self.missing.min(TRUSTED_ARGUMENT_COUNT));
         input.advance(end + 2);
         Ok(true)
@@ -109,8 +121,12 @@ impl Parser {
                 }
                 let len = parse_int(&input[1..end]).and_then(|len| usize::try_from(len).ok());
                 let len = len.filter(|len| *len <= self.max_bulk_bytes.unwrap_or(MAX_BULK_BYTES));
+                let len = len.ok_or(ProtocolError::BulkLength)?;
+                if self.is_unauthenticated && len > MAX_UNAUTHENTICATED_BULK_BYTES {
+                    return Err(ProtocolError::UnauthenticatedBulkLength);
+                }
                 input.advance(end + 2);
-                *self.bulk_len.insert(len.ok_or(ProtocolError::BulkLength)?)
+                *self.bulk_len.insert(len)
             }
         };
         if input.len() < len + 2 {

@@ -108,6 +108,25 @@ fn each_key_is_covered_once(backend: Backend) -> Result<()> {
         ensure!(listed == sorted(["key:1", "{key:1}a", "{key:1}b"].into_iter().map(String::from)));
         ensure!(client.run(&format!("CLUSTER GETKEYSINSLOT {slot} 2"))?.items()?.len() == 2);
     }
+    let row = |slot: i64, count| {
+        let metrics = Reply::Array(vec![Reply::bulk("key-count"), Reply::Integer(count)]);
+        Reply::Array(vec![Reply::Integer(slot), metrics])
+    };
+    for (shard, client) in map.iter().zip(&mut masters) {
+        let mut stats = |how: &str| client.run(&format!("CLUSTER SLOT-STATS {how}"));
+        let names = keys().chain(["{key:1}a".into(), "{key:1}b".into()]);
+        let used = Vec::from_iter(names.map(|key| i64::from(slot_of(key.as_bytes()))));
+        let count = |slot: i64| used.iter().filter(|used| **used == slot).count() as i64;
+        let mut rows = Vec::from_iter(shard.slots.clone().map(|slot| (slot, count(slot))));
+        let reply =
+            |rows: &[(i64, i64)]| Reply::Array(rows.iter().map(|it| row(it.0, it.1)).collect());
+        ensure!(stats("SLOTSRANGE 0 16383")? == reply(&rows));
+        ensure!(stats("SLOTSRANGE 0 0")? == reply(&rows[..usize::from(rows[0].0 == 0)]));
+        rows.sort_by_key(|(slot, count)| (-count, *slot));
+        ensure!(stats("ORDERBY key-count LIMIT 5")? == reply(&rows[..5]));
+        rows.sort_by_key(|(slot, count)| (*count, *slot));
+        ensure!(stats("ORDERBY key-count ASC")? == reply(&rows));
+    }
     masters[0].run("DEL {key:1}a {key:1}b")?;
     let mut reported = 0;
     for (shard, client) in map.iter().zip(&mut masters) {

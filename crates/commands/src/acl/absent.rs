@@ -4,7 +4,7 @@
 //! and takes effect in the release that adds the command.
 
 const COMMANDS: &str = "client|import-source cluster clusterscan commandlog failover \
-    module pfdebug pfselftest restore-asking sentinel \
+    module sentinel \
     trimslots vadd vcard vdim vemb vgetattr vinfo vismember vlinks vrandmember vrange vrem vsetattr \
     vsim";
 const CATEGORIES: &str = "@bloom @cms @cuckoo @json @search @tdigest @timeseries @topk";

@@ -101,8 +101,29 @@ impl Refusal {
         .concat()
     }
 
+    /// The error for a command that was allowed when MULTI queued it.
+    fn text_in_exec(&self) -> String {
+        let what = match self {
+            Self::Command(_) => " to execute the command or subcommand",
+            Self::Key(_) => " to touch the specified keys",
+            Self::Channel(_) => " to access one of the channels used as arguments",
+            Self::Database(_) | Self::Login(_) => "",
+        };
+        format!(
+            "NOPERM ACLs rules changed between the moment the transaction was accumulated and the \
+             EXEC call. This command is no longer allowed for the following reason: no permission{what}"
+        )
+    }
+
     /// Records the refusal for ACL LOG.
-    pub fn note(&self, session: &Session, user: &[u8], in_multi: bool, stats: &mut Stats) {
+    pub fn note(
+        &self,
+        session: &Session,
+        user: &[u8],
+        command: &Command,
+        in_multi: bool,
+        stats: &mut Stats,
+    ) {
         let (reason, object) = self.reason_and_object();
         let context = match (session.in_script, in_multi) {
             (true, _) => "lua",
@@ -111,7 +132,8 @@ impl Refusal {
         };
         let [user, object] = [user, object]
             .map(|text| Bytes::copy_from_slice(&text[..text.len().min(MAX_LOGGED_BYTES)]));
-        let what = Noted::Refusal { reason, context, user, object };
+        let command = command.number().filter(|_| !session.in_script && !session.in_exec);
+        let what = Noted::Refusal { reason, context, user, object, command };
         stats.note(stats.notes().len(), Note { client: session.id, what });
     }
 }
@@ -272,7 +294,7 @@ impl Session {
         in_multi: bool,
         stats: &mut Stats,
     ) -> Result<()> {
-        self.refuse(self.refusal(command, words), in_multi, stats)
+        self.refuse(self.refusal(command, words), command, in_multi, stats)
     }
 
     /// The same for a request that is taken in, when a SELECT before it may have yet to run.
@@ -283,13 +305,22 @@ impl Session {
         in_multi: bool,
         stats: &mut Stats,
     ) -> Result<()> {
-        self.refuse(self.refusal_in(None, command, words), in_multi, stats)
+        self.refuse(self.refusal_in(None, command, words), command, in_multi, stats)
     }
 
-    fn refuse(&self, refusal: Option<Refusal>, in_multi: bool, stats: &mut Stats) -> Result<()> {
+    fn refuse(
+        &self,
+        refusal: Option<Refusal>,
+        command: &Command,
+        in_multi: bool,
+        stats: &mut Stats,
+    ) -> Result<()> {
         let Some(refusal) = refusal else { return Ok(()) };
         let user = self.attributes.user_name();
-        refusal.note(self, &user, in_multi, stats);
+        refusal.note(self, &user, command, in_multi, stats);
+        if self.in_exec && !self.in_script {
+            return Err(Error::Reply(refusal.text_in_exec().into()));
+        }
         let code: &[u8] = if self.in_script { b"ERR ACL failure in script: " } else { b"NOPERM " };
         Err(Error::Reply([code, &refusal.text(&user, false)].concat().into()))
     }

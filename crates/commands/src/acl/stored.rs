@@ -157,7 +157,7 @@ pub fn define(
     let user = check_name(name).and_then(|()| User::parse(rules, all_channels));
     match user.map(|user| users.insert(Bytes::copy_from_slice(name), user)) {
         Ok(None) => Ok(()),
-        Ok(Some(_)) => Err(format!("the user \"{}\" is defined twice", name.escape_ascii())),
+        Ok(Some(_)) => Err(format!("Duplicate user '{}' found", name.escape_ascii())),
         Err(Error::Reply(text)) => Err(String::from_utf8_lossy(&text["ERR ".len()..]).into()),
         Err(_) => Err("the rules cannot be read".into()),
     }

@@ -126,6 +126,8 @@ impl ClientBatch {
         calls.any(|Invocation { command, .. }| {
             matches!(command.handler, Handler::Write(_) | Handler::Publish(_))
                 || command.has_own_transaction()
+                // It stores its estimate.
+                || command.name == "pfcount"
         })
     }
 

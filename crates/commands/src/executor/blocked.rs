@@ -11,7 +11,7 @@ use rutile_kv::Error::{NotCached, Unavailable};
 use rutile_resp::Reply;
 
 use super::batch::ClientBatch;
-use crate::{Awaited, Call, Context, Error, Invocation, KeyState, Session, Wait};
+use crate::{Awaited, Call, Command, Context, Error, Invocation, KeyState, Session, Wait};
 
 pub type WaitQueues = wait_queue::WaitQueues<BlockedCommand>;
 
@@ -23,6 +23,10 @@ pub struct BlockedCommand {
 }
 
 impl BlockedCommand {
+    pub fn command(&self) -> &'static Command {
+        self.invocation.command
+    }
+
     /// Ends the wait with this reply.
     pub fn encode_ending(&self, reply: &Reply) -> Ending {
         let mut output = Vec::new();

@@ -34,7 +34,12 @@ impl Runner<'_> {
                 }
                 result => result.map(drop),
             },
-            Request::Exec(invocations) => self.exec(txn, invocations),
+            Request::Exec(invocations) => {
+                self.session.in_exec = true;
+                let result = self.exec(txn, invocations);
+                self.session.in_exec = false;
+                result
+            }
             _ => {
                 self.run_without_data(request, &mut txn.events);
                 Ok(())

@@ -13,13 +13,18 @@ pub const FAMILY: Family = Family {
     commands: COMMANDS,
 };
 
+const RESTORE_SYNTAX: &str =
+    "key ttl serialized-value [REPLACE] [ABSTTL] [IDLETIME seconds] [FREQ frequency]";
+
 const COMMANDS: &[Command] = &[
     Command::read("dump", 2, dump).keys(&[Keys::At(1, READ)]).categories(Categories::KEYSPACE).tips(&[tip::VARIES])
         .about("key", "Serializes a value.")
         .differs("The bytes differ, as nothing is packed or compressed, and they state the oldest version of the format that holds the value. They are at most 1 GiB."),
     Command::write("restore", -4, restore).keys(&[Keys::At(1, OVERWRITE)]).flags(GROWS)
-        .about("key ttl serialized-value [REPLACE] [ABSTTL] [IDLETIME seconds] [FREQ frequency]", "Creates a key from the result of DUMP.")
+        .about(RESTORE_SYNTAX, "Creates a key from the result of DUMP.")
         .differs("It also takes payloads of Valkey. One with a repeated member fails its whole MULTI or script."),
+    Command::write("restore-asking", -4, restore).keys(&[Keys::At(1, OVERWRITE)]).flags(GROWS.union(Flags::ASKING))
+        .about(RESTORE_SYNTAX, "RESTORE, as the MIGRATE of a node of Redis Cluster sends it."),
 ];
 
 impl From<TransferError> for Error {

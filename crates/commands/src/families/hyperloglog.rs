@@ -18,10 +18,21 @@ const COMMANDS: &[Command] = &[
     Command::read("pfcount", -2, pfcount)
         .keys(&[Keys::all_from(1, KeyUse::RW.union(KeyUse::ACCESS))])
         .about("key [key ...]", "Estimates how many distinct elements HyperLogLogs have seen."),
+    Command::write("pfdebug", 3, pfdebug)
+        .keys(&[Keys::At(2, KeyUse::RW.union(KeyUse::ACCESS))])
+        .flags(GROWS.union(Flags::ADMIN))
+        .about(
+            "<DECODE | ENCODING | GETREG | TODENSE> key",
+            "Shows a HyperLogLog's encoding or registers, or makes it dense.",
+        )
+        .differs("There is no SIMD subcommand."),
     Command::write("pfmerge", -2, pfmerge)
         .keys(&[Keys::At(1, INSERT.union(KeyUse::ACCESS)), Keys::all_from(2, READ)])
         .flags(GROWS)
         .about("destination [source [source ...]]", "Adds what HyperLogLogs have seen to one."),
+    Command::new("pfselftest", 1, Handler::Read(pfselftest))
+        .flags(Flags::ADMIN)
+        .about("", "Checks that both encodings give one estimate, and a good one."),
 ];
 
 const NOT_A_SKETCH: Error = Error::fixed("WRONGTYPE Key is not a valid HyperLogLog string value.");
@@ -135,5 +146,50 @@ fn pfmerge(call: &mut Call, args: &mut Args) -> Result<Reply> {
     sketch.absorb(&union, max_sparse_bytes)?;
     store(call, &mut string, sketch)?;
     call.notify(EventClass::STRING, "pfadd", key);
+    Ok(Reply::OK)
+}
+
+fn pfdebug(call: &mut Call, args: &mut Args) -> Result<Reply> {
+    let subcommand = args.bytes()?;
+    let (mut string, sketch) = open(call, args.bytes()?)?;
+    let mut sketch = sketch.ok_or(Error::fixed("ERR The specified key does not exist"))?;
+    let was_sparse = !sketch.is_dense();
+    let reply = match &*Word::new(subcommand) {
+        b"encoding" => return Ok(Reply::status(if was_sparse { "sparse" } else { "dense" })),
+        b"decode" if was_sparse => return Ok(sketch.describe_runs()?.into()),
+        b"decode" => return Err(Error::other("HLL encoding is not sparse")),
+        b"getreg" => Reply::array(sketch.registers()?.into_iter().map(i64::from)),
+        b"todense" => was_sparse.into(),
+        _ => return Err(Error::quoting("Unknown PFDEBUG subcommand '", subcommand, "'")),
+    };
+    call.txn.charge(2 * PASS_WORK)?;
+    // As in Redis, GETREG leaves it dense too.
+    if was_sparse {
+        sketch.make_dense()?;
+        store(call, &mut string, sketch)?;
+    }
+    Ok(reply)
+}
+
+fn pfselftest(call: &mut Call, _: &mut Args) -> Result<Reply> {
+    /// Six times the standard error of 0.81%.
+    const TOLERANCE: f64 = 0.0486;
+    let (mut growing, mut dense) = (Sketch::default(), Sketch::default());
+    dense.make_dense()?;
+    let mut added = 0;
+    for count in [1, 10, 100, 1_000, 10_000, 100_000_i64] {
+        call.txn.charge(4 * PASS_WORK + (count - added) as u64)?;
+        for element in (added..count).map(i64::to_le_bytes) {
+            for sketch in [&mut growing, &mut dense] {
+                sketch.add(&element, call.context.settings.hll_sparse_max_bytes)?;
+            }
+        }
+        added = count;
+        let estimate = dense.refresh_estimate()?;
+        let is_close = (estimate - count).abs() <= (count as f64 * TOLERANCE).ceil() as i64;
+        if !is_close || growing.refresh_estimate()? != estimate {
+            return Err(Error::other(format_args!("the estimate of {count} elements is wrong")));
+        }
+    }
     Ok(Reply::OK)
 }

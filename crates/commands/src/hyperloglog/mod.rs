@@ -103,6 +103,16 @@ impl Sketch {
         Ok(count)
     }
 
+    pub fn registers(&self) -> Result<Vec<u8>, Damaged> {
+        let mut union = Union::default();
+        union.include(self).map(|()| union.registers)
+    }
+
+    /// The runs of a sparse string, as PFDEBUG DECODE shows them.
+    pub fn describe_runs(&self) -> Result<String, Damaged> {
+        sparse::describe(&self.0)
+    }
+
     fn expire_cache(&mut self) {
         self.0[CACHE.end - 1] |= 0x80;
     }
@@ -126,7 +136,7 @@ impl Sketch {
         Ok(rose)
     }
 
-    fn make_dense(&mut self) -> Result<(), Damaged> {
+    pub fn make_dense(&mut self) -> Result<(), Damaged> {
         if self.is_dense() {
             return Ok(());
         }

@@ -71,6 +71,22 @@ pub fn visit(string: &[u8], mut each: impl FnMut(usize, u8)) -> Result<(), Damag
     if at == string.len() { Ok(()) } else { Err(Damaged) }
 }
 
+/// A word for each run: `z:length` or `Z:length` for zeros in one byte or two, or `v:value,length`.
+pub fn describe(string: &[u8]) -> Result<String, Damaged> {
+    // A sound string has at most a run for each register, which bounds the text.
+    visit(string, |_, _| {})?;
+    let (mut at, mut words) = (HEADER_BYTES, Vec::new());
+    while let Some((Run { rank, len }, next)) = Run::read(string, at) {
+        words.push(match (rank, next - at) {
+            (0, 1) => format!("z:{len}"),
+            (0, _) => format!("Z:{len}"),
+            _ => format!("v:{rank},{len}"),
+        });
+        at = next;
+    }
+    Ok(words.join(" "))
+}
+
 pub enum Raised {
     Yes,
     /// The register is as high already.

@@ -30,4 +30,4 @@ pub(crate) mod watch;
 pub use self::databases::{
     ChangeReading, RecentCounts, count, counts, flush, random_key, scan, swap, total_keys,
 };
-pub use self::share::{Share, count_in_slots, keys_in_slot};
+pub use self::share::{Share, count_by_slot, count_in_slots, keys_in_slot};

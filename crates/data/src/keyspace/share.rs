@@ -8,6 +8,7 @@ use rutile_txn::Result;
 
 use crate::encoding::catalog::Db;
 use crate::encoding::counters::Counts;
+use crate::encoding::layout;
 use crate::encoding::meta::Kind;
 use crate::encoding::slot::{SLOTS, Slot};
 use crate::keyspace::txn::Txn;
@@ -87,15 +88,23 @@ fn first_cursor(slot: Slot) -> u64 {
 
 /// Counts the keys in some slots by reading them, with those that have expired and are still stored.
 pub fn count_in_slots(txn: &mut Txn, db: Db, slots: Range<Slot>) -> Result<i64> {
+    Ok(count_by_slot(txn, db, slots)?.into_iter().sum())
+}
+
+/// The same, with a count for each of the slots in turn.
+pub fn count_by_slot(txn: &mut Txn, db: Db, slots: Range<Slot>) -> Result<Vec<i64>> {
     let keyspace = txn.resolve_binding(db)?.keyspace;
     txn.depend_on(Some(keyspace))?;
     let records = MetaRecords::of(keyspace).until(slots.end);
-    let (mut total, mut cursor) = (0, first_cursor(slots.start));
+    let (mut counts, mut cursor) = (vec![0; slots.len()], first_cursor(slots.start));
     loop {
         let (page, next) = positions::page(txn, &records, cursor, COUNT_PAGE_LEN)?;
-        total += page.len() as i64;
+        for (key, _) in &page {
+            let slot = layout::split_meta(key)?.0.slot();
+            counts[usize::from(slot - slots.start)] += 1;
+        }
         if next == 0 {
-            return Ok(total);
+            return Ok(counts);
         }
         cursor = next;
     }

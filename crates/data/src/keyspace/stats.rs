@@ -30,6 +30,8 @@ pub enum Noted {
         context: &'static str,
         user: Bytes,
         object: Bytes,
+        /// The command that the client has sent, unless EXEC or a script runs the refused one.
+        command: Option<u16>,
     },
 }
 
