@@ -35,10 +35,10 @@ const COMMANDS: &[Command] = &[
         .about("key member radius <M | KM | FT | MI> [WITHCOORD] [WITHDIST] [WITHHASH] [COUNT count [ANY]] [ASC | DESC]", "GEORADIUSBYMEMBER without STORE.")
         .differs(TIES),
     Command::read("geosearch", -7, |call, args| search(call, args, Form::Search { stores: false })).keys(&[Keys::At(1, READ)])
-        .about("key [FROMMEMBER member | FROMLONLAT longitude latitude] <BYRADIUS radius <M | KM | FT | MI> | BYBOX width height <M | KM | FT | MI> | BYPOLYGON num-vertices longitude latitude [longitude latitude ...]> [ASC | DESC] [COUNT count [ANY]] [WITHCOORD] [WITHDIST] [WITHHASH]", "Lists the places in a circle, a box or a polygon.")
+        .about("key <<FROMMEMBER member | FROMLONLAT longitude latitude> <BYRADIUS radius <M | KM | FT | MI> | BYBOX width height <M | KM | FT | MI>> | BYPOLYGON num-vertices longitude latitude longitude latitude longitude latitude [longitude latitude ...]> [ASC | DESC] [COUNT count [ANY]] [WITHCOORD] [WITHDIST] [WITHHASH]", "Lists the places in a circle, a box or a polygon.")
         .differs(TIES_AND_POLYGON),
     Command::write("geosearchstore", -8, |call, args| search(call, args, Form::Search { stores: true })).keys(&[Keys::At(1, OVERWRITE), Keys::At(2, READ)]).flags(GROWS)
-        .about("destination source [FROMMEMBER member | FROMLONLAT longitude latitude] <BYRADIUS radius <M | KM | FT | MI> | BYBOX width height <M | KM | FT | MI> | BYPOLYGON num-vertices longitude latitude [longitude latitude ...]> [ASC | DESC] [COUNT count [ANY]] [STOREDIST]", "Stores the places in a circle, a box or a polygon as a sorted set of their own.")
+        .about("destination source <<FROMMEMBER member | FROMLONLAT longitude latitude> <BYRADIUS radius <M | KM | FT | MI> | BYBOX width height <M | KM | FT | MI>> | BYPOLYGON num-vertices longitude latitude longitude latitude longitude latitude [longitude latitude ...]> [ASC | DESC] [COUNT count [ANY]] [STOREDIST]", "Stores the places in a circle, a box or a polygon as a sorted set of their own.")
         .differs(TIES_AND_POLYGON),
 ];
 
