@@ -158,6 +158,7 @@ impl Config {
                         reason: "duplicate parameter".into(),
                     });
                 }
+                config.memory.may_bound_data |= name == "maxmemory";
                 seen.push(name);
                 Ok(())
             };

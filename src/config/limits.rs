@@ -30,7 +30,7 @@ impl EvictionOptions {
     /// it says how much memory the machine has, and the data may well outgrow that.
     pub fn limit(&self, memory: MemoryOptions) -> u64 {
         match self.max_data_bytes {
-            0 if self.policy.is_some() => memory.max_bytes,
+            0 if self.policy.is_some() && memory.may_bound_data => memory.max_bytes,
             given => given,
         }
     }
@@ -45,6 +45,9 @@ impl EvictionOptions {
 pub struct MemoryOptions {
     /// 0 is no limit.
     pub max_bytes: u64,
+    /// Whether this process has been given an eviction policy, or `maxmemory` by CONFIG SET. A policy
+    /// that is merely stored may have been meant for another `maxmemory`, which was not.
+    pub(super) may_bound_data: bool,
     access_table_bytes: u64,
     for_clients: ClientMemory,
 }
@@ -58,7 +61,12 @@ enum ClientMemory {
 
 impl Default for MemoryOptions {
     fn default() -> Self {
-        Self { max_bytes: 0, access_table_bytes: 32 << 20, for_clients: ClientMemory::Bytes(0) }
+        Self {
+            max_bytes: 0,
+            may_bound_data: false,
+            access_table_bytes: 32 << 20,
+            for_clients: ClientMemory::Bytes(0),
+        }
     }
 }
 
@@ -112,12 +120,16 @@ fn non_negative(text: &str) -> Parsed<u32> {
 }
 
 pub const OPTIONS: &[OptionSpec] = &[
-    plain!("max-data-size", store_wide.eviction.max_data_bytes, |text| size(text, 0..=MAX_SIZE), "The [size of the data](eviction.md) beyond which `maxmemory-policy` applies. With 0 there is no limit.").store_wide(),
+    plain!("max-data-size", store_wide.eviction.max_data_bytes, |text| size(text, 0..=MAX_SIZE), "The [size of the data](eviction.md) beyond which `maxmemory-policy` applies. With 0 there is no limit but `maxmemory` under an eviction policy.").store_wide(),
     OptionSpec::new(
         "maxmemory-policy",
         "Which keys are [evicted](eviction.md#policies) at the limit. With `noeviction` none is, and commands that add data are refused.",
         |config| config.store_wide.eviction.policy_name(),
-        |config, text| choice(text, POLICIES).map(|policy| config.store_wide.eviction.policy = policy),
+        |config, text| {
+            let policy = choice(text, POLICIES)?;
+            (config.store_wide.eviction.policy, config.memory.may_bound_data) = (policy, policy.is_some());
+            Ok(())
+        },
     )
     .store_wide(),
     plain!("maxmemory-samples", store_wide.eviction.samples, |text| integer(text, 1..=64), "How many keys are looked at for each that is evicted.").store_wide(),

@@ -2,7 +2,7 @@
 //!
 //! CONFIG SET puts them in a system table, as text. A stored value outranks the command line and
 //! the file until CONFIG UNSET removes it. The exception is a value that came with an import, and
-//! would turn on eviction, or trimming that the command line or the file turns off. Every transaction
+//! would concern eviction, or turn on trimming that the command line or the file turns off. Every transaction
 //! sees the values of its own snapshot.
 
 use std::sync::Arc;
@@ -28,14 +28,14 @@ pub struct StoreWideOptions {
 
 impl Config {
     /// The options whose own value an import must not replace: those given with a value that turns
-    /// trimming or its schedule off, and the eviction policy, under which a restored backup could be cut
-    /// down to this server's `maxmemory`.
+    /// trimming or its schedule off, and the eviction policy and the limit, either of which could have
+    /// a restored backup cut down.
     pub(crate) fn disarming_options(&self) -> impl Iterator<Item = &'static str> {
         let arming = ["zset-auto-del-threshold", "zset-auto-del-cron", "zset-auto-del-interval"];
         arming
             .into_iter()
             .filter(|name| self.is_given(name) && matches!(&*self.value_of(name), "" | "0"))
-            .chain(["maxmemory-policy"])
+            .chain(["maxmemory-policy", "max-data-size"])
     }
 
     /// A copy with other values for the options of the database.

@@ -11,6 +11,17 @@ pub const TESTS: &[Test] = &[
     ("an_exact_name_beats_any_pattern", EMBEDDED, an_exact_name_beats_any_pattern),
     ("an_import_arms_nothing_that_is_turned_off", BOTH, an_import_arms_nothing_that_is_turned_off),
     ("an_import_brings_no_eviction_policy", EMBEDDED, an_import_brings_no_eviction_policy),
+    (
+        "an_import_leaves_the_limit_and_the_policy",
+        EMBEDDED,
+        an_import_leaves_the_limit_and_the_policy,
+    ),
+    (
+        "a_stored_policy_ignores_an_old_maxmemory",
+        EMBEDDED,
+        a_stored_policy_ignores_an_old_maxmemory,
+    ),
+    ("an_import_leaves_given_exemptions", EMBEDDED, an_import_leaves_given_exemptions),
     ("zcap_lines_apply_when_they_change", BOTH, zcap_lines_apply_when_they_change),
     ("trimming_needs_the_right_to_write", EMBEDDED, trimming_needs_the_right_to_write),
 ];
@@ -60,6 +71,56 @@ fn an_import_brings_no_eviction_policy(site: &Site) -> Result<()> {
     let (_server, mut client) = site.serve("--dir other --maxmemory 1")?;
     ensure!(option(&mut client, "maxmemory-policy")? == "noeviction");
     expect(&mut client, "EXISTS key", "(integer) 1")
+}
+
+fn an_import_leaves_the_limit_and_the_policy(site: &Site) -> Result<()> {
+    let (server, mut client) = site.serve("")?;
+    client.run("CONFIG SET max-data-size 1mb maxmemory-samples 7")?;
+    stop(server)?;
+    site.run("export backup.rdb")?;
+    let (server, mut client) = site.serve("")?;
+    client.run("CONFIG SET max-data-size 2mb maxmemory-policy noeviction maxmemory-samples 8")?;
+    stop(server)?;
+    site.run("import backup.rdb --replace")?;
+    let (_server, mut client) = site.serve("--maxmemory-policy allkeys-lru")?;
+    for (name, value) in [
+        ("max-data-size", "2097152"),
+        ("maxmemory-policy", "noeviction"),
+        ("maxmemory-samples", "7"),
+    ] {
+        let found = option(&mut client, name)?;
+        ensure!(found == value, "{name} is {found}");
+    }
+    Ok(())
+}
+
+fn a_stored_policy_ignores_an_old_maxmemory(site: &Site) -> Result<()> {
+    let (server, mut client) = site.serve("--maxmemory 1mb")?;
+    client.run("CONFIG SET maxmemory 64mb maxmemory-policy allkeys-lru")?;
+    ensure!(client.info_in("memory", "max_data_size")? == 64 << 20);
+    stop(server)?;
+    let (_server, mut client) = site.serve("--maxmemory 1mb")?;
+    ensure!(client.info_in("memory", "max_data_size")? == 0);
+    client.run("CONFIG SET maxmemory 32mb")?;
+    ensure!(client.info_in("memory", "max_data_size")? == 32 << 20);
+    Ok(())
+}
+
+fn an_import_leaves_given_exemptions(site: &Site) -> Result<()> {
+    let (server, mut client) = site.serve("")?;
+    client.run("ZCAP SET feed:* 1")?;
+    stop(server)?;
+    site.run("export backup.rdb")?;
+    site.write("rutile.conf", "zcap feed:staff NONE\n")?;
+    stop(site.serve("rutile.conf")?.0)?;
+    site.run("import backup.rdb --replace")?;
+    // Without the line, this start sees what a front end that had kept running would.
+    let (_server, mut client) = site.serve("")?;
+    for (key, kept) in [("feed:staff", 2), ("feed:1", 1)] {
+        client.run(&format!("ZADD {key} 1 a 2 b"))?;
+        expect(&mut client, &format!("ZCARD {key}"), &format!("(integer) {kept}"))?;
+    }
+    Ok(())
 }
 
 fn zcap_lines_apply_when_they_change(site: &Site) -> Result<()> {

@@ -212,6 +212,14 @@ pub enum Remark {
     NotGiven,
 }
 
+/// The rules that options have given, and that no command has changed since.
+pub(crate) fn given_and_in_force(txn: &mut Txn) -> Result<Vec<Rule>> {
+    let (given, in_force) = (SystemTable::GIVEN_CAPS.open(txn)?.all(txn, true)?, rules(txn)?);
+    let mut given: Vec<_> = given.iter().map(Rule::decode).collect::<Result<_>>()?;
+    given.retain(|rule| in_force.of(rule.db).contains(rule));
+    Ok(given)
+}
+
 /// Sets those of the options' rules that have changed since they were last given, so that a change made
 /// by a command outlasts a restart.
 pub fn adopt(txn: &mut Txn, given: &[Rule]) -> Result<Vec<(Rule, Remark)>> {

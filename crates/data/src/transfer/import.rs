@@ -125,9 +125,9 @@ impl<'s> Import<'s> {
         self.libraries.len() as u64
     }
 
-    /// Drops the value that the file has for an option, and returns whether it had one.
+    /// Keeps the database's own value for an option, and returns whether the file had one.
     pub fn leave_out_option(&mut self, name: &str) -> bool {
-        self.system_tables.leave_out(SystemTable::OPTIONS, name.as_bytes())
+        self.system_tables.leave_out_option(name.as_bytes())
     }
 
     /// Switches to what has been loaded. `also` runs in the same transaction, perhaps more than

@@ -12,6 +12,7 @@ use crate::encoding::codec::{Put, Reader};
 use crate::keyspace;
 use crate::keyspace::entry::Entry;
 use crate::keyspace::txn::Txn;
+use crate::system::caps;
 use crate::system::table::{SystemTable, new_revision};
 use crate::types::hash::Hash;
 
@@ -40,7 +41,11 @@ pub fn write(txn: &mut Txn, with_users: bool, out: &mut Out) -> Result<()> {
 
 /// The fields that a file has brought, by system table.
 #[derive(Default)]
-pub struct Imported(BTreeMap<Bytes, Vec<(Bytes, Bytes)>>);
+pub struct Imported {
+    tables: BTreeMap<Bytes, Vec<(Bytes, Bytes)>>,
+    /// The options for which the database keeps its own value.
+    own_options: Vec<Bytes>,
+}
 
 impl Imported {
     /// Returns false if the value is not one that this release writes.
@@ -52,31 +57,53 @@ impl Imported {
             return false;
         };
         if SystemTable::is_exported(table) {
-            let fields = self.0.entry(aux.slice_ref(table)).or_default();
+            let fields = self.tables.entry(aux.slice_ref(table)).or_default();
             fields.push((aux.slice_ref(field), reader.rest_of(aux)));
         }
         true
     }
 
-    /// Returns whether the file had that field.
-    pub fn leave_out(&mut self, table: SystemTable, field: &[u8]) -> bool {
-        let fields = self.0.get_mut(table.name());
-        fields.is_some_and(|fields| fields.extract_if(.., |(own, _)| own == field).count() > 0)
+    /// Returns whether the file had that option.
+    pub fn leave_out_option(&mut self, name: &[u8]) -> bool {
+        self.own_options.push(Bytes::copy_from_slice(name));
+        let fields = self.tables.get_mut(SystemTable::OPTIONS.name());
+        fields.is_some_and(|fields| fields.extract_if(.., |(own, _)| own == name).count() > 0)
+    }
+
+    /// The fields of a system table that outlast its replacement.
+    fn kept_fields(&self, txn: &mut Txn, name: &Bytes) -> Result<Vec<(Bytes, Bytes)>> {
+        let mut fields = Vec::new();
+        // A file that says nothing of the default user must not take its password away.
+        if name == SystemTable::USERS.name() {
+            fields.push(DEFAULT_USER);
+        }
+        if name == SystemTable::OPTIONS.name() {
+            let imported = SystemTable::IMPORTED_OPTIONS.open(txn)?;
+            for option in &self.own_options {
+                fields.extend(imported.get(txn, option)?.is_none().then(|| option.clone()));
+            }
+        }
+        fields.retain(|kept| self.tables[name].iter().all(|(field, _)| field != kept));
+        let (table, mut kept) = (Hash::open(txn, SYSTEM_DB, name)?, Vec::new());
+        for field in fields {
+            kept.extend(table.get(txn, &field)?.map(|value| (field, value)));
+        }
+        Ok(kept)
     }
 
     /// With `replace` each of the file's system tables takes the place of the database's. Otherwise
     /// its fields are added, and one that would change is refused.
     pub fn store(&self, txn: &mut Txn, replace: bool) -> Result<()> {
-        for (name, fields) in &self.0 {
+        for (name, fields) in &self.tables {
             new_revision(txn)?;
-            let mut kept = None;
-            // A file that says nothing of the default user must not take its password away.
+            let kept = if replace { self.kept_fields(txn, name)? } else { Vec::new() };
             if replace && name == SystemTable::USERS.name() {
-                kept = Hash::open(txn, SYSTEM_DB, name)?.get(txn, &DEFAULT_USER)?;
                 SystemTable::GIVEN_USERS.clear(txn)?;
                 SystemTable::RETIRED_PASSWORDS.clear(txn)?;
             }
+            let mut given_caps = Vec::new();
             if replace && name == SystemTable::CAPS.name() {
+                given_caps = caps::given_and_in_force(txn)?;
                 SystemTable::GIVEN_CAPS.clear(txn)?;
             }
             let holds_options = name == SystemTable::OPTIONS.name();
@@ -87,10 +114,8 @@ impl Imported {
                 Entry::open(txn, SYSTEM_DB, name)?.delete(txn)?;
             }
             let mut table = Hash::open(txn, SYSTEM_DB, name)?;
-            if let Some(rules) =
-                kept.filter(|_| fields.iter().all(|(field, _)| *field != DEFAULT_USER))
-            {
-                table.set(txn, DEFAULT_USER, rules, None)?;
+            for (field, value) in kept {
+                table.set(txn, field, value, None)?;
             }
             for (field, value) in fields {
                 if table.get(txn, field)?.is_some_and(|old| old != value) {
@@ -107,6 +132,12 @@ impl Imported {
                 }
             }
             table.save(txn)?;
+            // What has been cached under the first revision is from before the change.
+            new_revision(txn)?;
+            // Front ends that are running would not set their `zcap` lines again before their next start.
+            if !given_caps.is_empty() {
+                caps::adopt(txn, &given_caps)?;
+            }
         }
         Ok(())
     }
