@@ -16,6 +16,8 @@ use crate::support::reply::Reply;
 
 /// Lives range up to this, so that on either store some end while a PERSIST is under way.
 const MAX_LIFE_MS: u64 = 60;
+/// On a busy machine every lease may end before a PERSIST can. So they live longer until one is kept.
+const SLOW_LIFE_FACTOR: u64 = 30;
 
 #[derive(Default)]
 pub struct Leases {
@@ -42,6 +44,8 @@ impl Leases {
             1 => (current, "PERSIST"),
             _ => (current, "EXISTS"),
         };
+        let is_slow = self.seen.lock().is_ok_and(|it| it.kept.is_empty() && !it.gone.is_empty());
+        let life_scale = if is_slow { life_scale * SLOW_LIFE_FACTOR } else { life_scale };
         let rest = match verb {
             "SET" => format!(" held PX {}", rng.random_range(1..=MAX_LIFE_MS * life_scale)),
             _ => String::new(),
