@@ -1,5 +1,6 @@
 """What the embedded store does under a mass deletion, a slow read and a steady queue."""
 
+import os
 import random
 import time
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ QUEUE_BYTES_PER_SECOND = 300_000
 QUEUE_SECONDS = 20
 JOB_BYTES = 1_000
 JOBS_PER_BATCH = 10
+SECTOR_BYTES = 512
 
 
 def run(setup: Setup) -> None:
@@ -108,8 +110,10 @@ def slow_read(setup: Setup, db: Database, client: Client) -> None:
 
 def queue(setup: Setup, db: Database, client: Client) -> None:
     def written_bytes() -> int:
-        counts = Path(f"/proc/{db.process.popen.pid}/io").read_text()
-        return int(counts.split("write_bytes:")[1].split()[0])
+        """By anyone. A process's own count takes in a whole folio of the cache for each change."""
+        device = Path(db.folder or ".").stat().st_dev
+        counts = Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}/stat").read_text()
+        return int(counts.split()[6]) * SECTOR_BYTES
 
     title = f"A queue of jobs of {JOB_BYTES:,} bytes at {QUEUE_BYTES_PER_SECOND:,} bytes a second"
     report.table(title, "jobs for each push and pop", "bytes written to disk for each")
