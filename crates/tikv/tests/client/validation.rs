@@ -46,13 +46,23 @@ async fn a_validating_commit_takes_five_round_trips() {
     let (client, keys) = (cluster.client("one").await, cluster.keys(&["a", "b"]));
     set(&client, &keys, 1).await;
     let start_ts = now(&client).await;
+    // Locks are removed by a further Commit, in the background. The answer must not wait for it.
+    let (never, mut has_committed) = (Gate::new(), false);
+    cluster.sim().set_hook(move |call| match call.method {
+        Method::Commit if std::mem::replace(&mut has_committed, true) => {
+            Verdict::Hold(never.clone())
+        }
+        _ => Verdict::Pass,
+    });
     cluster.sim().reset_trace();
     validating(&client, start_ts, &keys[0], &keys[1]).await.unwrap();
     // A slow machine adds heartbeats, and a search for another leader.
     let is_needed = |call: &tikv_sim::Call| call.store.is_none_or(|store| store == 1);
     let expected = [Method::Prewrite, Method::Tso, Method::Get, Method::BatchGet, Method::Commit];
     let calls = cluster.sim().trace().filter(is_needed).methods();
-    assert_eq!(Vec::from_iter(calls.into_iter().filter(|it| expected.contains(it))), expected);
+    let mut calls = Vec::from_iter(calls.into_iter().filter(|it| expected.contains(it)));
+    calls.dedup_by(|later, earlier| *later == Method::Commit && *earlier == Method::Commit);
+    assert_eq!(calls, expected);
 }
 
 #[tokio::test]
