@@ -30,7 +30,7 @@ pub const WITHOUT_EFFECT: &[(&str, &str)] = &[
         "no-appendfsync-on-rewrite=no auto-aof-rewrite-percentage=100 \
          auto-aof-rewrite-min-size=67108864 aof-use-rdb-preamble=yes aof-load-corrupt-tail-max-size=0 \
          aof-timestamp-enabled=no aof-rewrite-incremental-fsync=yes rdb-save-incremental-fsync=yes \
-         rdbcompression=yes rdbchecksum=yes rdb-del-sync-files=no rdb-version-check=strict \
+         rdbchecksum=yes rdb-del-sync-files=no rdb-version-check=strict \
          stop-writes-on-bgsave-error=yes sanitize-dump-payload=no",
     ),
     (

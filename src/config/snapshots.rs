@@ -15,6 +15,7 @@ pub struct SaveRule {
 #[derive(Clone, Debug)]
 pub struct SnapshotOptions {
     pub file_name: String,
+    pub compresses: bool,
     pub save_rules: Vec<SaveRule>,
     pub on_sigint: Shutdown,
     pub on_sigterm: Shutdown,
@@ -29,6 +30,7 @@ impl Default for SnapshotOptions {
     fn default() -> Self {
         Self {
             file_name: "dump.rdb".into(),
+            compresses: true,
             save_rules: Vec::new(),
             on_sigint: Shutdown::default(),
             on_sigterm: Shutdown::default(),
@@ -75,6 +77,7 @@ fn shutdown_name(how: Shutdown) -> String {
 
 pub const OPTIONS: &[OptionSpec] = &[
     plain!("dbfilename", snapshots.file_name, file_name, "The RDB file in `dir` that saves write, and that [a new store loads](migration.md#starting-on-rediss-folder)."),
+    switch!("rdbcompression", snapshots.compresses, "Whether RDB files [compress their strings](backups.md#rdb-files) with LZF.").live(),
     OptionSpec::new(
         "save",
         "Pairs of `seconds changes`. [A snapshot is saved](backups.md#on-a-schedule) when both of a pair have been reached, and at a stop. With none there is no schedule.",

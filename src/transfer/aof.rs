@@ -78,7 +78,7 @@ struct Part {
 impl Scratch {
     fn read(&self, load: &Load, path: &Path, part: Part) -> Result<()> {
         let taken = Cell::new(0);
-        let mut input = load.reader(Load::open(path)?, &taken);
+        let mut input = load.reader(Load::open(path)?, &taken)?;
         if let Ok(header) = Header::read(input.fill_buf()?) {
             ensure!(part.is_first, "only the first file may start as an RDB file");
             let terms = ImportOptions { replaces: true, is_from_master: true, ..load.terms() };

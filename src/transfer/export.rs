@@ -21,6 +21,8 @@ pub struct Export<'a> {
     permit: &'a dyn Fn() -> io::Result<()>,
     /// If it is set, a key that cannot be read is given to it and left out.
     pub on_loss: Option<&'a dyn Fn(LostKey)>,
+    /// Whether long strings are compressed. It is on at first.
+    pub compresses: bool,
 }
 
 impl<'a> Export<'a> {
@@ -31,7 +33,7 @@ impl<'a> Export<'a> {
         permit: &'a dyn Fn() -> io::Result<()>,
     ) -> Result<Self> {
         let snapshot = store.pinned_snapshot().map_err(Error::from)?;
-        Ok(Self { snapshot, layout, permit, on_loss: None })
+        Ok(Self { snapshot, layout, permit, on_loss: None, compresses: true })
     }
 
     fn txn(&self) -> Result<Txn<'_>> {
@@ -53,7 +55,7 @@ impl<'a> Export<'a> {
         let mut out = BufWriter::with_capacity(BUFFER_BYTES, CheckedWriter(out, self.permit));
         let mut on_loss = self.on_loss;
         let on_loss = on_loss.as_mut().map(|on_loss| on_loss as &mut dyn FnMut(LostKey));
-        transfer::export(&mut txn, scope, &libraries, &mut out, report, on_loss)
+        transfer::export(&mut txn, scope, self.compresses, &libraries, &mut out, report, on_loss)
     }
 
     /// `path` keeps what it held until the new file is whole and on disk.

@@ -12,6 +12,7 @@ use rutile_data::transfer::{self, Header, Import, ImportOptions};
 use rutile_data::{Layout, Txn};
 use rutile_kv::Store;
 
+use super::compression::decompressed;
 use super::source::{PART_ALONE, Source};
 use super::{aof, functions, snapshot_file};
 use crate::state::State;
@@ -71,7 +72,7 @@ impl<'a> Load<'a> {
 
     fn stage_file(&self, file: File) -> Result<Import<'a>> {
         let offset = Cell::new(0);
-        let mut input = self.reader(file, &offset);
+        let mut input = self.reader(file, &offset)?;
         let is_base = Header::read(input.fill_buf()?).is_ok_and(|header| header.is_aof_base);
         ensure!(!(is_base && self.is_import), PART_ALONE);
         let import = self.stage(&mut input)?;
@@ -93,13 +94,14 @@ impl<'a> Load<'a> {
         Import::load(self.store, self.layout, self.terms(), input)
     }
 
-    /// `offset` counts the bytes that have been taken from the file.
+    /// `offset` counts the bytes that have been taken from the file, after any decompression.
     pub(super) fn reader<'r>(
         &'r self,
         file: File,
         offset: &'r Cell<u64>,
-    ) -> BufReader<impl Read + use<'r, 'a>> {
-        BufReader::with_capacity(READ_BYTES, Watched { file, offset, load: self })
+    ) -> io::Result<BufReader<impl Read + use<'r, 'a>>> {
+        let file = decompressed(Reported(file, self.report))?;
+        Ok(BufReader::with_capacity(READ_BYTES, Watched { file, offset, load: self }))
     }
 
     pub(super) fn open(path: &Path) -> Result<File> {
@@ -112,7 +114,7 @@ pub fn permit(stop: &AtomicBool) -> io::Result<()> {
 }
 
 struct Watched<'r, 'a> {
-    file: File,
+    file: Box<dyn Read + 'r>,
     offset: &'r Cell<u64>,
     load: &'r Load<'a>,
 }
@@ -122,7 +124,15 @@ impl Read for Watched<'_, '_> {
         permit(self.load.stop)?;
         let count = self.file.read(buffer)?;
         self.offset.set(self.offset.get() + count as u64);
-        (self.load.report)(count as u64);
         Ok(count)
+    }
+}
+
+/// Reports progress in the file's own bytes.
+struct Reported<'a>(File, &'a dyn Fn(u64));
+
+impl Read for Reported<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).inspect(|count| (self.1)(*count as u64))
     }
 }

@@ -3,6 +3,7 @@
 //! All of it waits on disks and networks, so it runs on threads that may block.
 
 mod aof;
+mod compression;
 mod export;
 pub mod first_load;
 pub mod functions;

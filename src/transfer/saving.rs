@@ -233,7 +233,8 @@ impl Running {
             }
             false => self.services.permit_file(),
         };
-        let export = Export::begin(&**store, *layout, &permit)?;
+        let mut export = Export::begin(&**store, *layout, &permit)?;
+        export.compresses = config.snapshots.compresses;
         has_begun();
         folder::create(&config)?;
         snapshot_file::keep_if_backup(&path, &**store, *layout)?;

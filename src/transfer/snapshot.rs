@@ -76,7 +76,8 @@ pub async fn send(
 
 fn write(services: &Services, request: SnapshotRequest, pipe: &mut Pipe) -> transfer::Result<()> {
     let permit = || if request.takes_end_mark { services.permit() } else { services.permit_file() };
-    let export = Export::begin(&*services.store, services.layout, &permit)?;
+    let mut export = Export::begin(&*services.store, services.layout, &permit)?;
+    export.compresses = services.state.config.read().snapshots.compresses;
     let scope = match request {
         SnapshotRequest { only_functions: true, .. } => Scope::Functions,
         SnapshotRequest { may_read_users: true, .. } => Scope::All,

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use rutile_data::transfer::Header;
 
+use super::compression::decompressed;
 use crate::Config;
 use crate::config::file;
 
@@ -37,11 +38,12 @@ impl Source {
         if !kind.is_file() {
             return Ok(Self::Rdb(path.into()));
         }
+        let name = name.trim_end_matches(".gz").trim_end_matches(".zst");
         ensure!(
             ![".base.rdb", ".base.aof", ".incr.aof"].iter().any(|end| name.ends_with(end)),
             PART_ALONE
         );
-        let mut start = BufReader::new(File::open(path)?);
+        let mut start = BufReader::new(decompressed(File::open(path)?)?);
         let bytes = start.fill_buf()?;
         if name.ends_with(MANIFEST_ENDING) || bytes.starts_with(b"file ") {
             return Self::listed_in(path);

@@ -96,6 +96,7 @@ fn write_file(
     let permit = || permit(stop);
     let written = Export::begin(&*store, layout, &permit).and_then(|mut export| {
         export.on_loss = on_loss;
+        export.compresses = config.snapshots.compresses;
         export.write_file(path, &mut |progress| {
             bar.set_length(progress.total_keys);
             bar.set_position(progress.keys);

@@ -1,17 +1,23 @@
 //! Writes files and payloads that Redis loads, each in the oldest version that holds its data.
 //!
 //! Collections take the plain encodings, a count and then each member, which need no buffer. Redis
-//! packs the small ones as it loads them. Nothing is compressed.
+//! packs the small ones as it loads them. A file may compress each string, as Redis does.
 
 use std::io::{Error, Result, Write};
 
 use bytes::Bytes;
 
 use crate::format::{CRC, Digest, Version, opcode, prefix, tag};
+use crate::lzf::Compressor;
 use crate::{
     Consumer, Group, IdempotenceCounts, IdempotenceLimits, NodeCounter, Pending, Produced,
     StreamId, StreamInfo, array, stream,
 };
+
+/// Shorter strings seldom get any shorter.
+const MIN_COMPRESSED_BYTES: usize = 21;
+/// What a compressed string must save, to pay for its prefix and its second length.
+const MIN_SAVED_BYTES: usize = 7;
 
 /// What must be known of a value before its parts are written.
 #[derive(Clone, Copy)]
@@ -57,6 +63,7 @@ pub struct Writer<W> {
     first_expiry: Option<u64>,
     counter: NodeCounter,
     node: Vec<(StreamId, Vec<Bytes>)>,
+    compressor: Option<Compressor>,
 }
 
 impl<W: Write> Writer<W> {
@@ -70,6 +77,7 @@ impl<W: Write> Writer<W> {
             first_expiry: None,
             counter: NodeCounter::default(),
             node: Vec::new(),
+            compressor: None,
         }
     }
 
@@ -82,6 +90,11 @@ impl<W: Write> Writer<W> {
         let mut writer = Self { is_file: true, version, ..Self::payload(out) };
         writer.chunk(format!("REDIS{:04}", version as u16).as_bytes())?;
         Ok(writer)
+    }
+
+    /// From now on, strings that are written whole are compressed where that makes them shorter.
+    pub fn start_compressing(&mut self) {
+        self.compressor = Some(Compressor::new());
     }
 
     fn require(&mut self, version: Version) -> Result<()> {
@@ -182,8 +195,7 @@ impl<W: Write> Writer<W> {
     /// An element of a list, or a member of a set.
     pub fn member(&mut self, bytes: &[u8]) -> Result<()> {
         let Some(value) = rutile_resp::parse_int(bytes).and_then(|n| i32::try_from(n).ok()) else {
-            self.count(bytes.len() as u64)?;
-            return self.chunk(bytes);
+            return self.string(bytes);
         };
         let [a, b, c, d] = value.to_le_bytes();
         match value {
@@ -191,6 +203,27 @@ impl<W: Write> Writer<W> {
             -0x8000..0x8000 => self.chunk(&[prefix::INT_16, a, b]),
             _ => self.chunk(&[prefix::INT_32, a, b, c, d]),
         }
+    }
+
+    fn string(&mut self, bytes: &[u8]) -> Result<()> {
+        if bytes.len() >= MIN_COMPRESSED_BYTES
+            && let Some(mut compressor) = self.compressor.take()
+        {
+            let packed = compressor.compress(bytes);
+            let pays = packed.len() + MIN_SAVED_BYTES <= bytes.len();
+            if pays {
+                self.chunk(&[prefix::LZF])?;
+                self.count(packed.len() as u64)?;
+                self.count(bytes.len() as u64)?;
+                self.chunk(packed)?;
+            }
+            self.compressor = Some(compressor);
+            if pays {
+                return Ok(());
+            }
+        }
+        self.count(bytes.len() as u64)?;
+        self.chunk(bytes)
     }
 
     pub fn scored(&mut self, member: &[u8], score: f64) -> Result<()> {

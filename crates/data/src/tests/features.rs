@@ -58,7 +58,7 @@ fn edit_format(bench: &Bench, edit: impl FnOnce(&mut Format)) {
 
 /// The export is expected to fail for the sake of a key.
 fn export(txn: &mut Txn) -> Result<()> {
-    match transfer::export(txn, transfer::Scope::All, &[], &mut Vec::new(), &mut |_| (), None) {
+    match transfer::export(txn, transfer::Scope::All, true, &[], &mut Vec::new(), &mut |_| (), None) {
         Err(transfer::TransferError::Txn(error)) => Err(error),
         other => panic!("{:?}", other.map(|progress| progress.keys)),
     }

@@ -40,6 +40,7 @@ pub enum Scope {
 pub fn export(
     txn: &mut Txn,
     scope: Scope,
+    compresses: bool,
     libraries: &[Bytes],
     out: &mut dyn Write,
     report: &mut dyn FnMut(Progress),
@@ -69,6 +70,9 @@ pub fn export(
     libraries.iter().try_for_each(|source| out.library(source))?;
     if scope != Scope::Functions {
         system_tables::write(txn, scope == Scope::All, &mut out)?;
+    }
+    if compresses {
+        out.start_compressing();
     }
     for (db, counts) in databases {
         out.database(db.into(), counts.keys as u64, counts.expiring as u64)?;
