@@ -5,6 +5,7 @@
 
 mod admin;
 mod backend;
+mod backup;
 mod check;
 mod client;
 mod cluster;
@@ -23,6 +24,7 @@ mod topology;
 mod tracking;
 mod transfer;
 
+pub use backup::{list_backups, parse_moment, restore, verify_backups};
 pub use check::check;
 pub use config::{Config, ConfigError};
 pub use folder::restrict_umask;

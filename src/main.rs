@@ -22,6 +22,7 @@ fn main() -> ExitCode {
         Some("--help" | "-h") => print!("{}", Config::help()),
         Some("--version" | "-v") => println!("rutile {}", env!("CARGO_PKG_VERSION")),
         Some(tool @ ("import" | "export" | "check")) => outcome = run_tool(tool),
+        Some("restore") => outcome = restore(),
         _ => outcome = serve(),
     }
     let Err(error) = outcome else { return ExitCode::SUCCESS };
@@ -66,6 +67,44 @@ fn serve() -> anyhow::Result<()> {
         }
     });
     Ok(())
+}
+
+fn restore() -> anyhow::Result<()> {
+    let mut args: Vec<_> = std::env::args_os().skip(2).collect();
+    let mut flag = |name: &str| args.extract_if(.., |arg| arg == name).count() > 0;
+    let (lists, verifies, replaces) = (flag("--list"), flag("--verify"), flag("--replace"));
+    let moment = take_value(&mut args, "--to").map(|text| rutiledb::parse_moment(&text));
+    let moment = moment.transpose()?;
+    let source = args.first().and_then(|first| first.to_str()).map(String::from);
+    let Some(source) = source.filter(|first| !first.is_empty() && !first.starts_with('-')) else {
+        bail!("`rutile restore` needs a backup's folder or s3:// URL first")
+    };
+    if (lists || verifies) && (lists == verifies || replaces || moment.is_some()) {
+        bail!("`--list` and `--verify` go with neither each other, `--to` nor `--replace`");
+    }
+    let config = Config::from_args(args.split_off(1))?;
+    start_log(&config)?;
+    catch_signals(false)?;
+    let print = |line: &str| println!("{line}");
+    if lists {
+        rutiledb::list_backups(&config, &source, &STOP, &print)
+    } else if verifies {
+        rutiledb::verify_backups(&config, &source, &STOP, &print)
+    } else {
+        rutiledb::restore(&config, &source, moment, replaces, &STOP).map(|line| print(&line))
+    }
+}
+
+/// Removes `name value` or `name=value`. A value that is missing is empty.
+fn take_value(args: &mut Vec<OsString>, name: &str) -> Option<String> {
+    let is_named = |arg: &OsString| arg.to_string_lossy().split('=').next() == Some(name);
+    let index = args.iter().position(is_named)?;
+    let option = args.remove(index).to_string_lossy().into_owned();
+    Some(match option.split_once('=') {
+        Some((_, value)) => value.into(),
+        None if index < args.len() => args.remove(index).to_string_lossy().into_owned(),
+        None => String::new(),
+    })
 }
 
 fn run_tool(tool: &str) -> anyhow::Result<()> {

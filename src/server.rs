@@ -26,7 +26,7 @@ use crate::pubsub::Publisher;
 use crate::state::{Services, State};
 use crate::tracking::{self, Invalidator};
 use crate::transfer::{first_load, saving};
-use crate::{Config, folder, replication};
+use crate::{Config, backup, folder, replication};
 
 /// How long a stop waits for clients to take their last replies.
 const DRAIN_TIME: Duration = Duration::from_secs(10);
@@ -52,6 +52,7 @@ pub enum Signal {
 
 /// The fields are in the order in which they must be dropped.
 struct Parts {
+    backups: Option<backup::Job>,
     tasks: JoinSet<()>,
     runtime: Runtime,
     services: Services,
@@ -162,6 +163,7 @@ impl Server {
         } else {
             state.announce();
         }
+        let backups = backup::Job::start(&services)?;
         let measured = runtime.block_on(evictor::measure(&state, &executor));
         measured.map_err(anyhow::Error::msg).context("cannot measure the data")?;
         tasks.spawn_on(evictor::run(state.clone(), executor.clone()), runtime.handle());
@@ -191,7 +193,7 @@ impl Server {
         }
         state.counters.startup_bytes.store(resident_bytes(), Relaxed);
         supervision.ready();
-        Ok(Self { supervision, address, state, parts: Some(Parts { tasks, runtime, services }) })
+        Ok(Self { supervision, address, state, parts: Some(Parts { backups, tasks, runtime, services }) })
     }
 
     /// The first TCP address that the server listens on. Its port is 0 if there is none.
@@ -253,6 +255,8 @@ impl Drop for Server {
         {
             tracing::warn!("closing the connections that are still busy");
         }
+        // The clients have gone, so the backup gets every write.
+        drop(parts.backups.take());
         saving::at_stop(&parts.services);
         let (closed, wait) = std::sync::mpsc::channel::<()>();
         std::thread::spawn(move || drop((parts, closed)));

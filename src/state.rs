@@ -106,6 +106,7 @@ pub struct State {
     pub on_tikv: bool,
     pub gc: crate::cluster::gc::Collector,
     pub tikv_counters: Option<rutile_kv_tikv::Counters>,
+    pub backups: crate::backup::Status,
     pub transfers: crate::transfer::Transfers,
     /// Weak, so that the store closes with the executor.
     pub embedded: Weak<Embedded>,
@@ -151,6 +152,7 @@ impl State {
                 Backend::Embedded(_) => None,
                 Backend::Tikv(store) => Some(store.counters()),
             },
+            backups: Default::default(),
             transfers: Default::default(),
             embedded: match backend {
                 Backend::Embedded(store) => Arc::downgrade(store),

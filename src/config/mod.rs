@@ -1,6 +1,7 @@
 //! Options, from the command line, a config file and CONFIG SET. All go through one table.
 
 mod access;
+pub(crate) mod backups;
 mod by_name;
 pub(crate) mod file;
 pub(crate) mod gc;
@@ -45,6 +46,8 @@ const USAGE: &str = "\
 Usage: rutile [CONFIG_FILE] [--name value]...
        rutile import FILE.rdb|AOF [--replace] [CONFIG_FILE] [--name value]...
        rutile export FILE.rdb [--salvage] [CONFIG_FILE] [--name value]...
+       rutile restore FOLDER|s3://BUCKET/PREFIX [--to TIME] [--replace] [CONFIG_FILE] [--name value]...
+       rutile restore FOLDER|s3://BUCKET/PREFIX --list|--verify [CONFIG_FILE] [--name value]...
        rutile check [CONFIG_FILE] [--name value]...
 ";
 const DEFAULT_NAMESPACE: &str = "default";
@@ -88,6 +91,7 @@ pub struct Config {
     pub(crate) link_port: u16,
     pub(crate) link_address: String,
     pub(crate) topology: topology::TopologyOptions,
+    pub(crate) backups: backups::BackupOptions,
     pub(crate) snapshots: snapshots::SnapshotOptions,
     pub(crate) replication: replication::Replication,
     cache_bytes: u64,
@@ -163,6 +167,7 @@ impl Default for Config {
             link_port: 0,
             link_address: String::new(),
             topology: Default::default(),
+            backups: Default::default(),
             snapshots: Default::default(),
             replication: Default::default(),
             cache_bytes: store.cache_bytes,
@@ -404,6 +409,9 @@ mod tests {
             ),
             ("dbfilename ../dump.rdb", &[], "can't be a path"),
             ("dbfilename commits", &[], "Rutile uses that name"),
+            ("backup-retention 7", &[], "a number and a unit"),
+            ("backup-interval 1h", &[], "between 10ms and 10m"),
+            ("backup-s3-endpoint http://a:b@127.0.0.1", &[], "with no user or password"),
             ("dir a b", &[], "it takes one value"),
             ("dir \"a", &[], "line 1: unbalanced quotes"),
             ("", &["--prot", "1"], "unknown option \"prot\""),

@@ -130,6 +130,7 @@ pub fn all() -> impl Iterator<Item = &'static OptionSpec> {
         limits::OPTIONS,
         gc::OPTIONS,
         topology::OPTIONS,
+        super::backups::OPTIONS,
         snapshots::OPTIONS,
         replication::OPTIONS,
         access::OPTIONS,

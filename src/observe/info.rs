@@ -136,6 +136,7 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
         "rdb_last_load_keys_loaded": read(&counters.loaded_keys),
     );
     persistence.fields.extend(loaded.fields);
+    persistence.fields.extend(state.backups.info(state.clock.now_ms()));
     let mut sections = vec![
         section!("Server",
             "redis_version": REDIS_VERSION,

@@ -218,7 +218,7 @@ fn page(state: &State, stored: &Stored) -> String {
     let (sections, reading) = (info::sections(state), stored.0.lock());
     let sections = sections.iter().chain(reading.as_ref().map(|reading| &reading.trimming));
     for (field, value) in sections.flat_map(|section| &section.fields) {
-        let metrics = [FIELDS, crate::cluster::gc::METRICS, rutile_kv_tikv::Stats::METRICS];
+        let metrics = [FIELDS, crate::backup::METRICS, crate::cluster::gc::METRICS, rutile_kv_tikv::Stats::METRICS];
         if let Some((_, metric, help)) =
             metrics.into_iter().flatten().find(|(name, ..)| name == field)
         {

@@ -11,11 +11,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
 use rutile_commands::{Call, Replay, Session};
-use rutile_data::transfer::{Header, Import, ImportOptions, Scope};
+use rutile_data::transfer::{Header, Import, ImportOptions, Progress, Scope};
 use rutile_data::{Layout, Txn};
-use rutile_kv::Store;
+use rutile_kv::{Clock, Store};
 use rutile_kv_embedded::{Embedded, Fsync, Options};
 use rutile_resp::{MAX_BULK_BYTES, parse_int};
+use tempfile::TempDir;
 
 use super::export::Export;
 use super::functions;
@@ -26,34 +27,26 @@ use crate::folder;
 use crate::state::State;
 
 /// No further command joins a transaction after this much work, which also bounds what it writes.
-const MAX_BATCH_WORK: u64 = 250_000;
+pub const MAX_BATCH_WORK: u64 = 250_000;
 /// The longest line that gives a length or a time.
 const MAX_LINE_BYTES: u64 = 4 << 10;
 /// The most that one command may take, as for any client.
 const MAX_COMMAND_BYTES: usize = 1 << 30;
 
-struct Scratch {
-    state: State,
-    store: Arc<Embedded>,
-    layout: Layout,
+pub struct Scratch {
+    pub state: State,
+    pub store: Arc<Embedded>,
+    pub layout: Layout,
+    /// It comes last, so that the store is closed before its files go.
+    _place: TempDir,
 }
 
 pub fn stage<'a>(load: &Load<'a>, files: &[PathBuf], has_manifest: bool) -> Result<Import<'a>> {
-    // A database that will refuse the data should do so before all the work.
-    backend::read(load.store, load.layout, |txn| Ok(load.terms().admit(txn)))??;
+    let scratch = Scratch::create(load, load.state.clock.clone())?;
     let config = load.state.config.read().clone();
-    folder::create(&config)?;
-    let place = tempfile::Builder::new().prefix(folder::TEMP_PREFIX).tempdir_in(&config.dir);
-    let place =
-        place.with_context(|| format!("cannot make a scratch store in {:?}", config.dir))?;
-    let options =
-        Options { dir: place.path().into(), fsync: Fsync::No, ..config.embedded_options() };
-    let store = Arc::new(Embedded::open(&options, load.state.clock.clone())?);
     // A file that a failed copy has cut short looks like one that a crash has.
     let may_be_cut = config.snapshots.loads_truncated_aof
         && (!load.is_import || config.is_given("aof-load-truncated"));
-    let state = State::new(config, load.state.clock.clone(), &Backend::Embedded(store.clone()));
-    let scratch = Scratch { state, layout: Layout::open_or_initialize(&*store)?, store };
     for (index, path) in files.iter().enumerate() {
         let part = Part {
             is_first: index == 0,
@@ -62,9 +55,7 @@ pub fn stage<'a>(load: &Load<'a>, files: &[PathBuf], has_manifest: bool) -> Resu
         };
         scratch.read(load, path, part).with_context(|| format!("in {path:?}"))?;
     }
-    // A snapshot holds only commits that are durable, and the last may still be on its way.
-    scratch.store.wait_until_durable();
-    scratch.copy_out(load)
+    scratch.copy_out(load, &|_| {})
 }
 
 /// A file's place among the append-only files.
@@ -76,6 +67,21 @@ struct Part {
 }
 
 impl Scratch {
+    pub fn create(load: &Load, clock: Clock) -> Result<Self> {
+    // A database that will refuse the data should do so before all the work.
+    backend::read(load.store, load.layout, |txn| Ok(load.terms().admit(txn)))??;
+    let config = load.state.config.read().clone();
+    folder::create(&config)?;
+    let place = tempfile::Builder::new().prefix(folder::TEMP_PREFIX).tempdir_in(&config.dir);
+    let place =
+        place.with_context(|| format!("cannot make a scratch store in {:?}", config.dir))?;
+    let options =
+        Options { dir: place.path().into(), fsync: Fsync::No, ..config.embedded_options() };
+    let store = Arc::new(Embedded::open(&options, clock.clone())?);
+let state = State::new(config, clock, &Backend::Embedded(store.clone()));
+Ok(Self { state, layout: Layout::open_or_initialize(&*store)?, store, _place: place })
+}
+
     fn read(&self, load: &Load, path: &Path, part: Part) -> Result<()> {
         let taken = Cell::new(0);
         let mut input = load.reader(Load::open(path)?, &taken)?;
@@ -130,13 +136,15 @@ impl Scratch {
         Ok(())
     }
 
-    fn copy_out<'a>(&self, load: &Load<'a>) -> Result<Import<'a>> {
+    pub fn copy_out<'a>(&self, load: &Load<'a>, report: &(dyn Fn(Progress) + Sync)) -> Result<Import<'a>> {
+    // A snapshot holds only commits that are durable, and the last may still be on its way.
+    self.store.wait_until_durable();
         let (reader, mut writer) = io::pipe()?;
         let (store, layout, stop) = (&*self.store, self.layout, load.stop);
         std::thread::scope(|scope| {
             let writing = scope.spawn(move || {
                 let permit = || permit(stop);
-                Export::begin(store, layout, &permit)?.write(Scope::All, &mut writer, &mut |_| {})
+                Export::begin(store, layout, &permit)?.write(Scope::All, &mut writer, &mut |progress| report(progress))
             });
             let staged = load.stage(BufReader::new(reader));
             let written =
@@ -154,7 +162,7 @@ impl Scratch {
     }
 }
 
-fn apply(call: &mut Call, replay: &mut Replay, words: Vec<Bytes>) -> Result<()> {
+pub fn apply(call: &mut Call, replay: &mut Replay, words: Vec<Bytes>) -> Result<()> {
     for command in replay.take(words).map_err(anyhow::Error::msg)?.unwrap_or_default() {
         Replay::run(call, &command)?.map_err(anyhow::Error::msg)?;
         call.txn.charge(1)?;
@@ -164,7 +172,7 @@ fn apply(call: &mut Call, replay: &mut Replay, words: Vec<Bytes>) -> Result<()> 
 }
 
 /// `None` at the end of the file. Lines that start with `#` hold times, and are skipped.
-fn next_command(input: &mut impl BufRead) -> io::Result<Option<Vec<Bytes>>> {
+pub fn next_command(input: &mut impl BufRead) -> io::Result<Option<Vec<Bytes>>> {
     while input.fill_buf()?.starts_with(b"#") {
         line(input)?;
     }

@@ -10,6 +10,7 @@ pub mod functions;
 mod load;
 mod migrate;
 pub mod peer;
+pub mod rebuild;
 pub mod saving;
 pub mod snapshot;
 mod snapshot_file;

@@ -3,6 +3,7 @@
 //! The list of tests is built at run time, so that each transcript is a test of its own and so
 //! that a test which needs Redis is reported as ignored, not passed, where there is none.
 
+mod backups;
 mod blocking;
 mod capped;
 mod cluster;
@@ -42,6 +43,7 @@ fn main() -> Result<ExitCode> {
     trials.extend(isolation::trials()?);
     trials.extend(durability::trials());
     trials.extend(migration::trials());
+    trials.extend(backups::trials());
     trials.extend(process::trials());
     trials.extend(safety::trials());
     trials.extend(differential::trials()?);

@@ -52,6 +52,7 @@ pub use keyspace::watch::Watch;
 pub use rutile_txn::{
     Error, MAX_TRANSACTION_BYTES, MemoryAccounts, MemoryLimits, Result, TOO_MUCH_MEMORY,
 };
+pub use system::backup;
 pub use system::table::SystemTable;
 pub use system::{caps, membership, replication, trimming};
 pub use types::array;

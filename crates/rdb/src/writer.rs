@@ -27,6 +27,11 @@ pub enum Head<'a> {
     String {
         bytes: u64,
     },
+    /// Its pieces follow through [`Writer::packed_chunk`], and [`Writer::packed_len`] has measured them.
+    PackedString {
+        bytes: u64,
+        packed_bytes: u64,
+    },
     List {
         len: u64,
     },
@@ -92,9 +97,13 @@ impl<W: Write> Writer<W> {
         Ok(writer)
     }
 
-    /// From now on, strings that are written whole are compressed where that makes them shorter.
+    /// From now on, strings are compressed where that makes them shorter.
     pub fn start_compressing(&mut self) {
         self.compressor = Some(Compressor::new());
+    }
+
+    pub fn is_compressing(&self) -> bool {
+        self.compressor.is_some()
     }
 
     fn require(&mut self, version: Version) -> Result<()> {
@@ -145,7 +154,7 @@ impl<W: Write> Writer<W> {
     pub fn begin(&mut self, name: &[u8], head: Head) -> Result<()> {
         let (tag, count) = match head {
             Head::WholeString(_) => (tag::STRING, 0),
-            Head::String { bytes } => (tag::STRING, bytes),
+            Head::String { bytes } | Head::PackedString { bytes, .. } => (tag::STRING, bytes),
             Head::List { len } => (tag::LIST, len),
             Head::Set { len } => (tag::SET, len),
             Head::SortedSet { len } => (tag::ZSET, len),
@@ -164,6 +173,10 @@ impl<W: Write> Writer<W> {
         }
         match head {
             Head::WholeString(string) => return self.member(string),
+            Head::PackedString { packed_bytes, .. } => {
+                self.chunk(&[prefix::LZF])?;
+                self.count(packed_bytes)?;
+            }
             Head::Array { next_index, .. } => {
                 self.require(Version::Redis88)?;
                 self.count(count)?;
@@ -190,6 +203,17 @@ impl<W: Write> Writer<W> {
     pub fn chunk(&mut self, bytes: &[u8]) -> Result<()> {
         self.digest.update(bytes);
         self.out.write_all(bytes)
+    }
+
+    /// The size of a piece of a long string once it is compressed.
+    pub fn packed_len(piece: &[u8]) -> u64 {
+        // A new compressor gives the same bytes each time, whatever has come before.
+        Compressor::new().compress(piece).len() as u64
+    }
+
+    /// LZF has no header, so pieces that are compressed one by one add up to a whole.
+    pub fn packed_chunk(&mut self, piece: &[u8]) -> Result<()> {
+        self.chunk(Compressor::new().compress(piece))
     }
 
     /// An element of a list, or a member of a set.

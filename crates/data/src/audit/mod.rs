@@ -301,7 +301,7 @@ impl Audit {
             ),
             _ => match &key[..] {
                 layout::REPLICATION => ReplicationState::last(txn).map(drop),
-                layout::FORMAT | layout::CATALOG | layout::IMPORT => Ok(()),
+                layout::FORMAT | layout::CATALOG | layout::IMPORT | layout::BACKUP => Ok(()),
                 _ => ensure(key.starts_with(layout::FRONT_ENDS), "it is of no known kind"),
             },
         }

@@ -9,6 +9,7 @@
 //! C                                                       catalog
 //! S number                       S                        counters
 //! R node-id                                               front end
+//! Y                                                       backup state
 //! L                                                       replication state
 //! I                                                       import
 //!                                M name                   meta
@@ -36,6 +37,7 @@ use crate::encoding::slot::{SLOT_BITS, SLOTS, Slot, slot_of};
 
 pub const FORMAT: &[u8] = b"F";
 pub const CATALOG: &[u8] = b"C";
+pub const BACKUP: &[u8] = b"Y";
 pub const FRONT_ENDS: &[u8] = b"R";
 pub const REPLICATION: &[u8] = b"L";
 pub const IMPORT: &[u8] = b"I";

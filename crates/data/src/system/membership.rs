@@ -5,7 +5,7 @@
 //! the others.
 
 use bytes::Bytes;
-use rutile_kv::{Key, Store, WriteBatch};
+use rutile_kv::{Key, Snapshot, Store, WriteBatch};
 use rutile_txn::retry::{self, Failure};
 use rutile_txn::{Error, Result};
 
@@ -135,6 +135,14 @@ fn failure(cause: &str) -> Error {
 }
 
 impl FrontEndLease {
+    /// Whether the front end that joined at this time still has this node id.
+    pub(crate) fn is_live(snapshot: &dyn Snapshot, node_id: u32, joined_at: u64) -> Result<bool> {
+        let key = layout::front_end(node_id);
+        let Some(value) = snapshot.get(&key)? else { return Ok(false) };
+        let lease = Self::decode(&(key, value))?;
+        Ok(lease.is_some_and(|it| it.joined_at == joined_at && it.expires_at >= snapshot.now_ms()))
+    }
+
     fn encode(&self) -> Bytes {
         let mut out = Vec::new();
         out.number(self.joined_at);

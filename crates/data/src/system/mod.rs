@@ -1,5 +1,6 @@
 //! What a database stores beside its keys, for all of its front ends.
 
+pub mod backup;
 pub mod caps;
 pub mod membership;
 pub mod replication;

@@ -125,6 +125,14 @@ impl<'s> Import<'s> {
         self.libraries.len() as u64
     }
 
+    /// Takes a file that has no users, caps or options to say that there are none. Otherwise the
+    /// database keeps its own. The default user keeps its password either way.
+    pub fn take_settings_as_complete(&mut self) {
+        for table in [SystemTable::USERS, SystemTable::CAPS, SystemTable::OPTIONS] {
+            self.system_tables.include(table);
+        }
+    }
+
     /// Drops the value that the file has for an option, and returns whether it had one.
     pub fn leave_out_option(&mut self, name: &str) -> bool {
         self.system_tables.leave_out(SystemTable::OPTIONS, name.as_bytes())

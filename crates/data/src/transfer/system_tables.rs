@@ -58,6 +58,11 @@ impl Imported {
         true
     }
 
+    /// Counts the table as one of the file's, even if that has none of its fields.
+    pub fn include(&mut self, table: SystemTable) {
+        self.0.entry(Bytes::from_static(table.name())).or_default();
+    }
+
     /// Returns whether the file had that field.
     pub fn leave_out(&mut self, table: SystemTable, field: &[u8]) -> bool {
         let fields = self.0.get_mut(table.name());

@@ -47,9 +47,20 @@ fn dump(txn: &mut Txn, entry: Entry, name: &[u8], out: &mut Out) -> TransferResu
     if len <= STRING_PIECE_BYTES {
         return Ok(out.begin(name, Head::WholeString(&string.read(txn, 0..len)?))?);
     }
-    out.begin(name, Head::String { bytes: len as u64 })?;
-    for start in (0..len).step_by(STRING_PIECE_BYTES) {
-        out.chunk(&string.read(txn, start..start + STRING_PIECE_BYTES)?)?;
+    let pieces = (0..len).step_by(STRING_PIECE_BYTES).map(|at| at..at + STRING_PIECE_BYTES);
+    // The compressed length goes first. To learn it without holding the string, it is read twice.
+    let (bytes, mut packed_bytes) = (len as u64, 0);
+    if out.is_compressing() {
+        for piece in pieces.clone() {
+            packed_bytes += Out::packed_len(&string.read(txn, piece)?);
+        }
+    }
+    let is_packed = out.is_compressing() && packed_bytes < bytes;
+    let head = if is_packed { Head::PackedString { bytes, packed_bytes } } else { Head::String { bytes } };
+    out.begin(name, head)?;
+    for piece in pieces {
+        let piece = string.read(txn, piece)?;
+        if is_packed { out.packed_chunk(&piece) } else { out.chunk(&piece) }?;
     }
     Ok(())
 }

@@ -1,0 +1,219 @@
+//! Damaged pieces, targets that are down or full or someone else's, and retention.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use super::{BOTH, EMBEDDED, Rig, Test, await_backup, moment, now_ms, read, word_after};
+use crate::migration::{await_info, contents, expect, info};
+use crate::process::operations::free_port;
+use crate::safety::site::{stop, wait_until, walk};
+use crate::support::backend::Backend;
+use crate::support::child::Child;
+use crate::support::client::Client;
+
+pub const TESTS: &[Test] = &[
+    ("a_damaged_or_missing_piece_is_named_with_the_latest_whole_moment", EMBEDDED, damage),
+    ("an_outage_stops_no_write_and_the_backlog_is_bounded", BOTH, outage),
+    ("a_target_that_was_emptied_gets_a_new_backup", EMBEDDED, emptied),
+    ("backups_give_way_before_the_disk_is_full", EMBEDDED, nearly_full),
+    ("another_databases_backups_are_left_alone", EMBEDDED, foreign),
+    ("old_pieces_are_deleted", EMBEDDED, retention),
+    ("mistakes_on_the_command_line_are_named", EMBEDDED, mistakes),
+];
+
+fn name_of(path: &Path) -> Result<&str> {
+    path.file_name().and_then(|name| name.to_str()).context("a piece has no name")
+}
+
+fn flip_a_bit(bytes: &[u8]) -> Vec<u8> {
+    let mut flipped = bytes.to_vec();
+    flipped[bytes.len() / 3] ^= 4;
+    flipped
+}
+
+/// Has the backup take one more snapshot.
+fn snapshot(client: &mut Client) -> Result<()> {
+    let second = now_ms(client)? / 1000;
+    wait_until("the next second", || Ok(now_ms(client)? / 1000 > second))?;
+    client.run("CONFIG SET backup-snapshot-interval 10ms")?;
+    wait_until("a snapshot", || Ok(client.info_in("persistence", "backup_last_snapshot_time")? > second))?;
+    client.run("CONFIG SET backup-snapshot-interval 1d").map(drop)
+}
+
+fn damage(rig: &Rig) -> Result<()> {
+    let (server, mut client) = rig.serve("")?;
+    client.run("SET step 1")?;
+    snapshot(&mut client)?;
+    for step in 2..=4 {
+        client.run(&format!("SET step {step}"))?;
+        await_backup(&mut client)?;
+    }
+    stop(server)?;
+    let expect_step = |options: &str, step: u8| {
+        let restored = &mut rig.restored(Backend::Embedded, options)?;
+        expect(&mut restored.client, "GET step", &format!("\"{step}\""))
+    };
+
+    let segments = rig.pieces(".log.zst")?;
+    let [.., middle, last] = &segments[..] else { anyhow::bail!("too few segments: {segments:?}") };
+    for (piece, step) in [(middle, 2), (last, 3)] {
+        let (sound, name) = (fs::read(piece)?, name_of(piece)?);
+        fs::write(piece, flip_a_bit(&sound))?;
+        let damaged = format!("{name} is damaged");
+        rig.fails("--verify", &[&damaged])?;
+        let output = rig.fails("", &[&damaged])?;
+        let latest = word_after(&output, "the latest moment that is whole: --to ")?;
+        expect_step(&format!("--to {latest}"), step)?;
+
+        fs::remove_file(piece)?;
+        let (from, _) = name.split_once('-').context("a segment's name has no offset")?;
+        for options in ["--list", "--verify", ""] {
+            rig.fails(options, &[&format!("log/{from}-*"), "is missing", latest])?;
+        }
+        fs::write(piece, sound)?;
+    }
+
+    // The older snapshot and its log lead to the end as well.
+    for ending in [".rdb.zst", "manifest.zst"] {
+        let piece = rig.pieces(ending)?.pop().context("no snapshot")?;
+        let (sound, name) = (fs::read(&piece)?, name_of(&piece)?);
+        fs::write(&piece, flip_a_bit(&sound))?;
+        rig.fails("--verify", &[&format!("{name} is damaged")])?;
+        expect_step("", 4)?;
+        fs::remove_file(&piece)?;
+        rig.fails("--list", &[&format!("{name} is missing")])?;
+        fs::write(&piece, sound)?;
+    }
+
+    rig.succeeds("--verify")?;
+    fs::remove_file(rig.pieces("head.zst")?.pop().context("no head")?)?;
+    let output = rig.fails("", &["head.zst is missing"])?;
+    expect_step(&format!("--to {}", word_after(&output, "that is whole: --to ")?), 4)
+}
+
+fn outage(rig: &Rig) -> Result<()> {
+    // The target is a link, which is made to point at a file.
+    let point_at = |name: &str| {
+        symlink(rig.site.path(name), rig.site.path("link"))?;
+        fs::rename(rig.site.path("link"), rig.folder())
+    };
+    rig.site.write("up/unrelated", "")?;
+    rig.site.write("down", "")?;
+    point_at("up")?;
+    let (_server, mut client) = rig.serve("--backup-backlog-size 100kb")?;
+    for (values, spans) in [(1, 1), (30, 2)] {
+        point_at("down")?;
+        await_info(&mut client, "backup_status", "err")?;
+        ensure!(info(&mut client, "backup_last_error")?.contains("backups"), "no cause is given");
+        for n in 0..values {
+            client.run(&format!("SET {values}:{n} {}", "x".repeat(10_000)))?;
+        }
+        let during = moment(&mut client)?;
+        wait_until("the backup to age", || Ok(client.info_in("persistence", "backup_age_seconds")? > 2))?;
+        point_at("up")?;
+        await_backup(&mut client)?;
+        await_info(&mut client, "backup_status", "ok")?;
+
+        let report = rig.succeeds("--verify")?;
+        ensure!(report.matches("can restore").count() == spans, "after {values} values: {report}");
+        let mut options = format!("--to {during}");
+        if spans == 2 {
+            rig.fails(&options, &["does not have the moment", "earlier moment", "later moment"])?;
+            options.clear();
+        }
+        let restored = &mut rig.restored(Backend::Embedded, &options)?;
+        contents::compare(&read(&mut client)?, &read(&mut restored.client)?)?;
+    }
+    Ok(())
+}
+
+fn emptied(rig: &Rig) -> Result<()> {
+    let (_server, mut client) = rig.serve("")?;
+    client.run("SET key 1")?;
+    await_backup(&mut client)?;
+    fs::rename(rig.folder(), rig.site.path("moved"))?;
+    wait_until("a new backup", || Ok(rig.tool(&rig.site, "--list")?.1.contains("can restore")))?;
+    expect(&mut rig.restored(Backend::Embedded, "")?.client, "GET key", "\"1\"")
+}
+
+fn nearly_full(rig: &Rig) -> Result<()> {
+    let disk = rustix::fs::statvfs(rig.site.path("."))?;
+    let floor = disk.f_bavail * disk.f_frsize / 3 * 2;
+    let server = rig.start(&format!("--min-free-space {floor}"))?;
+    let mut client = server.connect()?;
+    await_info(&mut client, "backup_status", "err")?;
+    ensure!(info(&mut client, "backup_last_error")?.contains("min-free-space"), "no cause is given");
+    ensure!(rig.pieces(".zst")?.is_empty(), "the backup has taken up space");
+    expect(&mut client, "SET key 1", "OK")
+}
+
+fn foreign(rig: &Rig) -> Result<()> {
+    let (server, mut client) = rig.serve("")?;
+    client.run("SET precious 1")?;
+    stop(server)?;
+    let before = walk(&rig.folder())?;
+    let server = rig.start("--dir empty --backup-retention 10ms")?;
+    let mut client = server.connect()?;
+    await_info(&mut client, "backup_status", "err")?;
+    ensure!(info(&mut client, "backup_last_error")?.contains("another database"), "no cause is given");
+    stop(server)?;
+    ensure!(walk(&rig.folder())? == before, "the backups have changed");
+    expect(&mut rig.restored(Backend::Embedded, "")?.client, "GET precious", "\"1\"")
+}
+
+pub fn retention(rig: &Rig) -> Result<()> {
+    const OPTIONS: &str = "--backup-retention 1s --backup-snapshot-interval 200ms";
+    let (server, mut client) = rig.serve(OPTIONS)?;
+    client.run("SET first 1")?;
+    let early = moment(&mut client)?;
+    stop(server)?;
+    // A run without backups ends the chain.
+    stop(rig.site.start("")?)?;
+
+    let (server, mut client) = rig.serve(OPTIONS)?;
+    let start = |listing: &str| {
+        rutiledb::parse_moment(word_after(listing, "can restore from ")?)
+    };
+    let begun = now_ms(&mut client)?;
+    wait_until("old snapshots to go", || {
+        client.run("INCR changes")?;
+        let (is_whole, listing) = rig.tool(&rig.site, "--list")?;
+        Ok(is_whole && start(&listing)? > begun)
+    })?;
+    let (expected, end) = (read(&mut client)?, now_ms(&mut client)?);
+    stop(server)?;
+
+    let report = rig.succeeds("--verify")?;
+    ensure!(start(&report)? <= end - 900, "moments within the retention have gone: {report}");
+    rig.fails(&format!("--to {early}"), &["does not have the moment"])?;
+    if rig.s3.is_none() {
+        ensure!(rig.pieces("head.zst")?.len() == 1, "the old chain is still there");
+        let offset = |path: &Path, field: usize| -> Result<u64> {
+            Ok(name_of(path)?.split('-').nth(field).context("a name has too few numbers")?.parse()?)
+        };
+        let base = offset(rig.pieces("manifest.zst")?.first().context("no snapshot")?, 0)?;
+        let needless = rig.pieces(".log.zst")?.into_iter().filter(|it| offset(it, 1).is_ok_and(|to| to <= base));
+        ensure!(needless.count() == 0, "segments from before the oldest snapshot are still there");
+    }
+    contents::compare(&expected, &read(&mut rig.restored(Backend::Embedded, "")?.client)?)
+}
+
+fn mistakes(rig: &Rig) -> Result<()> {
+    rig.fails("", &["there is no backup in it"])?;
+    rig.fails("--to 2027-01-15T09:30:00", &["with its zone"])?;
+    rig.fails("--to", &["is not a time"])?;
+    rig.fails("--list --replace", &["`--list` and `--verify`"])?;
+    rig.site.refused("restore --list", &["needs a backup's folder"])?;
+    rig.site.refused("--backup-dir gs://bucket", &["neither a folder nor an s3:// URL"])?;
+
+    // Should the refusal ever break, both addresses are this machine's.
+    let nowhere = format!("http://127.0.0.1:{}", free_port()?);
+    let line = format!("--backup-dir s3://bucket --backup-s3-endpoint {nowhere}");
+    let mut child = Child::spawn(rig.command(&rig.site, &line).env("AWS_METADATA_ENDPOINT", &nowhere))?;
+    child.wait_for_log("S3 needs AWS_ACCESS_KEY_ID")?;
+    ensure!(!child.wait_for_exit()?.success(), "a server without keys has started");
+    Ok(())
+}
