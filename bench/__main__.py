@@ -9,7 +9,20 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from bench import caps, cluster, cores, cpu, eviction, flush, large, soak, space, speed, tikv
+from bench import (
+    caps,
+    cluster,
+    cores,
+    cpu,
+    eviction,
+    flush,
+    large,
+    replicas,
+    soak,
+    space,
+    speed,
+    tikv,
+)
 from bench.resp import ServerError
 from bench.servers import LaunchError, Setup
 
@@ -24,6 +37,7 @@ BENCHMARKS: dict[str, Callable[[Setup], None]] = {
     "flush": flush.run,
     "caps": caps.run,
     "eviction": eviction.run,
+    "replicas": replicas.run,
     "soak": soak.run,
 }
 
@@ -62,7 +76,7 @@ def main() -> None:
         "--store",
         choices=["embedded", "tikv"],
         default="embedded",
-        help="for caps, eviction, flush and soak",
+        help="for caps, eviction, flush, replicas and soak",
     )
     parser.add_argument(
         "--chart", type=Path, default=Path("target/speed.svg"), help="where speed draws its chart"
@@ -87,7 +101,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
     on_tikv = args.store == "tikv" or args.benchmark == "cluster"
     setup = Setup(on_tikv, args.scale, args.tikv_dir, args.chart, args.peer)
-    names_store = args.benchmark in ("caps", "cluster", "eviction", "flush", "soak")
+    names_store = args.benchmark in ("caps", "cluster", "eviction", "flush", "replicas", "soak")
     store = f" on {setup.store_name}" if names_store else ""
     print(f"{args.benchmark}{store} at scale {setup.scale:g}", end=", ")
     print(f"{os.cpu_count()} CPUs, {platform.system()} {platform.machine()}", flush=True)

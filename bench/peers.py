@@ -40,10 +40,6 @@ def redis_in_memory(*options: str) -> AbstractContextManager[Database]:
     return _serve(installed(REDIS, "redis-server"), "--save", "", *options)
 
 
-def redis_in_memory() -> AbstractContextManager[Database]:
-    return _serve(installed(REDIS, "redis-server"), "--save", "")
-
-
 @contextmanager
 def _serve(program: Path, *options: str) -> Iterator[Database]:
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -12,6 +12,7 @@ mod config;
 mod descriptors;
 mod folder;
 mod jobs;
+mod master;
 mod net;
 mod observe;
 mod process;

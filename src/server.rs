@@ -26,7 +26,7 @@ use crate::pubsub::Publisher;
 use crate::state::{Services, State};
 use crate::tracking::{self, Invalidator};
 use crate::transfer::{first_load, saving};
-use crate::{Config, folder, replication};
+use crate::{Config, folder, master, replication};
 
 /// How long a stop waits for clients to take their last replies.
 const DRAIN_TIME: Duration = Duration::from_secs(10);
@@ -127,6 +127,7 @@ impl Server {
                 Box::new(Observer(state.clone())),
                 Box::new(Publisher(state.clone())),
                 Box::new(Invalidator(state.clone())),
+                Box::new(master::CommitWatcher(state.clone())),
             ],
             workers: state.config.read().workers,
         });
@@ -182,6 +183,7 @@ impl Server {
         tasks.spawn_on(trimmer, runtime.handle());
         tasks.spawn_on(saving::keep_schedule(services.clone()), runtime.handle());
         tasks.spawn_on(replication::run(services.clone()), runtime.handle());
+        tasks.spawn_on(master::job::run(services.clone()), runtime.handle());
         runtime.spawn(executor.clone().lend_threads());
         let waker = executor.clone();
         runtime.spawn(async move { waker.wake_waiters().await });

@@ -8,6 +8,7 @@ use parking_lot::RwLock;
 use rutile_commands::executor::{Executor, ExecutorStats, WaitQueues};
 use rutile_commands::{AnyServer, Context, SharedCommandState};
 use rutile_data::Layout;
+use rutile_data::change_log::ChangeLog;
 use rutile_data::keyspace::RecentCounts;
 use rutile_data::membership::Membership;
 use rutile_kv::{Clock, Store};
@@ -33,6 +34,12 @@ pub struct Services {
     pub executor: Arc<Executor>,
     pub store: Arc<dyn Store>,
     pub layout: Layout,
+}
+
+impl Services {
+    pub fn change_log(&self) -> ChangeLog<'_> {
+        ChangeLog::new(&*self.store, self.layout)
+    }
 }
 
 /// What commands need of a server, with no sockets, workers or jobs. For fuzzing.
@@ -103,6 +110,7 @@ pub struct State {
     pub peers: crate::cluster::requests::Peers,
     pub topology: crate::topology::Topology,
     pub replica: crate::replication::Replica,
+    pub master: crate::master::Master,
     pub on_tikv: bool,
     pub gc: crate::cluster::gc::Collector,
     pub tikv_counters: Option<rutile_kv_tikv::Counters>,
@@ -135,6 +143,7 @@ impl State {
             peers: Default::default(),
             topology: Default::default(),
             replica: Default::default(),
+            master: Default::default(),
             diagnostics: Diagnostics::default(),
             monitors: Monitors::default(),
             hot_keys: HotKeys::default(),

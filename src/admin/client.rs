@@ -57,6 +57,7 @@ impl ClientView {
         let tracking = attributes.tracking.as_ref();
         let flags = [
             (attributes.is_monitor, 'O'),
+            (attributes.is_replica, 'S'),
             (self.is_subscribed(), 'P'),
             (self.queued.is_some(), 'x'),
             (self.is_blocked, 'b'),
@@ -99,9 +100,10 @@ fn listing(clients: Vec<ClientView>) -> Reply {
 
 fn of_type(name: &Bytes) -> Result<fn(&ClientView) -> bool> {
     Ok(match &*Word::new(name) {
-        b"normal" => |client| !client.is_subscribed(),
+        b"normal" => |client| !client.is_subscribed() && !client.attributes.is_replica,
         b"pubsub" => ClientView::is_subscribed,
-        b"master" | b"replica" | b"slave" => |_| false,
+        b"replica" | b"slave" => |client| client.attributes.is_replica,
+        b"master" => |_| false,
         _ => return Err(Error::quoting("Unknown client type '", name, "'")),
     })
 }

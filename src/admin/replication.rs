@@ -25,7 +25,7 @@ const COMMANDS: &[Command] = &[
     Command::new("role", 1, Handler::Read(role))
         .flags(ANYTIME.union(Flags::NOSCRIPT).union(FAST))
         .categories(Categories::ADMIN.union(Categories::DANGEROUS))
-        .about("", "Tells whether the database follows a Redis, and how far it has got.")
+        .about("", "Tells whether the database follows a master and how far it has got, or else lists its replicas.")
         .differs("The state is `none` once a command could not be applied."),
     replicaof_named("slaveof", "The same as REPLICAOF."),
 ];
@@ -67,11 +67,7 @@ fn replicaof(call: &mut Call, args: &mut Args) -> Result<Reply> {
 
 fn role(call: &mut Call, _: &mut Args) -> Result<Reply> {
     let Some(replication) = ReplicationState::current(call.txn)? else {
-        return Ok(Reply::Array(vec![
-            "master".into(),
-            Reply::Integer(0),
-            Reply::Array(Vec::new()),
-        ]));
+        return Ok(crate::master::report::role(call.txn)?);
     };
     let (state, offset) = match replication.phase {
         _ if is_up(&replication, call.txn, call.context) => {
@@ -124,7 +120,6 @@ pub fn info(call: &mut Call) -> Result<Option<InfoSection>> {
     add("slave_priority", &if has_data { options.priority } else { 0 });
     add("slave_read_only", &1);
     add("replica_announced", &u8::from(options.is_announced));
-    add("connected_slaves", &0);
     add("master_replid", &format!("{:0>40}", replication.position.replication_id));
     add("master_repl_offset", &offset);
     Ok(Some(InfoSection { title: "Replication", fields }))

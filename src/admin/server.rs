@@ -81,11 +81,10 @@ fn info(call: &mut Call, args: &mut Args) -> Result<Reply> {
         sections.push(TrimState::read(call.context.state(), call.txn)?.info());
     }
     if (everything || is_asked("replication"))
-        && let Some(replication) = super::replication::info(call)?
-        && let Some(section) =
-            sections.iter_mut().find(|section| section.title == replication.title)
+        && let Some(section) = sections.iter_mut().find(|section| section.title == "Replication")
     {
-        *section = replication;
+        let following = super::replication::info(call)?;
+        *section = crate::master::report::info(call.context.state(), call.txn, following)?;
     }
     if let Some(memory) = sections.iter_mut().find(|section| section.title == "Memory")
         && (everything || is_asked("memory"))

@@ -1,4 +1,4 @@
-//! Commands about replicas and the version, answered as by a Redis that has no replica.
+//! WAIT, WAITAOF and LOLWUT.
 
 use std::time::Duration;
 
@@ -16,11 +16,11 @@ const COMMANDS: &[Command] = &[
         .about("[VERSION version]", "Tells the versions.")
         .differs("It draws nothing."),
     Command::local("wait", 3, wait).flags(Flags::BLOCKING).categories(Categories::CONNECTION).tips(WAIT_TIPS).pipeline_barrier()
-        .about("numreplicas timeout", "Counts no replicas, after the timeout if any are asked for.")
-        .differs("TiKV's replicas are not counted: a majority has every write before it is acknowledged. CLIENT UNBLOCK does not end the wait."),
+        .about("numreplicas timeout", "Waits until this many replicas have all earlier writes, and counts those that do.")
+        .differs("It waits for the earlier writes of all clients, and counts the replicas of all front ends. In MULTI or a script it counts none. TiKV's own copies are not counted: a majority has every write before it is acknowledged. CLIENT UNBLOCK does not end the wait."),
     Command::local("waitaof", 4, waitaof).flags(Flags::BLOCKING).categories(Categories::CONNECTION).tips(WAIT_TIPS).pipeline_barrier()
         .about("numlocal numreplicas timeout", "WAIT, also telling whether earlier writes are synced to disk.")
-        .differs("On the embedded store, `numlocal` 1 needs `appendfsync always`."),
+        .differs("On the embedded store, `numlocal` 1 needs `appendfsync always`. No replica is counted."),
 ];
 
 /// Parses a timeout in milliseconds.
@@ -34,14 +34,15 @@ pub fn milliseconds(context: Context, text: &[u8]) -> Result<Duration> {
     }
 }
 
-/// No replica ever answers, so a client that asks for one waits out its timeout.
-fn await_replicas(session: &mut Session, replicas: i64, timeout: Duration) {
-    session.delay =
-        (replicas > 0).then_some(if timeout.is_zero() { Duration::MAX } else { timeout });
+fn or_for_ever(timeout: Duration) -> Duration {
+    if timeout.is_zero() { Duration::MAX } else { timeout }
 }
 
 fn wait(session: &mut Session, context: Context, args: &mut Args) -> Result<Reply> {
-    await_replicas(session, args.int()?, milliseconds(context, args.bytes()?)?);
+    let (wanted, timeout) = (args.int()?.max(0) as u64, milliseconds(context, args.bytes()?)?);
+    if wanted > 0 || context.state().master.knows_replicas() {
+        (session.delay, session.awaited_replicas) = (Some(or_for_ever(timeout)), Some(wanted));
+    }
     Ok(Reply::Integer(0))
 }
 
@@ -54,7 +55,8 @@ fn waitaof(session: &mut Session, context: Context, args: &mut Args) -> Result<R
             "WAITAOF cannot be used when numlocal is set but appendfsync is not 'always'.",
         ));
     }
-    await_replicas(session, replicas as i64, timeout);
+    // No replica's sync is counted, so a client that asks for one waits out its timeout.
+    session.delay = (replicas > 0).then_some(or_for_ever(timeout));
     Ok(Reply::array([syncs, false]))
 }
 

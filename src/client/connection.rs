@@ -4,7 +4,7 @@
 //! are not being taken goes on reading. It stops executing at one bound and closes at another.
 
 use std::io;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,12 +12,13 @@ use rutile_commands::executor::{ClientBatch, Ending};
 use rutile_commands::{ClientAttributes, Request, Session};
 use rutile_resp::Reply;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::input::{Input, MAX_IDLE_BUFFER_BYTES, MAX_UNAUTHENTICATED_BYTES};
 use crate::client::users;
 use crate::client::{Activity, Client, MAX_WAIT_TIME, PauseWait, Registration};
 use crate::cluster::peers;
+use crate::master;
 use crate::net::Wire;
 use crate::state::{Services, State};
 use crate::tracking;
@@ -34,6 +35,8 @@ const GATHER_GAP: Duration = Duration::from_millis(2);
 const GATHER_TIME: Duration = Duration::from_millis(50);
 const PUSH_RETRY_TIME: Duration = Duration::from_millis(1);
 
+type DelayedReply = Pin<Box<dyn Future<Output = Vec<u8>> + Send + Sync>>;
+
 /// All of a connection but its socket, and its batch, which travels to the executor and back.
 struct Connection<'a> {
     state: &'a State,
@@ -41,8 +44,8 @@ struct Connection<'a> {
     input: Input,
     /// How much of the batch's output has been written.
     sent: usize,
-    /// A reply that is held back, and until when.
-    delayed: Option<(Instant, Vec<u8>)>,
+    /// Gives a reply that is held back, when its time has come.
+    delayed: Option<DelayedReply>,
     /// The attributes that other threads currently see in [`Client`].
     attributes: Arc<ClientAttributes>,
     /// Encoded pushes that wait for the reply of a blocked command.
@@ -107,7 +110,6 @@ pub async fn serve(mut reader: Wire, services: &Services) -> io::Result<()> {
             own.input.reserve(&batch, state)?;
         }
         own.publish_status(&batch, is_waiting, is_waiting);
-        let due = own.delayed.as_ref().map(|(due, _)| *due);
         tokio::select! {
             biased;
             () = &mut stopping, if !stopped => stopped = true,
@@ -125,10 +127,7 @@ pub async fn serve(mut reader: Wire, services: &Services) -> io::Result<()> {
             () = async { sleep(PUSH_RETRY_TIME).await }, if !own.held_pushes.is_empty() => {
                 own.take_pushes(&mut batch);
             }
-            Some(()) = end_of(pause, due), if is_waiting => {
-                let reply = own.delayed.take_if(|(due, _)| *due <= Instant::now());
-                batch.output.extend(reply.into_iter().flat_map(|(_, reply)| reply));
-            }
+            Some(reply) = end_of(pause, &mut own.delayed), if is_waiting => batch.output.extend(reply),
             () = tokio::task::coop::consume_budget(), if has_work => {}
             read = reader.read_buf(&mut own.input.buffer), if !has_work && !at_end => {
                 let read = read?;
@@ -140,8 +139,12 @@ pub async fn serve(mut reader: Wire, services: &Services) -> io::Result<()> {
         }
     }
     let request = batch.session.snapshot;
-    if request.is_asked_for {
-        snapshot::send(&mut writer, services, request).await?;
+    if request.is_asked_for && batch.session.attributes.is_replica {
+        own.publish_status(&batch, false, true);
+        master::session::serve(reader.clone(), services, &mut registration, &batch.session).await;
+        return Ok(());
+    } else if request.is_asked_for {
+        snapshot::send(&mut writer, services, request, None).await?;
         writer.flush().await?;
     }
     drop(registration);
@@ -219,8 +222,20 @@ impl Connection<'_> {
             batch.push(Request::Close(None));
         }
         if let Some(delay) = batch.session.delay.take() {
-            self.delayed =
-                Some((Instant::now() + delay.min(MAX_WAIT_TIME), batch.output.split_off(start)));
+            let (due, mut reply) = (Instant::now() + delay.min(MAX_WAIT_TIME), batch.output.split_off(start));
+            let (replicas, state) = (batch.session.awaited_replicas.take(), services.state.clone());
+            self.delayed = Some(Box::pin(async move {
+                let Some(wanted) = replicas else {
+                    tokio::time::sleep_until(due).await;
+                    return reply;
+                };
+                let count = state.master.wait_for_replicas(wanted, due).await;
+                // A client that has turned replies off has none to replace.
+                if !std::mem::take(&mut reply).is_empty() {
+                    Reply::from(count).encode(protocol, &mut reply);
+                }
+                reply
+            }));
         }
         let after = batch.session.subscriptions;
         if after != before {
@@ -334,13 +349,15 @@ fn end_of_wait(batch: &ClientBatch) -> impl Future<Output = Option<Ending>> {
     }
 }
 
-/// Waits out a delayed reply, or else a pause. `None` if there is neither.
-async fn end_of(pause: Option<PauseWait>, due: Option<Instant>) -> Option<()> {
-    match due {
-        Some(due) => sleep_until(due).await,
-        None => pause?.wait_for_change().await,
-    }
-    Some(())
+/// Waits for a delayed reply and takes it, or else waits out a pause. `None` if there is neither.
+async fn end_of(pause: Option<PauseWait>, delayed: &mut Option<DelayedReply>) -> Option<Vec<u8>> {
+    let Some(pending) = delayed else {
+        pause?.wait_for_change().await;
+        return Some(Vec::new());
+    };
+    let reply = pending.await;
+    *delayed = None;
+    Some(reply)
 }
 
 /// With no bytes, it flushes what the stream has buffered.

@@ -116,7 +116,7 @@ impl Config {
     pub(crate) fn values(&self) -> Vec<(String, String)> {
         let own = options::all().map(|option| (option.name.into(), (option.get)(self)));
         let older = options::all().filter_map(|option| {
-            Some((format!("slave{}", option.name.strip_prefix("replica")?), (option.get)(self)))
+            Some((older_name(option.name)?, (option.get)(self)))
         });
         own.chain(older).chain(self.inert.values()).collect()
     }
@@ -187,4 +187,10 @@ impl Config {
         };
         rewrite().context("Rewriting config file")
     }
+}
+
+/// The name from before Redis 5, for an option that had one.
+fn older_name(name: &str) -> Option<String> {
+    let has_one = ["replica", "min-replicas", "repl-ping"].iter().any(|it| name.starts_with(it));
+    has_one.then(|| name.replacen("replica", "slave", 1))
 }

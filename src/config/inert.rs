@@ -34,17 +34,16 @@ pub const WITHOUT_EFFECT: &[(&str, &str)] = &[
          stop-writes-on-bgsave-error=yes sanitize-dump-payload=no",
     ),
     (
-        "Rutile has no replicas of its own. As a follower it loads beside its data, and stops at any error.",
+        "A master streams each snapshot at once, on the replica's own connection. A follower loads beside its data, and stops at any error.",
         "replica-lazy-flush=no replica-ignore-maxmemory=yes replica-ignore-disk-write-errors=no \
-         replica-full-sync-buffer-limit=0 min-replicas-max-lag=10 \
-         repl-backlog-size=1048576 repl-backlog-ttl=3600 repl-disable-tcp-nodelay=no \
+         replica-full-sync-buffer-limit=0 repl-disable-tcp-nodelay=no \
          repl-diskless-load=disabled repl-diskless-sync=yes repl-diskless-sync-delay=5 \
-         repl-diskless-sync-max-replicas=0 repl-ping-replica-period=10 repl-mptcp=no \
+         repl-diskless-sync-max-replicas=0 repl-mptcp=no \
          repl-rdb-channel=yes dual-channel-replication-enabled=no propagation-error-behavior=ignore \
          shutdown-timeout=10 slot-migration-max-failover-repl-bytes=0",
     ),
     (
-        "Front ends find each other through the store, have no replicas, and always cover all slots.",
+        "Front ends find each other through the store, fail over to no replica, and always cover all slots.",
         "cluster-config-file=nodes.conf cluster-node-timeout=15000 cluster-port=0 \
          cluster-require-full-coverage=yes cluster-allow-reads-when-down=no \
          cluster-allow-pubsubshard-when-down=yes cluster-allow-replica-migration=yes \
@@ -84,7 +83,6 @@ pub const WITHOUT_EFFECT: &[(&str, &str)] = &[
 
 /// Options whose loss would matter: each with the one value that is accepted, and the advice.
 pub const REFUSED: &[(&str, &str, &str)] = &[
-    ("min-replicas-to-write", "0", "replication is TiKV's job; see `pd`"),
     (
         "replica-read-only",
         "yes",

@@ -6,6 +6,7 @@ pub(crate) mod file;
 pub(crate) mod gc;
 mod inert;
 pub(crate) mod limits;
+mod master;
 mod options;
 mod output_limits;
 mod process;
@@ -89,6 +90,7 @@ pub struct Config {
     pub(crate) link_address: String,
     pub(crate) topology: topology::TopologyOptions,
     pub(crate) snapshots: snapshots::SnapshotOptions,
+    pub(crate) master: master::MasterOptions,
     pub(crate) replication: replication::Replication,
     cache_bytes: u64,
     memtable_bytes: u64,
@@ -164,6 +166,7 @@ impl Default for Config {
             link_address: String::new(),
             topology: Default::default(),
             snapshots: Default::default(),
+            master: Default::default(),
             replication: Default::default(),
             cache_bytes: store.cache_bytes,
             memtable_bytes: store.memtable_bytes,
@@ -289,6 +292,7 @@ impl Config {
             memory: MemoryLimits { each_bytes, total_bytes },
             scripts: self.script_limits(),
             replica: self.replication.replica,
+            min_replicas: self.master.required_replicas(),
             share: self.topology.share,
         }
     }

@@ -124,7 +124,7 @@ pub const TIKV_TLS_OPTIONS: [&str; 3] = ["tikv-ca-cert-file", "tikv-cert-file", 
 pub const MAX_SIZE: u64 = i64::MAX as u64;
 
 pub fn all() -> impl Iterator<Item = &'static OptionSpec> {
-    use super::{access, gc, limits, process, replication, snapshots, tls, topology};
+    use super::{access, gc, limits, master, process, replication, snapshots, tls, topology};
     let tables = [
         OPTIONS,
         limits::OPTIONS,
@@ -132,6 +132,7 @@ pub fn all() -> impl Iterator<Item = &'static OptionSpec> {
         topology::OPTIONS,
         snapshots::OPTIONS,
         replication::OPTIONS,
+        master::OPTIONS,
         access::OPTIONS,
         tls::OPTIONS,
         process::OPTIONS,
@@ -291,7 +292,7 @@ const OPTIONS: &[OptionSpec] = &[
     trimming!("zset-compact-del-num", reclaim_sets, |text| at_least(text, 0), "Space is reclaimed after a whole pass only if it trimmed this many sorted sets."),
     OptionSpec::new(
         "client-output-buffer-limit",
-        "Groups of `class hard soft seconds`, for the classes `normal` and `pubsub`. A connection is closed when its unsent output reaches the hard size, or stays at the soft size for longer than the seconds. A size of 0 is no limit.",
+        "Groups of `class hard soft seconds`, for the classes `normal` and `pubsub`. A connection is closed when its unsent output reaches the hard size, or stays at the soft size for longer than the seconds. A size of 0 is no limit. The hard size of the class `replica` is how far one may fall behind.",
         |config| config.output_limits.to_string(),
         |config, text| config.output_limits.change(text),
     )

@@ -26,8 +26,8 @@ impl OutputLimit {
 #[derive(Clone, Copy, Debug)]
 pub struct OutputLimits {
     normal: OutputLimit,
-    /// Kept for clients that read the option, though there are no replicas.
-    replica: OutputLimit,
+    /// Its hard size is how far a replica may fall behind.
+    pub replica: OutputLimit,
     pubsub: OutputLimit,
 }
 

@@ -65,7 +65,7 @@ pub const OPTIONS: &[OptionSpec] = &[
     plain!("replica-announce-port", replication.announced_port, port, "The same for the port. With 0 it is the one listened on.").live(),
     OptionSpec::new(
         "repl-timeout",
-        "After this many seconds of silence, the connection to the master is made anew.",
+        "After this many seconds of silence, the connection to the master is made anew, or a replica is dropped.",
         |config| config.replication.replica.timeout.as_secs().to_string(),
         |config, text| integer(text, 1..=MAX_INTEGER).map(|n| config.replication.replica.timeout = Duration::from_secs(n)),
     )

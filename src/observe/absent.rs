@@ -1,5 +1,5 @@
-//! INFO's fields about what Rutile never does: fork, defragment, rehash, keep an append-only file or a
-//! backlog, run modules, or move slots. They have the values of a Redis that has done none of that.
+//! INFO's fields about what Rutile never does: fork, defragment, rehash, keep an append-only file, hold
+//! a backlog in memory, run modules, or move slots. They have the values of a Redis that has done none of that.
 
 use super::InfoSection;
 
@@ -23,15 +23,14 @@ const FIELDS: &[(&str, &str)] = &[
     ),
     (
         "Stats",
-        "sync_partial_ok latest_fork_usec total_forks slave_expires_tracked_keys active_defrag_hits \
+        "latest_fork_usec total_forks slave_expires_tracked_keys active_defrag_hits \
          active_defrag_misses active_defrag_key_hits active_defrag_key_misses total_active_defrag_time \
          current_active_defrag_time acl_access_denied_tls_cert",
     ),
     (
         "Replication",
         "master_failover_state=no-failover master_replid2=0000000000000000000000000000000000000000 \
-         second_repl_offset=-1 repl_backlog_active repl_backlog_size repl_backlog_first_byte_offset \
-         repl_backlog_histlen",
+         second_repl_offset=-1",
     ),
     ("CPU", "used_cpu_sys_children=0.000000 used_cpu_user_children=0.000000"),
 ];

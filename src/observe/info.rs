@@ -200,6 +200,8 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
             "instantaneous_output_repl_kbps": kbps[3],
             "rejected_connections": read(&counters.rejected),
             "sync_full": total(Count::FullSyncs),
+            "sync_partial_ok": total(Count::PartialSyncs),
+            "sync_partial_err": total(Count::RefusedPartialSyncs),
             "expired_subkeys": total(Count::ExpiredFields),
             "expired_keys": total(Count::ExpiredKeys),
             "expired_subkeys_active": total(Count::SweptFields),
@@ -234,7 +236,8 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
             "acl_access_denied_key": total(Count::DeniedKeys),
             "acl_access_denied_channel": total(Count::DeniedChannels),
         ),
-        section!("Replication", "role": "master", "connected_slaves": 0, "master_replid": state.run_id, "master_repl_offset": 0),
+        // INFO replaces it with what the store says.
+        section!("Replication", "connected_slaves": state.master.known_replicas(), "replica_lag_bytes": state.master.lag_bytes()),
         section!("CPU", "used_cpu_sys": system, "used_cpu_user": user),
         section!("Hotkeys", "hotkeys-tracking-active": u8::from(state.hot_keys.is_active())),
         section!("Modules",),

@@ -44,6 +44,8 @@ const FIELDS: &[(&str, &str, &str)] = &[
     ("keyspace_hits", "keyspace_hits_total", "Reads that found their key."),
     ("keyspace_misses", "keyspace_misses_total", "Reads that did not."),
     ("expired_keys", "expired_keys_total", "Keys deleted for having expired."),
+    ("connected_slaves", "replicas", "Replicas that are connected to any front end."),
+    ("replica_lag_bytes", "replica_lag_bytes", "What the slowest replica has yet to acknowledge."),
     ("front_ends", "front_ends", "Front ends with a live lease."),
     ("runs_background_jobs", "runs_background_jobs", "1 on the front end that sweeps and trims."),
     ("total_commit_conflicts", "commit_conflicts_total", "Groups that ran again after a conflict."),

@@ -43,10 +43,12 @@ pub enum Count {
     Writes,
     BytesRead,
     BytesWritten,
-    /// From a master, and as snapshots for SYNC and PSYNC.
+    /// From a master, and to replicas and other clients of SYNC and PSYNC.
     ReplicationBytesRead,
     ReplicationBytesWritten,
     FullSyncs,
+    PartialSyncs,
+    RefusedPartialSyncs,
     /// This must stay the last variant. It is the only count that a reset keeps.
     Changes,
 }

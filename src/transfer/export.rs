@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 use rutile_data::keyspace::ChangeReading;
-use rutile_data::transfer::{self, LostKey, Progress, Result, Scope};
+use rutile_data::transfer::{self, Dialect, LostKey, Progress, Result, Scope};
 use rutile_data::{Error, Layout, Txn};
 use rutile_kv::{Snapshot, Store};
 
@@ -17,6 +17,9 @@ const BUFFER_BYTES: usize = 256 << 10;
 pub struct Export<'a> {
     snapshot: Box<dyn Snapshot + 'a>,
     layout: Layout,
+    /// The change log goes on from it, and may yet prolong what has expired.
+    keeps_expired: bool,
+    pub dialect: Dialect,
     /// Asked before each write and flush. An error from it ends the export.
     permit: &'a dyn Fn() -> io::Result<()>,
     /// If it is set, a key that cannot be read is given to it and left out.
@@ -31,7 +34,16 @@ impl<'a> Export<'a> {
         permit: &'a dyn Fn() -> io::Result<()>,
     ) -> Result<Self> {
         let snapshot = store.pinned_snapshot().map_err(Error::from)?;
-        Ok(Self { snapshot, layout, permit, on_loss: None })
+        Ok(Self { snapshot, layout, keeps_expired: false, dialect: Dialect::Redis, permit, on_loss: None })
+    }
+
+    /// For a snapshot from which a reader of the change log starts.
+    pub fn of_log(
+        snapshot: Box<dyn Snapshot + 'a>,
+        layout: Layout,
+        permit: &'a dyn Fn() -> io::Result<()>,
+    ) -> Self {
+        Self { snapshot, layout, keeps_expired: true, dialect: Dialect::Redis, permit, on_loss: None }
     }
 
     fn txn(&self) -> Result<Txn<'_>> {
@@ -53,7 +65,8 @@ impl<'a> Export<'a> {
         let mut out = BufWriter::with_capacity(BUFFER_BYTES, CheckedWriter(out, self.permit));
         let mut on_loss = self.on_loss;
         let on_loss = on_loss.as_mut().map(|on_loss| on_loss as &mut dyn FnMut(LostKey));
-        transfer::export(&mut txn, scope, &libraries, &mut out, report, on_loss)
+        let export = |txn: &mut Txn| transfer::export(txn, scope, self.dialect, &libraries, &mut out, report, on_loss);
+        if self.keeps_expired { txn.verbatim(export) } else { export(&mut txn) }
     }
 
     /// `path` keeps what it held until the new file is whole and on disk.

@@ -21,6 +21,7 @@ mod migration;
 mod process;
 mod pubsub;
 mod reference;
+mod replicas;
 mod safety;
 mod scheduling;
 mod support;
@@ -42,6 +43,7 @@ fn main() -> Result<ExitCode> {
     trials.extend(isolation::trials()?);
     trials.extend(durability::trials());
     trials.extend(migration::trials());
+    trials.extend(replicas::trials());
     trials.extend(process::trials());
     trials.extend(safety::trials());
     trials.extend(differential::trials()?);

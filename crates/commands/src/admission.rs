@@ -23,6 +23,8 @@ pub enum CommandSource {
         is_read_only: bool,
         /// The disk is nearly full or the data is over its limit, and the script has not begun to write.
         is_full: bool,
+        /// Too few replicas were keeping up when the script began.
+        lacks_replicas: bool,
     },
 }
 
@@ -72,6 +74,13 @@ pub fn admit(
     };
     if is_full {
         return Err(context.shared.full_error());
+    }
+    let lacks_replicas = match sender {
+        CommandSource::Script { lacks_replicas, .. } => lacks_replicas,
+        CommandSource::Client { .. } => context.lacks_replicas(),
+    };
+    if lacks_replicas && command.changes_keys() {
+        return Err(Error::NO_REPLICAS);
     }
     let suits_subscribers =
         || command.name.ends_with("subscribe") || matches!(command.name, "ping" | "quit" | "reset");

@@ -1,7 +1,7 @@
 //! What commands know of the server that runs them.
 
 use std::any::Any;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -34,6 +34,8 @@ pub struct CommandSettings {
     pub memory: MemoryLimits,
     pub scripts: Limits,
     pub replica: ReplicaOptions,
+    /// Writes are refused while fewer replicas than this are keeping up.
+    pub min_replicas: u64,
     /// With `cluster-enabled`, the slots for which this front end answers the commands that clients
     /// send to every master.
     pub share: Option<Share>,
@@ -61,6 +63,8 @@ pub struct SharedCommandState {
     pub limit: DataLimit,
     /// Only commands that take this many nanoseconds leave a note for the slow log and monitors.
     pub noted_from_nanos: AtomicU64,
+    /// How many replicas are keeping up, through any front end.
+    pub good_replicas: AtomicU64,
     /// Weak, so that the store closes with the executor.
     store: Weak<dyn Store>,
 }
@@ -75,6 +79,14 @@ pub struct Context<'a> {
     pub server: &'a AnyServer,
 }
 
+impl Context<'_> {
+    /// Whether commands that write are to be refused under `min-replicas-to-write`.
+    pub fn lacks_replicas(&self) -> bool {
+        let least = self.settings.min_replicas;
+        least > 0 && self.shared.good_replicas.load(Relaxed) < least
+    }
+}
+
 impl SharedCommandState {
     pub fn new(settings: CommandSettings, store: &Arc<dyn Store>) -> Self {
         Self {
@@ -84,6 +96,7 @@ impl SharedCommandState {
             memory: Arc::default(),
             limit: DataLimit::default(),
             noted_from_nanos: AtomicU64::default(),
+            good_replicas: AtomicU64::default(),
             store: Arc::downgrade(store),
         }
     }

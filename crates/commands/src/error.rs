@@ -50,6 +50,7 @@ impl Error {
     pub const NO_SUCH_KEY: Self = Self::fixed("ERR no such key");
     pub const READ_ONLY: Self = Self::fixed(READ_ONLY);
     pub const NO_SUCH_DB: Self = Self::fixed("ERR DB index is out of range");
+    pub const NO_REPLICAS: Self = Self::fixed("NOREPLICAS Not enough good replicas to write.");
     pub const FULL: Self =
         Self::fixed("OOM command not allowed when free disk space < 'min-free-space'.");
     pub const OVER_LIMIT: Self =

@@ -153,6 +153,12 @@ impl Intake {
         {
             return Err(Error::OVER_LIMIT);
         }
+        if matches!(command.handler, Handler::Control(Control::Exec))
+            && context.lacks_replicas()
+            && self.queue.iter().flat_map(|it| &it.commands).any(|it| it.command.changes_keys())
+        {
+            return Err(Error::NO_REPLICAS);
+        }
         let command =
             command.variant.and_then(|variant| variant(&words, context)).unwrap_or(command);
         Ok(Invocation { command, words })

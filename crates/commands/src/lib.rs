@@ -23,6 +23,7 @@ mod keys;
 pub mod limit;
 mod long_double;
 mod observe;
+mod propagation;
 mod reference;
 mod replay;
 pub mod score;

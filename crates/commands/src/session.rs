@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use rutile_data::change_log::Position;
 use rutile_data::{Db, Message, Txn, Watch};
 use rutile_resp::Protocol;
 
@@ -21,6 +22,8 @@ pub struct Session {
     pub subscriptions: Subscriptions,
     /// How long the connection is to hold back the reply that has just been made.
     pub delay: Option<Duration>,
+    /// That reply is WAIT's. It is made anew once this many replicas have caught up, or the delay ends.
+    pub awaited_replicas: Option<u64>,
     /// The connection is to close after that reply.
     pub is_leaving: bool,
     /// The users have been changed, and that reply is to wait until all front ends know.
@@ -54,6 +57,10 @@ pub struct ClientAttributes {
     pub no_evict: bool,
     pub no_touch: bool,
     pub is_monitor: bool,
+    /// It has asked for the stream of commands.
+    pub is_replica: bool,
+    /// The address that a replica has given with REPLCONF.
+    pub announced_ip: Bytes,
     pub tracking: Option<Arc<Tracking>>,
     pub account: Option<Arc<Account>>,
 }
@@ -89,9 +96,16 @@ pub struct SnapshotRequest {
     pub only_functions: bool,
     /// Its user may read the other users, and with them the hashes of their passwords.
     pub may_read_users: bool,
+    /// It has introduced itself as a replica does, and not as a tool that only wants a file.
     pub is_replica: bool,
+    pub listening_port: u16,
+    /// It knows that a partial resync may come with a replication id.
+    pub takes_psync2: bool,
+    pub reads_valkey_files: bool,
     pub wants_no_stream: bool,
-    /// The connection is to send it, and close.
+    /// Where PSYNC has asked to go on.
+    pub resumes_at: Option<Position>,
+    /// The connection takes no further commands. It is to send the snapshot, or to serve a replica.
     pub is_asked_for: bool,
     pub is_psync: bool,
 }

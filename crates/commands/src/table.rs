@@ -13,7 +13,7 @@ use crate::command::{Command, Family, Flags, Handler};
 use crate::error::{MAX_ECHO_BYTES, excerpt};
 use crate::families::FAMILIES;
 use crate::observe::Observation;
-use crate::{Call, Context, Error, Result, Session};
+use crate::{Call, Context, Error, Result, Session, propagation};
 
 /// A command, and its subcommands if it has any.
 pub struct Node {
@@ -150,7 +150,10 @@ impl Invocation {
         call.txn.events.client = call.session.id;
         let touches = call.context.shared.limit.wanted_touches(self.command, call.session);
         touches.inspect(|wanted| call.txn.events.touches.want(*wanted));
-        let result = run(call, &mut self.args());
+        let result = match call.txn.is_logged() {
+            true => propagation::run_logged(self, call, |call| run(call, &mut self.args())),
+            false => run(call, &mut self.args()),
+        };
         touches.inspect(|_| call.txn.events.touches.want(Default::default()));
         call.session.note_reads(self, &mut call.txn.events);
         if result.is_ok() && self.command.changes_keys() && !call.txn.is_verbatim() {

@@ -10,6 +10,7 @@
 //! | `types` | a folder for each data type, and the table and tree that they share |
 //! | `system` | what is stored beside the keys: system tables, caps, replication, membership |
 //! | `registry` | the lists of data types and triggers, which every transaction is given |
+//! | `change_log` | the order of all commits' effects, for replicas and backups |
 //! | `transfer` | DUMP, RESTORE and RDB files |
 //! | `audit` | the consistency check |
 //! | `migration` | the conversion of data in an earlier format, which nothing else knows |
@@ -22,6 +23,7 @@
 //!   in its read set, and one that changes the catalog rewrites all that the change concerns.
 
 pub mod audit;
+pub mod change_log;
 mod encoding;
 pub mod keyspace;
 pub mod migration;

@@ -15,7 +15,7 @@ use crate::keyspace::caches::Caches;
 use crate::keyspace::entry::Entry;
 use crate::keyspace::hooks::HookRegistry;
 use crate::keyspace::txn::Txn;
-use crate::system::caps;
+use crate::system::{caps, logged_keys, logged_settings};
 use crate::types::{array, hash, list, set, size, sorted_set, stream, string};
 
 pub static REGISTRY: HookRegistry = HookRegistry {
@@ -30,6 +30,8 @@ pub static REGISTRY: HookRegistry = HookRegistry {
     ],
     triggers: &[&caps::TRIGGER],
     object_bytes: size::object_bytes,
+    log_key: logged_keys::log_key,
+    changed_settings: logged_settings::changed_settings,
 };
 
 impl Kind {

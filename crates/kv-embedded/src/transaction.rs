@@ -107,6 +107,10 @@ impl Snapshot for EmbeddedTransaction<'_> {
         self.view.shared_time()
     }
 
+    fn timestamp(&self) -> Option<u64> {
+        self.view.timestamp()
+    }
+
     fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
         self.view.get(key)
     }
@@ -133,8 +137,8 @@ impl Transaction for EmbeddedTransaction<'_> {
 
         let mut state = shared.state.lock();
         let room = checkpoint::wait_for_room(shared, &mut state);
-        let conflicts = state.has_changed(id, &hashes)
-            || state.locks.is_any_locked(id, prepared.writes.iter().map(|(key, _)| key));
+        let claimed = prepared.writes.iter().map(|(key, _)| key).chain(&prepared.locked_reads);
+        let conflicts = state.has_changed(id, &hashes) || state.locks.is_any_locked(id, claimed);
         registration.end(&mut state);
         if conflicts {
             return Err(CommitError::Conflict);
@@ -147,7 +151,9 @@ impl Transaction for EmbeddedTransaction<'_> {
 /// A batch whose keys have been hashed, which writers do side by side.
 pub struct Prepared {
     writes: Writes,
-    /// Of the conflict keys that it writes.
+    /// The read set, if that counts as written.
+    locked_reads: Vec<Key>,
+    /// Of the conflict keys that it writes, or has count as written.
     written_hashes: Vec<u64>,
     freed_bytes: u64,
     on_durable: Option<Callback>,
@@ -156,15 +162,12 @@ pub struct Prepared {
 
 impl Prepared {
     pub fn new(shared: &Shared, batch: WriteBatch) -> Self {
-        let WriteBatch {
-            writes, conflict_exempt_tag, freed_bytes, on_durable, has_more_work, ..
-        } = batch;
-        let keys = writes
-            .iter()
-            .map(|(key, _)| key)
-            .filter(|key| key.first() != conflict_exempt_tag.as_ref());
+        let keys = batch.claimed_keys();
+        let keys = keys.filter(|key| key.first() != batch.conflict_exempt_tag.as_ref());
         let written_hashes = keys.map(|key| shared.hasher.hash_one(key)).collect();
-        Self { writes, written_hashes, freed_bytes, on_durable, has_more_work }
+        let WriteBatch { writes, read_set, freed_bytes, on_durable, has_more_work, .. } = batch;
+        let locked_reads = if batch.locks_read_set { read_set } else { Vec::new() };
+        Self { writes, locked_reads, written_hashes, freed_bytes, on_durable, has_more_work }
     }
 
     /// Commits a batch that is known not to conflict. `run_time` is how long its transaction ran.

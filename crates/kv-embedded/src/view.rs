@@ -133,6 +133,10 @@ impl Snapshot for View<'_> {
         self.shared.clock.now()
     }
 
+    fn timestamp(&self) -> Option<u64> {
+        Some(self.point.sequence)
+    }
+
     fn version(&self) -> Option<u64> {
         Some(self.point.sequence)
     }

@@ -280,6 +280,10 @@ impl Snapshot for Pinned<'_> {
         self.0.now_ms
     }
 
+    fn timestamp(&self) -> Option<u64> {
+        self.0.timestamp()
+    }
+
     fn round_trip_micros(&self) -> u64 {
         ROUND_TRIP_MICROS
     }
@@ -315,6 +319,10 @@ impl Drop for Pinned<'_> {
 impl Snapshot for View<'_> {
     fn now_ms(&self) -> u64 {
         self.now_ms
+    }
+
+    fn timestamp(&self) -> Option<u64> {
+        Some(self.snapshot.timestamp())
     }
 
     fn round_trip_micros(&self) -> u64 {
@@ -364,7 +372,7 @@ impl Transaction for View<'_> {
             batch.writes.iter().map(|(_, value)| value.as_ref().map_or(0, Bytes::len)).sum();
         let options = CommitOptions {
             may_use_reserve: self.may_use_reserve || reserve::makes_room(&batch),
-            read_check: store.read_check,
+            read_check: if batch.locks_read_set { ReadCheck::Lock } else { store.read_check },
         };
         let writes = batch.writes.into_iter().map(|(key, value)| match value {
             Some(value) => Mutation::Put(store.key(&key), value),

@@ -23,7 +23,9 @@ pub fn makes_room(batch: &WriteBatch) -> bool {
         }
     }
     let freed = deleted.max(batch.freed_bytes);
-    freed > 0 && stored <= freed.saturating_add(BOOKKEEPING_BYTES)
+    let lasting = stored.saturating_sub(batch.transient_bytes);
+    let is_all_transient = stored > 0 && lasting == 0;
+    is_all_transient || freed > 0 && lasting <= freed.saturating_add(BOOKKEEPING_BYTES)
 }
 
 impl Tikv {

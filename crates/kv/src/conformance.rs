@@ -18,6 +18,7 @@ pub const CHECKS: &[(&str, Check)] = &[
     ("scans_match_a_model", scans_match_a_model),
     ("the_second_writer_conflicts", the_second_writer_conflicts),
     ("read_sets_catch_any_change", read_sets_catch_any_change),
+    ("locked_read_sets_keep_timestamp_order", locked_read_sets_keep_timestamp_order),
     ("sizes_are_bounded", sizes_are_bounded),
     ("lock_owners_never_lose", lock_owners_never_lose),
     ("readers_never_see_half_a_commit", readers_never_see_half_a_commit),
@@ -194,6 +195,22 @@ fn callbacks_follow_commit_order(store: &dyn Store) {
     assert!(matches!(commit(loser), Err(CommitError::Conflict)));
     store.wait_until_durable();
     assert_eq!(Vec::from_iter(calls.try_iter()), Vec::from_iter(1..=45));
+}
+
+/// Whichever of a reader and a writer of one record commits second has to begin again, later.
+fn locked_read_sets_keep_timestamp_order(store: &dyn Store) {
+    let locking = |writes: &[(&str, &str)], reads: &[&str]| WriteBatch {
+        locks_read_set: true,
+        ..batch(writes, reads)
+    };
+    let (writer, reader) = (store.begin(&[]).unwrap(), store.begin(&[]).unwrap());
+    let read_at = reader.timestamp().unwrap();
+    reader.commit(locking(&[("copy", "0")], &["source"])).unwrap();
+    let overlapping = writer.commit(locking(&[("source", "1")], &[]));
+    assert!(matches!(overlapping, Err(CommitError::Conflict)));
+    let writer = store.begin(&[]).unwrap();
+    assert!(writer.timestamp().unwrap() > read_at);
+    writer.commit(locking(&[("source", "1")], &[])).unwrap();
 }
 
 fn lock_waits_are_bounded(store: &dyn Store) {

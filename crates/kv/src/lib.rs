@@ -68,11 +68,18 @@ pub struct WriteBatch {
     pub writes: Vec<(Key, Option<Bytes>)>,
     /// Records that are not written but must not have changed, each once.
     pub read_set: Vec<Key>,
+    /// The read set counts as written: the commit also fails if another has locked one of those
+    /// records, and makes a transaction that overlaps it fail if that writes one. Of two such commits
+    /// that conflict, the later then has the higher [timestamp](Snapshot::timestamp).
+    pub locks_read_set: bool,
     /// Records whose keys start with this byte need no check for conflicts, since whoever writes one
     /// also writes a record that covers it.
     pub conflict_exempt_tag: Option<u8>,
     /// Roughly how much stored data the deletions remove. It tells a store when to tidy up.
     pub freed_bytes: u64,
+    /// How much of what it stores is deleted again before long, such as a log of the commit. A store
+    /// that is nearly full does not hold that against it.
+    pub transient_bytes: u64,
     /// Prefixes, in order, under which the snapshot has no record, and under which nobody looks until
     /// the rest of this batch is visible. A store may write these records ahead, a piece at a time.
     pub unreachable: Vec<Key>,
@@ -91,6 +98,12 @@ impl WriteBatch {
     /// The records on which a conflict would show.
     pub fn conflict_keys(&self) -> impl Iterator<Item = &Key> {
         self.all_keys().filter(|key| key.first() != self.conflict_exempt_tag.as_ref())
+    }
+
+    /// The records that it writes, or has count as written.
+    pub fn claimed_keys(&self) -> impl Iterator<Item = &Key> {
+        let locked = if self.locks_read_set { &self.read_set[..] } else { &[] };
+        self.writes.iter().map(|(key, _)| key).chain(locked)
     }
 
     pub fn check_sizes(&self) -> Result<()> {
@@ -114,6 +127,12 @@ pub trait Snapshot {
 
     /// Two snapshots of one store that give the same version hold the same records.
     fn version(&self) -> Option<u64> {
+        None
+    }
+
+    /// Orders snapshots, across restarts and processes: one that holds a commit has a higher number
+    /// than the snapshot from which that commit was made. `None` if the store cannot tell.
+    fn timestamp(&self) -> Option<u64> {
         None
     }
 

@@ -161,7 +161,7 @@ impl View<'_> {
     fn conflicts(&self, state: &State, batch: &WriteBatch) -> bool {
         let last_write = |key: &Key| Some(state.records.get(key)?.last()?.0);
         batch.conflict_keys().any(|key| last_write(key) > Some(self.version))
-            || state.locks.is_any_locked(self.id, batch.writes.iter().map(|(key, _)| key))
+            || state.locks.is_any_locked(self.id, batch.claimed_keys())
     }
 }
 
@@ -175,6 +175,10 @@ impl Snapshot for View<'_> {
     }
 
     fn version(&self) -> Option<u64> {
+        Some(self.version)
+    }
+
+    fn timestamp(&self) -> Option<u64> {
         Some(self.version)
     }
 
@@ -218,6 +222,10 @@ impl Transaction for View<'_> {
         }
         state.commits += 1;
         let commit = state.commits;
+        for key in batch.read_set.into_iter().filter(|_| batch.locks_read_set) {
+            let versions = state.records.entry(key).or_default();
+            versions.push((commit, versions.last().and_then(|(_, value)| value.clone())));
+        }
         for (key, value) in batch.writes {
             state.records.entry(key).or_default().push((commit, value));
         }

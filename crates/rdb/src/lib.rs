@@ -24,7 +24,7 @@ mod writer;
 pub use array::element_as_double;
 pub use error::{Cause, Error, excerpt};
 pub use file::{FileReader, Item, Key};
-pub use format::Version;
+pub use format::{Dialect, Version};
 pub use part::{
     Consumer, Group, IdempotenceCounts, IdempotenceLimits, Kind, Part, Pending, Produced, StreamId,
     StreamInfo,

@@ -7,7 +7,7 @@ use std::io::{Error, Result, Write};
 
 use bytes::Bytes;
 
-use crate::format::{CRC, Digest, Version, opcode, prefix, tag};
+use crate::format::{CRC, Dialect, Digest, Version, opcode, prefix, tag};
 use crate::{
     Consumer, Group, IdempotenceCounts, IdempotenceLimits, NodeCounter, Pending, Produced,
     StreamId, StreamInfo, array, stream,
@@ -51,6 +51,7 @@ pub struct Writer<W> {
     out: W,
     digest: Digest,
     is_file: bool,
+    dialect: Dialect,
     /// A file states it first. A payload states it last, and so can take what its value needs.
     version: Version,
     stream_version: Version,
@@ -65,6 +66,7 @@ impl<W: Write> Writer<W> {
             out,
             digest: CRC.digest(),
             is_file: false,
+            dialect: Dialect::Redis,
             version: Version::default(),
             stream_version: Version::default(),
             first_expiry: None,
@@ -81,6 +83,14 @@ impl<W: Write> Writer<W> {
     pub fn file_in(version: Version, out: W) -> Result<Self> {
         let mut writer = Self { is_file: true, version, ..Self::payload(out) };
         writer.chunk(format!("REDIS{:04}", version as u16).as_bytes())?;
+        Ok(writer)
+    }
+
+    /// A file for Valkey 9, which holds what [`Version::Redis74`] does.
+    pub fn file_for_valkey(out: W) -> Result<Self> {
+        let (version, dialect) = (Version::Redis74, Dialect::Valkey);
+        let mut writer = Self { is_file: true, version, dialect, ..Self::payload(out) };
+        writer.chunk(b"VALKEY080")?;
         Ok(writer)
     }
 
@@ -138,6 +148,7 @@ impl<W: Write> Writer<W> {
             Head::SortedSet { len } => (tag::ZSET, len),
             Head::Array { count, .. } => (tag::ARRAY, count),
             Head::Hash { len, first_expiry: None } => (tag::HASH, len),
+            Head::Hash { len, .. } if self.dialect == Dialect::Valkey => (tag::VALKEY_EXPIRING_HASH, len),
             Head::Hash { len, .. } => (tag::EXPIRING_HASH, len),
             Head::Stream { nodes, version: Version::Redis5 } => (tag::STREAM_1, nodes),
             Head::Stream { nodes, version: Version::Redis7 } => (tag::STREAM_2, nodes),
@@ -160,7 +171,7 @@ impl<W: Write> Writer<W> {
             }
             Head::Hash { first_expiry, .. } => {
                 self.first_expiry = first_expiry;
-                if let Some(time) = first_expiry {
+                if let Some(time) = first_expiry.filter(|_| self.dialect == Dialect::Redis) {
                     self.require(Version::Redis74)?;
                     self.chunk(&time.to_le_bytes())?;
                 }
@@ -206,6 +217,11 @@ impl<W: Write> Writer<W> {
     }
 
     pub fn field(&mut self, name: &[u8], value: &[u8], expires_at: Option<u64>) -> Result<()> {
+        if self.first_expiry.is_some() && self.dialect == Dialect::Valkey {
+            self.member(name)?;
+            self.member(value)?;
+            return self.chunk(&expires_at.unwrap_or(u64::MAX).to_le_bytes());
+        }
         if let Some(first) = self.first_expiry {
             self.count(expires_at.map_or(0, |at| at.saturating_sub(first) + 1))?;
         }

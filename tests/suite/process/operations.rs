@@ -105,9 +105,9 @@ fn a_file_is_read_and_rewritten() -> Result<()> {
 
 fn a_bad_file_is_refused() -> Result<()> {
     for (text, cause) in [
-        (&b"\nmin-replicas-to-write 1"[..], "line 2: bad value for `min-replicas-to-write`"),
+        (&b"\nreplica-read-only no"[..], "line 2: bad value for `replica-read-only`"),
         (b"loadmodule /x.so", "line 1: bad value for `loadmodule`"),
-        (b"min-replicas-to-write 1", "replication is TiKV's job"),
+        (b"replica-read-only no", "a follower takes no writes"),
         (b"#\rprot 1\r", "line 2: unknown option \"prot\""),
         (b"include rutile.conf", "include each other"),
         (b"include missing.conf", "cannot read \"missing.conf\""),

@@ -12,7 +12,7 @@ mod options;
 mod peers;
 mod redis_files;
 mod saves;
-mod site;
+pub mod site;
 mod tls;
 mod users;
 

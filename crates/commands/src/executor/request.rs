@@ -41,7 +41,7 @@ impl Runner<'_> {
             }
         };
         // WAIT does not wait inside a transaction or a script.
-        self.session.delay = None;
+        (self.session.delay, self.session.awaited_replicas) = (None, None);
         result
     }
 

@@ -73,6 +73,7 @@ pub fn pop_first<'k>(
                 call.notify_removal(EventClass::LIST, pop_event(end), key, list.is_empty());
             }
             list.save(call.txn)?;
+            call.log_as(|| [pop_event(end).into(), key.clone(), popped.len().to_string().into()]);
             return Ok(Some((key, popped)));
         }
     }
@@ -97,6 +98,10 @@ pub fn move_element(
     let is_emptied = source.is_empty();
     source.save(call.txn)?;
     destination.map(|list| list.save(call.txn)).transpose()?;
+    call.log_as(|| {
+        let side = |end| Bytes::from(if matches!(end, Left) { "LEFT" } else { "RIGHT" });
+        ["LMOVE".into(), source_key.clone(), destination_key.clone(), side(from), side(to)]
+    });
     call.notify(EventClass::LIST, push_event(to), destination_key);
     call.notify_removal(EventClass::LIST, pop_event(from), source_key, is_emptied);
     Ok(moved.pop())

@@ -156,6 +156,7 @@ fn spop(call: &mut Call, args: &mut Args) -> Result<Reply> {
         call.notify_removal(EventClass::SET, "spop", key, set.is_empty());
     }
     set.save(call.txn)?;
+    call.log_as(|| [&["SREM".into(), key.clone()], &popped[..]].concat());
     Ok(if count.is_some() { set_reply(popped) } else { popped.pop().into() })
 }
 

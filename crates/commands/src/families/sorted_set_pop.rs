@@ -58,14 +58,15 @@ impl<'a> Pop<'a> {
             let mut set = call.sorted_set(key)?;
             if !set.is_empty() {
                 let members = set.pop(call.txn, self.direction, self.count)?;
+                let event = match self.direction {
+                    Direction::Forward => "zpopmin",
+                    Direction::Backward => "zpopmax",
+                };
                 if !members.is_empty() {
-                    let event = match self.direction {
-                        Direction::Forward => "zpopmin",
-                        Direction::Backward => "zpopmax",
-                    };
                     call.notify_removal(EventClass::SORTED_SET, event, key, set.is_empty());
                 }
                 set.save(call.txn)?;
+                call.log_as(|| [event.into(), key.clone(), members.len().to_string().into()]);
                 return Ok(Some(Popped { key, members }));
             }
         }

@@ -43,6 +43,9 @@ pub fn execute(
         if is_full {
             return Err(call.context.shared.full_error());
         }
+        if call.context.lacks_replicas() {
+            return Err(Error::NO_REPLICAS);
+        }
     }
     // A script with a budget ends soon or starts over without one, where a kill cannot get lost.
     let (running, limits) = (&call.context.shared.scripting.running, call.context.settings.scripts);
@@ -78,6 +81,8 @@ struct Bridge<'a, 't> {
     read_only: bool,
     /// Commands that add data are refused. A script that has begun to write may finish.
     is_full: bool,
+    /// It is judged once, so that no script is refused half way.
+    lacks_replicas: bool,
     /// What TIME has answered.
     time: Option<Duration>,
     /// The transaction's work before the script, and whether it was deferring reads.
@@ -97,6 +102,7 @@ impl<'a, 't> Bridge<'a, 't> {
             session,
             read_only: true,
             is_full: false,
+            lacks_replicas: call.context.lacks_replicas(),
             time: None,
             failure: None,
         }
@@ -121,7 +127,8 @@ impl<'a, 't> Bridge<'a, 't> {
     fn admit(&mut self, words: Vec<Bytes>) -> Result<Invocation> {
         let command = table::resolve(&words)
             .map_err(|_| Error::fixed("ERR Unknown Redis command called from script"))?;
-        let sender = CommandSource::Script { is_read_only: self.read_only, is_full: self.is_full };
+        let Self { read_only: is_read_only, is_full, lacks_replicas, .. } = *self;
+        let sender = CommandSource::Script { is_read_only, is_full, lacks_replicas };
         let stats = &mut self.txn.events.stats;
         let admitted = admit(command, &words, sender, (&self.session, self.context), stats);
         if let Err(Error::Reply(text)) = &admitted {

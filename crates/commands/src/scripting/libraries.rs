@@ -91,6 +91,7 @@ pub(crate) fn delete(txn: &mut Txn, name: &[u8]) -> Result<bool> {
     let (mut libraries, mut functions) =
         (SystemTable::LIBRARIES.revise(txn)?, SystemTable::FUNCTIONS.open(txn)?);
     libraries.remove(txn, name)?;
+    txn.log(None, &[&b"FUNCTION"[..], b"DELETE", name]);
     let keys = stored.keys();
     functions.prefetch(txn, &keys)?;
     for key in keys {
@@ -102,6 +103,7 @@ pub(crate) fn delete(txn: &mut Txn, name: &[u8]) -> Result<bool> {
 }
 
 pub(crate) fn flush(txn: &mut Txn) -> Result<()> {
+    txn.log(None, &["FUNCTION", "FLUSH"]);
     SystemTable::LIBRARIES.clear(txn)?;
     Ok(SystemTable::FUNCTIONS.clear(txn)?)
 }
@@ -186,6 +188,7 @@ fn install(txn: &mut Txn, incoming: &[Stored], flushes: bool) -> Result<()> {
     for stored in incoming {
         let name = &stored.library.name;
         libraries.set(txn, name.clone(), stored.encode()?, None)?;
+        txn.log(None, &[&b"FUNCTION"[..], b"LOAD", &stored.library.text]);
         for key in stored.keys() {
             functions.set(txn, key, name.clone(), None)?;
         }

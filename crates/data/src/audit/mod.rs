@@ -292,6 +292,7 @@ impl Audit {
                     "it is an expiry index entry that no key has",
                 )
             }
+            [crate::encoding::change_log::TAG, ..] => crate::change_log::check(txn, record),
             [COUNTERS_TAG, ..] => {
                 ensure(is_in_catalog(txn, key)?, "it is a counters record that the catalog lacks")
             }

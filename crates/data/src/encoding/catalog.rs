@@ -42,6 +42,7 @@ pub enum Origin {
 const ORIGIN_BITS: u8 = 3;
 const STOPPED_BIT: u8 = 4;
 const FOLLOWING_BIT: u8 = 8;
+const LOGGED_BIT: u8 = 16;
 /// Added to the stored version. No release of an earlier format can decode a catalog that starts so.
 const VERSION_MARK: u64 = 1 << 63;
 /// A new revision rewrites a record in every slot of every spread keyspace, so their number is
@@ -64,6 +65,8 @@ pub struct Catalog {
     pub is_following: bool,
     /// Replication has stopped at an error, so clients cannot read either.
     pub is_stopped: bool,
+    /// The change log has a reader, so every commit also stores its effects.
+    pub is_logged: bool,
     pub origin: Origin,
     /// The numbers of the counters records at the root.
     pub counters: SmallVec<[u32; 8]>,
@@ -106,7 +109,8 @@ impl Catalog {
     pub fn agrees_on(&self, other: &Self, keyspace: Keyspace) -> bool {
         let view = |it: &Self| {
             let place = it.db_of(keyspace).map(|db| (db, it.binding(db)));
-            (place, it.is_spread(keyspace), it.revision, it.is_following, it.is_stopped, it.origin)
+            let flags = (it.is_following, it.is_stopped, it.is_logged, it.origin);
+            (place, it.is_spread(keyspace), it.revision, flags)
         };
         view(self) == view(other)
     }
@@ -149,6 +153,7 @@ impl Catalog {
         out.byte(
             self.origin as u8
                 | flag(self.is_stopped, STOPPED_BIT)
+                | flag(self.is_logged, LOGGED_BIT)
                 | flag(self.is_following, FOLLOWING_BIT),
         );
         out.number(self.spread.len() as u64);
@@ -196,6 +201,7 @@ impl Catalog {
             revision,
             is_following: flags & FOLLOWING_BIT != 0,
             is_stopped: flags & STOPPED_BIT != 0,
+            is_logged: flags & LOGGED_BIT != 0,
             origin,
             counters,
             spread,

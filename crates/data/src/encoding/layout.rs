@@ -11,6 +11,7 @@
 //! R node-id                                               front end
 //! L                                                       replication state
 //! I                                                       import
+//! J ...                                                   the change log
 //!                                M name                   meta
 //! O object ...                   O object ...             the records of an object
 //! E keyspace shard time meta     E owner time meta        expiry index entry

@@ -28,7 +28,7 @@ const KEYS_PER_WORK: u64 = 16;
 #[derive(Default)]
 pub(super) struct CountersWriter {
     /// The number of its worker's record at the root.
-    number: u32,
+    pub number: u32,
     /// The slot whose record it uses in place of that.
     slot: Option<Home>,
     /// It has changed a keyspace that the slot's record does not cover.

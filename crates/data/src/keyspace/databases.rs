@@ -14,6 +14,7 @@ use crate::encoding::layout::{self, META_TAG};
 use crate::encoding::meta::{Kind, Meta, Value};
 use crate::encoding::slot::{SLOTS, Slot};
 use crate::keyspace::blob::Blob;
+use crate::keyspace::effects::word;
 use crate::keyspace::positions::{self, Named};
 use crate::keyspace::txn::Txn;
 use crate::keyspace::walk::MetaRecords;
@@ -111,7 +112,11 @@ impl ChangeReading {
 
 /// Empties one database, or all of them, by pointing it at a new keyspace.
 pub fn flush(txn: &mut Txn, only: Option<Db>) -> Result<()> {
-    for (db, n) in counts_of(txn, only)? {
+    let counts = counts_of(txn, only)?;
+    if !counts.is_empty() {
+        txn.log(only, &[if only.is_some() { "FLUSHDB" } else { "FLUSHALL" }]);
+    }
+    for (db, n) in counts {
         txn.events.stats.keys.changes += n.keys.unsigned_abs();
         txn.events.stats.keys.grown_bytes -= n.bytes;
         let catalog = txn.edit_catalog()?;
@@ -126,6 +131,7 @@ pub fn flush(txn: &mut Txn, only: Option<Db>) -> Result<()> {
 
 pub fn swap(txn: &mut Txn, first: Db, second: Db) -> Result<()> {
     if first != second {
+        txn.log(None, &["SWAPDB".into(), word(first), word(second)]);
         let catalog = txn.edit_catalog()?;
         let keyspaces = [second, first].map(|db| catalog.binding(db).keyspace);
         catalog.bind(first, keyspaces[0]);

@@ -12,6 +12,7 @@ use crate::encoding::layout::{self, EXPIRY_TAG, Home, Id, Layout, QueueOwner};
 use crate::encoding::meta::{Kind, Meta, RedisEncoding, Value};
 use crate::keyspace::blob::{self, Blob};
 use crate::keyspace::check::ensure;
+use crate::keyspace::effects::{LoggedKey, Words, word};
 use crate::keyspace::events::EventClass;
 use crate::keyspace::garbage;
 use crate::keyspace::hooks::{Change, Wakes};
@@ -103,7 +104,8 @@ impl Entry {
             }
             txn.events.stats.keys.expired_keys += 1;
             entry.raise(txn, EventClass::EXPIRED, "expired")?;
-            entry.delete(txn)?;
+            let deletion = |name: &Bytes| vec![vec!["DEL".into(), name.clone()]];
+            entry.logged_as(txn, deletion, Self::delete)?;
             Ok(entry)
         })
     }
@@ -220,8 +222,47 @@ impl Entry {
         Ok(())
     }
 
-    /// Notes a change for client-side caching, if that is wanted and clients can see the key.
+    /// Runs `change`, and logs it as the commands that `describe` gives for the key's name.
+    pub(crate) fn logged_as<T>(
+        &mut self,
+        txn: &mut Txn,
+        describe: impl FnOnce(&Bytes) -> Vec<Words>,
+        change: impl FnOnce(&mut Self, &mut Txn) -> Result<T>,
+    ) -> Result<T> {
+        match self.logged_key(txn)? {
+            None => change(self, txn),
+            Some(key) => {
+                let commands = describe(&key.name);
+                txn.describing(key, commands, |txn| change(self, txn))
+            }
+        }
+    }
+
+    /// `None` unless changes to the key go into the change log.
+    pub(crate) fn logged_key(&self, txn: &mut Txn) -> Result<Option<LoggedKey>> {
+        let is_logged = txn.is_logged() && !self.is_filtered;
+        let db = is_logged.then(|| txn.visible_db(self.home.keyspace())).flatten();
+        let Some(db) = db else { return Ok(None) };
+        Ok(Some(LoggedKey { record: self.record.clone(), db, name: self.name(txn)? }))
+    }
+
+    /// Notes a change for the change log, which logs the key's whole state unless it is told better.
+    pub(crate) fn note_for_log(&self, txn: &mut Txn) -> Result<()> {
+        if !txn.is_logged() || self.is_filtered || self.home.keyspace() == SYSTEM_KEYSPACE {
+            return Ok(());
+        }
+        let is_long = layout::plain_name(layout::split_meta(&self.record)?.1)?.is_none();
+        let long_name = is_long.then(|| self.name(txn)).transpose()?;
+        if let Some(effects) = &mut txn.effects {
+            effects.note_change(&self.record, long_name);
+        }
+        Ok(())
+    }
+
+    /// Notes a change for the change log, and for client-side caching if that is wanted and clients
+    /// can see the key.
     fn note_change(&self, txn: &mut Txn) -> Result<()> {
+        self.note_for_log(txn)?;
         if txn.events.wants_changed_keys()
             && !self.is_filtered
             && txn.catalog().db_of(self.home.keyspace()).is_some_and(|db| db < FIRST_STAGED)
@@ -246,7 +287,11 @@ impl Entry {
     /// Does nothing to a missing key.
     pub fn set_expiry(&mut self, txn: &mut Txn, expires_at: Option<u64>) -> Result<()> {
         let Some(value) = self.value().cloned() else { return Ok(()) };
-        self.put(txn, Value { expires_at, ..value })
+        let describe = |name: &Bytes| match expires_at {
+            Some(at) => vec![vec!["PEXPIREAT".into(), name.clone(), word(at)]],
+            None => vec![vec!["PERSIST".into(), name.clone()]],
+        };
+        self.logged_as(txn, describe, |entry, txn| entry.put(txn, Value { expires_at, ..value }))
     }
 
     /// Returns whether the key existed. The cost does not depend on its size.
@@ -375,12 +420,22 @@ impl Entry {
     }
 
     pub(crate) fn recode(&mut self, txn: &mut Txn, encoding: RedisEncoding) -> Result<()> {
-        self.amend(txn, |value| Value { encoding, ..value })
+        self.amend_unlogged(txn, |value| Value { encoding, ..value })
     }
 
     /// Makes a change that Redis does not count as one. WATCH, triggers and client-side caches do
     /// not hear of it.
     pub(crate) fn amend(
+        &mut self,
+        txn: &mut Txn,
+        change: impl FnOnce(Value) -> Value,
+    ) -> Result<()> {
+        self.note_for_log(txn)?;
+        self.amend_unlogged(txn, change)
+    }
+
+    /// The same for a change only to how the value is stored, which no replica needs.
+    pub(crate) fn amend_unlogged(
         &mut self,
         txn: &mut Txn,
         change: impl FnOnce(Value) -> Value,

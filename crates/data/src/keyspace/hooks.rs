@@ -10,6 +10,7 @@ use crate::encoding::format::{Feature, Format};
 use crate::encoding::layout;
 use crate::encoding::meta::{Kind, Object, Value};
 use crate::keyspace::check::UsedRecords;
+use crate::keyspace::effects::LoggedKey;
 use crate::keyspace::entry::Entry;
 use crate::keyspace::serialization::{Out, Piece, TransferResult};
 use crate::keyspace::txn::Txn;
@@ -94,6 +95,10 @@ pub struct HookRegistry {
     pub triggers: &'static [&'static Trigger],
     /// The size of a value's object, from its meta record alone.
     pub object_bytes: fn(&Value) -> u64,
+    /// Logs commands that give a key its present state, whatever it held.
+    pub log_key: fn(&mut Txn, LoggedKey) -> Result<()>,
+    /// All users, caps and options if the transaction has changed any, and otherwise nothing.
+    pub changed_settings: fn(&mut Txn) -> Result<Vec<u8>>,
 }
 
 impl HookRegistry {

@@ -9,6 +9,7 @@ pub(crate) mod caches;
 pub(crate) mod check;
 pub(crate) mod counters;
 pub(crate) mod databases;
+pub(crate) mod effects;
 pub(crate) mod entry;
 pub(crate) mod events;
 pub mod eviction;

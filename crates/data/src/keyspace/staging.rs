@@ -59,6 +59,7 @@ pub fn clear(txn: &mut Txn) -> Result<()> {
 
 /// Puts what is staged in the place of all databases.
 pub fn switch(txn: &mut Txn) -> Result<()> {
+    txn.break_log();
     databases::flush(txn, None)?;
     txn.edit_catalog()?.imports += 1;
     for (place, keyspace) in staged(txn.catalog()) {

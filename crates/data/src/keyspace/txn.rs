@@ -15,6 +15,7 @@ use crate::encoding::counters::KeyspaceCounts;
 use crate::encoding::layout::{self, Home, Id, Keyspace, Layout, NameHash};
 use crate::keyspace::caches::{Caches, Footprint, StoredCatalog};
 use crate::keyspace::counters::CountersWriter;
+use crate::keyspace::effects::Effects;
 use crate::keyspace::entry::Entry;
 use crate::keyspace::events::{EventClass, Events};
 use crate::keyspace::hooks::HookRegistry;
@@ -63,6 +64,8 @@ pub struct Txn<'a> {
     /// Keyspace events of triggers, which wait until the running command has raised its own.
     deferred_events: Vec<(EventClass, &'static str, Db, Bytes)>,
     pub events: Events,
+    /// Only while the change log is on, and the transaction may write.
+    pub(super) effects: Option<Box<Effects>>,
     /// The random numbers after a savepoint follow from the seed and the number of savepoints. So
     /// work that starts over picks the same members, whose records have been fetched by then.
     rng: Option<SmallRng>,
@@ -96,6 +99,7 @@ impl<'a> Txn<'a> {
         };
         let writer = CountersWriter::begin(&mut records, writer_id, slot)?;
         Ok(Self {
+            effects: (writer_id.is_some() && stored.catalog.is_logged).then(Box::default),
             records,
             layout,
             registry,
@@ -250,6 +254,7 @@ impl<'a> Txn<'a> {
         self.changes = PendingChanges::default();
         self.deferred_events.clear();
         self.events.clear();
+        self.effects = self.effects.is_some().then(Box::default);
         self.savepoint();
         self.savepoints = 0;
         self.records.fetch(deferred)
@@ -268,6 +273,7 @@ impl<'a> Txn<'a> {
         self.records.savepoint();
         (self.rng, self.savepoints) = (None, self.savepoints + 1);
         self.events.savepoint();
+        self.effects.iter_mut().for_each(|effects| effects.savepoint());
         self.saved_changes.clone_from(&self.changes);
         self.expired.clear();
     }
@@ -276,6 +282,7 @@ impl<'a> Txn<'a> {
         self.records.roll_back();
         self.deferred_events.clear();
         self.events.roll_back();
+        self.effects.iter_mut().for_each(|effects| effects.roll_back());
         self.changes.clone_from(&self.saved_changes);
     }
 
@@ -321,8 +328,10 @@ impl<'a> Txn<'a> {
         }
         self.set_budget(None);
         self.defer_reads(false);
+        let logged_bytes = self.write_log_entry(self.writer.number)?;
         self.write_counters_and_catalog()?;
         let mut batch = self.records.into_batch();
+        (batch.locks_read_set, batch.transient_bytes) = (logged_bytes > 0, logged_bytes);
         // An object is covered by its meta record, or once discarded by its garbage entry.
         batch.conflict_exempt_tag = Some(layout::OBJECT_TAG);
         batch.unreachable = large_objects(&batch, |id| self.writer.has_issued(id));

@@ -276,14 +276,13 @@ fn enforce(txn: &mut Txn, entry: &mut Entry, change: Change) -> Result<()> {
     if rule.max_age.is_none() && rule.max.is_none_or(|max| len <= max) {
         return Ok(());
     }
-    let mut set = SortedSet::open(txn, db, &name)?;
+    let set = SortedSet::open(txn, db, &name)?;
     let (aged, surplus) = rule.excess(txn, &set)?;
     if aged + surplus == 0 {
         return Ok(());
     }
-    set.remove_ranks(txn, 0..aged)?;
-    set.remove_ranks(txn, rule.side.ranks(set.len(), surplus))?;
-    set.save_trimmed(txn)?;
+    let over_cap = rule.side.ranks(set.len() - aged, surplus);
+    set.trim(txn, [0..aged, over_cap])?;
     *entry = Entry::open(txn, db, &name)?;
     let stats = &mut txn.events.stats.keys;
     stats.capped_writes += 1;

@@ -42,6 +42,9 @@ impl SystemTable {
     /// The scripts that only EVAL has stored, each with its place in line.
     pub const EVICTABLE_SCRIPTS: Self = Self("evictable scripts");
 
+    /// The tables whose changes go into the change log as its settings. They are those in RDB files.
+    pub(crate) const SETTINGS: [Self; 3] = [Self::USERS, Self::CAPS, Self::OPTIONS];
+
     /// The tables that RDB files leave out. Functions are written in Redis's own way, and the
     /// others hold nothing that a copy should inherit.
     const NOT_EXPORTED: [Self; 11] = [

@@ -64,7 +64,7 @@ impl Bench {
     }
 
     /// Runs a transaction, and returns its result and a way to commit it.
-    fn prepare<T, F: FnOnce(&mut Txn) -> Result<T>>(
+    pub fn prepare<T, F: FnOnce(&mut Txn) -> Result<T>>(
         &self,
         counters: u32,
         work: F,

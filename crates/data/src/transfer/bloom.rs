@@ -69,6 +69,10 @@ impl Snapshot for FilteredSnapshot<'_> {
         self.0.shared_time()
     }
 
+    fn timestamp(&self) -> Option<u64> {
+        self.0.timestamp()
+    }
+
     fn round_trip_micros(&self) -> u64 {
         self.0.round_trip_micros()
     }

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use bytes::Bytes;
 use rutile_kv::{Key, Record};
-use rutile_rdb::{Version, Writer};
+use rutile_rdb::{Dialect, Version, Writer};
 
 use super::salvage::{LostKey, examine};
 use super::{Out, Result, header, system_tables, write_value};
@@ -36,10 +36,12 @@ pub enum Scope {
 }
 
 /// `libraries` are the sources of the functions. With `on_loss`, a key that cannot be read is given to
-/// that and left out, and does not end the export.
+/// that and left out, and does not end the export. Valkey's `dialect` is used only where Valkey could
+/// not read Redis's, and can hold the data.
 pub fn export(
     txn: &mut Txn,
     scope: Scope,
+    dialect: Dialect,
     libraries: &[Bytes],
     out: &mut dyn Write,
     report: &mut dyn FnMut(Progress),
@@ -49,7 +51,7 @@ pub fn export(
     let total_keys = databases.iter().map(|(_, counts)| counts.keys as u64).sum();
     let mut progress = Progress { keys: 0, total_keys };
     // A master may yet prolong a key that has expired by this clock.
-    let horizon = if txn.follows_master() { 0 } else { txn.now_ms() };
+    let horizon = if txn.follows_master() { 0 } else { txn.expiry_horizon() };
 
     let mut version = if libraries.is_empty() { Version::Redis5 } else { Version::Redis7 };
     for (db, _) in &databases {
@@ -64,7 +66,10 @@ pub fn export(
         })?;
     }
 
-    let mut out = Writer::file_in(version, out)?;
+    let mut out = match (dialect, version) {
+        (Dialect::Valkey, Version::Redis74) => Writer::file_for_valkey(out)?,
+        _ => Writer::file_in(version, out)?,
+    };
     header::write(txn, &mut out)?;
     libraries.iter().try_for_each(|source| out.library(source))?;
     if scope != Scope::Functions {

@@ -14,6 +14,7 @@ mod system_tables;
 use std::io::{self, Write};
 
 use bytes::Bytes;
+pub use rutile_rdb::Dialect;
 use rutile_rdb::payload::Payload;
 use rutile_rdb::{Part, Writer};
 

@@ -36,6 +36,8 @@ impl Restorer {
         if is_first && entry.exists() {
             return Err(Error::Malformed("the key is repeated"));
         }
+        // What a type logs as it is changed does not tell all that it is rebuilt with.
+        entry.note_for_log(txn)?;
         let data_type =
             txn.registry.types.iter().find(|data_type| data_type.rdb_kind == target.kind);
         let data_type = data_type.ok_or(Error::Malformed("the value's type is not supported"))?;

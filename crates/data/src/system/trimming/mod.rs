@@ -185,7 +185,7 @@ pub fn trim(
             continue;
         }
         let limit = Limit::of_key(txn, *db, name, threshold)?;
-        let mut set = SortedSet::of(entry)?;
+        let set = SortedSet::of(entry)?;
         let aged = limit.max_age.map_or(Ok(0), |age| age.aged_members(txn, &set))?;
         let (all, (aged, surplus)) = (limit.removal(set.len(), aged), limit.step(set.len(), aged));
         let now = aged + surplus;
@@ -195,12 +195,9 @@ pub fn trim(
         if done > 0 && all > allowance {
             return Ok(done);
         }
-        set.remove_ranks(txn, 0..aged)?;
-        if let Some(size) = limit.size {
-            set.remove_ranks(txn, size.side.ranks(set.len(), surplus))?;
-        }
-        let events = caps::events(aged, surplus, set.is_empty());
-        set.save_trimmed(txn)?;
+        let over_cap = limit.size.map_or(0..0, |size| size.side.ranks(set.len() - aged, surplus));
+        let events = caps::events(aged, surplus, set.len() == now);
+        set.trim(txn, [0..aged, over_cap])?;
         events.for_each(|(class, event)| txn.events.raise(class, event, *db, name));
         pass.removed += now;
         if now < all && *spare_steps > 0 {

@@ -8,6 +8,7 @@
 //! count towards the length until the sweeper has got to them.
 
 mod large;
+mod logging;
 mod registration;
 mod small;
 mod transfer;
@@ -16,6 +17,7 @@ use bytes::Bytes;
 use rutile_txn::Result;
 
 use self::large::Large;
+use self::logging::FieldChange;
 pub(crate) use self::registration::TYPE;
 use self::small::Small;
 use crate::encoding::catalog::Db;
@@ -59,6 +61,8 @@ pub struct Hash {
     encoding: RedisEncoding,
     fields: Fields,
     changed: bool,
+    /// What has changed since it was saved, if the transaction is logged.
+    unlogged: Vec<FieldChange>,
 }
 
 impl Hash {
@@ -74,7 +78,7 @@ impl Hash {
                 Some(object) => (value.encoding, Fields::Large(Large::decode(object, value)?)),
             },
         };
-        Ok(Self { entry, encoding, fields, changed: false })
+        Ok(Self { entry, encoding, fields, changed: false, unlogged: Vec::new() })
     }
 
     pub fn len(&self) -> u64 {
@@ -147,6 +151,10 @@ impl Hash {
         if name.len().max(value.len()) > MAX_COMPACT_BYTES {
             self.encoding = RedisEncoding::Hashtable;
         }
+        self.note(txn, || FieldChange::Set(name.clone(), value.clone()));
+        if expires_at.is_some() {
+            self.note(txn, || FieldChange::Expiry(name.clone(), expires_at));
+        }
         let is_new = self.put(txn, Field { name, value, expires_at })?;
         if self.len() > MAX_COMPACT_FIELDS {
             self.encoding = RedisEncoding::Hashtable;
@@ -171,6 +179,7 @@ impl Hash {
         expires_at: FieldExpiry,
     ) -> Result<()> {
         self.changed = true;
+        self.note(txn, || FieldChange::Expiry(Bytes::copy_from_slice(name), expires_at));
         match &mut self.fields {
             Fields::Small(small) => {
                 small.set_expiry(name, expires_at);
@@ -187,6 +196,9 @@ impl Hash {
             Fields::Large(large) => large.remove(txn, name)?,
         };
         self.changed |= removed;
+        if removed {
+            self.note(txn, || FieldChange::Removal(Bytes::copy_from_slice(name)));
+        }
         Ok(removed)
     }
 
@@ -240,6 +252,16 @@ impl Hash {
         if !std::mem::take(&mut self.changed) {
             return Ok(());
         }
+        let changes = std::mem::take(&mut self.unlogged);
+        if let Some(key) = self.entry.logged_key(txn)?
+            && let Some(commands) = logging::describe(&key.name, changes)
+        {
+            return txn.describing(key, commands, |txn| self.store(txn));
+        }
+        self.store(txn)
+    }
+
+    fn store(&mut self, txn: &mut Txn) -> Result<()> {
         if self.is_empty() {
             self.fields = Fields::Small(Small::default());
             return self.entry.delete(txn).map(drop);
@@ -302,7 +324,8 @@ impl Hash {
     /// Returns whether anything was due.
     fn drop_expired(&mut self, txn: &mut Txn, limit: usize) -> Result<bool> {
         let len = self.len();
-        let mut names = txn.events.wants_subkeys(EventClass::HASH).then(Vec::new);
+        let wants_names = txn.events.wants_subkeys(EventClass::HASH) || txn.is_logged();
+        let mut names = wants_names.then(Vec::new);
         let due = match &mut self.fields {
             Fields::Small(small) => small.drop_expired(txn, names.as_mut()),
             Fields::Large(large) => large.drop_expired(txn, limit, names.as_mut())?,
@@ -311,6 +334,7 @@ impl Hash {
         if self.len() < len {
             txn.events.stats.keys.expired_fields += len - self.len();
             let names = names.unwrap_or_default();
+            names.iter().for_each(|name| self.note(txn, || FieldChange::Removal(name.clone())));
             self.entry.raise_with_subkeys(txn, EventClass::HASH, "hexpired", &names)?;
             if self.is_empty() {
                 self.entry.raise(txn, EventClass::GENERIC, "del")?;
@@ -332,7 +356,7 @@ fn drop_expired_fields(txn: &mut Txn, entry: Entry) -> Result<Entry> {
         // The field that was to expire first has been prolonged or removed.
         Fields::Large(large) if hash.len() == len => {
             let fields_expire_at = large.encode().2;
-            hash.entry.amend(txn, |value| Value { fields_expire_at, ..value })?;
+            hash.entry.amend_unlogged(txn, |value| Value { fields_expire_at, ..value })?;
         }
         _ => hash.save(txn)?,
     }

@@ -29,6 +29,7 @@ use crate::encoding::layout;
 use crate::encoding::meta::{Kind, RedisEncoding, Value};
 use crate::keyspace::blob::MAX_INLINE_BYTES;
 use crate::keyspace::check::{self, Fingerprint, UsedRecords};
+use crate::keyspace::effects::word;
 use crate::keyspace::entry::Entry;
 use crate::keyspace::hooks::Change;
 use crate::keyspace::txn::Txn;
@@ -122,9 +123,18 @@ impl SortedSet {
         if self.is_empty() { Ok(()) } else { self.entry.run_triggers(txn, Change::SortedSetNoOp) }
     }
 
-    /// For trims, which may leave a set over its cap between their steps.
-    pub(crate) fn save_trimmed(self, txn: &mut Txn) -> Result<()> {
-        self.save_as(txn, Change::CapTrimStep)
+    /// Removes runs of ranks, one after the other, and saves. It is for trims, which may leave a set
+    /// over its cap between their steps.
+    pub(crate) fn trim(mut self, txn: &mut Txn, runs: [std::ops::Range<u64>; 2]) -> Result<()> {
+        runs.iter().try_for_each(|ranks| self.remove_ranks(txn, ranks.clone()))?;
+        let Some(key) = self.entry.logged_key(txn)? else {
+            return self.save_as(txn, Change::CapTrimStep);
+        };
+        let removals = runs.iter().filter(|ranks| !ranks.is_empty()).map(|ranks| {
+            vec!["ZREMRANGEBYRANK".into(), key.name.clone(), word(ranks.start), word(ranks.end - 1)]
+        });
+        let removals = Vec::from_iter(removals);
+        txn.describing(key, removals, |txn| self.save_as(txn, Change::CapTrimStep))
     }
 
     fn save_as(mut self, txn: &mut Txn, change: Change) -> Result<()> {

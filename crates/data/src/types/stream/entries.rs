@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use bytes::Bytes;
 use rutile_txn::Result;
 
+use super::logging::Change;
 use super::{NodeLimits, Stream, StreamId, check_within, read_some, span_of_ids};
 use crate::encoding::codec::{Put, Reader};
 use crate::keyspace::txn::Txn;
@@ -89,6 +90,7 @@ impl Stream {
         self.counters.entries_added = self.counters.entries_added.saturating_add(1);
         (self.counters.last_id, self.top_id) = (id, id);
         (self.entries_changed, self.wakes) = (true, true);
+        self.unlogged.note(txn, || Change::Added(id, fields.to_vec()));
         Ok(true)
     }
 
@@ -158,6 +160,7 @@ impl Stream {
         }
         self.counters.max_deleted_id = self.counters.max_deleted_id.max(id);
         self.entries_changed = true;
+        self.unlogged.note(txn, || Change::Deleted(id));
         Ok(true)
     }
 
@@ -193,6 +196,7 @@ impl Stream {
                 self.top_id = StreamId::ZERO;
             }
             self.entries_changed = true;
+            self.unlogged.note(txn, || Change::TrimmedTo(len - removed));
         }
         Ok(removed)
     }

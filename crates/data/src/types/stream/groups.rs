@@ -20,6 +20,7 @@ use rutile_kv::Key;
 use rutile_txn::{Error, Result};
 
 use super::id::{put_name, put_ordered, read_name};
+use super::logging::Change;
 use super::{Stream, StreamId, read_some, span};
 use crate::encoding::codec::{Put, Reader};
 use crate::keyspace::txn::Txn;
@@ -161,10 +162,16 @@ impl Stream {
             entries_read,
             queued_through: None,
         };
-        self.put_group(txn, &group).map(|()| Some(group))
+        self.unlogged.note(txn, || Change::GroupAdded(group.clone()));
+        self.store_group(txn, &group).map(|()| Some(group))
     }
 
     pub fn put_group(&mut self, txn: &mut Txn, group: &Group) -> Result<()> {
+        self.unlogged.note(txn, || Change::GroupMoved(group.clone()));
+        self.store_group(txn, group)
+    }
+
+    fn store_group(&mut self, txn: &mut Txn, group: &Group) -> Result<()> {
         let mut value = Key::new();
         value.number(group.number);
         group.last_delivered.encode(&mut value);
@@ -176,6 +183,7 @@ impl Stream {
     /// Removes a group with its consumers and pending entries.
     pub fn remove_group(&mut self, txn: &mut Txn, group: &Group) -> Result<()> {
         self.wake_readers();
+        self.unlogged.note(txn, || Change::GroupRemoved(group.clone()));
         self.groups.edit(txn)?.remove_key(txn, &named(GROUPS, &group.name))?;
         self.remove_all(txn, &group.prefix())
     }
@@ -222,6 +230,7 @@ impl Stream {
         if let Some(consumer) = self.consumer(txn, group, name)? {
             return Ok((consumer, false));
         }
+        self.unlogged.note(txn, || Change::ConsumerAdded(group.clone(), name.clone()));
         let id = ConsumerId(self.new_number()?);
         let consumer = Consumer { name: name.clone(), id, seen_at: txn.now_ms(), active_at: None };
         self.groups.edit(txn)?.put_key(txn, &group.part_of(Part::Names, id), name)?;
@@ -249,6 +258,7 @@ impl Stream {
         group: &Group,
         consumer: &Consumer,
     ) -> Result<u64> {
+        self.unlogged.note(txn, || Change::ConsumerRemoved(group.clone(), consumer.name.clone()));
         let tree = self.groups.edit(txn)?;
         tree.remove_key(txn, &named(&group.part(Part::Consumers), &consumer.name))?;
         tree.remove_key(txn, &group.part_of(Part::Names, consumer.id))?;

@@ -16,6 +16,7 @@ mod detached;
 mod entries;
 mod groups;
 mod id;
+mod logging;
 mod nodes;
 mod pending;
 mod producers;
@@ -37,6 +38,7 @@ use self::detached::DetachedTree;
 pub use self::entries::{StreamEntry, Threshold, Trim};
 pub use self::groups::{Consumer, ConsumerId, Group};
 pub use self::id::StreamId;
+use self::logging::Changes;
 use self::nodes::Nodes;
 pub use self::nodes::{MAX_ENTRY_BYTES, NodeLimits};
 pub use self::pending::Pending;
@@ -81,6 +83,7 @@ pub struct Stream {
     entries_changed: bool,
     counters_changed: bool,
     wakes: bool,
+    unlogged: Changes,
 }
 
 impl Stream {
@@ -110,12 +113,16 @@ impl Stream {
             entries_changed: false,
             counters_changed: false,
             wakes: false,
+            unlogged: Changes::default(),
         }))
     }
 
     /// Makes a key an empty stream with no expiry, whatever it held.
     pub fn create(txn: &mut Txn, entry: Entry) -> Result<Self> {
         let object = txn.new_object_id()?;
+        if entry.exists() {
+            entry.note_for_log(txn)?;
+        }
         Ok(Self {
             entry,
             expires_at: None,
@@ -130,6 +137,7 @@ impl Stream {
             entries_changed: true,
             counters_changed: false,
             wakes: false,
+            unlogged: Changes::default(),
         })
     }
 
@@ -169,6 +177,7 @@ impl Stream {
         let is_valid = counters.last_id >= self.top_id;
         if is_valid {
             (self.counters, self.counters_changed) = (counters, true);
+            self.unlogged.note_counters();
         }
         is_valid
     }
@@ -183,6 +192,15 @@ impl Stream {
         if !self.entries_changed && !self.counters_changed && !self.groups.is_changed() {
             return Ok(());
         }
+        if let Some(key) = self.entry.logged_key(txn)?
+            && let Some(commands) = self.describe(txn, &key.name)?
+        {
+            return txn.describing(key, commands, |txn| self.store(txn));
+        }
+        self.store(txn)
+    }
+
+    fn store(mut self, txn: &mut Txn) -> Result<()> {
         let mut body = Vec::new();
         self.counters.last_id.encode(&mut body);
         self.counters.max_deleted_id.encode(&mut body);

@@ -7,6 +7,7 @@ use rutile_kv::Key;
 use rutile_txn::{Error, Result};
 
 use super::groups::Part;
+use super::logging::Change;
 use super::{Consumer, ConsumerId, Group, Stream, StreamId, check_within, read_some, span_of_ids};
 use crate::encoding::codec::{Put, Reader};
 use crate::encoding::layout;
@@ -145,6 +146,7 @@ impl Stream {
 
     /// Adds or replaces a pending entry, which takes it from any other consumer.
     pub fn put_pending(&mut self, txn: &mut Txn, group: &Group, pending: Pending) -> Result<()> {
+        self.unlogged.note(txn, || Change::Pending(group.clone(), pending));
         let turn = self.new_number()?;
         self.put_stored(txn, group, StoredPending { pending, turn })
     }
@@ -174,6 +176,7 @@ impl Stream {
     /// Returns whether the entry was pending.
     pub fn remove_pending(&mut self, txn: &mut Txn, group: &Group, id: StreamId) -> Result<bool> {
         let Some(old) = self.find_stored(txn, group, id)? else { return Ok(false) };
+        self.unlogged.note(txn, || Change::Acknowledged(group.clone(), id));
         self.move_in_queue(txn, group, Some(old), None)?;
         let tree = self.groups.edit(txn)?;
         tree.remove_key(txn, &id.key(&prefix(group, Some(old.pending.owner))))?;

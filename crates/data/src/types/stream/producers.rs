@@ -21,6 +21,7 @@ use rutile_txn::{Error, Result};
 
 use super::groups::named;
 use super::id::{put_name, put_ordered, read_name, read_ordered};
+use super::logging::Change;
 use super::{IdempotenceCounts, IdempotenceLimits, Stream, StreamId, between, read_some, span};
 use crate::encoding::codec::{Put, Reader};
 use crate::keyspace::check::{Fingerprint, ensure};
@@ -96,6 +97,9 @@ impl Stream {
 
     /// The default state is not stored, so that most streams have none.
     pub fn put_idempotence(&mut self, txn: &mut Txn, state: Idempotence) -> Result<()> {
+        if txn.is_logged() && self.idempotence(txn)?.limits != state.limits {
+            self.unlogged.note(txn, || Change::ProducerLimits(state.limits));
+        }
         if state == Idempotence::default() {
             return self.groups.edit(txn)?.remove_key(txn, STATE).map(drop);
         }
@@ -129,6 +133,11 @@ impl Stream {
         producer: &Producer,
         (message, id): (&[u8], StreamId),
     ) -> Result<()> {
+        self.unlogged.note(txn, || Change::Message {
+            producer: producer.0.clone(),
+            name: Bytes::copy_from_slice(message),
+            id,
+        });
         let newest = self.outermost(txn, producer, Backward)?;
         if let Some(old) = self.stored_id(txn, producer, message)? {
             self.remove_message(txn, producer, (message, old))?;

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use rutile_txn::Result;
 
+use super::logging::Change;
 use super::{Group, Stream, StreamId, Threshold, Trim};
 use crate::keyspace::txn::Txn;
 
@@ -161,6 +162,12 @@ impl Stream {
                 break;
             }
             if self.settle_references(txn, readers, id)? {
+                // Only while nothing before it has had to stay is it the oldest.
+                let (is_oldest, left) = (index == count, self.len() - count - 1);
+                self.unlogged.note(txn, || match is_oldest {
+                    true => Change::TrimmedTo(left),
+                    false => Change::TrimmedOut(id),
+                });
                 count += 1;
                 match runs.last_mut() {
                     Some(run) if run.end == index => run.end += 1,
