@@ -7,6 +7,7 @@ pub(crate) mod file;
 pub(crate) mod gc;
 mod inert;
 pub(crate) mod limits;
+mod master;
 mod options;
 mod output_limits;
 mod process;
@@ -93,6 +94,7 @@ pub struct Config {
     pub(crate) topology: topology::TopologyOptions,
     pub(crate) backups: backups::BackupOptions,
     pub(crate) snapshots: snapshots::SnapshotOptions,
+    pub(crate) master: master::MasterOptions,
     pub(crate) replication: replication::Replication,
     cache_bytes: u64,
     memtable_bytes: u64,
@@ -169,6 +171,7 @@ impl Default for Config {
             topology: Default::default(),
             backups: Default::default(),
             snapshots: Default::default(),
+            master: Default::default(),
             replication: Default::default(),
             cache_bytes: store.cache_bytes,
             memtable_bytes: store.memtable_bytes,
@@ -294,6 +297,7 @@ impl Config {
             memory: MemoryLimits { each_bytes, total_bytes },
             scripts: self.script_limits(),
             replica: self.replication.replica,
+            min_replicas: self.master.required_replicas(),
             share: self.topology.share,
         }
     }

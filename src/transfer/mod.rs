@@ -4,7 +4,7 @@
 
 mod aof;
 mod compression;
-mod export;
+pub mod export;
 pub mod first_load;
 pub mod functions;
 mod load;

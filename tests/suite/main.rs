@@ -22,6 +22,7 @@ mod migration;
 mod process;
 mod pubsub;
 mod reference;
+mod replicas;
 mod safety;
 mod scheduling;
 mod support;
@@ -43,6 +44,7 @@ fn main() -> Result<ExitCode> {
     trials.extend(isolation::trials()?);
     trials.extend(durability::trials());
     trials.extend(migration::trials());
+    trials.extend(replicas::trials());
     trials.extend(backups::trials());
     trials.extend(process::trials());
     trials.extend(safety::trials());

@@ -2,6 +2,8 @@
 
 pub mod backup;
 pub mod caps;
+pub(crate) mod logged_keys;
+pub(crate) mod logged_settings;
 pub mod membership;
 pub mod replication;
 pub mod table;

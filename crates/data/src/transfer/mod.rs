@@ -14,10 +14,11 @@ mod system_tables;
 use std::io::{self, Write};
 
 use bytes::Bytes;
+pub use rutile_rdb::Dialect;
 use rutile_rdb::payload::Payload;
 use rutile_rdb::{Part, Writer};
 
-pub use self::export::{Progress, Scope, export};
+pub use self::export::{FileFormat, Progress, Scope, export};
 pub use self::header::Header;
 pub use self::import::{Import, ImportOptions, last_import};
 use self::restore::{Restorer, Target};
