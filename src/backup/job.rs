@@ -11,7 +11,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use parking_lot::MutexGuard;
+use parking_lot::{Mutex, MutexGuard};
 use rutile_data::backup::{BackupState, Progress, Writer};
 use rutile_data::change_log::{Commits, Position, Retention};
 use xxhash_rust::xxh3::xxh3_64;
@@ -45,7 +45,7 @@ const CANCEL_TIME: Duration = Duration::from_secs(2);
 pub struct Job {
     stop: mpsc::Sender<()>,
     /// Its sender goes when the thread ends.
-    ended: mpsc::Receiver<()>,
+    ended: Mutex<mpsc::Receiver<()>>,
     is_cancelled: Arc<AtomicBool>,
 }
 
@@ -83,7 +83,7 @@ impl Job {
             worker.run(&stopping, &flag);
             drop(end);
         })?;
-        Ok(Some(Self { stop, ended, is_cancelled }))
+        Ok(Some(Self { stop, ended: Mutex::new(ended), is_cancelled }))
     }
 }
 
@@ -91,10 +91,10 @@ impl Drop for Job {
     fn drop(&mut self) {
         // This fails only if the thread has ended.
         let _ = self.stop.send(());
-        if self.ended.recv_timeout(STOP_TIME) == Err(mpsc::RecvTimeoutError::Timeout) {
+        if self.ended.get_mut().recv_timeout(STOP_TIME) == Err(mpsc::RecvTimeoutError::Timeout) {
             tracing::warn!("leaving the last writes for the backup to take when it goes on");
             self.is_cancelled.store(true, Relaxed);
-            let _ = self.ended.recv_timeout(CANCEL_TIME);
+            let _ = self.ended.get_mut().recv_timeout(CANCEL_TIME);
         }
     }
 }

@@ -9,10 +9,10 @@ use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Key};
 use object_store::path::Path;
 use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig};
 use tokio::runtime::{Builder, Runtime};
-use tokio_rustls::rustls::crypto::ring;
 
 use super::{File, IsCancelled, Target};
 use crate::config::backups::{Credentials, S3Options};
+use crate::net::tls::default_provider;
 
 /// A request that fails is repeated a few times at once. Longer outages are for the caller to wait out.
 const MAX_RETRIES: usize = 4;
@@ -61,7 +61,7 @@ impl Bucket {
             builder = builder.with_allow_http(true);
         }
         // The HTTP client takes the process's default. This fails only if there is one already.
-        let _ = ring::default_provider().install_default();
+        let _ = default_provider().install_default();
         Ok(Self {
             client: builder.build()?,
             prefix: Path::parse(prefix).context("the S3 URL's prefix is malformed")?,
