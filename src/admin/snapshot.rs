@@ -55,7 +55,8 @@ fn psync(session: &mut Session, _: Context, args: &mut Args) -> Result<Reply> {
     let (history, next_byte) = (HistoryId::parse(args.bytes()?), args.int()?);
     let offset = u64::try_from(next_byte).ok().and_then(|next| next.checked_sub(1));
     session.snapshot.is_replica |= history.is_some();
-    session.snapshot.resumes_at = history.zip(offset).map(|(history, offset)| Position { history, offset });
+    session.snapshot.resumes_at =
+        history.zip(offset).map(|(history, offset)| Position { history, offset });
     sync(session, true)
 }
 
@@ -84,7 +85,9 @@ fn replconf(session: &mut Session, _: Context, args: &mut Args) -> Result<Reply>
             b"ip-address" => {
                 let is_plain = value.iter().all(|byte| byte.is_ascii_graphic() && *byte != b',');
                 if value.len() > MAX_HOST_BYTES || !is_plain {
-                    return Err(Error::other("REPLCONF ip-address must be an address or a host name"));
+                    return Err(Error::other(
+                        "REPLCONF ip-address must be an address or a host name",
+                    ));
                 }
                 Arc::make_mut(&mut session.attributes).announced_ip = Bytes::copy_from_slice(value);
             }
@@ -94,8 +97,11 @@ fn replconf(session: &mut Session, _: Context, args: &mut Args) -> Result<Reply>
             b"capa" => request.takes_end_mark |= value.eq_ignore_ascii_case(b"eof"),
             // Only Valkey says this, and Rutile, which reads Valkey's files too.
             b"version" => {
-                let major = str::from_utf8(value).ok().and_then(|it| it.split_once('.')?.0.parse::<u32>().ok());
-                let major = major.ok_or_else(|| Error::quoting("Unrecognized version format: ", value, ""))?;
+                let major = str::from_utf8(value)
+                    .ok()
+                    .and_then(|it| it.split_once('.')?.0.parse::<u32>().ok());
+                let major = major
+                    .ok_or_else(|| Error::quoting("Unrecognized version format: ", value, ""))?;
                 request.reads_valkey_files = major >= VALKEY_WITH_FIELD_EXPIRY;
             }
             b"rdb-no-compress" | b"rdb-no-checksum" => {}

@@ -222,7 +222,8 @@ impl Connection<'_> {
             batch.push(Request::Close(None));
         }
         if let Some(delay) = batch.session.delay.take() {
-            let (due, mut reply) = (Instant::now() + delay.min(MAX_WAIT_TIME), batch.output.split_off(start));
+            let (due, mut reply) =
+                (Instant::now() + delay.min(MAX_WAIT_TIME), batch.output.split_off(start));
             let (replicas, state) = (batch.session.awaited_replicas.take(), services.state.clone());
             self.delayed = Some(Box::pin(async move {
                 let Some(wanted) = replicas else {

@@ -115,9 +115,8 @@ impl Config {
 
     pub(crate) fn values(&self) -> Vec<(String, String)> {
         let own = options::all().map(|option| (option.name.into(), (option.get)(self)));
-        let older = options::all().filter_map(|option| {
-            Some((older_name(option.name)?, (option.get)(self)))
-        });
+        let older = options::all()
+            .filter_map(|option| Some((older_name(option.name)?, (option.get)(self))));
         own.chain(older).chain(self.inert.values()).collect()
     }
 

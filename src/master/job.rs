@@ -155,7 +155,8 @@ fn note_replicas(state: &State, plan: &Plan, update: &mut Update) -> rutile_data
     for (replica, Progress { sent, status, is_heard, has_left }) in &plan.replicas {
         let Some(sent) = sent.filter(|sent| update.state.holds(*sent)) else { continue };
         let readers = &mut update.state.readers;
-        let stored = readers.iter().find(|it| it.name == replica.name).and_then(|it| it.replica.as_ref());
+        let stored =
+            readers.iter().find(|it| it.name == replica.name).and_then(|it| it.replica.as_ref());
         let heard_at = stored.filter(|_| !is_heard).map_or(now_ms, |stored| stored.heard_at);
         let status = ReplicaStatus { heard_at, ..status.clone() };
         keeps_backlog |= plan.renews || stored.is_none() || *has_left;
@@ -164,7 +165,8 @@ fn note_replicas(state: &State, plan: &Plan, update: &mut Update) -> rutile_data
         }
         // It may have come from a front end that has died, and must not count twice meanwhile.
         if stored.is_none() && status.port != 0 {
-            let is_same = |other: &ReplicaStatus| (&other.ip, other.port) == (&status.ip, status.port);
+            let is_same =
+                |other: &ReplicaStatus| (&other.ip, other.port) == (&status.ip, status.port);
             let same = readers.iter_mut().filter(|it| it.replica.as_ref().is_some_and(is_same));
             same.for_each(|earlier| earlier.replica = None);
         }
@@ -172,10 +174,12 @@ fn note_replicas(state: &State, plan: &Plan, update: &mut Update) -> rutile_data
     }
     if keeps_backlog {
         let options = state.config.read().master;
-        let life_ms = if options.backlog_seconds == 0 { u64::MAX } else { options.backlog_seconds * 1000 };
+        let life_ms =
+            if options.backlog_seconds == 0 { u64::MAX } else { options.backlog_seconds * 1000 };
         update.register(BACKLOG, 0, Retention { max_bytes: options.backlog_bytes, life_ms })?;
     }
-    let has_left = |name: &str| plan.replicas.iter().any(|(it, own)| own.has_left && it.name == name);
+    let has_left =
+        |name: &str| plan.replicas.iter().any(|(it, own)| own.has_left && it.name == name);
     update.state.readers.retain(|reader| !has_left(&reader.name));
     Ok(())
 }
@@ -205,7 +209,8 @@ fn drop_the_lost(state: &State, plan: &Plan, view: &View) {
 
 fn publish(state: &State, view: View) {
     let max_lag = state.config.read().master.max_lag_seconds;
-    let good = view.replicas().filter(|it| it.is_online && it.lag_seconds(view.now_ms) <= max_lag).count();
+    let good =
+        view.replicas().filter(|it| it.is_online && it.lag_seconds(view.now_ms) <= max_lag).count();
     // A follower refuses writes with READONLY, whatever its own replicas do.
     let count = if state.was_replica() { u64::MAX } else { good as u64 };
     state.shared.good_replicas.store(count, Relaxed);

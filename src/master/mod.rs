@@ -93,7 +93,8 @@ impl Replica {
         &self,
         services: &'s Services,
     ) -> rutile_data::Result<(Box<dyn Snapshot + 's>, Position)> {
-        let (snapshot, tip) = services.change_log().start(&self.name, retention(&services.state))?;
+        let (snapshot, tip) =
+            services.change_log().start(&self.name, retention(&services.state))?;
         self.progress.lock().sent = Some(tip.position);
         services.state.master.has_news.notify_one();
         Ok((snapshot, tip.position))
@@ -130,7 +131,8 @@ impl Master {
     /// Waits until `wanted` replicas have all that has been committed so far, and counts those that do.
     pub async fn wait_for_replicas(&self, wanted: u64, until: Instant) -> u64 {
         let _waiting = Counted::new(&self.waiting_clients);
-        let (mut views, ticket) = (self.view.subscribe(), self.last_ticket.fetch_add(1, SeqCst) + 1);
+        let (mut views, ticket) =
+            (self.view.subscribe(), self.last_ticket.fetch_add(1, SeqCst) + 1);
         self.is_awaited.notify_one();
         self.has_news.notify_one();
         let (mut needed, mut count) = (None, 0);

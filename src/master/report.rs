@@ -28,17 +28,25 @@ pub fn info(state: &State, txn: &mut Txn, following: Option<InfoSection>) -> Res
     let mut add = |name: &str, value: &dyn ToString| fields.push((name.into(), value.to_string()));
     add("connected_slaves", &log.replicas(now).count());
     if options.required_replicas() > 0 {
-        let good = log.replicas(now).filter(|it| it.is_online && it.lag_seconds(now) <= options.max_lag_seconds);
+        let good = log
+            .replicas(now)
+            .filter(|it| it.is_online && it.lag_seconds(now) <= options.max_lag_seconds);
         add("min_slaves_good_slaves", &good.count());
     }
     for (index, replica) in log.replicas(now).enumerate() {
         let (ip, port, lag) = (&replica.ip, replica.port, replica.lag_seconds(now));
         let phase = if replica.is_online { "online" } else { "send_bulk" };
         let offset = replica.acknowledged.unwrap_or(0);
-        add(&format!("slave{index}"), &format!("ip={ip},port={port},state={phase},offset={offset},lag={lag}"));
+        add(
+            &format!("slave{index}"),
+            &format!("ip={ip},port={port},state={phase},offset={offset},lag={lag}"),
+        );
     }
     if is_master {
-        add("master_replid", &if log.is_on() { log.history.to_string() } else { state.run_id.clone() });
+        add(
+            "master_replid",
+            &if log.is_on() { log.history.to_string() } else { state.run_id.clone() },
+        );
         add("master_repl_offset", &offset);
     }
     let has_backlog = log.readers.iter().any(|reader| reader.name == BACKLOG);

@@ -31,7 +31,12 @@ const MAX_INPUT_BYTES: usize = 4096;
 const MAX_REPLICAS: usize = 64;
 
 /// Serves the replica until either side gives up.
-pub async fn serve(wire: Wire, services: &Services, registration: &mut Registration<'_>, session: &Session) {
+pub async fn serve(
+    wire: Wire,
+    services: &Services,
+    registration: &mut Registration<'_>,
+    session: &Session,
+) {
     let (state, master) = (&services.state, &services.state.master);
     let status = ReplicaStatus {
         ip: match (&session.attributes.announced_ip[..], wire.address.parse::<SocketAddr>()) {
@@ -83,7 +88,8 @@ impl Link<'_> {
         let mut acknowledgements = Acknowledgements::default();
         if let Some(at) = self.resume().await? {
             tracing::info!("the replica {address} goes on from offset {}", at.offset);
-            let id = if self.request.takes_psync2 { format!(" {}", at.history) } else { String::new() };
+            let id =
+                if self.request.takes_psync2 { format!(" {}", at.history) } else { String::new() };
             self.write(format!("+CONTINUE{id}\r\n").as_bytes()).await?;
         } else {
             tracing::info!("sending a snapshot to the replica {address}");
@@ -125,7 +131,8 @@ impl Link<'_> {
         let (services, name) = (self.services.clone(), self.replica.name.clone());
         let keeping = move || services.change_log().keep(&name, at, retention(&services.state));
         let resumed = spawn_blocking(keeping).await??.ok().map(|()| at);
-        let outcome = if resumed.is_some() { Count::PartialSyncs } else { Count::RefusedPartialSyncs };
+        let outcome =
+            if resumed.is_some() { Count::PartialSyncs } else { Count::RefusedPartialSyncs };
         self.services.state.statistics.count(outcome, 1);
         self.replica.progress.lock().sent = resumed;
         Ok(resumed)

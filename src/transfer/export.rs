@@ -34,7 +34,14 @@ impl<'a> Export<'a> {
         permit: &'a dyn Fn() -> io::Result<()>,
     ) -> Result<Self> {
         let snapshot = store.pinned_snapshot().map_err(Error::from)?;
-        Ok(Self { snapshot, layout, keeps_expired: false, dialect: Dialect::Redis, permit, on_loss: None })
+        Ok(Self {
+            snapshot,
+            layout,
+            keeps_expired: false,
+            dialect: Dialect::Redis,
+            permit,
+            on_loss: None,
+        })
     }
 
     /// For a snapshot from which a reader of the change log starts.
@@ -43,7 +50,14 @@ impl<'a> Export<'a> {
         layout: Layout,
         permit: &'a dyn Fn() -> io::Result<()>,
     ) -> Self {
-        Self { snapshot, layout, keeps_expired: true, dialect: Dialect::Redis, permit, on_loss: None }
+        Self {
+            snapshot,
+            layout,
+            keeps_expired: true,
+            dialect: Dialect::Redis,
+            permit,
+            on_loss: None,
+        }
     }
 
     fn txn(&self) -> Result<Txn<'_>> {
@@ -65,7 +79,9 @@ impl<'a> Export<'a> {
         let mut out = BufWriter::with_capacity(BUFFER_BYTES, CheckedWriter(out, self.permit));
         let mut on_loss = self.on_loss;
         let on_loss = on_loss.as_mut().map(|on_loss| on_loss as &mut dyn FnMut(LostKey));
-        let export = |txn: &mut Txn| transfer::export(txn, scope, self.dialect, &libraries, &mut out, report, on_loss);
+        let export = |txn: &mut Txn| {
+            transfer::export(txn, scope, self.dialect, &libraries, &mut out, report, on_loss)
+        };
         if self.keeps_expired { txn.verbatim(export) } else { export(&mut txn) }
     }
 

@@ -36,7 +36,10 @@ pub async fn send(
     let (services, state) = (services.clone(), &services.state);
     let counted = Counted::new(&state.transfers.snapshots);
     if counted.others >= MAX_SNAPSHOTS {
-        return socket.write_all(b"-ERR too many snapshots are being sent\r\n").await.map(|()| false);
+        return socket
+            .write_all(b"-ERR too many snapshots are being sent\r\n")
+            .await
+            .map(|()| false);
     }
     let timeout_ms = state.config.read().replication.replica.timeout.as_millis() as u64;
     let is_down = services.executor.read(move |txn| {

@@ -148,7 +148,9 @@ impl<W: Write> Writer<W> {
             Head::SortedSet { len } => (tag::ZSET, len),
             Head::Array { count, .. } => (tag::ARRAY, count),
             Head::Hash { len, first_expiry: None } => (tag::HASH, len),
-            Head::Hash { len, .. } if self.dialect == Dialect::Valkey => (tag::VALKEY_EXPIRING_HASH, len),
+            Head::Hash { len, .. } if self.dialect == Dialect::Valkey => {
+                (tag::VALKEY_EXPIRING_HASH, len)
+            }
             Head::Hash { len, .. } => (tag::EXPIRING_HASH, len),
             Head::Stream { nodes, version: Version::Redis5 } => (tag::STREAM_1, nodes),
             Head::Stream { nodes, version: Version::Redis7 } => (tag::STREAM_2, nodes),

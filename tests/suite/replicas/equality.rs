@@ -8,7 +8,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use super::Master;
 use crate::differential::random_commands;
-use crate::migration::contents::{self, LOCAL, compare, populate, populate_arrays, populate_newer, run_all};
+use crate::migration::contents::{
+    self, LOCAL, compare, populate, populate_arrays, populate_newer, run_all,
+};
 use crate::migration::{await_info, expect, info};
 use crate::safety::site::{Site, stop, wait_until};
 use crate::support::backend::{Backend, Deployment};
@@ -28,15 +30,18 @@ pub enum Kind {
 const STRICT: [&str; 2] = ["--propagation-error-behavior", "panic"];
 const NEWER_WORDS: [&str; 5] = ["xnack", "xcfgset", "xidmprecord", "idmp", "idmpauto"];
 /// The fields of XINFO that the peers lack, or compute in another way.
-const NEWER_FIELDS: &str = "idmp-duration idmp-maxsize pids-tracked iids-tracked iids-added nacked-count lag";
+const NEWER_FIELDS: &str =
+    "idmp-duration idmp-maxsize pids-tracked iids-tracked iids-added nacked-count lag";
 
 const CHANCE: &str = "redis.call('SET',KEYS[1],redis.call('TIME')[2]..math.random(1000)) \
     redis.call('SADD',KEYS[2],unpack(redis.call('TIME'))) redis.call('SPOP',KEYS[2]) \
     redis.call('SELECT',1) redis.call('RPUSH','chance',redis.call('RANDOMKEY') or '')";
-const LIBRARY: &str = "#!lua name=shop\nredis.register_function('answer', function() return {} end)";
+const LIBRARY: &str =
+    "#!lua name=shop\nredis.register_function('answer', function() return {} end)";
 
 fn library(answer: usize) -> Command {
-    [words("FUNCTION LOAD REPLACE"), vec![LIBRARY.replace("{}", &answer.to_string()).into()]].concat()
+    [words("FUNCTION LOAD REPLACE"), vec![LIBRARY.replace("{}", &answer.to_string()).into()]]
+        .concat()
 }
 
 /// What the differential test's commands lack: short lives, caps, chance, and dependence on the order
@@ -77,7 +82,8 @@ fn write(
             _ => client.pipeline(&batch).map(drop),
         };
         if sent.is_err() {
-            client = crate::support::wait_for("the front end", || Ok(Client::connect(address).ok()))?;
+            client =
+                crate::support::wait_for("the front end", || Ok(Client::connect(address).ok()))?;
         }
     }
     Ok(())
@@ -102,7 +108,8 @@ fn check_equal(master: &Master, replicas: &mut [Client], ignored: &[&str]) -> Re
 }
 
 pub fn ends_up_equal(backend: Backend, kind: Kind) -> Result<()> {
-    seeds(1)?.try_for_each(|seed| one_run(backend, kind, seed).with_context(|| format!("SEED={seed}")))
+    seeds(1)?
+        .try_for_each(|seed| one_run(backend, kind, seed).with_context(|| format!("SEED={seed}")))
 }
 
 fn one_run(backend: Backend, kind: Kind, seed: u64) -> Result<()> {
@@ -128,15 +135,20 @@ fn one_run(backend: Backend, kind: Kind, seed: u64) -> Result<()> {
     };
     // The stages flush, since a flush in the middle of one would hide what it had done.
     let is_kept = |command: &Command| {
-        !command[0].to_ascii_lowercase().starts_with(b"flush") && !(kind == Kind::Peers && is_newer(command))
+        !command[0].to_ascii_lowercase().starts_with(b"flush")
+            && !(kind == Kind::Peers && is_newer(command))
     };
-    let mut sources = [random_commands(2 * seed)?.filter(is_kept), random_commands(2 * seed + 1)?.filter(is_kept)];
+    let mut sources = [
+        random_commands(2 * seed)?.filter(is_kept),
+        random_commands(2 * seed + 1)?.filter(is_kept),
+    ];
     let done = AtomicUsize::new(0);
     let mut client = master.client()?;
     run_all(&mut client, &[library(0), words("ZCAP SET feed:* 5")])?;
 
     for stage in 0..scaled(5, 40) {
-        let addresses = [master.first().address, master.servers.last().context("no server")?.address];
+        let addresses =
+            [master.first().address, master.servers.last().context("no server")?.address];
         let (started, batches) = (done.load(SeqCst), 25);
         thread::scope(|scope| {
             let writers = sources.iter_mut().enumerate().map(|(writer, commands)| {
@@ -149,7 +161,8 @@ fn one_run(backend: Backend, kind: Kind, seed: u64) -> Result<()> {
                 _ if stage == 0 => replicas.iter_mut().try_for_each(|it| master.attach(it))?,
                 1 => master.replace_first()?,
                 2 => {
-                    let lines = ["FLUSHDB", "SWAPDB 0 1", "SWAPDB 1 0", "FUNCTION FLUSH"].map(words);
+                    let lines =
+                        ["FLUSHDB", "SWAPDB 0 1", "SWAPDB 1 0", "FUNCTION FLUSH"].map(words);
                     run_all(&mut master.client()?, &[&lines[..], &[library(stage)]].concat())?;
                     // The writers' pushes serve it.
                     master.client()?.call(words("BLMOVE jobs taken RIGHT LEFT 0.2"))?;
@@ -160,23 +173,30 @@ fn one_run(backend: Backend, kind: Kind, seed: u64) -> Result<()> {
                 }
                 _ => drop(master.client()?.run("FLUSHALL")?),
             }
-            writers.into_iter().try_for_each(|it| it.join().map_err(|_| anyhow!("a writer panicked"))?)
+            writers
+                .into_iter()
+                .try_for_each(|it| it.join().map_err(|_| anyhow!("a writer panicked"))?)
         })?;
         if stage % 5 == 3 {
             wait_until("an eviction", || {
-                let counts = master.servers.iter().map(|it| it.connect()?.info("evicted_keys"));
+                let counts = master.servers.iter().map(|it| it.connect()?.info_in("stats", "evicted_keys"));
                 Ok(counts.sum::<Result<u64>>()? > 0)
             })?;
             master.client()?.run("CONFIG SET max-data-size 0")?;
         }
-        check_equal(&master, &mut replicas, &ignored).with_context(|| format!("after stage {stage}"))?;
+        check_equal(&master, &mut replicas, &ignored)
+            .with_context(|| format!("after stage {stage} {:?}", Vec::from_iter(others.iter().flat_map(Redis::complaints))))?;
     }
-    let functions = |client: &mut Client| client.run("FUNCTION LIST WITHCODE").map(|it| it.to_string());
+    let functions =
+        |client: &mut Client| client.run("FUNCTION LIST WITHCODE").map(|it| it.to_string());
     for replica in &mut replicas {
         let code = |listing: String| listing.split("#!lua").nth(1).map(String::from);
-        ensure!(code(functions(replica)?) == code(functions(&mut master.client()?)?), "the functions differ");
+        ensure!(
+            code(functions(replica)?) == code(functions(&mut master.client()?)?),
+            "the functions differ"
+        );
     }
-    let full_syncs = master.first().connect()?.info("sync_full")?;
+    let full_syncs = master.first().connect()?.info_in("stats", "sync_full")?;
     ensure!(full_syncs == 0, "a replica did not go on from its offset after the kill");
     master.servers.drain(..).try_for_each(stop)?;
     master.site.run("check").map(drop)
@@ -200,7 +220,8 @@ pub fn rollback(backend: Backend) -> Result<()> {
     master.attach(&mut old)?;
     populate_arrays(&mut client)?;
     let done = AtomicUsize::new(0);
-    let mut commands = random_commands(1)?.filter(|it| !it[0].to_ascii_lowercase().starts_with(b"flush"));
+    let mut commands =
+        random_commands(1)?.filter(|it| !it[0].to_ascii_lowercase().starts_with(b"flush"));
     write(master.first().address, (0, 20), &mut commands, &done)?;
 
     for server in &master.servers {

@@ -45,8 +45,13 @@ impl Replica {
     fn asking(server: &Rutile, history: &str, offset: u64) -> Result<Replica> {
         let mut socket = BufReader::new(TcpStream::connect(server.address)?);
         socket.get_ref().set_read_timeout(Some(PATIENCE))?;
-        write!(socket.get_mut(), "REPLCONF listening-port 9\r\nPSYNC {history} {}\r\n", offset + 1)?;
-        let mut lines = socket.by_ref().lines().filter(|it| !matches!(it.as_deref(), Ok("" | "+OK")));
+        write!(
+            socket.get_mut(),
+            "REPLCONF listening-port 9\r\nPSYNC {history} {}\r\n",
+            offset + 1
+        )?;
+        let mut lines =
+            socket.by_ref().lines().filter(|it| !matches!(it.as_deref(), Ok("" | "+OK")));
         let reply = lines.next().context("closed")??;
         let ["+FULLRESYNC", history, offset] = Vec::from_iter(reply.split(' '))[..] else {
             ensure!(reply == "+CONTINUE", "PSYNC gave {reply}");
@@ -78,7 +83,10 @@ impl Replica {
     }
 
     fn acknowledge(&mut self) -> Result<()> {
-        Ok(self.socket.get_mut().write_all(&encode(&[words(&format!("REPLCONF ACK {}", self.offset))]))?)
+        Ok(self
+            .socket
+            .get_mut()
+            .write_all(&encode(&[words(&format!("REPLCONF ACK {}", self.offset))]))?)
     }
 
     fn wait_for_close(&mut self) -> Result<()> {
@@ -96,11 +104,17 @@ fn effects(master: &Master) -> Result<()> {
         ("EXPIRE a -1", &["DEL a"]),
         ("SADD s one", &["SADD s one"]),
         ("SPOP s", &["SREM s one"]),
-        ("HSETEX h EXAT 8000000000 FIELDS 1 f v", &["MULTI", "HSET h f v", "HPEXPIREAT h 8000000000000 FIELDS 1 f", "EXEC"]),
+        (
+            "HSETEX h EXAT 8000000000 FIELDS 1 f v",
+            &["MULTI", "HSET h f v", "HPEXPIREAT h 8000000000000 FIELDS 1 f", "EXEC"],
+        ),
         ("HGETDEL h FIELDS 1 f", &["HDEL h f"]),
         ("XADD x 5-* f v", &["XADD x 5-0 f v"]),
         ("ZADD feed 1 a 2 b", &["MULTI", "ZADD feed 1 a 2 b", "ZREMRANGEBYRANK feed 0 0", "EXEC"]),
-        ("EVAL redis.call('INCR','n')redis.call('GET','n')redis.call('INCR','n') 0", &["MULTI", "INCR n", "INCR n", "EXEC"]),
+        (
+            "EVAL redis.call('INCR','n')redis.call('GET','n')redis.call('INCR','n') 0",
+            &["MULTI", "INCR n", "INCR n", "EXEC"],
+        ),
         ("MOVE n 1", &["MOVE n 1"]),
         ("FLUSHALL ASYNC", &["FLUSHALL"]),
     ];
@@ -154,16 +168,19 @@ fn waiting(master: &Master) -> Result<()> {
 
 fn slow_replica(master: &Master) -> Result<()> {
     let mut client = master.first().connect()?;
-    let limit = [words("CONFIG SET repl-backlog-size 1 client-output-buffer-limit"), vec!["replica 1mb 0 0".into()]];
+    let limit = [
+        words("CONFIG SET repl-backlog-size 1 client-output-buffer-limit"),
+        vec!["replica 1mb 0 0".into()],
+    ];
     run_all(&mut client, &[limit.concat()])?;
     let mut replica = Replica::new(master.first())?;
     let write = format!("SET a {}", "v".repeat(200_000));
     wait_until("the replica to be dropped", || {
         client.run(&write)?;
-        Ok(client.info("client_output_buffer_limit_disconnections")? == 1)
+        Ok(client.info_in("stats", "client_output_buffer_limit_disconnections")? == 1)
     })?;
     replica.wait_for_close()?;
-    wait_until("the log to be trimmed", || Ok(client.info("repl_backlog_histlen")? < 2 << 20))
+    wait_until("the log to be trimmed", || Ok(client.info_in("replication", "repl_backlog_histlen")? < 2 << 20))
 }
 
 fn bounds(master: &Master) -> Result<()> {
@@ -173,12 +190,12 @@ fn bounds(master: &Master) -> Result<()> {
     await_info(&mut client, "connected_slaves", "0")?;
     wait_until("the backlog to move on", || {
         client.run(&format!("SET a {}", "v".repeat(500)))?;
-        Ok(client.info("repl_backlog_first_byte_offset")? > offset + 1)
+        Ok(client.info_in("replication", "repl_backlog_first_byte_offset")? > offset + 1)
     })?;
     client.run("CONFIG SET repl-backlog-ttl 1")?;
     ensure!(!Replica::asking(master.first(), &history, offset)?.has_resumed);
     ensure!(!Replica::asking(master.first(), &history, 1 << 40)?.has_resumed);
-    ensure!(client.info("sync_partial_err")? == 2);
+    ensure!(client.info_in("stats", "sync_partial_err")? == 2);
     await_info(&mut client, "repl_backlog_first_byte_offset", "0")?;
     client.run("SET a unlogged")?;
     await_info(&mut client, "master_repl_offset", "0")

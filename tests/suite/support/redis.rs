@@ -80,6 +80,13 @@ impl Redis {
         let (child, address) = launch(&program, folder.path(), options)?;
         Ok(Redis { program, child, address, folder })
     }
+
+    /// The lines of its log that tell of a crash, or of a command of its master's that has failed.
+    pub fn complaints(&self) -> Vec<String> {
+        let log = self.child.log().unwrap_or_default();
+        let signs = ["CRITICAL", "ASSERTION", "==>", "crashed", "Guru"];
+        log.lines().filter(|it| signs.iter().any(|sign| it.contains(sign))).map(Into::into).collect()
+    }
 }
 
 fn launch(program: &OsString, folder: &Path, options: &[String]) -> Result<(Child, SocketAddr)> {

@@ -244,7 +244,9 @@ fn remove(call: &mut Call, args: &mut Args, by: By) -> Result<Reply> {
     // Where scores differ, what lies in a range of names depends on how the set is searched.
     if matches!(by, Lex) && !ranks.is_empty() {
         let rank = |rank: u64| Bytes::from(rank.to_string());
-        call.log_as(|| ["ZREMRANGEBYRANK".into(), key.clone(), rank(ranks.start), rank(ranks.end - 1)]);
+        call.log_as(|| {
+            ["ZREMRANGEBYRANK".into(), key.clone(), rank(ranks.start), rank(ranks.end - 1)]
+        });
     }
     Ok(size(&ranks).into())
 }

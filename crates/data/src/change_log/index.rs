@@ -73,7 +73,9 @@ impl Page {
     }
 
     fn entries(&self) -> impl Iterator<Item = &LogEntry> {
-        self.items.iter().filter_map(|item| if let Item::Entry(it) = item { Some(it) } else { None })
+        self.items
+            .iter()
+            .filter_map(|item| if let Item::Entry(it) = item { Some(it) } else { None })
     }
 
     fn encode(&self) -> Vec<u8> {
@@ -117,7 +119,8 @@ pub fn pages(snapshot: &dyn Snapshot, after: u64, until: u64) -> Result<Vec<Page
     if after >= until {
         return Ok(Vec::new());
     }
-    let found = snapshot.scan(&records::page(after + 1), &records::page(until + 1), PAGES_PER_SCAN)?;
+    let found =
+        snapshot.scan(&records::page(after + 1), &records::page(until + 1), PAGES_PER_SCAN)?;
     found.iter().map(Page::decode).collect()
 }
 
@@ -167,7 +170,8 @@ pub fn order(snapshot: &dyn Snapshot, state: &mut LogState, writes: &mut Writes)
         }
         let found = snapshot.scan_many(&ranges, MAX_PAGE_ENTRIES)?;
         ensure(found.iter().all(|it| !it.is_empty()), "an entry of the change log is missing")?;
-        let mut entries = found.iter().flatten().map(LogEntry::of_record).collect::<Result<Vec<_>>>()?;
+        let mut entries =
+            found.iter().flatten().map(LogEntry::of_record).collect::<Result<Vec<_>>>()?;
         entries.sort_unstable_by_key(|entry| entry.id);
         // Whatever a scan has left out comes after these.
         entries.truncate(MAX_PAGE_ENTRIES);
@@ -179,7 +183,9 @@ pub fn order(snapshot: &dyn Snapshot, state: &mut LogState, writes: &mut Writes)
 fn heads(snapshot: &dyn Snapshot) -> Result<Vec<EntryId>> {
     let (mut heads, end) = (Vec::<EntryId>::new(), layout::end_of(records::HEADS));
     while heads.len() < MAX_WRITERS {
-        let start = heads.last().map_or(records::HEADS.into(), |last| layout::after(&records::head(last.writer)));
+        let start = heads
+            .last()
+            .map_or(records::HEADS.into(), |last| layout::after(&records::head(last.writer)));
         let found = snapshot.scan(&start, &end, MAX_PAGE_ENTRIES)?;
         for record in &found {
             heads.push(records::decode_head(record)?);

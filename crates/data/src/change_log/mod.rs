@@ -81,7 +81,12 @@ impl Update<'_> {
     }
 
     /// Registers a reader, or moves it. The first turns the log on.
-    pub fn register(&mut self, name: &str, offset: u64, retention: Retention) -> Result<&mut Reader> {
+    pub fn register(
+        &mut self,
+        name: &str,
+        offset: u64,
+        retention: Retention,
+    ) -> Result<&mut Reader> {
         let now = self.now_ms();
         self.state.register(name, offset, retention, now)
     }
@@ -145,7 +150,8 @@ impl<'a> ChangeLog<'a> {
             if !before.is_on() || before != LogState::read(&*transaction)? {
                 continue;
             }
-            let mut update = Update { state: before, snapshot: &*snapshot, writes: Writes::default() };
+            let mut update =
+                Update { state: before, snapshot: &*snapshot, writes: Writes::default() };
             let is_complete = update.order()?;
             update.register(name, update.state.end, retention)?;
             let Update { state, mut writes, .. } = update;
@@ -158,7 +164,9 @@ impl<'a> ChangeLog<'a> {
                 }
                 Ok(()) | Err(CommitError::Conflict) => {}
                 Err(CommitError::Refused(error)) => return Err(error.into()),
-                Err(CommitError::Unknown(cause)) => return Err(Failure::Unknown(cause).into_error()),
+                Err(CommitError::Unknown(cause)) => {
+                    return Err(Failure::Unknown(cause).into_error());
+                }
             }
         }
     }
@@ -236,7 +244,9 @@ pub fn status(txn: &mut Txn) -> Result<Option<(LogState, u64)>> {
 pub(crate) fn check(txn: &mut Txn, record @ (key, _): &Record) -> Result<()> {
     if key[..] == *records::STATE {
         let agrees = LogState::read(txn.records.snapshot())?.is_on() == txn.catalog().is_logged;
-        return agrees.then_some(()).ok_or(Error::Corrupt("the catalog disagrees on whether it is on"));
+        return agrees
+            .then_some(())
+            .ok_or(Error::Corrupt("the catalog disagrees on whether it is on"));
     }
     index::check(txn, record)
 }

@@ -32,7 +32,11 @@ pub struct Commits {
 }
 
 /// The items that overlap the `max_bytes` after a position, each with the offset at which it starts.
-fn items(snapshot: &dyn Snapshot, after: Position, max_bytes: u64) -> Result<Option<Vec<(u64, Item)>>> {
+fn items(
+    snapshot: &dyn Snapshot,
+    after: Position,
+    max_bytes: u64,
+) -> Result<Option<Vec<(u64, Item)>>> {
     let state = LogState::read(snapshot)?;
     if !state.holds(after) {
         return Ok(None);
@@ -71,7 +75,10 @@ fn contents(snapshot: &dyn Snapshot, parts: &[(LogEntry, Range<u64>)]) -> Result
         let chunk = chunks.next().flatten().filter(|chunk| chunk.len() >= to);
         chunk.map(|chunk| chunk.slice(from..to)).ok_or(MISSING)
     };
-    parts.iter().map(|(_, range)| indexes(range).map(|index| piece(range, index)).collect()).collect()
+    parts
+        .iter()
+        .map(|(_, range)| indexes(range).map(|index| piece(range, index)).collect())
+        .collect()
 }
 
 pub fn commits(
@@ -122,7 +129,9 @@ pub fn stream(
     let mut stream = Vec::with_capacity(items.iter().map(|it| wanted(it).count()).sum());
     for placed in &items {
         match placed.1 {
-            Item::Entry(_) => contents.next().ok_or(MISSING)?.iter().for_each(|it| stream.extend_from_slice(it)),
+            Item::Entry(_) => {
+                contents.next().ok_or(MISSING)?.iter().for_each(|it| stream.extend_from_slice(it))
+            }
             Item::Signal(signal) => {
                 let Range { start, end } = wanted(placed);
                 stream.extend_from_slice(&signal.command()[start as usize..end as usize]);

@@ -201,7 +201,9 @@ impl LogState {
         }
         for reader in &self.readers {
             out.sized(reader.name.as_bytes());
-            [reader.offset, reader.max_bytes, reader.expires_at].into_iter().for_each(|n| out.number(n));
+            [reader.offset, reader.max_bytes, reader.expires_at]
+                .into_iter()
+                .for_each(|n| out.number(n));
             out.byte(reader.replica.as_ref().map_or(0, |replica| 1 + u8::from(replica.is_online)));
             if let Some(replica) = &reader.replica {
                 out.sized(replica.ip.as_bytes());

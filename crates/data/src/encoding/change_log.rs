@@ -82,7 +82,9 @@ impl LogEntry {
     /// Leaves the id out.
     pub fn encode(&self, out: &mut Vec<u8>) {
         out.byte(flag(self.is_break, BREAK_BIT));
-        [self.time_ms, self.command_bytes, self.settings_bytes].into_iter().for_each(|n| out.number(n));
+        [self.time_ms, self.command_bytes, self.settings_bytes]
+            .into_iter()
+            .for_each(|n| out.number(n));
     }
 
     pub fn decode(id: EntryId, reader: &mut Reader) -> Result<Self> {

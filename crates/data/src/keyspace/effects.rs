@@ -126,7 +126,10 @@ impl Effects {
             self.commands.splice(self.first_at..self.first_at, MULTI.iter().copied());
         }
         if self.progress.selected.replace(db) != Some(db) {
-            encode(&[&b"SELECT"[..], itoa::Buffer::new().format(db).as_bytes()], &mut self.commands);
+            encode(
+                &[&b"SELECT"[..], itoa::Buffer::new().format(db).as_bytes()],
+                &mut self.commands,
+            );
         }
         if self.count == 0 {
             self.first_at = self.commands.len();
@@ -163,7 +166,8 @@ impl Txn<'_> {
 
     /// Logs a command that makes all the unlogged changes. Without any it does nothing.
     pub fn log_as(&mut self, db: Db, words: &[impl AsRef<[u8]>]) {
-        let Some(effects) = self.effects.as_mut().filter(|it| !it.progress.changed.is_empty()) else {
+        let Some(effects) = self.effects.as_mut().filter(|it| !it.progress.changed.is_empty())
+        else {
             return;
         };
         effects.progress.changed.clear();
@@ -183,7 +187,8 @@ impl Txn<'_> {
 
     /// Logs the whole state of each key that has unlogged changes.
     pub fn log_changed_keys(&mut self) -> Result<()> {
-        let Some(effects) = self.effects.as_mut().filter(|it| !it.progress.changed.is_empty()) else {
+        let Some(effects) = self.effects.as_mut().filter(|it| !it.progress.changed.is_empty())
+        else {
             return Ok(());
         };
         let mut changed = std::mem::take(&mut effects.progress.changed);
@@ -219,7 +224,9 @@ impl Txn<'_> {
     ) -> Result<T> {
         let Some(effects) = &mut self.effects else { return change(self) };
         match effects.is_changed(&record) {
-            true => effects.progress.postponed.extend(commands.into_iter().map(|words| (db, words))),
+            true => {
+                effects.progress.postponed.extend(commands.into_iter().map(|words| (db, words)))
+            }
             false => commands.into_iter().for_each(|words| effects.push(db, &words)),
         }
         let outer = effects.described.replace(record);
@@ -243,7 +250,8 @@ impl Txn<'_> {
         self.log_changed_keys()?;
         let Some(mut effects) = self.effects.take() else { return Ok(0) };
         let is_revised = self.catalog().revision != self.stored.catalog.revision;
-        let settings = if is_revised { (self.registry.changed_settings)(self)? } else { Vec::new() };
+        let settings =
+            if is_revised { (self.registry.changed_settings)(self)? } else { Vec::new() };
         effects.savepoint();
         let (mut content, is_break) = (effects.commands, effects.progress.is_broken);
         if is_break {

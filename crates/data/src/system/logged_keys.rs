@@ -37,7 +37,10 @@ pub(crate) fn log_key(txn: &mut Txn, LoggedKey { record, db, name }: LoggedKey) 
         Some(kind) => match payload(txn, entry, kind) {
             Ok(payload) => {
                 let at = expiry.unwrap_or("0".into());
-                txn.log(db, &["RESTORE".into(), name, at, payload, "REPLACE".into(), "ABSTTL".into()]);
+                txn.log(
+                    db,
+                    &["RESTORE".into(), name, at, payload, "REPLACE".into(), "ABSTTL".into()],
+                );
             }
             Err(TransferError::Txn(error)) => return Err(error),
             Err(_too_large) => txn.break_log(),

@@ -30,7 +30,12 @@ pub fn restore_settings(txn: &mut Txn, settings: &Bytes) -> Result<()> {
     while !reader.is_empty() {
         let name = reader.sized()?;
         let table = SystemTable::SETTINGS.into_iter().find(|table| table.name() == name);
-        let unknown = || format!("the change log has the table '{}', which this release lacks", name.escape_ascii());
+        let unknown = || {
+            format!(
+                "the change log has the table '{}', which this release lacks",
+                name.escape_ascii()
+            )
+        };
         let table = table.ok_or_else(|| rutile_txn::Error::Unsupported(unknown()))?;
         table.clear(txn)?;
         let mut fields = table.open(txn)?;

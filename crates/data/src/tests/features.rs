@@ -20,8 +20,8 @@ const VECTOR: Kind = Kind(9);
 /// A later release, which has one type.
 static LATER: HookRegistry = HookRegistry {
     object_bytes: crate::types::size::object_bytes,
-log_key: crate::system::logged_keys::log_key,
-changed_settings: crate::system::logged_settings::changed_settings,
+    log_key: crate::system::logged_keys::log_key,
+    changed_settings: crate::system::logged_settings::changed_settings,
     types: &[&DataType {
         kind: VECTOR,
         name: "vector",
@@ -60,7 +60,15 @@ fn edit_format(bench: &Bench, edit: impl FnOnce(&mut Format)) {
 
 /// The export is expected to fail for the sake of a key.
 fn export(txn: &mut Txn) -> Result<()> {
-    match transfer::export(txn, transfer::Scope::All, transfer::Dialect::Redis, &[], &mut Vec::new(), &mut |_| (), None) {
+    match transfer::export(
+        txn,
+        transfer::Scope::All,
+        transfer::Dialect::Redis,
+        &[],
+        &mut Vec::new(),
+        &mut |_| (),
+        None,
+    ) {
         Err(transfer::TransferError::Txn(error)) => Err(error),
         other => panic!("{:?}", other.map(|progress| progress.keys)),
     }

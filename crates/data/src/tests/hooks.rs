@@ -43,8 +43,8 @@ fn a_trigger_runs_for_each_stored_or_removed_key_and_for_a_swap() {
     }
     static LOGGING: HookRegistry = HookRegistry {
         object_bytes: crate::types::size::object_bytes,
-log_key: crate::system::logged_keys::log_key,
-changed_settings: crate::system::logged_settings::changed_settings,
+        log_key: crate::system::logged_keys::log_key,
+        changed_settings: crate::system::logged_settings::changed_settings,
         types: &[&string::TYPE],
         triggers: &[&Trigger {
             on_key: |txn, entry, change| {

@@ -4,8 +4,17 @@ use std::fs;
 use std::path::Path;
 
 /// From the lowest up.
-const LAYERS: [&str; 9] =
-    ["encoding", "keyspace", "types", "system", "registry", "change_log", "transfer", "audit", "migration"];
+const LAYERS: [&str; 9] = [
+    "encoding",
+    "keyspace",
+    "types",
+    "system",
+    "registry",
+    "change_log",
+    "transfer",
+    "audit",
+    "migration",
+];
 
 /// The lines of a file that name a higher layer, or that hide the layer by going through the root.
 fn offending_lines<'s>(file: &Path, source: &'s str) -> Vec<&'s str> {

@@ -183,7 +183,16 @@ fn an_import_brings_every_type_back_in_spite_of_conflicts() {
     bench.run(audit::tests::fill);
     let before = dumps(&bench);
     bench.run(|txn| {
-        transfer::export(txn, Scope::All, transfer::Dialect::Redis, &[], &mut file, &mut |_| (), None).unwrap();
+        transfer::export(
+            txn,
+            Scope::All,
+            transfer::Dialect::Redis,
+            &[],
+            &mut file,
+            &mut |_| (),
+            None,
+        )
+        .unwrap();
         keyspace::flush(txn, None)
     });
     let terms = ImportOptions { databases: 2, replaces: false, is_from_master: false };

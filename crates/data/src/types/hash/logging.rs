@@ -29,7 +29,8 @@ impl FieldChange {
 /// The commands that make `changes`. `None` if they might empty the hash on the way, which would cost
 /// it its expiry.
 pub(super) fn describe(key: &Bytes, changes: Vec<FieldChange>) -> Option<Vec<Words>> {
-    let mut from_first_removal = changes.iter().skip_while(|it| !matches!(it, FieldChange::Removal(_)));
+    let mut from_first_removal =
+        changes.iter().skip_while(|it| !matches!(it, FieldChange::Removal(_)));
     if from_first_removal.any(|change| matches!(change, FieldChange::Set(..))) {
         return None;
     }
@@ -46,7 +47,9 @@ pub(super) fn describe(key: &Bytes, changes: Vec<FieldChange>) -> Option<Vec<Wor
         for change in run {
             match change {
                 FieldChange::Set(name, value) => words.extend([name.clone(), value.clone()]),
-                FieldChange::Expiry(name, _) | FieldChange::Removal(name) => words.push(name.clone()),
+                FieldChange::Expiry(name, _) | FieldChange::Removal(name) => {
+                    words.push(name.clone())
+                }
             }
         }
         words

@@ -25,7 +25,11 @@ pub(super) enum Change {
     Pending(Group, Pending),
     Acknowledged(Group, StreamId),
     ProducerLimits(IdempotenceLimits),
-    Message { producer: Bytes, name: Bytes, id: StreamId },
+    Message {
+        producer: Bytes,
+        name: Bytes,
+        id: StreamId,
+    },
 }
 
 /// What has changed since a stream was opened, if the transaction is logged.
@@ -63,7 +67,8 @@ impl Stream {
         if !self.entry.exists() && !creates || self.entries_changed && list.is_empty() {
             return Ok(None);
         }
-        let command = |name: &'static str, rest: &[Bytes]| [&[name.into(), key.clone()], rest].concat();
+        let command =
+            |name: &'static str, rest: &[Bytes]| [&[name.into(), key.clone()], rest].concat();
         let xgroup = |name: &'static str, group: &Group, rest: &[Bytes]| {
             [&["XGROUP".into(), name.into(), key.clone(), group.name().clone()], rest].concat()
         };
@@ -89,7 +94,9 @@ impl Stream {
                 Change::GroupRemoved(group) => xgroup("DESTROY", &group, &[]),
                 Change::ConsumerAdded(group, name) => xgroup("CREATECONSUMER", &group, &[name]),
                 Change::ConsumerRemoved(group, name) => xgroup("DELCONSUMER", &group, &[name]),
-                Change::Acknowledged(group, id) => command("XACK", &[group.name().clone(), text(id)]),
+                Change::Acknowledged(group, id) => {
+                    command("XACK", &[group.name().clone(), text(id)])
+                }
                 Change::Pending(group, pending) => {
                     let (name, id) = (group.name().clone(), text(pending.id));
                     let count = ["RETRYCOUNT".into(), word(pending.deliveries), "FORCE".into()];
@@ -98,7 +105,10 @@ impl Stream {
                     } else if self.contains(txn, pending.id)? {
                         let owner = self.consumer_name(txn, &group, pending.owner)?;
                         let at = word(pending.delivered_at);
-                        command("XCLAIM", &[name, owner, "0".into(), id, "JUSTID".into(), "TIME".into(), at])
+                        command(
+                            "XCLAIM",
+                            &[name, owner, "0".into(), id, "JUSTID".into(), "TIME".into(), at],
+                        )
                     } else {
                         // XCLAIM would drop a pending entry that has been deleted.
                         return Ok(None);
@@ -117,7 +127,13 @@ impl Stream {
         if has_set_counters {
             let counters = self.counters;
             let (added, deleted) = (word(counters.entries_added), text(counters.max_deleted_id));
-            let rest = [text(counters.last_id), "ENTRIESADDED".into(), added, "MAXDELETEDID".into(), deleted];
+            let rest = [
+                text(counters.last_id),
+                "ENTRIESADDED".into(),
+                added,
+                "MAXDELETEDID".into(),
+                deleted,
+            ];
             commands.push(command("XSETID", &rest));
         }
         Ok(Some(commands))
