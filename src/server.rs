@@ -195,7 +195,12 @@ impl Server {
         }
         state.counters.startup_bytes.store(resident_bytes(), Relaxed);
         supervision.ready();
-        Ok(Self { supervision, address, state, parts: Some(Parts { backups, tasks, runtime, services }) })
+        Ok(Self {
+            supervision,
+            address,
+            state,
+            parts: Some(Parts { backups, tasks, runtime, services }),
+        })
     }
 
     /// The first TCP address that the server listens on. Its port is 0 if there is none.

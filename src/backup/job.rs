@@ -160,7 +160,9 @@ impl Worker {
         let failure = outcome.err().map(|error| format!("{error:#}"));
         let before = std::mem::replace(&mut self.report().log_failure, failure.clone());
         match (before, failure) {
-            (None, Some(cause)) => tracing::error!("cannot back up, and will go on trying: {cause}"),
+            (None, Some(cause)) => {
+                tracing::error!("cannot back up, and will go on trying: {cause}")
+            }
             (Some(_), None) => tracing::info!("backing up works again"),
             _ => {}
         }
@@ -206,7 +208,9 @@ impl Worker {
     fn hold_backlog(&mut self) -> Result<()> {
         let state = &self.services.state;
         let floor = state.config.read().backup_min_free_bytes();
-        if self.services.store.is_full() || state.disk_stats().is_some_and(|it| it.free_bytes < floor) {
+        if self.services.store.is_full()
+            || state.disk_stats().is_some_and(|it| it.free_bytes < floor)
+        {
             self.kept = None;
             return Ok(self.services.change_log().release(READER)?);
         }
@@ -261,7 +265,8 @@ impl Worker {
         {
             return Ok((chain, head));
         }
-        let (chains, database) = (ChainId::all(&*self.target)?, self.services.layout.store_identity());
+        let (chains, database) =
+            (ChainId::all(&*self.target)?, self.services.layout.store_identity());
         // A server that starts empty by mistake must not bury, and in time delete, the real backups.
         ensure!(
             chains.iter().all(|chain| chain.database == database),
@@ -356,7 +361,9 @@ impl Worker {
 
     /// Takes the outcome of the upkeep, if that has ended.
     fn collect_upkeep(&mut self) {
-        let Some(upkeep) = self.upkeep.take_if(|upkeep| upkeep.thread.is_finished()) else { return };
+        let Some(upkeep) = self.upkeep.take_if(|upkeep| upkeep.thread.is_finished()) else {
+            return;
+        };
         let outcome = upkeep.thread.join().unwrap_or_else(|_| Err(anyhow!("it has panicked")));
         // So snapshots take at most half of the time, however large the database is.
         let (now, mut rest) = (Instant::now(), upkeep.started.elapsed());
@@ -403,7 +410,11 @@ fn upkeep(
     }
     services.state.backups.0.lock().is_taking_snapshot = true;
     let (id, manifest) = snapshot::write(services, target, (chain, head.position.history), permit)?;
-    tracing::info!("the backup has a new snapshot, of {} keys at {}", manifest.keys, shown(id.time_ms));
+    tracing::info!(
+        "the backup has a new snapshot, of {} keys at {}",
+        manifest.keys,
+        shown(id.time_ms)
+    );
     prune();
     Ok(Some((id, manifest.bytes)))
 }

@@ -30,6 +30,7 @@ pub use self::verify::verify_backups;
 
 /// A moment in Unix milliseconds, as `--to` takes it.
 fn shown(time_ms: u64) -> String {
-    let time = i64::try_from(time_ms).ok().and_then(|ms| jiff::Timestamp::from_millisecond(ms).ok());
+    let time =
+        i64::try_from(time_ms).ok().and_then(|ms| jiff::Timestamp::from_millisecond(ms).ok());
     time.map_or_else(|| time_ms.to_string(), |time| format!("{time:.3}"))
 }

@@ -41,10 +41,13 @@ impl Source {
 /// The argument of `--to`, as Unix milliseconds. A time without a zone is refused, since a guess
 /// could be hours off.
 pub fn parse_moment(text: &str) -> Result<u64> {
-    let seconds = text.parse::<f64>().ok().filter(|_| text.starts_with(|c: char| c.is_ascii_digit()));
+    let seconds =
+        text.parse::<f64>().ok().filter(|_| text.starts_with(|c: char| c.is_ascii_digit()));
     let ms = match seconds {
         Some(seconds) => Some((seconds * 1e6).round() as u64 / 1000),
-        None => text.parse::<jiff::Timestamp>().ok().and_then(|at| at.as_millisecond().try_into().ok()),
+        None => {
+            text.parse::<jiff::Timestamp>().ok().and_then(|at| at.as_millisecond().try_into().ok())
+        }
     };
     ms.with_context(|| {
         format!(
@@ -69,7 +72,9 @@ pub fn restore(
             survey.faults().for_each(|fault| tracing::warn!("{fault}, but is not needed"));
             match catch_fault(carry_out(config, &source, &plan, moment, replaces))? {
                 Ok(summary) => return Ok(summary),
-                Err(fault) => tracing::warn!("{fault}: reading all of the backup for what is whole"),
+                Err(fault) => {
+                    tracing::warn!("{fault}: reading all of the backup for what is whole")
+                }
             }
         } else if survey.faults().next().is_none() {
             return Err(refusal(&survey, moment));
@@ -94,7 +99,9 @@ fn refusal(survey: &Survey, moment: Option<u64>) -> anyhow::Error {
     let later = spans.iter().map(|(first, _)| *first).filter(|first| *first > limit).min();
     let which = if moment.is_some() { "earlier moment" } else { "moment" };
     lines.extend(earlier.map(|at| format!("the latest {which} that is whole: --to {}", shown(at))));
-    lines.extend(later.map(|at| format!("the first later moment that is whole: --to {}", shown(at))));
+    lines.extend(
+        later.map(|at| format!("the first later moment that is whole: --to {}", shown(at))),
+    );
     anyhow!(lines.join("\n"))
 }
 
@@ -118,8 +125,9 @@ fn carry_out(
         for &(segment, bytes) in &plan.segments {
             let mut commits = Commit::read_all(&*source.target, plan.chain, segment)?;
             commits.retain(|it| it.end > offset && moment.is_none_or(|at| it.time_ms <= at));
+            let until_ms = commits.last().map_or(0, |last| last.time_ms);
             rebuild
-                .apply(commits.iter().map(|commit| (commit.time_ms, &commit.commands[..])))
+                .apply(commits.iter().map(|commit| &commit.commands[..]), until_ms)
                 .with_context(|| format!("in {}", plan.chain.segment(segment)))?;
             settings = commits.into_iter().filter_map(|it| it.settings).next_back().or(settings);
             offset = segment.to;
@@ -182,7 +190,8 @@ mod tests {
 
     #[test]
     fn a_moment_needs_a_zone_or_is_in_unix_seconds() {
-        for text in ["2027-01-15T08:00:00.25Z", "2027-01-15 09:00:00.250+01:00", "1800000000.2509"] {
+        for text in ["2027-01-15T08:00:00.25Z", "2027-01-15 09:00:00.250+01:00", "1800000000.2509"]
+        {
             assert_eq!(parse_moment(text).unwrap(), 1_800_000_000_250, "{text}");
         }
         assert_eq!(shown(1_800_000_000_250), "2027-01-15T08:00:00.250Z");

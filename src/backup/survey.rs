@@ -99,7 +99,9 @@ impl Chain {
         };
         let snapshots = snapshot_files(target, id)?;
         chain.segments = segments(target, id)?;
-        if snapshots.is_empty() && chain.segments.is_empty() && head == Err(Fault::missing(id.head()))
+        if snapshots.is_empty()
+            && chain.segments.is_empty()
+            && head == Err(Fault::missing(id.head()))
         {
             return Ok(None);
         }
@@ -210,8 +212,9 @@ pub fn snapshot_files(
 /// In order, each with its size.
 pub fn segments(target: &dyn Target, chain: ChainId) -> Result<Vec<(SegmentId, u64)>> {
     let files = target.files(&chain.log_folder())?.into_iter();
-    let mut segments =
-        Vec::from_iter(files.filter_map(|file| Some((chain.parse_segment(&file.name)?, file.bytes))));
+    let mut segments = Vec::from_iter(
+        files.filter_map(|file| Some((chain.parse_segment(&file.name)?, file.bytes))),
+    );
     segments.sort();
     Ok(segments)
 }

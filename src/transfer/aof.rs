@@ -68,19 +68,19 @@ struct Part {
 
 impl Scratch {
     pub fn create(load: &Load, clock: Clock) -> Result<Self> {
-    // A database that will refuse the data should do so before all the work.
-    backend::read(load.store, load.layout, |txn| Ok(load.terms().admit(txn)))??;
-    let config = load.state.config.read().clone();
-    folder::create(&config)?;
-    let place = tempfile::Builder::new().prefix(folder::TEMP_PREFIX).tempdir_in(&config.dir);
-    let place =
-        place.with_context(|| format!("cannot make a scratch store in {:?}", config.dir))?;
-    let options =
-        Options { dir: place.path().into(), fsync: Fsync::No, ..config.embedded_options() };
-    let store = Arc::new(Embedded::open(&options, clock.clone())?);
-let state = State::new(config, clock, &Backend::Embedded(store.clone()));
-Ok(Self { state, layout: Layout::open_or_initialize(&*store)?, store, _place: place })
-}
+        // A database that will refuse the data should do so before all the work.
+        backend::read(load.store, load.layout, |txn| Ok(load.terms().admit(txn)))??;
+        let config = load.state.config.read().clone();
+        folder::create(&config)?;
+        let place = tempfile::Builder::new().prefix(folder::TEMP_PREFIX).tempdir_in(&config.dir);
+        let place =
+            place.with_context(|| format!("cannot make a scratch store in {:?}", config.dir))?;
+        let options =
+            Options { dir: place.path().into(), fsync: Fsync::No, ..config.embedded_options() };
+        let store = Arc::new(Embedded::open(&options, clock.clone())?);
+        let state = State::new(config, clock, &Backend::Embedded(store.clone()));
+        Ok(Self { state, layout: Layout::open_or_initialize(&*store)?, store, _place: place })
+    }
 
     fn read(&self, load: &Load, path: &Path, part: Part) -> Result<()> {
         let taken = Cell::new(0);
@@ -136,15 +136,23 @@ Ok(Self { state, layout: Layout::open_or_initialize(&*store)?, store, _place: pl
         Ok(())
     }
 
-    pub fn copy_out<'a>(&self, load: &Load<'a>, report: &(dyn Fn(Progress) + Sync)) -> Result<Import<'a>> {
-    // A snapshot holds only commits that are durable, and the last may still be on its way.
-    self.store.wait_until_durable();
+    pub fn copy_out<'a>(
+        &self,
+        load: &Load<'a>,
+        report: &(dyn Fn(Progress) + Sync),
+    ) -> Result<Import<'a>> {
+        // A snapshot holds only commits that are durable, and the last may still be on its way.
+        self.store.wait_until_durable();
         let (reader, mut writer) = io::pipe()?;
         let (store, layout, stop) = (&*self.store, self.layout, load.stop);
         std::thread::scope(|scope| {
             let writing = scope.spawn(move || {
                 let permit = || permit(stop);
-                Export::begin(store, layout, &permit)?.write(Scope::All, &mut writer, &mut |progress| report(progress))
+                Export::begin(store, layout, &permit)?.write(
+                    Scope::All,
+                    &mut writer,
+                    &mut |progress| report(progress),
+                )
             });
             let staged = load.stage(BufReader::new(reader));
             let written =

@@ -36,7 +36,15 @@ impl<'a> Export<'a> {
         permit: &'a dyn Fn() -> io::Result<()>,
     ) -> Result<Self> {
         let snapshot = store.pinned_snapshot().map_err(Error::from)?;
-        Ok(Self { snapshot, layout, keeps_expired: false, dialect: Dialect::Redis, permit, on_loss: None, compresses: true })
+        Ok(Self {
+            snapshot,
+            layout,
+            keeps_expired: false,
+            dialect: Dialect::Redis,
+            permit,
+            on_loss: None,
+            compresses: true,
+        })
     }
 
     /// For a snapshot from which a reader of the change log starts.
@@ -45,7 +53,15 @@ impl<'a> Export<'a> {
         layout: Layout,
         permit: &'a dyn Fn() -> io::Result<()>,
     ) -> Self {
-        Self { snapshot, layout, keeps_expired: true, dialect: Dialect::Redis, permit, on_loss: None, compresses: true }
+        Self {
+            snapshot,
+            layout,
+            keeps_expired: true,
+            dialect: Dialect::Redis,
+            permit,
+            on_loss: None,
+            compresses: true,
+        }
     }
 
     fn txn(&self) -> Result<Txn<'_>> {
@@ -68,7 +84,9 @@ impl<'a> Export<'a> {
         let mut on_loss = self.on_loss;
         let on_loss = on_loss.as_mut().map(|on_loss| on_loss as &mut dyn FnMut(LostKey));
         let format = FileFormat { dialect: self.dialect, compresses: self.compresses };
-        let export = |txn: &mut Txn| transfer::export(txn, scope, format, &libraries, &mut out, report, on_loss);
+        let export = |txn: &mut Txn| {
+            transfer::export(txn, scope, format, &libraries, &mut out, report, on_loss)
+        };
         if self.keeps_expired { txn.verbatim(export) } else { export(&mut txn) }
     }
 

@@ -76,17 +76,20 @@ impl Rebuild<'_> {
         Ok(functions::finish(import, state, true, |_| Ok(()))?)
     }
 
-    /// Applies commits, each given as its time and its commands.
-    pub fn apply<'c>(&mut self, commits: impl Iterator<Item = (u64, &'c [u8])>) -> Result<()> {
-        let mut commands = commits
-            .flat_map(|(time_ms, commands)| commands_in(commands).map(move |words| (time_ms, words)))
-            .peekable();
+    /// Applies the commands of commits, none of which ran later than `until_ms`.
+    pub fn apply<'c>(
+        &mut self,
+        commits: impl Iterator<Item = &'c [u8]>,
+        until_ms: u64,
+    ) -> Result<()> {
+        // XCLAIM would cut a delivery time back to a clock that is behind.
+        self.clock.advance(Duration::from_millis(until_ms.saturating_sub(self.clock.now_ms())));
+        let mut commands = commits.flat_map(commands_in).peekable();
         let (mut replay, mut session) = (Replay::default(), Session::default());
-        while let Some((time_ms, _)) = commands.peek() {
-            self.clock.advance(Duration::from_millis(time_ms.saturating_sub(self.clock.now_ms())));
+        while commands.peek().is_some() {
             self.transact(|txn| {
                 while txn.work() < MAX_BATCH_WORK
-                    && let Some((_, words)) = commands.next()
+                    && let Some(words) = commands.next()
                 {
                     let (words, session) = (words?, &mut session);
                     self.scratch.state.with_context(|context| {
@@ -121,7 +124,8 @@ impl Rebuild<'_> {
 /// The commands of a commit, without MULTI and EXEC. Nobody sees the scratch store, so a transaction
 /// of any size may be applied a part at a time.
 pub fn commands_in(mut commit: &[u8]) -> impl Iterator<Item = io::Result<Vec<Bytes>>> {
-    let is_bracket = |name: &[u8]| name.eq_ignore_ascii_case(b"multi") || name.eq_ignore_ascii_case(b"exec");
+    let is_bracket =
+        |name: &[u8]| name.eq_ignore_ascii_case(b"multi") || name.eq_ignore_ascii_case(b"exec");
     std::iter::from_fn(move || aof::next_command(&mut commit).transpose())
         .filter(move |words| !matches!(words.as_deref(), Ok([name]) if is_bracket(name)))
 }

@@ -96,7 +96,8 @@ impl Compressor {
         self.packed.clear();
         let (mut at, mut literal_start) = (0, 0);
         while let Some(&[a, b, c]) = input.get(at..at + MIN_MATCH_BYTES) {
-            let hash = u32::from_le_bytes([a, b, c, 0]).wrapping_mul(0x9e37_79b1) >> (32 - HASH_BITS);
+            let hash =
+                u32::from_le_bytes([a, b, c, 0]).wrapping_mul(0x9e37_79b1) >> (32 - HASH_BITS);
             let earlier = std::mem::replace(&mut self.seen[hash as usize], at as u32) as usize;
             let is_in_reach = earlier < at && at - earlier <= WINDOW_BYTES;
             if !is_in_reach || input[earlier..earlier + MIN_MATCH_BYTES] != [a, b, c] {

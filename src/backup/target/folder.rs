@@ -32,7 +32,8 @@ impl Folder {
         if disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < needed {
             return Err(io::Error::other("its disk has less free than twice `min-free-space`"));
         }
-        let mut file = tempfile::Builder::new().prefix(UNFINISHED_PREFIX).tempfile_in(&self.root)?;
+        let mut file =
+            tempfile::Builder::new().prefix(UNFINISHED_PREFIX).tempfile_in(&self.root)?;
         file.write_all(contents)?;
         file.as_file().sync_all()?;
         file.persist(path)?;

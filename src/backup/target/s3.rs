@@ -38,8 +38,11 @@ impl Bucket {
             !bucket.is_empty() && bucket.bytes().all(is_plain),
             "an S3 URL is s3://bucket or s3://bucket/prefix"
         );
-        let retry =
-            RetryConfig { max_retries: MAX_RETRIES, retry_timeout: RETRY_TIME, ..Default::default() };
+        let retry = RetryConfig {
+            max_retries: MAX_RETRIES,
+            retry_timeout: RETRY_TIME,
+            ..Default::default()
+        };
         let mut builder = AmazonS3Builder::from_env()
             .with_bucket_name(bucket)
             .with_retry(retry)

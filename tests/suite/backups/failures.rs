@@ -39,7 +39,9 @@ fn snapshot(client: &mut Client) -> Result<()> {
     let second = now_ms(client)? / 1000;
     wait_until("the next second", || Ok(now_ms(client)? / 1000 > second))?;
     client.run("CONFIG SET backup-snapshot-interval 10ms")?;
-    wait_until("a snapshot", || Ok(client.info_in("persistence", "backup_last_snapshot_time")? > second))?;
+    wait_until("a snapshot", || {
+        Ok(client.info_in("persistence", "backup_last_snapshot_time")? > second)
+    })?;
     client.run("CONFIG SET backup-snapshot-interval 1d").map(drop)
 }
 
@@ -104,23 +106,27 @@ fn outage(rig: &Rig) -> Result<()> {
     rig.site.write("down", "")?;
     point_at("up")?;
     let (_server, mut client) = rig.serve("--backup-backlog-size 100kb")?;
-    for (values, spans) in [(1, 1), (30, 2)] {
+    for (overflows, spans) in [(false, 1), (true, 2)] {
         point_at("down")?;
         await_info(&mut client, "backup_status", "err")?;
         ensure!(info(&mut client, "backup_last_error")?.contains("backups"), "no cause is given");
-        for n in 0..values {
-            client.run(&format!("SET {values}:{n} {}", "x".repeat(10_000)))?;
-        }
+        client.run(&format!("SET small {spans}"))?;
         let during = moment(&mut client)?;
-        wait_until("the backup to age", || Ok(client.info_in("persistence", "backup_age_seconds")? > 2))?;
+        // The store trims its log about once a second, and not the writes of the last one.
+        wait_until("the backup to age", || {
+            if overflows {
+                client.run(&format!("SET large {}", "x".repeat(10_000)))?;
+            }
+            Ok(client.info_in("persistence", "backup_age_seconds")? > 3)
+        })?;
         point_at("up")?;
         await_backup(&mut client)?;
         await_info(&mut client, "backup_status", "ok")?;
 
         let report = rig.succeeds("--verify")?;
-        ensure!(report.matches("can restore").count() == spans, "after {values} values: {report}");
+        ensure!(report.matches("can restore").count() == spans, "expected {spans} spans: {report}");
         let mut options = format!("--to {during}");
-        if spans == 2 {
+        if overflows {
             rig.fails(&options, &["does not have the moment", "earlier moment", "later moment"])?;
             options.clear();
         }
@@ -145,7 +151,10 @@ fn nearly_full(rig: &Rig) -> Result<()> {
     let server = rig.start(&format!("--min-free-space {floor}"))?;
     let mut client = server.connect()?;
     await_info(&mut client, "backup_status", "err")?;
-    ensure!(info(&mut client, "backup_last_error")?.contains("min-free-space"), "no cause is given");
+    ensure!(
+        info(&mut client, "backup_last_error")?.contains("min-free-space"),
+        "no cause is given"
+    );
     ensure!(rig.pieces(".zst")?.is_empty(), "the backup has taken up space");
     expect(&mut client, "SET key 1", "OK")
 }
@@ -158,7 +167,10 @@ fn foreign(rig: &Rig) -> Result<()> {
     let server = rig.start("--dir empty --backup-retention 10ms")?;
     let mut client = server.connect()?;
     await_info(&mut client, "backup_status", "err")?;
-    ensure!(info(&mut client, "backup_last_error")?.contains("another database"), "no cause is given");
+    ensure!(
+        info(&mut client, "backup_last_error")?.contains("another database"),
+        "no cause is given"
+    );
     stop(server)?;
     ensure!(walk(&rig.folder())? == before, "the backups have changed");
     expect(&mut rig.restored(Backend::Embedded, "")?.client, "GET precious", "\"1\"")
@@ -174,9 +186,7 @@ pub fn retention(rig: &Rig) -> Result<()> {
     stop(rig.site.start("")?)?;
 
     let (server, mut client) = rig.serve(OPTIONS)?;
-    let start = |listing: &str| {
-        rutiledb::parse_moment(word_after(listing, "can restore from ")?)
-    };
+    let start = |listing: &str| rutiledb::parse_moment(word_after(listing, "can restore from ")?);
     let begun = now_ms(&mut client)?;
     wait_until("old snapshots to go", || {
         client.run("INCR changes")?;
@@ -192,10 +202,17 @@ pub fn retention(rig: &Rig) -> Result<()> {
     if rig.s3.is_none() {
         ensure!(rig.pieces("head.zst")?.len() == 1, "the old chain is still there");
         let offset = |path: &Path, field: usize| -> Result<u64> {
-            Ok(name_of(path)?.split('-').nth(field).context("a name has too few numbers")?.parse()?)
+            Ok(name_of(path)?
+                .split('-')
+                .nth(field)
+                .context("a name has too few numbers")?
+                .parse()?)
         };
         let base = offset(rig.pieces("manifest.zst")?.first().context("no snapshot")?, 0)?;
-        let needless = rig.pieces(".log.zst")?.into_iter().filter(|it| offset(it, 1).is_ok_and(|to| to <= base));
+        let needless = rig
+            .pieces(".log.zst")?
+            .into_iter()
+            .filter(|it| offset(it, 1).is_ok_and(|to| to <= base));
         ensure!(needless.count() == 0, "segments from before the oldest snapshot are still there");
     }
     contents::compare(&expected, &read(&mut rig.restored(Backend::Embedded, "")?.client)?)
@@ -212,7 +229,8 @@ fn mistakes(rig: &Rig) -> Result<()> {
     // Should the refusal ever break, both addresses are this machine's.
     let nowhere = format!("http://127.0.0.1:{}", free_port()?);
     let line = format!("--backup-dir s3://bucket --backup-s3-endpoint {nowhere}");
-    let mut child = Child::spawn(rig.command(&rig.site, &line).env("AWS_METADATA_ENDPOINT", &nowhere))?;
+    let mut child =
+        Child::spawn(rig.command(&rig.site, &line).env("AWS_METADATA_ENDPOINT", &nowhere))?;
     child.wait_for_log("S3 needs AWS_ACCESS_KEY_ID")?;
     ensure!(!child.wait_for_exit()?.success(), "a server without keys has started");
     Ok(())

@@ -43,7 +43,9 @@ pub fn trials() -> Vec<Trial> {
             let trial = trial(format!("backups::{}::s3::{name}", backend.name()), move || {
                 test(&Rig::new(backend, Some(S3::start()?))?)
             });
-            trials.push(trial.with_kind("needs SeaweedFS").with_ignored_flag(s3::program().is_none()));
+            trials.push(
+                trial.with_kind("needs SeaweedFS").with_ignored_flag(s3::program().is_none()),
+            );
         }
     }
     trials
@@ -109,7 +111,10 @@ impl Rig {
     fn fails(&self, options: &str, causes: &[&str]) -> Result<String> {
         let (has_succeeded, output) = self.tool(&Site::new(Backend::Embedded)?, options)?;
         let is_explained = causes.iter().all(|cause| output.contains(cause));
-        ensure!(!has_succeeded && is_explained, "restore {options} should fail for {causes:?}: {output}");
+        ensure!(
+            !has_succeeded && is_explained,
+            "restore {options} should fail for {causes:?}: {output}"
+        );
         Ok(output)
     }
 
@@ -138,8 +143,9 @@ struct Restored {
     _site: Site,
 }
 
+/// A duplicate XADD changes nothing but a statistic, and is not in the change log.
 fn read(client: &mut Client) -> Result<Contents> {
-    contents::read(client, contents::LOCAL)
+    contents::read(client, &[contents::LOCAL, &["iids-duplicates"]].concat())
 }
 
 fn now_ms(client: &mut Client) -> Result<u64> {

@@ -25,7 +25,8 @@ pub const TESTS: &[Test] = &[
     ("the_front_end_that_has_the_option_writes_the_backups", TIKV, one_front_end),
 ];
 
-const LIBRARY: &str = "#!lua name=shop\nredis.register_function('answer', function() return 42 end)";
+const LIBRARY: &str =
+    "#!lua name=shop\nredis.register_function('answer', function() return 42 end)";
 
 /// Writes whose order matters, and some that depend on chance, scripts or caps.
 fn random_writes(random: &mut SmallRng) -> Vec<Command> {
@@ -56,7 +57,8 @@ fn random_writes(random: &mut SmallRng) -> Vec<Command> {
 }
 
 fn write_until_killed(address: SocketAddr, seed: u64) {
-    let (Ok(mut client), mut random) = (Client::connect(address), SmallRng::seed_from_u64(seed)) else {
+    let (Ok(mut client), mut random) = (Client::connect(address), SmallRng::seed_from_u64(seed))
+    else {
         return;
     };
     while client.pipeline(&random_writes(&mut random)).is_ok() {}
@@ -76,7 +78,8 @@ fn busy_writer(servers: &[Rutile]) -> Result<usize> {
 }
 
 fn settings(client: &mut Client) -> Result<Vec<Reply>> {
-    let lines = ["ACL LIST", "ZCAP LIST", "FUNCTION LIST WITHCODE", "CONFIG GET notify-keyspace-events"];
+    let lines =
+        ["ACL LIST", "ZCAP LIST", "FUNCTION LIST WITHCODE", "CONFIG GET notify-keyspace-events"];
     lines.iter().map(|line| client.run(line)).collect()
 }
 
@@ -99,7 +102,8 @@ pub fn before_a_flush(rig: &Rig) -> Result<()> {
         let victim = busy_writer(&servers)?;
         thread::scope(|scope| {
             scope.spawn(|| write_until_killed(loads[victim], 1000 + kill as u64));
-            let written = (0..3).try_for_each(|_| contents::run_all(&mut client, &random_writes(&mut random)));
+            let written = (0..3)
+                .try_for_each(|_| contents::run_all(&mut client, &random_writes(&mut random)));
             let busy = busy_writer(&servers[victim..=victim]);
             servers[victim].kill().and(written).and(busy)
         })?;
@@ -126,7 +130,9 @@ pub fn before_a_flush(rig: &Rig) -> Result<()> {
     client.run("CONFIG SET notify-keyspace-events Kx")?;
     let (expected, expected_settings) = (read(client)?, settings(client)?);
     let before = moment(client)?;
-    for line in ["FLUSHALL", "FUNCTION FLUSH", "ACL DELUSER early", "ZCAP SET feed:* 1", "SET after 1"] {
+    for line in
+        ["FLUSHALL", "FUNCTION FLUSH", "ACL DELUSER early", "ZCAP SET feed:* 1", "SET after 1"]
+    {
         client.run(line)?;
     }
     await_backup(client)?;
@@ -191,7 +197,8 @@ fn prolonged(rig: &Rig) -> Result<()> {
     stop(server)?;
     let (server, mut client) = rig.serve("--backup-snapshot-interval 10ms")?;
     let expiry = now_ms(&mut client)? + 6000;
-    client.transaction(&["kept", "lapsed"].map(|key| words(&format!("PEXPIREAT {key} {expiry}"))))?;
+    client
+        .transaction(&["kept", "lapsed"].map(|key| words(&format!("PEXPIREAT {key} {expiry}"))))?;
     let second = now_ms(&mut client)? / 1000;
     wait_until("a snapshot with the expiry times", || {
         client.run("INCR changes")?;
@@ -210,7 +217,8 @@ fn one_front_end(rig: &Rig) -> Result<()> {
     let (_oldest, mut plain) = rig.site.serve("")?;
     let (writer, mut first) = rig.serve("")?;
     let (_standby, mut second) = rig.serve("")?;
-    let statuses = [&mut plain, &mut first, &mut second].map(|client| info(client, "backup_status").ok());
+    let statuses =
+        [&mut plain, &mut first, &mut second].map(|client| info(client, "backup_status").ok());
     ensure!(statuses == ["off", "ok", "standby"].map(|it| Some(it.into())), "{statuses:?}");
     plain.run("SET before 1")?;
     stop(writer)?;

@@ -49,10 +49,17 @@ impl S3 {
         command.args(["-master.telemetry=false", "-master.peers=none", "-s3.port.iceberg=0"]);
         command.args(["-volume.max=32", "-master.volumeSizeLimitMB=256", "-volume.minFreeSpace=0"]);
         command.args(["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"]);
-        let ports =
-            [("master", free_port()?), ("volume", free_port()?), ("filer", filer_port), ("s3", port)];
+        let ports = [
+            ("master", free_port()?),
+            ("volume", free_port()?),
+            ("filer", filer_port),
+            ("s3", port),
+        ];
         for (part, port) in ports {
-            command.args([format!("-{part}.port={port}"), format!("-{part}.port.grpc={}", free_port()?)]);
+            command.args([
+                format!("-{part}.port={port}"),
+                format!("-{part}.port.grpc={}", free_port()?),
+            ]);
         }
         let mut child = Child::spawn(&mut command)?;
         child.wait_for_log("Start Seaweed S3 API Server")?;
@@ -78,7 +85,9 @@ fn frozen(rig: &Rig) -> Result<()> {
     let (server, mut client) = rig.serve("")?;
     s3.child.signal(Signal::STOP)?;
     contents::populate(&mut client)?;
-    wait_until("the backup to age", || Ok(client.info_in("persistence", "backup_age_seconds")? > 0))?;
+    wait_until("the backup to age", || {
+        Ok(client.info_in("persistence", "backup_age_seconds")? > 0)
+    })?;
     stop(server)?;
 
     s3.child.signal(Signal::CONT)?;

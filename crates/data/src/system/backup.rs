@@ -44,7 +44,8 @@ impl BackupState {
             let (mut new, old) = (self, Self::read(snapshot)?);
             if let Some(old) = old {
                 let Writer { node_id, joined_at } = old.writer;
-                if old.writer != new.writer && FrontEndLease::is_live(snapshot, node_id, joined_at)? {
+                if old.writer != new.writer && FrontEndLease::is_live(snapshot, node_id, joined_at)?
+                {
                     return Ok((None, old));
                 }
                 if old.target == new.target && new.progress == Progress::default() {
@@ -61,7 +62,8 @@ impl BackupState {
         if store.snapshot()?.get(layout::BACKUP)?.is_none() {
             return Ok(false);
         }
-        retry::transact(store, |_| Result::Ok((Some(batch(None)), true))).map_err(Failure::into_error)
+        retry::transact(store, |_| Result::Ok((Some(batch(None)), true)))
+            .map_err(Failure::into_error)
     }
 
     fn read(snapshot: &dyn Snapshot) -> Result<Option<Self>> {
@@ -89,7 +91,10 @@ impl BackupState {
 }
 
 fn batch(record: Option<Vec<u8>>) -> WriteBatch {
-    WriteBatch { writes: vec![(layout::BACKUP.into(), record.map(Into::into))], ..Default::default() }
+    WriteBatch {
+        writes: vec![(layout::BACKUP.into(), record.map(Into::into))],
+        ..Default::default()
+    }
 }
 
 #[cfg(test)]

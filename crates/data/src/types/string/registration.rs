@@ -56,7 +56,8 @@ fn dump(txn: &mut Txn, entry: Entry, name: &[u8], out: &mut Out) -> TransferResu
         }
     }
     let is_packed = out.is_compressing() && packed_bytes < bytes;
-    let head = if is_packed { Head::PackedString { bytes, packed_bytes } } else { Head::String { bytes } };
+    let head =
+        if is_packed { Head::PackedString { bytes, packed_bytes } } else { Head::String { bytes } };
     out.begin(name, head)?;
     for piece in pieces {
         let piece = string.read(txn, piece)?;
