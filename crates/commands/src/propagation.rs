@@ -38,10 +38,28 @@ fn is_repeatable(Invocation { command, words }: &Invocation) -> bool {
         "copy" | "del" | "move" | "rename" | "renamenx" | "unlink" => true,
         "linsert" | "lpush" | "lpushx" | "lrem" | "lset" | "ltrim" | "rpush" | "rpushx" => true,
         "sadd" | "sdiffstore" | "sinterstore" | "smove" | "srem" | "sunionstore" => true,
-        "geoadd" | "zadd" | "zincrby" | "zrem" | "zremrangebyrank" | "zremrangebyscore" => true,
+        "zrem" => true,
+        "zincrby" => is_decimal(&words[2]),
+        "zadd" => after_options(words).iter().step_by(2).all(is_decimal),
+        "geoadd" => {
+            after_options(words).chunks(3).flat_map(|place| place.iter().take(2)).all(is_decimal)
+        }
         "ardel" | "ardelrange" | "arinsert" | "armset" | "arring" | "arseek" | "arset" => true,
         _ => false,
     }
+}
+
+/// Redis also reads numbers in hexadecimal, and Valkey does not.
+fn is_decimal(number: &Bytes) -> bool {
+    str::from_utf8(number).is_ok_and(|text| text.parse::<f64>().is_ok())
+}
+
+/// What follows the key and the options of ZADD or GEOADD.
+fn after_options(words: &[Bytes]) -> &[Bytes] {
+    let is_option = |word: &&Bytes| {
+        matches!(&*Word::new(word), b"nx" | b"xx" | b"gt" | b"lt" | b"ch" | b"incr")
+    };
+    &words[2 + words[2..].iter().take_while(is_option).count()..]
 }
 
 impl Call<'_, '_> {

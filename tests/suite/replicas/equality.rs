@@ -179,13 +179,18 @@ fn one_run(backend: Backend, kind: Kind, seed: u64) -> Result<()> {
         })?;
         if stage % 5 == 3 {
             wait_until("an eviction", || {
-                let counts = master.servers.iter().map(|it| it.connect()?.info_in("stats", "evicted_keys"));
+                let counts =
+                    master.servers.iter().map(|it| it.connect()?.info_in("stats", "evicted_keys"));
                 Ok(counts.sum::<Result<u64>>()? > 0)
             })?;
             master.client()?.run("CONFIG SET max-data-size 0")?;
         }
-        check_equal(&master, &mut replicas, &ignored)
-            .with_context(|| format!("after stage {stage} {:?}", Vec::from_iter(others.iter().flat_map(Redis::complaints))))?;
+        check_equal(&master, &mut replicas, &ignored).with_context(|| {
+            format!(
+                "after stage {stage} {:?}",
+                Vec::from_iter(others.iter().flat_map(Redis::complaints))
+            )
+        })?;
     }
     let functions =
         |client: &mut Client| client.run("FUNCTION LIST WITHCODE").map(|it| it.to_string());

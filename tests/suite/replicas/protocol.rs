@@ -115,6 +115,7 @@ fn effects(master: &Master) -> Result<()> {
             "EVAL redis.call('INCR','n')redis.call('GET','n')redis.call('INCR','n') 0",
             &["MULTI", "INCR n", "INCR n", "EXEC"],
         ),
+        ("ZREMRANGEBYSCORE feed 0x1p0 +inf", &["ZREMRANGEBYRANK feed 0 0"]),
         ("MOVE n 1", &["MOVE n 1"]),
         ("FLUSHALL ASYNC", &["FLUSHALL"]),
     ];
@@ -180,7 +181,9 @@ fn slow_replica(master: &Master) -> Result<()> {
         Ok(client.info_in("stats", "client_output_buffer_limit_disconnections")? == 1)
     })?;
     replica.wait_for_close()?;
-    wait_until("the log to be trimmed", || Ok(client.info_in("replication", "repl_backlog_histlen")? < 2 << 20))
+    wait_until("the log to be trimmed", || {
+        Ok(client.info_in("replication", "repl_backlog_histlen")? < 2 << 20)
+    })
 }
 
 fn bounds(master: &Master) -> Result<()> {

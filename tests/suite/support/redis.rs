@@ -85,7 +85,10 @@ impl Redis {
     pub fn complaints(&self) -> Vec<String> {
         let log = self.child.log().unwrap_or_default();
         let signs = ["CRITICAL", "ASSERTION", "==>", "crashed", "Guru"];
-        log.lines().filter(|it| signs.iter().any(|sign| it.contains(sign))).map(Into::into).collect()
+        log.lines()
+            .filter(|it| signs.iter().any(|sign| it.contains(sign)))
+            .map(Into::into)
+            .collect()
     }
 }
 

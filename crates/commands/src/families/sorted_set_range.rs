@@ -241,8 +241,8 @@ fn remove(call: &mut Call, args: &mut Args, by: By) -> Result<Reply> {
         call.notify_removal(EventClass::SORTED_SET, args.command, key, set.is_empty());
     }
     set.save(call.txn)?;
-    // Where scores differ, what lies in a range of names depends on how the set is searched.
-    if matches!(by, Lex) && !ranks.is_empty() {
+    // Ranks mean the same on any replica. A range of names does not, where scores differ.
+    if !ranks.is_empty() {
         let rank = |rank: u64| Bytes::from(rank.to_string());
         call.log_as(|| {
             ["ZREMRANGEBYRANK".into(), key.clone(), rank(ranks.start), rank(ranks.end - 1)]
