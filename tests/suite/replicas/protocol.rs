@@ -115,6 +115,7 @@ fn effects(master: &Master) -> Result<()> {
             "EVAL redis.call('INCR','n')redis.call('GET','n')redis.call('INCR','n') 0",
             &["MULTI", "INCR n", "INCR n", "EXEC"],
         ),
+        ("ZREMRANGEBYSCORE feed 0x1p0 +inf", &["ZREMRANGEBYRANK feed 0 0"]),
         ("MOVE n 1", &["MOVE n 1"]),
         ("FLUSHALL ASYNC", &["FLUSHALL"]),
     ];
