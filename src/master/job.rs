@@ -195,9 +195,8 @@ fn drop_the_lost(state: &State, plan: &Plan, view: &View) {
                 state.master.has_replicas.store(!replicas.is_empty(), SeqCst);
             }
             Some(sent) if sent.history != view.log.history || !view.log.is_on() => {
-                if replica.client.kill() {
-                    tracing::info!("the replica {} needs a new snapshot", progress.address());
-                }
+                tracing::info!("the replica {} needs a new snapshot", progress.address());
+                replica.client.kill();
             }
             Some(sent) if !view.log.holds(sent) || view.log.end - sent.offset > max_bytes => {
                 state.drop_for_output(&replica.client);
