@@ -5,6 +5,7 @@
 
 mod admin;
 mod backend;
+mod backup;
 mod check;
 mod client;
 mod cluster;
@@ -12,6 +13,7 @@ mod config;
 mod descriptors;
 mod folder;
 mod jobs;
+mod master;
 mod net;
 mod observe;
 mod process;
@@ -23,6 +25,7 @@ mod topology;
 mod tracking;
 mod transfer;
 
+pub use backup::{list_backups, parse_moment, restore, verify_backups};
 pub use check::check;
 pub use config::{Config, ConfigError};
 pub use folder::restrict_umask;

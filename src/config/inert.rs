@@ -30,21 +30,20 @@ pub const WITHOUT_EFFECT: &[(&str, &str)] = &[
         "no-appendfsync-on-rewrite=no auto-aof-rewrite-percentage=100 \
          auto-aof-rewrite-min-size=67108864 aof-use-rdb-preamble=yes aof-load-corrupt-tail-max-size=0 \
          aof-timestamp-enabled=no aof-rewrite-incremental-fsync=yes rdb-save-incremental-fsync=yes \
-         rdbcompression=yes rdbchecksum=yes rdb-del-sync-files=no rdb-version-check=strict \
+         rdbchecksum=yes rdb-del-sync-files=no rdb-version-check=strict \
          stop-writes-on-bgsave-error=yes sanitize-dump-payload=no",
     ),
     (
-        "Rutile has no replicas of its own. As a follower it loads beside its data, and stops at any error.",
+        "A master streams each snapshot at once, on the replica's own connection. A follower loads beside its data, and stops at any error.",
         "replica-lazy-flush=no replica-ignore-maxmemory=yes replica-ignore-disk-write-errors=no \
-         replica-full-sync-buffer-limit=0 min-replicas-max-lag=10 \
-         repl-backlog-size=1048576 repl-backlog-ttl=3600 repl-disable-tcp-nodelay=no \
+         replica-full-sync-buffer-limit=0 repl-disable-tcp-nodelay=no \
          repl-diskless-load=disabled repl-diskless-sync=yes repl-diskless-sync-delay=5 \
-         repl-diskless-sync-max-replicas=0 repl-ping-replica-period=10 repl-mptcp=no \
+         repl-diskless-sync-max-replicas=0 repl-mptcp=no \
          repl-rdb-channel=yes dual-channel-replication-enabled=no propagation-error-behavior=ignore \
          shutdown-timeout=10 slot-migration-max-failover-repl-bytes=0",
     ),
     (
-        "Front ends find each other through the store, have no replicas, and always cover all slots.",
+        "Front ends find each other through the store, fail over to no replica, and always cover all slots.",
         "cluster-config-file=nodes.conf cluster-node-timeout=15000 cluster-port=0 \
          cluster-require-full-coverage=yes cluster-allow-reads-when-down=no \
          cluster-allow-pubsubshard-when-down=yes cluster-allow-replica-migration=yes \
@@ -83,7 +82,6 @@ pub const WITHOUT_EFFECT: &[(&str, &str)] = &[
 
 /// Options whose loss would matter: each with the one value that is accepted, and the advice.
 pub const REFUSED: &[(&str, &str, &str)] = &[
-    ("min-replicas-to-write", "0", "replication is TiKV's job; see `pd`"),
     (
         "replica-read-only",
         "yes",

@@ -3,12 +3,14 @@
 //! All of it waits on disks and networks, so it runs on threads that may block.
 
 mod aof;
-mod export;
+mod compression;
+pub mod export;
 pub mod first_load;
 pub mod functions;
 mod load;
 mod migrate;
 pub mod peer;
+pub mod rebuild;
 pub mod saving;
 pub mod snapshot;
 mod snapshot_file;

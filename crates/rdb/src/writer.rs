@@ -1,17 +1,23 @@
 //! Writes files and payloads that Redis loads, each in the oldest version that holds its data.
 //!
 //! Collections take the plain encodings, a count and then each member, which need no buffer. Redis
-//! packs the small ones as it loads them. Nothing is compressed.
+//! packs the small ones as it loads them. A file may compress each string, as Redis does.
 
 use std::io::{Error, Result, Write};
 
 use bytes::Bytes;
 
-use crate::format::{CRC, Digest, Version, opcode, prefix, tag};
+use crate::format::{CRC, Dialect, Digest, Version, opcode, prefix, tag};
+use crate::lzf::Compressor;
 use crate::{
     Consumer, Group, IdempotenceCounts, IdempotenceLimits, NodeCounter, Pending, Produced,
     StreamId, StreamInfo, array, stream,
 };
+
+/// Shorter strings seldom get any shorter.
+const MIN_COMPRESSED_BYTES: usize = 21;
+/// What a compressed string must save, to pay for its prefix and its second length.
+const MIN_SAVED_BYTES: usize = 7;
 
 /// What must be known of a value before its parts are written.
 #[derive(Clone, Copy)]
@@ -20,6 +26,11 @@ pub enum Head<'a> {
     WholeString(&'a [u8]),
     String {
         bytes: u64,
+    },
+    /// Its pieces follow through [`Writer::packed_chunk`], and [`Writer::packed_len`] has measured them.
+    PackedString {
+        bytes: u64,
+        packed_bytes: u64,
     },
     List {
         len: u64,
@@ -51,12 +62,14 @@ pub struct Writer<W> {
     out: W,
     digest: Digest,
     is_file: bool,
+    dialect: Dialect,
     /// A file states it first. A payload states it last, and so can take what its value needs.
     version: Version,
     stream_version: Version,
     first_expiry: Option<u64>,
     counter: NodeCounter,
     node: Vec<(StreamId, Vec<Bytes>)>,
+    compressor: Option<Compressor>,
 }
 
 impl<W: Write> Writer<W> {
@@ -65,11 +78,13 @@ impl<W: Write> Writer<W> {
             out,
             digest: CRC.digest(),
             is_file: false,
+            dialect: Dialect::Redis,
             version: Version::default(),
             stream_version: Version::default(),
             first_expiry: None,
             counter: NodeCounter::default(),
             node: Vec::new(),
+            compressor: None,
         }
     }
 
@@ -82,6 +97,23 @@ impl<W: Write> Writer<W> {
         let mut writer = Self { is_file: true, version, ..Self::payload(out) };
         writer.chunk(format!("REDIS{:04}", version as u16).as_bytes())?;
         Ok(writer)
+    }
+
+    /// A file for Valkey 9, which holds what [`Version::Redis74`] does.
+    pub fn file_for_valkey(out: W) -> Result<Self> {
+        let (version, dialect) = (Version::Redis74, Dialect::Valkey);
+        let mut writer = Self { is_file: true, version, dialect, ..Self::payload(out) };
+        writer.chunk(b"VALKEY080")?;
+        Ok(writer)
+    }
+
+    /// From now on, strings are compressed where that makes them shorter.
+    pub fn start_compressing(&mut self) {
+        self.compressor = Some(Compressor::new());
+    }
+
+    pub fn is_compressing(&self) -> bool {
+        self.compressor.is_some()
     }
 
     fn require(&mut self, version: Version) -> Result<()> {
@@ -132,12 +164,15 @@ impl<W: Write> Writer<W> {
     pub fn begin(&mut self, name: &[u8], head: Head) -> Result<()> {
         let (tag, count) = match head {
             Head::WholeString(_) => (tag::STRING, 0),
-            Head::String { bytes } => (tag::STRING, bytes),
+            Head::String { bytes } | Head::PackedString { bytes, .. } => (tag::STRING, bytes),
             Head::List { len } => (tag::LIST, len),
             Head::Set { len } => (tag::SET, len),
             Head::SortedSet { len } => (tag::ZSET, len),
             Head::Array { count, .. } => (tag::ARRAY, count),
             Head::Hash { len, first_expiry: None } => (tag::HASH, len),
+            Head::Hash { len, .. } if self.dialect == Dialect::Valkey => {
+                (tag::VALKEY_EXPIRING_HASH, len)
+            }
             Head::Hash { len, .. } => (tag::EXPIRING_HASH, len),
             Head::Stream { nodes, version: Version::Redis5 } => (tag::STREAM_1, nodes),
             Head::Stream { nodes, version: Version::Redis7 } => (tag::STREAM_2, nodes),
@@ -151,6 +186,10 @@ impl<W: Write> Writer<W> {
         }
         match head {
             Head::WholeString(string) => return self.member(string),
+            Head::PackedString { packed_bytes, .. } => {
+                self.chunk(&[prefix::LZF])?;
+                self.count(packed_bytes)?;
+            }
             Head::Array { next_index, .. } => {
                 self.require(Version::Redis88)?;
                 self.count(count)?;
@@ -160,7 +199,7 @@ impl<W: Write> Writer<W> {
             }
             Head::Hash { first_expiry, .. } => {
                 self.first_expiry = first_expiry;
-                if let Some(time) = first_expiry {
+                if let Some(time) = first_expiry.filter(|_| self.dialect == Dialect::Redis) {
                     self.require(Version::Redis74)?;
                     self.chunk(&time.to_le_bytes())?;
                 }
@@ -179,11 +218,21 @@ impl<W: Write> Writer<W> {
         self.out.write_all(bytes)
     }
 
+    /// The size of a piece of a long string once it is compressed.
+    pub fn packed_len(piece: &[u8]) -> u64 {
+        // A new compressor gives the same bytes each time, whatever has come before.
+        Compressor::new().compress(piece).len() as u64
+    }
+
+    /// LZF has no header, so pieces that are compressed one by one add up to a whole.
+    pub fn packed_chunk(&mut self, piece: &[u8]) -> Result<()> {
+        self.chunk(Compressor::new().compress(piece))
+    }
+
     /// An element of a list, or a member of a set.
     pub fn member(&mut self, bytes: &[u8]) -> Result<()> {
         let Some(value) = rutile_resp::parse_int(bytes).and_then(|n| i32::try_from(n).ok()) else {
-            self.count(bytes.len() as u64)?;
-            return self.chunk(bytes);
+            return self.string(bytes);
         };
         let [a, b, c, d] = value.to_le_bytes();
         match value {
@@ -191,6 +240,27 @@ impl<W: Write> Writer<W> {
             -0x8000..0x8000 => self.chunk(&[prefix::INT_16, a, b]),
             _ => self.chunk(&[prefix::INT_32, a, b, c, d]),
         }
+    }
+
+    fn string(&mut self, bytes: &[u8]) -> Result<()> {
+        if bytes.len() >= MIN_COMPRESSED_BYTES
+            && let Some(mut compressor) = self.compressor.take()
+        {
+            let packed = compressor.compress(bytes);
+            let pays = packed.len() + MIN_SAVED_BYTES <= bytes.len();
+            if pays {
+                self.chunk(&[prefix::LZF])?;
+                self.count(packed.len() as u64)?;
+                self.count(bytes.len() as u64)?;
+                self.chunk(packed)?;
+            }
+            self.compressor = Some(compressor);
+            if pays {
+                return Ok(());
+            }
+        }
+        self.count(bytes.len() as u64)?;
+        self.chunk(bytes)
     }
 
     pub fn scored(&mut self, member: &[u8], score: f64) -> Result<()> {
@@ -206,6 +276,11 @@ impl<W: Write> Writer<W> {
     }
 
     pub fn field(&mut self, name: &[u8], value: &[u8], expires_at: Option<u64>) -> Result<()> {
+        if self.first_expiry.is_some() && self.dialect == Dialect::Valkey {
+            self.member(name)?;
+            self.member(value)?;
+            return self.chunk(&expires_at.unwrap_or(u64::MAX).to_le_bytes());
+        }
         if let Some(first) = self.first_expiry {
             self.count(expires_at.map_or(0, |at| at.saturating_sub(first) + 1))?;
         }

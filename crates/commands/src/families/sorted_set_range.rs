@@ -241,5 +241,12 @@ fn remove(call: &mut Call, args: &mut Args, by: By) -> Result<Reply> {
         call.notify_removal(EventClass::SORTED_SET, args.command, key, set.is_empty());
     }
     set.save(call.txn)?;
+    // Ranks mean the same on any replica. A range of names does not, where scores differ.
+    if !ranks.is_empty() {
+        let rank = |rank: u64| Bytes::from(rank.to_string());
+        call.log_as(|| {
+            ["ZREMRANGEBYRANK".into(), key.clone(), rank(ranks.start), rank(ranks.end - 1)]
+        });
+    }
     Ok(size(&ranks).into())
 }

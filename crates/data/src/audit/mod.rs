@@ -292,6 +292,7 @@ impl Audit {
                     "it is an expiry index entry that no key has",
                 )
             }
+            [crate::encoding::change_log::TAG, ..] => crate::change_log::check(txn, record),
             [COUNTERS_TAG, ..] => {
                 ensure(is_in_catalog(txn, key)?, "it is a counters record that the catalog lacks")
             }
@@ -301,7 +302,7 @@ impl Audit {
             ),
             _ => match &key[..] {
                 layout::REPLICATION => ReplicationState::last(txn).map(drop),
-                layout::FORMAT | layout::CATALOG | layout::IMPORT => Ok(()),
+                layout::FORMAT | layout::CATALOG | layout::IMPORT | layout::BACKUP => Ok(()),
                 _ => ensure(key.starts_with(layout::FRONT_ENDS), "it is of no known kind"),
             },
         }

@@ -9,8 +9,10 @@
 //! C                                                       catalog
 //! S number                       S                        counters
 //! R node-id                                               front end
+//! Y                                                       backup state
 //! L                                                       replication state
 //! I                                                       import
+//! J ...                                                   the change log
 //!                                M name                   meta
 //! O object ...                   O object ...             the records of an object
 //! E keyspace shard time meta     E owner time meta        expiry index entry
@@ -36,6 +38,7 @@ use crate::encoding::slot::{SLOT_BITS, SLOTS, Slot, slot_of};
 
 pub const FORMAT: &[u8] = b"F";
 pub const CATALOG: &[u8] = b"C";
+pub const BACKUP: &[u8] = b"Y";
 pub const FRONT_ENDS: &[u8] = b"R";
 pub const REPLICATION: &[u8] = b"L";
 pub const IMPORT: &[u8] = b"I";

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use bytes::Bytes;
 use rutile_kv::{Key, Record};
-use rutile_rdb::{Version, Writer};
+use rutile_rdb::{Dialect, Version, Writer};
 
 use super::salvage::{LostKey, examine};
 use super::{Out, Result, header, system_tables, write_value};
@@ -35,11 +35,27 @@ pub enum Scope {
     All,
 }
 
+/// How a file is written.
+#[derive(Clone, Copy)]
+pub struct FileFormat {
+    pub dialect: Dialect,
+    /// Whether the keys' long strings are compressed.
+    pub compresses: bool,
+}
+
+impl Default for FileFormat {
+    fn default() -> Self {
+        Self { dialect: Dialect::Redis, compresses: true }
+    }
+}
+
 /// `libraries` are the sources of the functions. With `on_loss`, a key that cannot be read is given to
-/// that and left out, and does not end the export.
+/// that and left out, and does not end the export. Valkey's `dialect` is used only where Valkey could
+/// not read Redis's, and can hold the data.
 pub fn export(
     txn: &mut Txn,
     scope: Scope,
+    FileFormat { dialect, compresses }: FileFormat,
     libraries: &[Bytes],
     out: &mut dyn Write,
     report: &mut dyn FnMut(Progress),
@@ -49,7 +65,7 @@ pub fn export(
     let total_keys = databases.iter().map(|(_, counts)| counts.keys as u64).sum();
     let mut progress = Progress { keys: 0, total_keys };
     // A master may yet prolong a key that has expired by this clock.
-    let horizon = if txn.follows_master() { 0 } else { txn.now_ms() };
+    let horizon = if txn.follows_master() { 0 } else { txn.expiry_horizon() };
 
     let mut version = if libraries.is_empty() { Version::Redis5 } else { Version::Redis7 };
     for (db, _) in &databases {
@@ -64,11 +80,17 @@ pub fn export(
         })?;
     }
 
-    let mut out = Writer::file_in(version, out)?;
+    let mut out = match (dialect, version) {
+        (Dialect::Valkey, Version::Redis74) => Writer::file_for_valkey(out)?,
+        _ => Writer::file_in(version, out)?,
+    };
     header::write(txn, &mut out)?;
     libraries.iter().try_for_each(|source| out.library(source))?;
     if scope != Scope::Functions {
         system_tables::write(txn, scope == Scope::All, &mut out)?;
+    }
+    if compresses {
+        out.start_compressing();
     }
     for (db, counts) in databases {
         out.database(db.into(), counts.keys as u64, counts.expiring as u64)?;

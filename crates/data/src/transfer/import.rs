@@ -125,6 +125,14 @@ impl<'s> Import<'s> {
         self.libraries.len() as u64
     }
 
+    /// Takes a file that has no users, caps or options to say that there are none. Otherwise the
+    /// database keeps its own. The default user keeps its password either way.
+    pub fn take_settings_as_complete(&mut self) {
+        for table in [SystemTable::USERS, SystemTable::CAPS, SystemTable::OPTIONS] {
+            self.system_tables.include(table);
+        }
+    }
+
     /// Keeps the database's own value for an option, and returns whether the file had one.
     pub fn leave_out_option(&mut self, name: &str) -> bool {
         self.system_tables.leave_out_option(name.as_bytes())

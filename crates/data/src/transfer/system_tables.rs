@@ -63,6 +63,11 @@ impl Imported {
         true
     }
 
+    /// Counts the table as one of the file's, even if that has none of its fields.
+    pub fn include(&mut self, table: SystemTable) {
+        self.tables.entry(Bytes::from_static(table.name())).or_default();
+    }
+
     /// Returns whether the file had that option.
     pub fn leave_out_option(&mut self, name: &[u8]) -> bool {
         self.own_options.push(Bytes::copy_from_slice(name));
