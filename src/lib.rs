@@ -8,6 +8,7 @@ mod backend;
 mod check;
 mod client;
 mod cluster;
+mod compare;
 mod config;
 mod descriptors;
 mod folder;
@@ -24,6 +25,7 @@ mod tracking;
 mod transfer;
 
 pub use check::check;
+pub use compare::{Comparison, compare};
 pub use config::{Config, ConfigError};
 pub use folder::restrict_umask;
 pub use observe::log::start as start_log;
@@ -31,4 +33,5 @@ pub use rutile_kv::Clock;
 pub use server::{Server, Signal};
 #[doc(hidden)]
 pub use state::detached;
-pub use transfer::tool::{export, import, salvage};
+pub use transfer::import_request::ImportRequest;
+pub use transfer::tool::{export, import, import_all, salvage};

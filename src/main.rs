@@ -1,11 +1,12 @@
 //! The `rutile` program.
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::bail;
-use rutiledb::{Clock, Config, Server, Signal, start_log};
+use rutiledb::{Clock, Config, ImportRequest, Server, Signal, start_log};
 use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
@@ -21,7 +22,9 @@ fn main() -> ExitCode {
     match std::env::args_os().nth(1).as_ref().and_then(|first| first.to_str()) {
         Some("--help" | "-h") => print!("{}", Config::help()),
         Some("--version" | "-v") => println!("rutile {}", env!("CARGO_PKG_VERSION")),
-        Some(tool @ ("import" | "export" | "check")) => outcome = run_tool(tool),
+        Some("import") => outcome = import(),
+        Some("compare") => return compare(),
+        Some(tool @ ("export" | "check")) => outcome = run_tool(tool),
         _ => outcome = serve(),
     }
     let Err(error) = outcome else { return ExitCode::SUCCESS };
@@ -68,9 +71,41 @@ fn serve() -> anyhow::Result<()> {
     Ok(())
 }
 
+fn import() -> anyhow::Result<()> {
+    let mut args: Vec<_> = std::env::args_os().skip(2).collect();
+    let request = ImportRequest::take_from(&mut args)?;
+    let config = Config::from_args(args)?;
+    start_log(&config)?;
+    catch_signals(false)?;
+    println!("{}", rutiledb::import_all(&config, &request, &STOP, &|line| println!("{line}"))?);
+    Ok(())
+}
+
+/// Exits as `diff` does: with 1 if the servers differ, and with 2 if they could not be compared.
+fn compare() -> ExitCode {
+    let run = || {
+        let mut args = std::env::args_os().skip(2);
+        let mut url = || args.next().and_then(|url| url.into_string().ok());
+        let (Some(first), Some(second)) = (url(), url()) else {
+            bail!("`rutile compare` needs two URLs, such as redis://127.0.0.1:6379")
+        };
+        let (config, mut out) = (Config::from_args(args)?, std::io::stdout());
+        let comparison =
+            rutiledb::compare(&config, [&first, &second], &mut |line| writeln!(out, "{line}"))?;
+        writeln!(out, "{comparison}")?;
+        Ok(comparison)
+    };
+    match run() {
+        Ok(comparison) => ExitCode::from(u8::from(comparison.differing > 0)),
+        Err(error) => {
+            eprintln!("rutile: {error:#}");
+            ExitCode::from(2)
+        }
+    }
+}
+
 fn run_tool(tool: &str) -> anyhow::Result<()> {
     let mut args: Vec<_> = std::env::args_os().skip(2).collect();
-    let replaces = tool == "import" && args.extract_if(.., |arg| arg == "--replace").count() > 0;
     let salvages = tool == "export" && args.extract_if(.., |arg| arg == "--salvage").count() > 0;
     let has_file = args.first().is_some_and(|file| !file.as_encoded_bytes().starts_with(b"-"));
     let file = match tool {
@@ -82,7 +117,6 @@ fn run_tool(tool: &str) -> anyhow::Result<()> {
     start_log(&config)?;
     catch_signals(false)?;
     let summary = match tool {
-        "import" => rutiledb::import(&config, file.as_ref(), replaces, &STOP)?,
         "export" if salvages => {
             rutiledb::salvage(&config, file.as_ref(), &STOP, &|line| println!("{line}"))?
         }

@@ -1,7 +1,8 @@
 //! Replication from a Redis master. These commands only read and change the stored replication
 //! state, so they act on every front end at once. The one that runs the background jobs replicates.
 
-use rutile_data::replication::{Master, Phase, ReplicationState, Start};
+use rutile_data::replication::{Master, Phase, Position, ReplicationState, Start};
+use rutile_data::shards::Shard;
 use rutile_data::{Origin, Txn};
 
 use super::prelude::*;
@@ -15,11 +16,11 @@ pub const FAMILY: Family =
 const fn replicaof_named(name: &'static str, summary: &'static str) -> Command {
     Command::new(name, -3, Handler::Write(replicaof))
         .flags(ADMIN.union(Flags::STALE))
-        .about("host port [REPLACE]", summary)
+        .about("host port [REPLACE] | NO ONE [FORCE]", summary)
 }
 
 const COMMANDS: &[Command] = &[
-    replicaof_named("replicaof", "Follows a Redis, or with `NO ONE` cuts over.").differs(
+    replicaof_named("replicaof", "Follows a Redis or a Redis Cluster, or with `NO ONE` cuts over.").differs(
         "It holds for all front ends, and after a restart. Without REPLACE, a database with writes of its own refuses it, and so does the MULTI that it is in. See [migration.md](migration.md).",
     ),
     Command::new("role", 1, Handler::Read(role))
@@ -46,10 +47,11 @@ fn is_up(replication: &ReplicationState, txn: &Txn, context: Context) -> bool {
 
 fn replicaof(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let (host, port, replaces) = (args.bytes()?, args.bytes()?, args.accept("replace"));
+    let is_cut_over = host.eq_ignore_ascii_case(b"no") && port.eq_ignore_ascii_case(b"one");
+    let is_forced = is_cut_over && args.accept("force");
     args.end().map_err(|_| Error::arity(args.command))?;
-    if host.eq_ignore_ascii_case(b"no") && port.eq_ignore_ascii_case(b"one") {
-        ReplicationState::end(call.txn)?;
-        return Ok(Reply::OK);
+    if is_cut_over {
+        return cut_over(call.txn, is_forced);
     }
     let port = int(port).ok().and_then(|port| u16::try_from(port).ok());
     let port = port.ok_or(Error::fixed("ERR Invalid master port"))?;
@@ -63,6 +65,20 @@ fn replicaof(call: &mut Call, args: &mut Args) -> Result<Reply> {
         Start::Already => Ok(Reply::status("OK Already connected to specified master")),
         Start::Refused => Err(Error::Txn(WOULD_DISCARD)),
     }
+}
+
+fn cut_over(txn: &mut Txn, is_forced: bool) -> Result<Reply> {
+    let cluster = ReplicationState::current(txn)?.and_then(|replication| replication.cluster);
+    if let Some(cluster) = cluster.filter(|_| !is_forced)
+        && let Some(obstacle) = cluster.obstacle(txn)?
+    {
+        return Err(Error::other(format_args!(
+            "cannot cut over yet, as {obstacle}. REPLICAOF NO ONE FORCE does so, and loses the keys \
+             that clients cannot see now"
+        )));
+    }
+    ReplicationState::end(txn)?;
+    Ok(Reply::OK)
 }
 
 fn role(call: &mut Call, _: &mut Args) -> Result<Reply> {
@@ -117,6 +133,22 @@ pub fn info(call: &mut Call) -> Result<Option<InfoSection>> {
     add("master_link_stopped", &u8::from(replication.phase == Phase::Stopped));
     if !replication.error.is_empty() {
         add("master_link_error", &replication.error);
+    }
+    if let Some(cluster) = &replication.cluster {
+        add("master_shards", &cluster.members().count());
+        add("master_slots_moving", &cluster.moving_slots().len());
+        for (index, shard) in cluster.members().enumerate() {
+            let state = match shard.phase {
+                Phase::Streaming if replication.phase != Phase::Stopped => "connected",
+                Phase::Syncing if replication.phase != Phase::Stopped => "sync",
+                _ => "connect",
+            };
+            let Shard { host, port, position: Position { offset, .. }, .. } = shard;
+            let slots = shard.held_slots().len();
+            let line =
+                format!("host={host},port={port},state={state},offset={offset},slots={slots}");
+            add(&format!("master_shard{index}"), &line);
+        }
     }
     // A Sentinel must not promote a replica that lacks the master's data.
     let has_data = replication.phase != Phase::Stopped && call.txn.origin() == Origin::Copy;

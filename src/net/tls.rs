@@ -99,7 +99,7 @@ fn incoming(config: &Config) -> Result<Arc<ServerConfig>> {
     Ok(Arc::new(server))
 }
 
-fn outgoing(config: &Config) -> Result<Arc<ClientConfig>> {
+pub fn outgoing(config: &Config) -> Result<Arc<ClientConfig>> {
     let (options, provider) = (&config.tls, provider(config)?);
     let authorities = certificates(config, "tls-ca-cert-file", &options.authority_file)
         .context("`tls-replication` and `tls-cluster` check the other server's certificate")?;

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 
 use rutile_commands::{Call, Context, Invocation, Replay, Session};
-use rutile_data::replication::ReplicationState;
+use rutile_data::replication::Position;
 use rutile_data::{Db, Txn};
 
 use super::fence::Fence;
@@ -19,9 +19,28 @@ const MAX_BATCH_WORK: u64 = 250_000;
 /// Enough to walk down a deep tree.
 const MAX_FETCH_ROUNDS: usize = 8;
 
+/// A command in a master's stream.
+pub trait Command {
+    /// What the commands change beside the data. It is restored when they are run again.
+    type State: Clone;
+
+    /// The inner error says why the command cannot be applied.
+    fn apply(&self, call: &mut Call, state: &mut Self::State) -> rutile_data::Result<Applied>;
+}
+
+pub type Applied = std::result::Result<(), String>;
+
+impl Command for Invocation {
+    type State = ();
+
+    fn apply(&self, call: &mut Call, (): &mut ()) -> rutile_data::Result<Applied> {
+        Replay::run(call, self)
+    }
+}
+
 /// One atomic step of the master's stream: a command, or the commands of a MULTI.
-pub struct Transaction {
-    pub commands: Vec<Invocation>,
+pub struct Transaction<C = Invocation> {
+    pub commands: Vec<C>,
     /// The stream's offset just after it.
     pub end: u64,
 }
@@ -35,16 +54,13 @@ pub fn apply(
 ) -> Result<()> {
     let (transactions, mut done) = (Arc::new(transactions), 0);
     while done < transactions.len() {
-        if fence.services.store.is_full() {
-            return Err(Halt::Lost("free disk space is below `min-free-space`".into()));
-        }
+        check_room(fence)?;
         let (transactions, state) = (transactions.clone(), fence.services.state.clone());
         let (count, offset, failure) = fence.write(move |txn, replication| {
-            let batch = &transactions[done..transactions.len().min(done + MAX_BATCH_TRANSACTIONS)];
             let (count, failure) = state.with_context(|context| {
-                fetch_reads(txn, context, replication.position.db, batch)?;
-                run(txn, context, replication, batch)
+                run_some(txn, context, &mut replication.position, &mut (), &transactions[done..])
             })?;
+            replication.heard_at = txn.now_ms();
             Ok((count, replication.position.offset, failure))
         })?;
         done += count;
@@ -57,29 +73,40 @@ pub fn apply(
     Ok(())
 }
 
-fn session_in(db: Db) -> Session {
+pub fn check_room(fence: &Fence) -> Result<()> {
+    match fence.services.store.is_full() {
+        true => Err(Halt::Lost("free disk space is below `min-free-space`".into())),
+        false => Ok(()),
+    }
+}
+
+pub fn session_in(db: Db) -> Session {
     let mut session = Session::default();
     session.db = db;
     session
 }
 
-/// Returns how many transactions it has applied, and the cause if the next one cannot be applied.
-fn run(
+/// Runs as many transactions as suit one commit, and moves `position` past them. Returns how many
+/// that was, and the cause if the next one cannot be applied. `txn` must have no writes yet.
+pub fn run_some<C: Command>(
     txn: &mut Txn,
     context: Context,
-    replication: &mut ReplicationState,
-    mut transactions: &[Transaction],
+    position: &mut Position,
+    state: &mut C::State,
+    transactions: &[Transaction<C>],
 ) -> rutile_data::Result<(usize, Option<String>)> {
-    let mut failure = None;
+    let mut transactions = &transactions[..transactions.len().min(MAX_BATCH_TRANSACTIONS)];
+    fetch_reads(txn, context, position.db, state, transactions)?;
+    let (mut failure, before) = (None, state.clone());
     'attempt: loop {
-        let (mut session, limit) =
-            (session_in(replication.position.db), txn.work() + MAX_BATCH_WORK);
+        let (mut session, limit) = (session_in(position.db), txn.work() + MAX_BATCH_WORK);
         let mut count = 0;
         while count < transactions.len() && (txn.work() < limit || failure.is_some()) {
             for command in &transactions[count].commands {
                 let call = &mut Call { txn, session: &mut session, context };
-                if let Err(cause) = Replay::run(call, command)? {
+                if let Err(cause) = command.apply(call, state)? {
                     txn.fetch_and_restart()?;
+                    state.clone_from(&before);
                     (transactions, failure) = (&transactions[..count], Some(cause));
                     continue 'attempt;
                 }
@@ -87,28 +114,29 @@ fn run(
             count += 1;
         }
         if let Some(last) = transactions[..count].last() {
-            (replication.position.offset, replication.position.db) = (last.end, session.db);
+            (position.offset, position.db) = (last.end, session.db);
         }
-        replication.heard_at = txn.now_ms();
         return Ok((count, failure));
     }
 }
 
 /// On a remote store, tries each command and undoes it, so that their reads share round trips.
-fn fetch_reads(
+fn fetch_reads<C: Command>(
     txn: &mut Txn,
     context: Context,
     db: Db,
-    transactions: &[Transaction],
+    state: &C::State,
+    transactions: &[Transaction<C>],
 ) -> rutile_data::Result<()> {
     for _ in 0..MAX_FETCH_ROUNDS {
         txn.defer_reads(true);
         if !txn.is_deferring() {
             break;
         }
-        let mut session = session_in(db);
+        let (mut session, mut state) = (session_in(db), state.clone());
         for command in transactions.iter().flat_map(|transaction| &transaction.commands) {
-            let _outcome = Replay::run(&mut Call { txn, session: &mut session, context }, command);
+            let _outcome =
+                command.apply(&mut Call { txn, session: &mut session, context }, &mut state);
             txn.roll_back();
         }
         let has_missed = txn.has_deferred_reads();

@@ -7,6 +7,7 @@
 //! front ends.
 
 mod apply;
+mod cluster;
 mod fence;
 mod keyring;
 mod session;

@@ -2,10 +2,10 @@
 //! stored position, and then the stream.
 
 use std::convert::Infallible;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read, Take};
 use std::time::{Duration, Instant};
 
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
 use rutile_commands::Replay;
 use rutile_data::replication::{Password, Phase, Position, ReplicationState};
 use rutile_data::transfer::{Import, ImportOptions, TransferError};
@@ -14,7 +14,7 @@ use rutile_resp::Parser;
 use super::apply::{Transaction, apply};
 use super::fence::{Fence, held};
 use super::wire::{Heartbeat, Wire};
-use super::{Halt, Result};
+use super::{Halt, Result, cluster};
 use crate::state::Services;
 use crate::transfer::{functions, peer};
 
@@ -29,40 +29,24 @@ const STEADY_TIME: Duration = Duration::from_secs(60);
 /// Valkey sends a hash with expiring fields only to a replica that claims this version or a later one.
 const VALKEY_VERSION: &str = "9.0.0";
 
-type Master<'a> = BufReader<Wire<'a>>;
+pub type Master<'a> = BufReader<Wire<'a>>;
 
 pub fn run(fence: &Fence, replication: &ReplicationState) -> Result<Infallible> {
-    let master =
-        &mut BufReader::with_capacity(READ_BYTES, Wire::connect(fence, &replication.master)?);
-    introduce(master, fence.services, replication)?;
+    // The server that REPLICAOF named may have left the cluster since.
+    if replication.cluster.as_ref().is_some_and(|cluster| !cluster.is_in_doubt) {
+        return cluster::run(fence, replication, None);
+    }
+    let address = (&*replication.master.host, replication.master.port);
+    let mut connection = connect(fence, replication, address)?;
+    if let Some(view) = cluster::detect(&mut connection, address.0)? {
+        drop(connection);
+        return cluster::run(fence, replication, Some(view));
+    }
+    let master = &mut connection;
+    introduce(master, fence.services)?;
     let mut position = replication.position.clone();
-    // A master may make a snapshot, and close the connection, without an answer.
-    fence.has_cost_snapshot.set(true);
-    let resumes = !position.replication_id.is_empty() && !replication.needs_full_sync;
-    let reply = match resumes {
-        true => {
-            ask(master, &["PSYNC", &position.replication_id, &(position.offset + 1).to_string()])?
-        }
-        false => ask(master, &["PSYNC", "?", "-1"])?,
-    };
-    fence.has_cost_snapshot.set(reply.starts_with("+FULLRESYNC"));
-    let odd = || Halt::Lost(format!("the master answered PSYNC with {reply:?}"));
-    match reply.split(' ').collect::<Vec<_>>()[..] {
-        ["+CONTINUE"] if resumes => {}
-        // After a failover, the same history goes on under a new id.
-        ["+CONTINUE", replication_id] if resumes && replication_id.len() == MARK_BYTES => {
-            position.replication_id = replication_id.into();
-        }
-        ["+FULLRESYNC", replication_id, offset] if replication_id.len() == MARK_BYTES => {
-            let offset = offset.parse().ok().filter(|offset| *offset <= i64::MAX as u64);
-            position = Position {
-                replication_id: replication_id.into(),
-                offset: offset.ok_or_else(odd)?,
-                db: 0,
-            };
-            load(master, fence, &mut position)?;
-        }
-        _ => return Err(odd()),
+    if psync(master, fence, &mut position, replication.needs_full_sync)? {
+        load(master, fence, &mut position)?;
     }
     let offset = position.offset;
     fence.change(move |replication, now| {
@@ -76,12 +60,47 @@ pub fn run(fence: &Fence, replication: &ReplicationState) -> Result<Infallible> 
         replication.master.host,
         replication.master.port
     );
-    let started = Instant::now();
-    let ended = stream(master, fence, offset);
-    if started.elapsed() >= STEADY_TIME {
-        fence.has_cost_snapshot.set(false);
+    let admit = |words| Replay::admit(words).map(Some);
+    stream(master, fence, offset, admit, |batch, committed| apply(fence, batch, committed))
+}
+
+/// Asks for the stream from `position` on, and sets that to where it will start. Returns whether a
+/// snapshot comes first.
+pub fn psync(
+    master: &mut Master,
+    fence: &Fence,
+    position: &mut Position,
+    needs_full_sync: bool,
+) -> Result<bool> {
+    // A master may make a snapshot, and close the connection, without an answer.
+    fence.has_cost_snapshot.set(true);
+    let resumes = !position.replication_id.is_empty() && !needs_full_sync;
+    let reply = match resumes {
+        true => {
+            ask(master, &["PSYNC", &position.replication_id, &(position.offset + 1).to_string()])?
+        }
+        false => ask(master, &["PSYNC", "?", "-1"])?,
+    };
+    fence.has_cost_snapshot.set(reply.starts_with("+FULLRESYNC"));
+    let odd = || Halt::Lost(format!("the master answered PSYNC with {reply:?}"));
+    match reply.split(' ').collect::<Vec<_>>()[..] {
+        ["+CONTINUE"] if resumes => Ok(false),
+        // After a failover, the same history goes on under a new id.
+        ["+CONTINUE", replication_id] if resumes && replication_id.len() == MARK_BYTES => {
+            position.replication_id = replication_id.into();
+            Ok(false)
+        }
+        ["+FULLRESYNC", replication_id, offset] if replication_id.len() == MARK_BYTES => {
+            let offset = offset.parse().ok().filter(|offset| *offset <= i64::MAX as u64);
+            *position = Position {
+                replication_id: replication_id.into(),
+                offset: offset.ok_or_else(odd)?,
+                db: 0,
+            };
+            Ok(true)
+        }
+        _ => Err(odd()),
     }
-    ended
 }
 
 /// Sends a command and reads its reply. A master that is busy sends empty lines first.
@@ -99,13 +118,22 @@ fn next_line(master: &mut Master) -> Result<String> {
     }
 }
 
-fn introduce(
+/// Connects, and logs in.
+pub fn connect<'a>(
+    fence: &'a Fence,
+    replication: &ReplicationState,
+    address: (&str, u16),
+) -> Result<Master<'a>> {
+    let mut master = BufReader::with_capacity(READ_BYTES, Wire::connect(fence, address)?);
+    log_in(&mut master, fence.services, replication).map(|()| master)
+}
+
+pub fn log_in(
     master: &mut Master,
     services: &Services,
     replication: &ReplicationState,
 ) -> Result<()> {
-    let config = services.state.config.read().clone();
-    let options = &config.replication;
+    let options = &services.state.config.read().replication.clone();
     let (user, password) = match &replication.master.password {
         _ if !options.password.is_empty() => (&options.user, options.password.clone()),
         Password::None => (&replication.master.user, String::new()),
@@ -128,6 +156,12 @@ fn introduce(
             return Err(Halt::Lost(format!("the master refused `masterauth` with {code}")));
         }
     }
+    Ok(())
+}
+
+pub fn introduce(master: &mut Master, services: &Services) -> Result<()> {
+    let config = services.state.config.read().clone();
+    let options = &config.replication;
     // A master may refuse these. If that matters, it refuses PSYNC too.
     let tls_port = if config.tls.for_master { config.tls.port } else { 0 };
     let port = [options.announced_port, tls_port, config.port].into_iter().find(|port| *port != 0);
@@ -137,6 +171,44 @@ fn introduce(
     }
     ask(master, &["REPLCONF", "version", VALKEY_VERSION])?;
     ask(master, &["REPLCONF", "capa", "eof", "capa", "psync2"]).map(drop)
+}
+
+/// Has `read` take the snapshot that follows PSYNC. `set_total` is told its length, if that is known.
+pub fn receive_snapshot<T>(
+    master: &mut Master,
+    set_total: impl FnOnce(u64) -> Result<()>,
+    read: impl FnOnce(&mut Take<&mut Master>) -> Result<T>,
+) -> Result<T> {
+    let head = next_line(master)?;
+    let mark = head.strip_prefix("$EOF:").filter(|mark| mark.len() == MARK_BYTES);
+    let len = head.strip_prefix('$').and_then(|len| len.parse::<u64>().ok());
+    if mark.is_none() && len.is_none() {
+        return Err(Halt::Lost(format!("the master sent {head:?} in place of a snapshot")));
+    }
+    len.map(set_total).transpose()?;
+    tracing::info!("loading the master's snapshot");
+    let buffered = master.buffer().len() as u64;
+    (master.get_mut().heartbeat, master.get_mut().received) = (Heartbeat::Loading, buffered);
+
+    let mut file = master.by_ref().take(len.unwrap_or(u64::MAX));
+    let loaded = read(&mut file)?;
+    let mut end = [0; MARK_BYTES];
+    let ends_well = match mark {
+        Some(mark) => file.read_exact(&mut end).map(|()| end == mark.as_bytes())?,
+        None => file.limit() == 0,
+    };
+    if !ends_well {
+        return Err(Halt::Stuck("the master's snapshot does not end where it was said to".into()));
+    }
+    Ok(loaded)
+}
+
+/// Stops the following, since a snapshot would discard too much.
+pub fn keep_data(cause: &str) -> Halt {
+    Halt::Stuck(format!(
+        "keeping the data and not the master's, as {cause}. REPLICAOF NO ONE serves the data, \
+         and REPLICAOF host port REPLACE discards it"
+    ))
 }
 
 /// Replaces all data with the master's snapshot, and stores `position` in the same commit.
@@ -149,33 +221,15 @@ fn load(master: &mut Master, fence: &Fence, position: &mut Position) -> Result<(
         })
     };
     set_total(0)?;
-    let head = next_line(master)?;
-    let mark = head.strip_prefix("$EOF:").filter(|mark| mark.len() == MARK_BYTES);
-    let len = head.strip_prefix('$').and_then(|len| len.parse::<u64>().ok());
-    if mark.is_none() && len.is_none() {
-        return Err(Halt::Lost(format!("the master sent {head:?} in place of a snapshot")));
-    }
-    len.map(set_total).transpose()?;
-    tracing::info!("loading the master's snapshot");
-    let buffered = master.buffer().len() as u64;
-    (master.get_mut().heartbeat, master.get_mut().received) = (Heartbeat::Loading, buffered);
-
     let Services { state, store, layout, .. } = fence.services;
     let terms = ImportOptions {
         databases: state.config.read().databases,
         replaces: true,
         is_from_master: true,
     };
-    let mut file = master.by_ref().take(len.unwrap_or(u64::MAX));
-    let import = Import::load(&**store, *layout, terms, &mut file)?;
-    let mut end = [0; MARK_BYTES];
-    let ends_well = match mark {
-        Some(mark) => file.read_exact(&mut end).map(|()| end == mark.as_bytes())?,
-        None => file.limit() == 0,
-    };
-    if !ends_well {
-        return Err(Halt::Stuck("the master's snapshot does not end where it was said to".into()));
-    }
+    let import = receive_snapshot(master, set_total, |file| {
+        Ok(Import::load(&**store, *layout, terms, file)?)
+    })?;
     let (keys, libraries) = (import.keys, import.libraries());
     position.db = import.stream_db;
     // The fencing token is checked once more in the commit, and until then nothing else changes the
@@ -185,19 +239,19 @@ fn load(master: &mut Master, fence: &Fence, position: &mut Position) -> Result<(
         replication.objection(txn, &replication_id, (keys, libraries))
     })?;
     if let Some(cause) = objection {
-        return Err(Halt::Stuck(format!(
-            "keeping the data and not the master's, as {cause}. REPLICAOF NO ONE serves the data, \
-             and REPLICAOF host port REPLACE discards it"
-        )));
+        return Err(keep_data(&cause));
     }
     functions::finish(import, state, true, |txn| match held(txn, fence.fencing_token)? {
-        Some(replication) => Ok(ReplicationState {
-            position: position.clone(),
-            may_replace: false,
-            needs_full_sync: false,
-            ..replication
+        Some(mut replication) => {
+            replication.cluster.take().map(|cluster| cluster.discard(txn)).transpose()?;
+            Ok(ReplicationState {
+                position: position.clone(),
+                may_replace: false,
+                needs_full_sync: false,
+                ..replication
+            }
+            .save(txn)?)
         }
-        .save(txn)?),
         None => Err(TransferError::Interrupted("the link has changed hands".into())),
     })?;
     state.invalidate(None);
@@ -205,14 +259,27 @@ fn load(master: &mut Master, fence: &Fence, position: &mut Position) -> Result<(
     Ok(())
 }
 
-fn stream(master: &mut Master, fence: &Fence, mut applied: u64) -> Result<Infallible> {
+/// Reads the stream from the offset `applied` on. `apply` commits transactions, and reports each new
+/// offset to its second argument.
+pub fn stream<C>(
+    master: &mut Master,
+    fence: &Fence,
+    mut applied: u64,
+    admit: impl Fn(Vec<Bytes>) -> std::result::Result<Option<C>, String>,
+    mut apply: impl FnMut(Vec<Transaction<C>>, &mut dyn FnMut(u64) -> io::Result<()>) -> Result<()>,
+) -> Result<Infallible> {
+    let started = Instant::now();
     let (mut parser, mut replay, mut input) =
         (Parser::default(), Replay::default(), BytesMut::new());
     let mut received = applied;
     // A master that sent its snapshot without a length starts the stream only after this.
     master.get_mut().acknowledge(applied)?;
     loop {
-        let arrived = master.fill_buf()?;
+        let arrived = master.fill_buf();
+        if started.elapsed() >= STEADY_TIME {
+            fence.has_cost_snapshot.set(false);
+        }
+        let arrived = arrived?;
         if arrived.is_empty() {
             return Err(Halt::Lost("the master closed the connection".into()));
         }
@@ -223,7 +290,10 @@ fn stream(master: &mut Master, fence: &Fence, mut applied: u64) -> Result<Infall
 
         let mut transactions = Vec::new();
         let refusal = loop {
-            match parser.next(&mut input).map(|words| words.map(|words| replay.take(words))) {
+            match parser
+                .next(&mut input)
+                .map(|words| words.map(|words| replay.take_with(words, &admit)))
+            {
                 Ok(Some(Ok(commands))) => {
                     let end = received - input.len() as u64;
                     transactions.extend(commands.map(|commands| Transaction { commands, end }));
@@ -234,7 +304,7 @@ fn stream(master: &mut Master, fence: &Fence, mut applied: u64) -> Result<Infall
                 Err(error) => break Some(format!("the stream is malformed: {error}")),
             }
         };
-        apply(fence, transactions, |offset| {
+        apply(transactions, &mut |offset| {
             applied = offset;
             master.get_mut().acknowledge(offset)
         })?;

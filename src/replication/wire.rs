@@ -4,8 +4,6 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::time::{Duration, Instant};
 
-use rutile_data::replication::Master;
-
 use super::Halt;
 use super::fence::Fence;
 use crate::observe::statistics::Count;
@@ -33,13 +31,15 @@ pub struct Wire<'a> {
     pub heartbeat: Heartbeat,
     pub received: u64,
     last_heartbeat: Instant,
+    /// It takes the place of `repl-timeout`.
+    max_silence: Option<Duration>,
 }
 
 impl<'a> Wire<'a> {
-    pub fn connect(fence: &'a Fence, master: &Master) -> io::Result<Self> {
+    pub fn connect(fence: &'a Fence, address: (&str, u16)) -> io::Result<Self> {
         let state = &fence.services.state;
         let uses_tls = state.config.read().tls.for_master;
-        let socket = Peer::connect(state, (&master.host, master.port), uses_tls, CONNECT_TIME)?;
+        let socket = Peer::connect(state, address, uses_tls, CONNECT_TIME)?;
         socket.set_read_timeout(READ_TIME)?;
         Ok(Self {
             socket,
@@ -47,7 +47,13 @@ impl<'a> Wire<'a> {
             heartbeat: Heartbeat::Quiet,
             received: 0,
             last_heartbeat: Instant::now(),
+            max_silence: None,
         })
+    }
+
+    /// For a server that need not be waited for as long as a master.
+    pub fn give_up_after(&mut self, silence: Duration) {
+        self.max_silence = Some(silence);
     }
 
     pub fn send(&mut self, words: &[&str]) -> io::Result<()> {
@@ -72,11 +78,7 @@ impl<'a> Wire<'a> {
             Heartbeat::Ack(offset) => self.acknowledge(offset).map(|()| self.fence.check())?,
             Heartbeat::Loading => {
                 self.send_bytes(b"\n")?;
-                self.fence.change(move |replication, now| {
-                    if std::mem::replace(&mut replication.read_bytes, received) != received {
-                        replication.heard_at = now;
-                    }
-                })
+                self.fence.note_progress(received)
             }
         };
         self.last_heartbeat = Instant::now();
@@ -87,8 +89,9 @@ impl<'a> Wire<'a> {
 impl Read for Wire<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let (state, started) = (&self.fence.services.state, Instant::now());
-        while started.elapsed() < state.config.read().replication.replica.timeout {
-            if state.is_stopping() {
+        let timeout = || state.config.read().replication.replica.timeout;
+        while started.elapsed() < self.max_silence.unwrap_or_else(timeout) {
+            if self.fence.is_ended() {
                 return Err(io::Error::other("the server that followed has stopped"));
             }
             if self.last_heartbeat.elapsed() >= PULSE_INTERVAL {

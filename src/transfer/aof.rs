@@ -21,7 +21,7 @@ use super::export::Export;
 use super::functions;
 use super::load::{Load, permit};
 use super::source::PART_ALONE;
-use crate::backend::{self, Backend};
+use crate::backend::Backend;
 use crate::folder;
 use crate::state::State;
 
@@ -38,9 +38,12 @@ struct Scratch {
     layout: Layout,
 }
 
-pub fn stage<'a>(load: &Load<'a>, files: &[PathBuf], has_manifest: bool) -> Result<Import<'a>> {
-    // A database that will refuse the data should do so before all the work.
-    backend::read(load.store, load.layout, |txn| Ok(load.terms().admit(txn)))??;
+pub fn stage(
+    load: &Load,
+    import: &mut Import,
+    files: &[PathBuf],
+    has_manifest: bool,
+) -> Result<()> {
     let config = load.state.config.read().clone();
     folder::create(&config)?;
     let place = tempfile::Builder::new().prefix(folder::TEMP_PREFIX).tempdir_in(&config.dir);
@@ -54,17 +57,19 @@ pub fn stage<'a>(load: &Load<'a>, files: &[PathBuf], has_manifest: bool) -> Resu
         && (!load.is_import || config.is_given("aof-load-truncated"));
     let state = State::new(config, load.state.clock.clone(), &Backend::Embedded(store.clone()));
     let scratch = Scratch { state, layout: Layout::open_or_initialize(&*store)?, store };
-    for (index, path) in files.iter().enumerate() {
-        let part = Part {
-            is_first: index == 0,
-            is_alone: !has_manifest,
-            may_be_cut: may_be_cut && index + 1 == files.len(),
-        };
-        scratch.read(load, path, part).with_context(|| format!("in {path:?}"))?;
-    }
+    import.hold_during(|| {
+        files.iter().enumerate().try_for_each(|(index, path)| {
+            let part = Part {
+                is_first: index == 0,
+                is_alone: !has_manifest,
+                may_be_cut: may_be_cut && index + 1 == files.len(),
+            };
+            scratch.read(load, path, part).with_context(|| format!("in {path:?}"))
+        })
+    })?;
     // A snapshot holds only commits that are durable, and the last may still be on its way.
     scratch.store.wait_until_durable();
-    scratch.copy_out(load)
+    scratch.copy_out(load, import)
 }
 
 /// A file's place among the append-only files.
@@ -130,7 +135,7 @@ impl Scratch {
         Ok(())
     }
 
-    fn copy_out<'a>(&self, load: &Load<'a>) -> Result<Import<'a>> {
+    fn copy_out(&self, load: &Load, import: &mut Import) -> Result<()> {
         let (reader, mut writer) = io::pipe()?;
         let (store, layout, stop) = (&*self.store, self.layout, load.stop);
         std::thread::scope(|scope| {
@@ -138,14 +143,14 @@ impl Scratch {
                 let permit = || permit(stop);
                 Export::begin(store, layout, &permit)?.write(Scope::All, &mut writer, &mut |_| {})
             });
-            let staged = load.stage(BufReader::new(reader));
+            let staged = import.add(BufReader::new(reader));
             let written =
                 writing.join().map_err(|_| anyhow!("reading the scratch store failed"))?;
             // Either side's failure makes the other fail too.
             match (staged, written) {
-                (Ok(mut import), Ok(written)) => {
+                (Ok(()), Ok(written)) => {
                     import.expired_keys += written.total_keys - written.keys;
-                    Ok(import)
+                    Ok(())
                 }
                 (Err(rutile_data::transfer::TransferError::Input(_)) | Ok(_), Err(cause))
                 | (Err(cause), _) => Err(cause.into()),

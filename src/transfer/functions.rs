@@ -12,13 +12,14 @@ pub fn sources(txn: &mut Txn) -> Result<Vec<Bytes>> {
     libraries::sources(txn).map_err(fault)
 }
 
-/// Switches to an import's keys and functions, in one transaction with `also`.
+/// Switches to an import's keys and functions, in one transaction with `also`. Returns how many keys it
+/// has added.
 pub fn finish(
     import: Import,
     state: &State,
     replaces: bool,
     mut also: impl FnMut(&mut Txn) -> Result<()>,
-) -> Result<()> {
+) -> Result<u64> {
     for module in &import.skipped_modules {
         tracing::warn!("leaving out what the module {module} keeps beside its keys");
     }
@@ -36,7 +37,7 @@ pub fn finish(
     })
 }
 
-fn fault(error: Error) -> TransferError {
+pub fn fault(error: Error) -> TransferError {
     match error {
         Error::Txn(error) => error.into(),
         Error::Reply(text) => TransferError::Refused(format!(

@@ -8,7 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
-use rutile_data::transfer::{self, Header, Import, ImportOptions};
+use bytes::Bytes;
+use rutile_data::transfer::{self, Header, Import, ImportChoices, ImportOptions};
 use rutile_data::{Layout, Txn};
 use rutile_kv::Store;
 
@@ -43,54 +44,80 @@ impl<'a> Load<'a> {
     pub fn run(
         &self,
         source: &Source,
-        mut also: impl FnMut(&mut Txn) -> transfer::Result<()>,
+        also: impl FnMut(&mut Txn) -> transfer::Result<()>,
     ) -> Result<Loaded> {
-        let (mut import, fingerprint) = match source {
+        let mut import = self.begin(ImportChoices::default(), &|_| {})?;
+        let fingerprint = self.stage(&mut import, source)?;
+        self.finish(import, fingerprint, also)
+    }
+
+    /// `on_skip` is told of each key that is left out by choice.
+    pub(super) fn begin<'i>(
+        &self,
+        choices: ImportChoices,
+        on_skip: &'i dyn Fn(&str),
+    ) -> transfer::Result<Import<'i>>
+    where
+        'a: 'i,
+    {
+        Import::begin(self.store, self.layout, self.terms(), choices, on_skip)
+    }
+
+    /// Loads a source where no client sees it yet. Returns the fingerprint of an RDB file.
+    pub(super) fn stage(&self, import: &mut Import, source: &Source) -> Result<Option<Bytes>> {
+        match source {
             Source::Rdb(path) => {
                 let file = Self::open(path)?;
                 let is_file = file.metadata()?.is_file();
                 let fingerprint = is_file.then(|| snapshot_file::fingerprint(&file)).transpose()?;
-                (self.stage_file(file)?, fingerprint)
+                self.stage_file(import, file).map(|()| fingerprint)
             }
-            Source::Aof { files, has_manifest } => (aof::stage(self, files, *has_manifest)?, None),
-        };
+            Source::Aof { files, has_manifest } => {
+                aof::stage(self, import, files, *has_manifest).map(|()| None)
+            }
+        }
+    }
+
+    /// A save may afterwards replace the file that has `fingerprint`.
+    pub(super) fn finish(
+        &self,
+        mut import: Import,
+        fingerprint: Option<Bytes>,
+        mut also: impl FnMut(&mut Txn) -> transfer::Result<()>,
+    ) -> Result<Loaded> {
         for name in self.state.config.read().disarming_options() {
             if import.leave_out_option(name) {
                 tracing::warn!("leaving out the file's `{name}`, in favour of this server's own");
             }
         }
-        let loaded = Loaded { keys: import.keys, expired_keys: import.expired_keys };
-        functions::finish(import, self.state, self.replaces, |txn| {
+        let expired_keys = import.expired_keys;
+        let keys = functions::finish(import, self.state, self.replaces, |txn| {
             fingerprint.clone().map(|own| snapshot_file::note_as_loaded(txn, own)).transpose()?;
             also(txn)
         })?;
+        let loaded = Loaded { keys, expired_keys };
         self.state.counters.loaded_keys.store(loaded.keys, Relaxed);
         self.state.counters.loaded_expired_keys.store(loaded.expired_keys, Relaxed);
         Ok(loaded)
     }
 
-    fn stage_file(&self, file: File) -> Result<Import<'a>> {
+    fn stage_file(&self, import: &mut Import, file: File) -> Result<()> {
         let offset = Cell::new(0);
         let mut input = self.reader(file, &offset);
         let is_base = Header::read(input.fill_buf()?).is_ok_and(|header| header.is_aof_base);
         ensure!(!(is_base && self.is_import), PART_ALONE);
-        let import = self.stage(&mut input)?;
+        import.add(&mut input)?;
         let end = offset.get() - input.buffer().len() as u64;
         ensure!(
             input.fill_buf()?.is_empty(),
             "at offset {end}: more follows the end of the RDB data"
         );
-        Ok(import)
+        Ok(())
     }
 
     pub(super) fn terms(&self) -> ImportOptions {
         let databases = self.state.config.read().databases;
         ImportOptions { databases, replaces: self.replaces, is_from_master: false }
-    }
-
-    /// Loads RDB data where no client sees it yet.
-    pub(super) fn stage(&self, input: impl BufRead) -> transfer::Result<Import<'a>> {
-        Import::load(self.store, self.layout, self.terms(), input)
     }
 
     /// `offset` counts the bytes that have been taken from the file.

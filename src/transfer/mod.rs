@@ -3,9 +3,11 @@
 //! All of it waits on disks and networks, so it runs on threads that may block.
 
 mod aof;
+pub mod cluster_nodes;
 mod export;
 pub mod first_load;
 pub mod functions;
+pub mod import_request;
 mod load;
 mod migrate;
 pub mod peer;

@@ -2,17 +2,23 @@
 
 use std::io::{self, BufRead, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::sync::Arc;
 use std::time::Duration;
 
+use rutile_resp::{MAX_BULK_BYTES, Reply};
 use socket2::{Domain, Socket, Type};
 use tokio_rustls::rustls::pki_types::ServerName;
-use tokio_rustls::rustls::{ClientConnection, StreamOwned};
+use tokio_rustls::rustls::{ClientConfig, ClientConnection, StreamOwned};
 
 use crate::net::listener::tune;
 use crate::state::State;
 
-/// Every reply that is waited for is one short line.
+/// A status, an error or a length.
 const MAX_LINE_BYTES: u64 = 4 << 10;
+/// No reply that is asked for nests as deeply as this.
+const MAX_DEPTH: usize = 8;
+/// The most memory that one reply may take: two of the longest strings, as a field and its value are.
+const MAX_REPLY_BYTES: usize = 2 * MAX_BULK_BYTES + (1 << 20);
 
 /// A connection to another server. What is written must be flushed.
 pub enum Peer {
@@ -38,7 +44,7 @@ impl Peer {
         for address in (host, port).to_socket_addrs()? {
             connected = connected.or_else(|_| open(address));
         }
-        let mut socket = connected?;
+        let socket = connected?;
         tune((&socket).into(), state)?;
         socket.set_read_timeout(Some(timeout))?;
         socket.set_write_timeout(Some(timeout))?;
@@ -46,6 +52,15 @@ impl Peer {
             return Ok(Self::Plain(socket));
         }
         let context = state.tls.read().outgoing.clone().ok_or(ErrorKind::Unsupported)?;
+        Self::secure(socket, host, context)
+    }
+
+    /// Makes the TLS handshake.
+    pub fn secure(
+        mut socket: TcpStream,
+        host: &str,
+        context: Arc<ClientConfig>,
+    ) -> io::Result<Self> {
         let ip = socket.peer_addr()?.ip();
         let name = ServerName::try_from(host.to_owned()).unwrap_or(ip.into());
         let mut session = ClientConnection::new(context, name).map_err(io::Error::other)?;
@@ -108,4 +123,51 @@ pub fn line(input: &mut impl BufRead) -> io::Result<String> {
         _ if line.len() as u64 == MAX_LINE_BYTES => Err(io::Error::other("a reply is too long")),
         _ => Err(io::Error::other("the connection was closed")),
     }
+}
+
+/// The next reply, in RESP2.
+pub fn reply(input: &mut impl BufRead) -> io::Result<Reply> {
+    nested_reply(input, MAX_DEPTH, &mut { MAX_REPLY_BYTES })
+}
+
+fn nested_reply(input: &mut impl BufRead, depth: usize, room: &mut usize) -> io::Result<Reply> {
+    let line = line(input)?;
+    let malformed = || io::Error::other("the server does not answer in Redis's protocol");
+    let (kind, rest) = line.split_at_checked(1).ok_or_else(malformed)?;
+    let len = rest.parse::<usize>().map_err(|_| malformed());
+    let bytes = if kind == "$" { *len.as_ref().unwrap_or(&0) } else { rest.len() };
+    let left = room.checked_sub(bytes.saturating_add(size_of::<Reply>()));
+    *room = left.ok_or_else(|| io::Error::other("a reply is too long"))?;
+    Ok(match (kind, rest) {
+        ("+", _) => Reply::Status(rest.to_owned().into()),
+        ("-", _) => Reply::Error(rest.to_owned().into()),
+        // An index of an array can be too large for a signed number, and is then kept as text.
+        (":", _) => {
+            rest.parse().map_or_else(|_| Reply::Bulk(rest.to_owned().into()), Reply::Integer)
+        }
+        ("$" | "*", "-1") => Reply::Null,
+        ("$", _) => {
+            let (len, mut bulk) = (len?, Vec::new());
+            if input.take(len as u64 + 2).read_to_end(&mut bulk)? < len + 2 {
+                return Err(io::Error::other("the connection was closed"));
+            }
+            bulk.truncate(len);
+            Reply::Bulk(bulk.into())
+        }
+        ("*", _) if depth > 0 => {
+            let items = (0..len?).map(|_| nested_reply(input, depth - 1, room));
+            Reply::Array(items.collect::<io::Result<_>>()?)
+        }
+        _ => return Err(malformed()),
+    })
+}
+
+/// A field of INFO's text.
+pub fn info_field<'a>(info: &'a str, name: &str) -> Option<&'a str> {
+    info.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))
+}
+
+/// Whether `INFO server` is that of a node of a cluster. Valkey has another name for the field.
+pub fn is_cluster_node(info: &str) -> bool {
+    ["redis_mode", "server_mode"].iter().any(|name| info_field(info, name) == Some("cluster"))
 }

@@ -1,7 +1,7 @@
 //! `rutile import` and `rutile export`, which open the store themselves.
 
 use std::cell::Cell;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
 use anyhow::{Context, Result, ensure};
@@ -12,6 +12,7 @@ use rutile_kv::Clock;
 use rutile_kv_embedded::OpenMode;
 
 use super::export::Export;
+use super::import_request::ImportRequest;
 use super::load::{Load, Loaded, permit};
 use super::snapshot_file;
 use super::source::Source;
@@ -19,27 +20,66 @@ use crate::Config;
 use crate::backend::Backend;
 use crate::state::State;
 
-/// Loads an RDB file or append-only files, whole or not at all, and returns a line about it. A
-/// database that has keys is refused unless it `replaces` them. Setting `stop` makes it give up.
+/// [`import_all`] for one source, with no choice but whether it `replaces` the database's keys.
 pub fn import(config: &Config, path: &Path, replaces: bool, stop: &AtomicBool) -> Result<String> {
-    let failure = || format!("cannot import {path:?}");
-    let source = Source::named(path, config).with_context(failure)?;
+    let request = ImportRequest { paths: vec![path.into()], replaces, ..ImportRequest::default() };
+    import_all(config, &request, stop, &|_| {})
+}
+
+/// Loads RDB files and append-only files, and returns a line about it. `on_skip` gets a line for each
+/// key that is left out by choice. Setting `stop` makes it give up.
+pub fn import_all(
+    config: &Config,
+    ImportRequest { paths, replaces, choices }: &ImportRequest,
+    stop: &AtomicBool,
+    on_skip: &dyn Fn(&str),
+) -> Result<String> {
+    let failure = |paths: &[PathBuf]| {
+        let names = Vec::from_iter(paths.iter().map(|path| format!("{path:?}")));
+        format!("cannot import {}", names.join(", "))
+    };
+    let sources = paths.chunks(1).map(|one| Source::named(&one[0], config).context(failure(one)));
+    let sources = sources.collect::<Result<Vec<_>>>()?;
+    for db in choices.database_map.values() {
+        ensure!(
+            *db < config.databases,
+            "`--map-db` names database {db}, but `databases` is {}",
+            config.databases
+        );
+    }
     let (backend, layout) = Backend::open_unless(config, &Clock::system(), stop)?;
     let (state, store) = (State::new(config.clone(), Clock::system(), &backend), backend.store());
     let bar = progress_bar("{bytes}/{total_bytes}")?;
-    bar.set_length(source.bytes());
+    bar.set_length(sources.iter().map(Source::bytes).sum());
     let report = |count| bar.inc(count);
     let load = Load {
         state: &state,
         store: &*store,
         layout,
-        replaces,
+        replaces: *replaces,
         is_import: true,
         stop,
         report: &report,
     };
-    let Loaded { keys, expired_keys } = load.run(&source, |_| Ok(())).with_context(failure)?;
-    Ok(format!("imported {keys} keys, and left out {expired_keys} that had expired"))
+    let skipped = Cell::new(0u64);
+    let on_skip = |cause: &str| {
+        skipped.set(skipped.get() + 1);
+        bar.suspend(|| on_skip(&format!("skipped: {cause}")));
+    };
+    let mut import = load.begin(choices.clone(), &on_skip).with_context(|| failure(paths))?;
+    let mut fingerprint = None;
+    for (source, path) in sources.iter().zip(paths.chunks(1)) {
+        fingerprint = load.stage(&mut import, source).with_context(|| failure(path))?;
+    }
+    // A save must not replace a file that may have keys which the database lacks.
+    let fingerprint = fingerprint.filter(|_| skipped.get() == 0 && !choices.merges);
+    let Loaded { keys, expired_keys } =
+        load.finish(import, fingerprint, |_| Ok(())).with_context(|| failure(paths))?;
+    let skipped = match skipped.get() {
+        0 => String::new(),
+        count => format!(", skipped {count}"),
+    };
+    Ok(format!("imported {keys} keys{skipped}, and left out {expired_keys} that had expired"))
 }
 
 /// Writes an RDB file of one snapshot, and returns a line about it. Setting `stop` makes it give up.

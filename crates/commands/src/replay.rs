@@ -17,28 +17,38 @@ use crate::{Call, Error, Invocation, table};
 pub type Divergence = String;
 
 /// Divides the stream into transactions: a single command, or all from MULTI to EXEC.
-#[derive(Default)]
-pub struct Replay {
-    queue: Option<Vec<Invocation>>,
+pub struct Replay<Command = Invocation> {
+    queue: Option<Vec<Command>>,
     queued_bytes: usize,
 }
 
-impl Replay {
-    /// Returns the transaction that `words` complete. That of a ping is empty.
-    pub fn take(&mut self, words: Vec<Bytes>) -> Result<Option<Vec<Invocation>>, Divergence> {
+impl<Command> Default for Replay<Command> {
+    fn default() -> Self {
+        Self { queue: None, queued_bytes: 0 }
+    }
+}
+
+impl<Command> Replay<Command> {
+    /// [`Replay::take`] for a stream that has commands of its own. `admit` may also drop one.
+    pub fn take_with(
+        &mut self,
+        words: Vec<Bytes>,
+        admit: impl FnOnce(Vec<Bytes>) -> Result<Option<Command>, Divergence>,
+    ) -> Result<Option<Vec<Command>>, Divergence> {
         let name = Word::new(words.first().map_or(&[][..], |name| &name[..]));
-        let invocation = match (&*name, &mut self.queue) {
+        let bytes: usize = words.iter().map(|word| size_of::<Bytes>() + word.len()).sum();
+        let command = match (&*name, &mut self.queue) {
             (b"multi", queue @ None) => {
                 (*queue, self.queued_bytes) = (Some(Vec::new()), 0);
                 return Ok(None);
             }
             (b"exec", queue @ Some(_)) => return Ok(queue.take()),
             (b"ping" | b"replconf", _) => None,
-            _ => Some(admit(words)?),
+            _ => admit(words)?,
         };
-        let Some(queue) = &mut self.queue else { return Ok(Some(Vec::from_iter(invocation))) };
-        self.queued_bytes += invocation.as_ref().map_or(0, Invocation::bytes);
-        queue.extend(invocation);
+        let Some(queue) = &mut self.queue else { return Ok(Some(Vec::from_iter(command))) };
+        self.queued_bytes += command.as_ref().map_or(0, |_| size_of::<Command>() + bytes);
+        queue.extend(command);
         match self.queued_bytes <= MAX_QUEUED_BYTES {
             true => Ok(None),
             false => Err(format!("a transaction exceeds {MAX_QUEUED_BYTES} bytes")),
@@ -48,6 +58,30 @@ impl Replay {
     /// Whether a MULTI has yet to get its EXEC.
     pub fn is_in_multi(&self) -> bool {
         self.queue.is_some()
+    }
+}
+
+impl Replay {
+    /// Returns the transaction that `words` complete. That of a ping is empty.
+    pub fn take(&mut self, words: Vec<Bytes>) -> Result<Option<Vec<Invocation>>, Divergence> {
+        self.take_with(words, |words| Self::admit(words).map(Some))
+    }
+
+    pub fn admit(mut words: Vec<Bytes>) -> Result<Invocation, Divergence> {
+        // The target of a MIGRATE within a cluster passes the key on under this name.
+        if let Some(name) =
+            words.first_mut().filter(|it| it.eq_ignore_ascii_case(b"restore-asking"))
+        {
+            *name = Bytes::from_static(b"restore");
+        }
+        let is_for_data = |command: &&crate::Command| is_replayable(command, &words);
+        match table::resolve(&words).ok().filter(is_for_data) {
+            Some(command) => Ok(Invocation { command, words }),
+            None => {
+                let name = words.first().map(|name| shown(name).to_uppercase()).unwrap_or_default();
+                Err(format!("{name} is not a command that Rutile can apply"))
+            }
+        }
     }
 
     /// Runs one command, whatever has expired by this server's clock.
@@ -69,17 +103,6 @@ impl Replay {
         let name = invocation.command.name.to_uppercase().replace('|', " ");
         let text = String::from_utf8_lossy(&text);
         Ok(Err(format!("{name}{} failed: {text}", key.unwrap_or_default())))
-    }
-}
-
-fn admit(words: Vec<Bytes>) -> Result<Invocation, Divergence> {
-    let is_for_data = |command: &&crate::Command| is_replayable(command, &words);
-    match table::resolve(&words).ok().filter(is_for_data) {
-        Some(command) => Ok(Invocation { command, words }),
-        None => {
-            let name = words.first().map(|name| shown(name).to_uppercase()).unwrap_or_default();
-            Err(format!("{name} is not a command that Rutile can apply"))
-        }
     }
 }
 

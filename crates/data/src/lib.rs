@@ -53,7 +53,7 @@ pub use rutile_txn::{
     Error, MAX_TRANSACTION_BYTES, MemoryAccounts, MemoryLimits, Result, TOO_MUCH_MEMORY,
 };
 pub use system::table::SystemTable;
-pub use system::{caps, membership, replication, trimming};
+pub use system::{caps, membership, replication, shards, trimming};
 pub use types::array;
 pub use types::hash::{FieldExpiry, Hash};
 pub use types::list::{End, List};

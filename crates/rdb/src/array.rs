@@ -37,7 +37,7 @@ pub fn read<E: From<Error>>(input: &mut Input<impl BufRead>, sink: Sink<E>) -> R
 fn element(input: &mut Input<impl BufRead>) -> Result<Part, Error> {
     let index = input.length()?;
     if index == u64::MAX {
-        return Err(input.damaged("an array's index is out of range"));
+        input.flaw("an array's index is out of range")?;
     }
     let value = match input.length()? {
         STRING_TAG | SHORT_STRING_TAG => input.string()?,

@@ -1,6 +1,7 @@
 //! Reads an RDB file, an item at a time.
 
 use std::io::BufRead;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 
@@ -19,6 +20,8 @@ pub enum Item {
     ModuleData(String),
     /// Its value comes from [`FileReader::value`].
     Key(Key),
+    /// A module's key has been skipped. Without [`FileReader::skip_module_keys`] it is an error.
+    ModuleKey { db: u64, name: Bytes, module: String },
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -37,6 +40,7 @@ pub struct FileReader<R> {
     db: u64,
     /// The last key's value, until it has been read.
     unread: Option<Encoding>,
+    skips_module_keys: bool,
 }
 
 impl<R: BufRead> FileReader<R> {
@@ -49,7 +53,11 @@ impl<R: BufRead> FileReader<R> {
         let version =
             version.ok_or(at_start(Cause::Damaged("it does not start as an RDB file")))?;
         let dialect = Dialect::of_version(version).ok_or(at_start(Cause::Version(version)))?;
-        Ok(Self { input, version, dialect, db: 0, unread: None })
+        Ok(Self { input, version, dialect, db: 0, unread: None, skips_module_keys: false })
+    }
+
+    pub fn skip_module_keys(&mut self) {
+        self.skips_module_keys = true;
     }
 
     /// How many bytes have been read.
@@ -79,6 +87,10 @@ impl<R: BufRead> FileReader<R> {
                     return Err(input.unsupported("the function format of Redis 7.0's prereleases"));
                 }
                 opcode::MODULE_AUX => break Item::ModuleData(skip_module_data(input)?),
+                tag::MODULE if self.skips_module_keys => {
+                    let name = input.string()?;
+                    break Item::ModuleKey { db: self.db, name, module: skip_module_data(input)? };
+                }
                 tag => break Item::Key(self.key(tag, expires_at)?),
             }
         };
@@ -91,6 +103,19 @@ impl<R: BufRead> FileReader<R> {
         mut sink: impl FnMut(Part) -> Result<(), E>,
     ) -> Result<(), E> {
         self.unread.take().map_or(Ok(()), |encoding| encoding.read(&mut self.input, &mut sink))
+    }
+
+    /// [`Self::value`], but damage that is confined to the value is returned, and the file can be read
+    /// on. `sink` gets no part from the damage on.
+    pub fn value_or_flaw<E: From<Error>>(
+        &mut self,
+        mut sink: impl FnMut(Part) -> Result<(), E>,
+    ) -> Result<Option<&'static str>, E> {
+        let flaw = Arc::new(OnceLock::new());
+        self.input.first_flaw = Some(flaw.clone());
+        let read = self.value(|part| if flaw.get().is_none() { sink(part) } else { Ok(()) });
+        self.input.first_flaw = None;
+        read.map(|()| flaw.get().copied())
     }
 
     fn key(&mut self, tag: u8, expires_at: Option<u64>) -> Result<Key, Error> {

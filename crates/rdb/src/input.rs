@@ -1,6 +1,7 @@
 //! The primitives of the format: lengths, strings and times, with a running offset and checksum.
 
 use std::io::{BufRead, ErrorKind};
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 
@@ -18,11 +19,13 @@ pub struct Input<R> {
     source: R,
     offset: u64,
     digest: Digest,
+    /// While this is there, it takes a value's first [flaw](Self::flaw).
+    pub first_flaw: Option<Arc<OnceLock<&'static str>>>,
 }
 
 impl<R: BufRead> Input<R> {
     pub fn new(source: R) -> Self {
-        Self { source, offset: 0, digest: CRC.digest() }
+        Self { source, offset: 0, digest: CRC.digest(), first_flaw: None }
     }
 
     pub fn offset(&self) -> u64 {
@@ -40,6 +43,14 @@ impl<R: BufRead> Input<R> {
 
     pub fn damaged(&self, what: &'static str) -> Error {
         self.error(Cause::Damaged(what))
+    }
+
+    /// Reports damage within a value that leaves no doubt about where the value ends. Unless this
+    /// fails, the caller reads on to there.
+    pub fn flaw(&self, what: &'static str) -> Result<()> {
+        let first = self.first_flaw.as_ref().ok_or_else(|| self.damaged(what))?;
+        first.get_or_init(|| what);
+        Ok(())
     }
 
     pub fn unsupported(&self, what: impl Into<String>) -> Error {

@@ -22,7 +22,9 @@ impl<'a> Payload<'a> {
         let (summed, checksum) = bytes.split_last_chunk()?;
         let (body, version) = summed.split_last_chunk()?;
         let dialect = Dialect::of_version(u16::from_le_bytes(*version).into())?;
-        (CRC.checksum(summed) == u64::from_le_bytes(*checksum)).then_some(Self { body, dialect })
+        // Zero stands for no checksum, as in the payloads of an atomic slot migration.
+        let stated = u64::from_le_bytes(*checksum);
+        (stated == 0 || stated == CRC.checksum(summed)).then_some(Self { body, dialect })
     }
 
     /// Gives each part of the value to `sink`.

@@ -16,6 +16,7 @@ use crate::{
     StreamId, StreamInfo,
 };
 
+const MALFORMED_NODE: &str = "a node of a stream is malformed";
 const DELETED: i64 = 1;
 const SAME_FIELDS: i64 = 2;
 /// Redis's defaults for `stream-node-max-entries` and `stream-node-max-bytes`.
@@ -30,17 +31,22 @@ pub fn read<E: From<Error>>(
     let (mut len, mut first, mut last) = (0, None, None);
     for _ in 0..input.length()? {
         let (base, node) = (input.string()?, input.node()?);
-        let damaged = || input.damaged("a node of a stream is malformed");
-        let mut node = Node::open(&base, node).ok_or_else(damaged)?;
+        let Some(mut node) = Node::open(&base, node) else {
+            input.flaw(MALFORMED_NODE)?;
+            continue;
+        };
         sink(Part::Node)?;
-        while node.packed.has_more().ok_or_else(damaged)? {
-            let (flags, id, words) = node.entry().ok_or_else(damaged)?;
+        while let more @ (Some(true) | None) = node.packed.has_more() {
+            let Some((flags, id, words)) = more.and_then(|_| node.entry()) else {
+                input.flaw(MALFORMED_NODE)?;
+                break;
+            };
             if flags & DELETED != 0 {
                 sink(Part::DeletedEntry(id, words))?;
                 continue;
             }
             if last.replace(id) >= Some(id) {
-                return Err(input.damaged("a stream's entries are out of order").into());
+                input.flaw("a stream's entries are out of order")?;
             }
             (len, first) = (len + 1, first.or(last));
             sink(Part::Entry(id, words))?;
@@ -52,7 +58,7 @@ pub fn read<E: From<Error>>(
         _ => (id(input)?, id(input)?, input.length()?),
     };
     if info.len != len || last > Some(info.last_id) || info.entries_added > i64::MAX as u64 {
-        return Err(input.damaged("a stream's totals disagree with its entries").into());
+        input.flaw("a stream's totals disagree with its entries")?;
     }
     sink(Part::Info(info))?;
     for _ in 0..input.length()? {
@@ -66,7 +72,7 @@ fn read_producers<E: From<Error>>(input: &mut Input<impl BufRead>, sink: Sink<E>
     if !IdempotenceLimits::SECONDS.contains(&limits.seconds)
         || !IdempotenceLimits::MESSAGES.contains(&limits.messages)
     {
-        return Err(input.damaged("a stream's limits on idempotence are out of range").into());
+        input.flaw("a stream's limits on idempotence are out of range")?;
     }
     sink(Part::IdempotenceLimits(limits))?;
     for _ in 0..input.length()? {
@@ -96,7 +102,7 @@ fn read_group<E: From<Error>>(
     for _ in 0..pending {
         let id = StreamId::from_bytes(input.array()?);
         if last.replace(id) >= Some(id) {
-            return Err(input.damaged("a group's pending entries are out of order").into());
+            input.flaw("a group's pending entries are out of order")?;
         }
         let (delivered_at, deliveries) = (input.time()?.unwrap_or(0), input.length()?);
         sink(Part::Pending(Pending { id, delivered_at, deliveries }))?;
@@ -116,7 +122,7 @@ fn read_group<E: From<Error>>(
         claimed += 1;
     }
     if claimed != pending {
-        return Err(input.damaged("a group and its consumers disagree on what is pending").into());
+        input.flaw("a group and its consumers disagree on what is pending")?;
     }
     Ok(())
 }

@@ -124,7 +124,10 @@ impl Encoding {
                     Shape::TextScores => text_score(input)?,
                     _ => Some(f64::from_le_bytes(input.array()?)).filter(|score| !score.is_nan()),
                 };
-                Ok(Part::Scored(name, score.ok_or(input.damaged("a score is not a number"))?))
+                if score.is_none() {
+                    input.flaw("a score is not a number")?;
+                }
+                Ok(Part::Scored(name, score.unwrap_or_default()))
             }
             Kind::Hash => {
                 let value = input.string()?;
@@ -133,7 +136,7 @@ impl Encoding {
                     expires_at = input.time()?.map(|time| time.min(MAX_FIELD_EXPIRY));
                 }
                 if expires_at > Some(MAX_FIELD_EXPIRY) {
-                    return Err(input.damaged("a field's expiry time is out of range"));
+                    input.flaw("a field's expiry time is out of range")?;
                 }
                 Ok(Part::Field { name, value, expires_at })
             }
@@ -147,11 +150,14 @@ impl Encoding {
         packing: Packing,
         sink: Sink<E>,
     ) -> Result<(), E> {
-        let node = input.node()?;
-        let damaged = || input.damaged(packing.damage());
-        let mut packed = Packed::open(packing, node).ok_or_else(damaged)?;
-        while packed.has_more().ok_or_else(damaged)? {
-            sink(self.packed_member(&mut packed).ok_or_else(damaged)?)?;
+        let Some(mut packed) = Packed::open(packing, input.node()?) else {
+            return Ok(input.flaw(packing.damage())?);
+        };
+        while let more @ (Some(true) | None) = packed.has_more() {
+            match more.and_then(|_| self.packed_member(&mut packed)) {
+                Some(part) => sink(part)?,
+                None => return Ok(input.flaw(packing.damage())?),
+            }
         }
         Ok(())
     }

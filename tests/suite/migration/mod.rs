@@ -1,12 +1,16 @@
 //! Data in and out: RDB files, snapshots, MIGRATE, and following a master.
 
+mod comparing;
 pub mod contents;
 mod exports;
 mod following;
 mod imports;
 pub mod master;
+mod merging;
 mod moving;
 mod real;
+mod redis_cluster;
+mod sharded;
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
@@ -26,7 +30,8 @@ type Test = (&'static str, fn(Backend) -> Result<()>);
 pub fn trials() -> Vec<Trial> {
     let mut trials = Vec::new();
     let all = [real::TESTS, imports::TESTS, exports::TESTS, following::TESTS, moving::TESTS];
-    for (name, test) in all.concat() {
+    let moving_in = [sharded::TESTS, merging::TESTS, comparing::TESTS];
+    for (name, test) in [all.concat(), moving_in.concat()].concat() {
         for &backend in Backend::RUTILE {
             let trial =
                 trial(format!("migration::{}::{name}", backend.name()), move || test(backend));
@@ -92,6 +97,10 @@ struct Running(Vec<Server>);
 impl Running {
     fn first(&self) -> Result<Client> {
         Client::connect(self.0.first().context("no server")?.address())
+    }
+
+    fn url(&self) -> Result<String> {
+        Ok(format!("redis://{}", self.0.last().context("no server")?.address()))
     }
 
     /// On TiKV, a client of a front end that does not run the jobs.

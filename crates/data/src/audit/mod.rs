@@ -13,7 +13,7 @@ use rutile_rdb::excerpt;
 use rutile_txn::{Error, Result};
 
 use self::garbage::Garbage;
-use crate::encoding::catalog::{Db, FIRST_STAGED, SYSTEM_DB};
+use crate::encoding::catalog::{Db, FIRST_ASIDE, FIRST_STAGED, SYSTEM_DB};
 use crate::encoding::codec::Reader;
 use crate::encoding::counters::{CountersRecord, Counts, KeyspaceCounts};
 use crate::encoding::layout::{
@@ -353,6 +353,7 @@ fn place(db: Option<Db>) -> String {
     match db {
         None => "a flushed database".into(),
         Some(SYSTEM_DB) => "the system tables".into(),
+        Some(FIRST_ASIDE..) => "a followed shard".into(),
         Some(db) if is_staged(db) => "an import".into(),
         Some(db) => format!("database {db}"),
     }

@@ -15,6 +15,8 @@ pub type Db = u32;
 pub const MAX_DATABASES: u32 = 10_000;
 /// An import builds database `d` under this number plus `d`. No client sees a database from here on.
 pub const FIRST_STAGED: Db = 1 << 31;
+/// The hidden databases of the shards of a followed cluster start here, where the staged ones end.
+pub const FIRST_ASIDE: Db = 3 << 30;
 /// The database that holds the system tables.
 pub const SYSTEM_DB: Db = Db::MAX;
 /// It is never flushed, and so stays on its first keyspace.

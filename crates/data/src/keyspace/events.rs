@@ -6,7 +6,7 @@ use std::fmt;
 use bytes::Bytes;
 use rutile_txn::Result;
 
-use crate::encoding::catalog::{Db, SYSTEM_DB};
+use crate::encoding::catalog::{Db, FIRST_STAGED};
 use crate::encoding::slot::{Slot, slot_of};
 use crate::keyspace::accesses::{Accesses, KeyAccess};
 use crate::keyspace::stats::Stats;
@@ -150,7 +150,7 @@ impl Events {
     }
 
     pub fn raise(&mut self, class: EventClass, name: &'static str, db: Db, key: &Bytes) {
-        if !self.wants(class) || db == SYSTEM_DB {
+        if !self.wants(class) || db >= FIRST_STAGED {
             return;
         }
         let slot = Some(slot_of(key));
@@ -179,7 +179,7 @@ impl Events {
         subkeys: impl IntoIterator<Item = &'s Bytes>,
     ) {
         self.raise(class, name, db, key);
-        if self.wants_subkeys(class) && db != SYSTEM_DB {
+        if self.wants_subkeys(class) && db < FIRST_STAGED {
             self.publish_subkeys(name, db, key, &Vec::from_iter(subkeys));
         }
     }

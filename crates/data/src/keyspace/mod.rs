@@ -18,7 +18,7 @@ pub(crate) mod hooks;
 pub(crate) mod positions;
 pub mod purge;
 pub(crate) mod serialization;
-mod share;
+pub(crate) mod share;
 pub(crate) mod staging;
 pub(crate) mod stats;
 pub mod sweep;

@@ -81,8 +81,32 @@ impl Share {
     }
 }
 
-fn first_cursor(slot: Slot) -> u64 {
+pub(crate) fn first_cursor(slot: Slot) -> u64 {
     u64::from(slot) << u32::BITS
+}
+
+pub(crate) fn slot_at(cursor: u64) -> Slot {
+    (cursor >> u32::BITS) as Slot
+}
+
+/// The names among about `count` records from `cursor` on and before the slot `end`, with those that
+/// have expired and are still stored, and the next cursor. It puts nothing into the read set.
+pub(crate) fn stored_names(
+    txn: &mut Txn,
+    db: Db,
+    cursor: u64,
+    end: Slot,
+    count: usize,
+) -> Result<(Vec<Bytes>, u64)> {
+    let all = MetaRecords::of(txn.resolve_binding(db)?.keyspace).until(end);
+    let (records, next) = positions::page(txn, &all, cursor, count)?;
+    let mut names = Vec::with_capacity(records.len());
+    for record in records {
+        if let Some(key) = databases::Live::of(record, 0)? {
+            names.push(key.name(txn)?);
+        }
+    }
+    Ok((names, next))
 }
 
 /// Counts the keys in some slots by reading them, with those that have expired and are still stored.

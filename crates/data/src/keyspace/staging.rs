@@ -6,7 +6,7 @@
 
 use rutile_txn::Result;
 
-use crate::encoding::catalog::{Catalog, Db, FIRST_STAGED, SYSTEM_DB};
+use crate::encoding::catalog::{Catalog, Db, FIRST_ASIDE, FIRST_STAGED};
 use crate::encoding::codec::{Put, Reader};
 use crate::encoding::layout::{self, Keyspace};
 use crate::keyspace::databases;
@@ -23,7 +23,7 @@ fn holder(txn: &mut Txn) -> Result<Option<(u64, u64)>> {
 }
 
 fn staged(catalog: &Catalog) -> Vec<(Db, Keyspace)> {
-    catalog.moved().filter(|(db, _)| (FIRST_STAGED..SYSTEM_DB).contains(db)).collect()
+    catalog.moved().filter(|(db, _)| (FIRST_STAGED..FIRST_ASIDE).contains(db)).collect()
 }
 
 pub fn is_held_by(txn: &mut Txn, token: u64) -> Result<bool> {
@@ -60,20 +60,40 @@ pub fn clear(txn: &mut Txn) -> Result<()> {
 /// Puts what is staged in the place of all databases.
 pub fn switch(txn: &mut Txn) -> Result<()> {
     databases::flush(txn, None)?;
-    txn.edit_catalog()?.imports += 1;
+    fill_empty_databases(txn)?;
+    txn.records.delete(layout::IMPORT.into(), 0)
+}
+
+/// Puts what is staged in the place of each database that has no keys. Returns the other databases
+/// for which something is staged.
+pub fn fill_empty_databases(txn: &mut Txn) -> Result<Vec<Db>> {
+    let in_use = databases::counts(txn)?;
+    let mut others = Vec::new();
+    note_import(txn)?;
     for (place, keyspace) in staged(txn.catalog()) {
+        let db = place - FIRST_STAGED;
+        if in_use.iter().any(|(used, _)| *used == db) {
+            others.push(db);
+            continue;
+        }
         let catalog = txn.edit_catalog()?;
-        let old = catalog.binding(place - FIRST_STAGED).keyspace;
+        let old = catalog.binding(db).keyspace;
         catalog.unbind(place);
-        catalog.bind(place - FIRST_STAGED, keyspace);
-        // The flush has passed over a database without keys, which may still have records in its slots.
+        catalog.bind(db, keyspace);
+        // A database without keys may still have records in its slots.
         if catalog.spread_keyspaces().any(|spread| spread == old) {
             txn.discard_keyspace(old)?;
         } else {
             txn.remove_mark(old)?;
         }
     }
-    txn.records.delete(layout::IMPORT.into(), 0)
+    Ok(others)
+}
+
+/// Has the sweeper search all slots, since it does not know the queues that an import has written to.
+pub fn note_import(txn: &mut Txn) -> Result<()> {
+    txn.edit_catalog()?.imports += 1;
+    Ok(())
 }
 
 /// The token of an import whose lease cannot be trusted, because the clock has been set back since

@@ -3,5 +3,6 @@
 pub mod caps;
 pub mod membership;
 pub mod replication;
+pub mod shards;
 pub mod table;
 pub mod trimming;

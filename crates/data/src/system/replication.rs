@@ -11,6 +11,7 @@ use crate::encoding::codec::{Put, Reader};
 use crate::encoding::layout;
 use crate::keyspace;
 use crate::keyspace::txn::Txn;
+use crate::system::shards::{Cluster, Shard};
 use crate::system::table::SystemTable;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -25,6 +26,14 @@ pub enum Phase {
     /// Replication has been ended. The record stays, so that an old config file cannot start
     /// replication again.
     Ended = 4,
+}
+
+impl Phase {
+    pub(super) fn decode(byte: u8) -> Result<Self> {
+        let all = [Self::Connecting, Self::Syncing, Self::Streaming, Self::Stopped, Self::Ended];
+        let phase = all.get(usize::from(byte)).copied();
+        phase.ok_or(Error::Corrupt("the replication state has an unknown phase"))
+    }
 }
 
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -89,6 +98,9 @@ pub struct ReplicationState {
     pub total_bytes: u64,
     /// Why it is not streaming, if something went wrong.
     pub error: String,
+    /// If the master is a node of a Redis Cluster, its shards. The fields above then sum theirs up,
+    /// under a replication id that no master knows.
+    pub cluster: Option<Cluster>,
 }
 
 impl ReplicationState {
@@ -117,13 +129,17 @@ impl ReplicationState {
             Some(old) if is_same && old.phase != Phase::Stopped => {
                 // A running stream needs no snapshot, and REPLACE must not lie in wait for one.
                 let may_replace = may_replace && old.phase != Phase::Streaming;
-                return Self { master, may_replace, ..old }.save(txn).map(|()| Start::Already);
+                let is_in_doubt = old.phase == Phase::Connecting;
+                let cluster = old.cluster.map(|cluster| Cluster { is_in_doubt, ..cluster });
+                let state = Self { master, may_replace, cluster, ..old };
+                return state.save(txn).map(|()| Start::Already);
             }
             // A replica that has taken the old master's place can go on from the same position.
             Some(old) => {
                 let needs_full_sync = old.needs_full_sync || old.phase == Phase::Stopped;
                 let position = old.position;
-                Self { master, may_replace, position, needs_full_sync, ..Self::default() }
+                let cluster = old.cluster.map(|cluster| Cluster { is_in_doubt: true, ..cluster });
+                Self { master, may_replace, position, needs_full_sync, cluster, ..Self::default() }
             }
         };
         state.save(txn).map(|()| Start::Started)
@@ -158,11 +174,36 @@ impl ReplicationState {
 
     /// Ends replication, and forgets the password.
     pub fn end(txn: &mut Txn) -> Result<()> {
-        let Some(Self { master: Master { host, port, .. }, .. }) = Self::current(txn)? else {
+        let Some(Self { master: Master { host, port, .. }, cluster, .. }) = Self::current(txn)?
+        else {
             return Ok(());
         };
+        cluster.map(|cluster| cluster.discard(txn)).transpose()?;
         let master = Master { host, port, ..Master::default() };
         Self { master, phase: Phase::Ended, ..Self::default() }.save(txn)
+    }
+
+    /// Sets the phase, the offset and the like from those of a cluster's shards.
+    pub fn sum_up_shards(&mut self) {
+        let Some(cluster) = &self.cluster else { return };
+        let shards = cluster.members();
+        let is_streaming = |shard: &Shard| shard.phase == Phase::Streaming;
+        self.phase = if shards.clone().any(|shard| shard.phase == Phase::Syncing) {
+            Phase::Syncing
+        } else if shards.clone().all(is_streaming) && cluster.error.is_empty() {
+            Phase::Streaming
+        } else {
+            Phase::Connecting
+        };
+        self.may_replace &= self.phase != Phase::Streaming;
+        self.position.offset =
+            shards.clone().map(|shard| shard.position.offset).fold(0, u64::saturating_add);
+        self.heard_at = shards.clone().map(|shard| shard.heard_at).min().unwrap_or(0);
+        self.read_bytes = shards.clone().map(|shard| shard.read_bytes).sum();
+        self.error = match shards.clone().find(|shard| !shard.error.is_empty()) {
+            Some(Shard { host, port, error, .. }) => format!("{host}:{port}: {error}"),
+            None => cluster.error.clone(),
+        };
     }
 
     pub fn leads_to(&self, master: &Master) -> bool {
@@ -180,11 +221,8 @@ impl ReplicationState {
         let reader = &mut Reader(&record);
         let text =
             |reader: &mut Reader| Result::Ok(String::from_utf8_lossy(reader.sized()?).into_owned());
-        let phases =
-            [Phase::Connecting, Phase::Syncing, Phase::Streaming, Phase::Stopped, Phase::Ended];
-        let phase = phases.get(usize::from(reader.byte()?));
         let mut state = Self {
-            phase: *phase.ok_or(Error::Corrupt("the replication state has an unknown phase"))?,
+            phase: Phase::decode(reader.byte()?)?,
             master: Master {
                 host: text(reader)?,
                 port: u16::from_be_bytes(reader.array()?),
@@ -206,6 +244,7 @@ impl ReplicationState {
             error: text(reader)?,
             may_replace: false,
             needs_full_sync: false,
+            cluster: None,
         };
         // A record of Rutile 0.1 ends here.
         if !reader.is_empty() {
@@ -214,6 +253,9 @@ impl ReplicationState {
             if let sealed @ [_, ..] = reader.sized()? {
                 state.master.password = Password::Sealed(sealed.into());
             }
+        }
+        if !reader.is_empty() {
+            state.cluster = Some(Cluster::decode(reader)?);
         }
         Ok(Some(state))
     }
@@ -239,6 +281,9 @@ impl ReplicationState {
         out.byte(self.may_replace.into());
         out.byte(self.needs_full_sync.into());
         out.sized(sealed);
+        if let Some(cluster) = &self.cluster {
+            cluster.encode(&mut out);
+        }
         let flags = (self.phase != Phase::Ended, self.phase == Phase::Stopped);
         if (txn.catalog().is_following, txn.catalog().is_stopped) != flags {
             let catalog = txn.edit_catalog()?;

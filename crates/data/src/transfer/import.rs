@@ -1,36 +1,37 @@
-//! Loads an RDB file into staged databases in bounded transactions, and then switches to them in one.
-//! Until that commit, no client can tell that anything has happened.
+//! Loads RDB files into staged databases in bounded transactions, and then switches to them in one.
+//! Until that commit, no client can tell that anything has happened. Only a merge into a database that
+//! has keys takes further commits.
 //!
 //! These transactions go straight to the store: they share no key with any client, and each reads
 //! through a Bloom filter of what the import has written.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::BufRead;
 use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 
 use bytes::Bytes;
 use rutile_kv::{CommitError, Key, Snapshot, Store, WriteBatch};
-use rutile_rdb::{FileReader, Item, Part};
+use rutile_rdb::{FileReader, Item, excerpt};
 use rutile_txn::Error;
 use rutile_txn::retry::{self, Failure, Retryable};
 
 use super::bloom::{FilteredSnapshot, WrittenKeys};
-use super::restore::{Restorer, Target};
-use super::{Result, TransferError, system_tables};
+use super::pieces::{self, Batcher, KeyPiece, MAX_HELD_BYTES};
+use super::restore::{REPEATED_KEY, Restorer, Target};
+use super::{Result, TransferError, merge, system_tables};
 use crate::encoding::catalog::{Db, Origin};
 use crate::encoding::layout::Layout;
 use crate::keyspace::caches::Caches;
+use crate::keyspace::entry::Entry;
 use crate::keyspace::txn::Txn;
 use crate::keyspace::{self, staging};
 use crate::system::caps;
 use crate::system::table::SystemTable;
 
-/// The memory that the parts of one transaction take. Its records take a few times as much.
-const BATCH_BYTES: usize = 8 << 20;
-/// Where a commit costs no round trips, a batch is quicker if it stays in the processor's cache.
-const LOCAL_BATCH_BYTES: usize = 512 << 10;
-/// Functions and system tables are held until the switch.
-const MAX_HELD_BYTES: usize = 256 << 20;
+/// Well within the lease on the staged databases.
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(30);
 /// The counters record of node 0's last worker, which is the least used. Sharing it costs a conflict
 /// now and then.
 const COUNTERS: u32 = 63;
@@ -45,23 +46,48 @@ pub struct ImportOptions {
     pub is_from_master: bool,
 }
 
-/// Some of the parts of one key.
-struct ImportPiece {
-    target: Target,
-    is_first: bool,
-    parts: Vec<Part>,
-    /// Where the key's value starts in the file.
-    offset: u64,
+/// What a user may ask of an import besides. The default asks for nothing.
+#[derive(Clone, Default)]
+pub struct ImportChoices {
+    /// The keys are added to those that the database has.
+    pub merges: bool,
+    /// Where the keys of a file's database go, if not to the same number.
+    pub database_map: BTreeMap<u64, Db>,
+    /// A key that cannot be loaded is left out.
+    pub skips_bad_keys: bool,
+    /// So is one whose name is taken.
+    pub skips_clashes: bool,
+}
+
+impl ImportChoices {
+    fn map_db(&self, db: u64) -> u64 {
+        self.database_map.get(&db).map_or(db, |db| (*db).into())
+    }
+
+    /// Refuses the file for the sake of a key that cannot be loaded, unless such keys are skipped.
+    fn permit_skip(&self, cause: String, terms: ImportOptions) -> Result<String> {
+        const HINT: &str = "`rutile import --skip-bad-keys` leaves out such keys of an RDB file";
+        match (self.skips_bad_keys, terms.is_from_master) {
+            (true, _) => Ok(cause),
+            (false, true) => Err(TransferError::Refused(cause)),
+            (false, false) => Err(TransferError::Refused(format!("{cause}. {HINT}"))),
+        }
+    }
 }
 
 /// Dropping it before [`Import::finish`] has succeeded discards what it has loaded.
 pub struct Import<'s> {
     stage: Stage<'s>,
     terms: ImportOptions,
-    restorer: Restorer,
-    pieces: Vec<ImportPiece>,
-    weight: usize,
-    batch_bytes: usize,
+    choices: ImportChoices,
+    /// It is told of each key that is left out by choice.
+    on_skip: &'s dyn Fn(&str),
+    /// Keys that expire before this are left out.
+    horizon: u64,
+    progress: KeyProgress,
+    batcher: Batcher,
+    /// The memory that functions and system tables take.
+    held_bytes: usize,
     /// The databases that have been given a staged keyspace.
     staged: BTreeSet<Db>,
     system_tables: system_tables::Imported,
@@ -72,6 +98,14 @@ pub struct Import<'s> {
     pub skipped_modules: Vec<String>,
     /// The database that a master's stream has selected when the file ends.
     pub stream_db: Db,
+}
+
+/// What one piece of a key leaves for the next.
+#[derive(Clone, Default)]
+struct KeyProgress {
+    restorer: Restorer,
+    /// The key has been left out, and so must its further pieces be.
+    is_skipped: bool,
 }
 
 /// The field of the system table `loaded file` that each import sets anew.
@@ -90,24 +124,38 @@ impl<'s> Import<'s> {
         terms: ImportOptions,
         source: impl BufRead,
     ) -> Result<Self> {
-        let mut file = FileReader::open(source)?;
+        let file = FileReader::open(source)?;
+        let mut import = Self::begin(store, layout, terms, ImportChoices::default(), &|_| {})?;
+        import.read(file).map(|()| import)
+    }
+
+    /// Takes the staged databases, for any number of [files](Self::add).
+    pub fn begin(
+        store: &'s dyn Store,
+        layout: Layout,
+        terms: ImportOptions,
+        choices: ImportChoices,
+        on_skip: &'s dyn Fn(&str),
+    ) -> Result<Self> {
         let mut stage =
             Stage { store, layout, caches: Arc::default(), token: rand::random(), filter: None };
         let (token, mut now_ms, mut is_remote) = (stage.token, 0, false);
         stage.commit(false, |txn| {
             (now_ms, is_remote) = (txn.now_ms(), txn.records.batches_reads());
-            terms.admit(txn)?;
+            terms.admit(txn, choices.merges)?;
             staging::clear(txn)?;
             Ok(staging::renew_lease(txn, token)?)
         })?;
         stage.filter = Some(WrittenKeys::new());
-        let mut import = Self {
+        Ok(Self {
             stage,
             terms,
-            restorer: Restorer::default(),
-            pieces: Vec::new(),
-            weight: 0,
-            batch_bytes: if is_remote { BATCH_BYTES } else { LOCAL_BATCH_BYTES },
+            choices,
+            on_skip,
+            horizon: if terms.is_from_master { 0 } else { now_ms },
+            progress: KeyProgress::default(),
+            batcher: Batcher::new(is_remote),
+            held_bytes: 0,
             staged: BTreeSet::new(),
             system_tables: system_tables::Imported::default(),
             libraries: Vec::new(),
@@ -115,9 +163,30 @@ impl<'s> Import<'s> {
             expired_keys: 0,
             skipped_modules: Vec::new(),
             stream_db: 0,
-        };
-        import.read(&mut file, if terms.is_from_master { 0 } else { now_ms })?;
-        import.flush().map(|()| import)
+        })
+    }
+
+    /// Reads a file to its end, and leaves `source` just past that.
+    pub fn add(&mut self, source: impl BufRead) -> Result<()> {
+        self.read(FileReader::open(source)?)
+    }
+
+    /// Keeps the staged databases while `work` runs, however long that takes.
+    pub fn hold_during<T>(&self, work: impl FnOnce() -> T) -> T {
+        let Stage { store, layout, token, .. } = self.stage;
+        let mut stage = Stage { store, layout, caches: Arc::default(), token, filter: None };
+        let (working, done) = mpsc::channel::<()>();
+        std::thread::scope(|scope| {
+            // Dropping this ends the thread, also after a panic.
+            let _working = working;
+            scope.spawn(move || {
+                while done.recv_timeout(RENEWAL_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                    // If the lease is lost, the import's next commit says so.
+                    let _ = stage.commit(false, |txn| renew_lease(txn, token));
+                }
+            });
+            work()
+        })
     }
 
     /// How many libraries of functions the file has.
@@ -130,32 +199,100 @@ impl<'s> Import<'s> {
         self.system_tables.leave_out(SystemTable::OPTIONS, name.as_bytes())
     }
 
-    /// Switches to what has been loaded. `also` runs in the same transaction, perhaps more than
-    /// once, and is given the source of each library of functions.
-    pub fn finish(mut self, mut also: impl FnMut(&mut Txn, &[Bytes]) -> Result<()>) -> Result<()> {
-        let Self { stage, terms, system_tables, libraries, .. } = &mut self;
-        let token = stage.token;
+    /// Switches to what has been loaded, and returns how many keys that has added. `also` runs in the
+    /// same transaction, perhaps more than once, and is given the source of each library of functions.
+    pub fn finish(mut self, mut also: impl FnMut(&mut Txn, &[Bytes]) -> Result<()>) -> Result<u64> {
+        if self.choices.merges && !self.choices.skips_clashes {
+            self.refuse_clashes()?;
+        }
+        let Self { stage, terms, choices, system_tables, libraries, .. } = &mut self;
+        let (token, mut unmerged) = (stage.token, Vec::new());
         stage.commit(false, |txn| {
             check_holder(txn, token)?;
-            terms.admit(txn)?;
-            staging::switch(txn)?;
-            let mut loaded = SystemTable::LOADED_FILE.open(txn)?;
-            loaded.set(txn, LAST_IMPORT, Bytes::copy_from_slice(&token.to_be_bytes()), None)?;
-            loaded.save(txn)?;
+            terms.admit(txn, choices.merges)?;
+            if choices.merges {
+                unmerged = staging::fill_empty_databases(txn)?;
+            } else {
+                staging::switch(txn)?;
+            }
+            announce(txn, token)?;
             txn.set_origin(if terms.is_from_master { Origin::Copy } else { Origin::Own })?;
             system_tables.store(txn, terms.replaces)?;
             // Rules that cannot be read would fail every write to a sorted set.
             caps::rules(txn)?;
             also(txn, libraries)
         })?;
-        stage.filter = None;
-        stage.store.wait_until_durable();
+        let late_clash = match self.choices.merges {
+            true => self.merge(&unmerged).map_err(|cause| {
+                TransferError::Interrupted(format!(
+                    "{cause}. Some keys have been merged; the same import with `--skip-clashes` adds the rest"
+                ))
+            })?,
+            false => None,
+        };
+        self.stage.filter = None;
+        self.stage.store.wait_until_durable();
+        late_clash.map_or(Ok(self.keys), |clash| {
+            Err(TransferError::Refused(format!(
+                "{clash}, as a client has just written it. All keys but such have been merged"
+            )))
+        })
+    }
+
+    /// Fails if any staged key has the name of one that the database has.
+    fn refuse_clashes(&mut self) -> Result<()> {
+        for db in self.staged.clone() {
+            self.walk(db, false, |name| Err(merge::refusal(merge::clash(db, name))))?;
+        }
         Ok(())
     }
 
-    /// Keys that expire before `horizon` are left out.
-    fn read(&mut self, file: &mut FileReader<impl BufRead>, horizon: u64) -> Result<()> {
-        let mut held = 0;
+    /// Moves the staged keys of these databases, but for those that clash. Returns the first clash
+    /// that was not to be skipped.
+    fn merge(&mut self, databases: &[Db]) -> Result<Option<String>> {
+        let (on_skip, mut first_clash, mut clashes) = (self.on_skip, None, 0);
+        for db in databases {
+            self.walk(*db, true, |name| {
+                let clash = merge::clash(*db, name);
+                on_skip(&clash);
+                first_clash.get_or_insert(clash);
+                clashes += 1;
+                Ok(())
+            })?;
+        }
+        self.keys -= clashes;
+        let token = self.stage.token;
+        self.stage.commit(false, |txn| {
+            check_holder(txn, token)?;
+            staging::clear(txn)?;
+            staging::note_import(txn)?;
+            announce(txn, !token)
+        })?;
+        Ok(first_clash.filter(|_| !self.choices.skips_clashes))
+    }
+
+    fn walk(
+        &mut self,
+        db: Db,
+        moves: bool,
+        mut on_clash: impl FnMut(&Bytes) -> Result<()>,
+    ) -> Result<()> {
+        let (token, terms, mut next) = (self.stage.token, self.terms, Some(0));
+        while let Some(cursor) = next {
+            let mut clashes = Vec::new();
+            self.stage.commit(false, |txn| {
+                renew_lease(txn, token)?;
+                terms.admit(txn, true)?;
+                merge::Page { clashes, next } = merge::page(txn, db, cursor, moves)?;
+                Ok(())
+            })?;
+            clashes.iter().try_for_each(&mut on_clash)?;
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, mut file: FileReader<impl BufRead>) -> Result<()> {
+        file.skip_module_keys();
         while let Some(item) = file.item()? {
             let offset = file.offset();
             let refusal =
@@ -164,8 +301,8 @@ impl<'s> Import<'s> {
                 Item::Aux(name, value)
                     if name == system_tables::AUX_NAME && !self.terms.is_from_master =>
                 {
-                    held += size_of::<Item>() + value.len();
-                    if !self.system_tables.add(&value) {
+                    self.held_bytes += size_of::<Item>() + value.len();
+                    if !self.system_tables.add(&value, |db| self.choices.map_db(db)) {
                         return Err(refusal("a setting is damaged, or from a later release"));
                     }
                 }
@@ -180,69 +317,77 @@ impl<'s> Import<'s> {
                 }
                 Item::Aux(..) => {}
                 Item::Library(source) => {
-                    held += size_of::<Item>() + source.len();
+                    self.held_bytes += size_of::<Item>() + source.len();
                     self.libraries.push(source);
                 }
                 Item::ModuleData(module) => {
-                    held += size_of::<Item>();
+                    self.held_bytes += size_of::<Item>();
                     self.skipped_modules.push(module);
                 }
-                Item::Key(key) if key.expires_at.is_some_and(|at| at < horizon) => {
+                Item::ModuleKey { name, module, .. } => {
+                    let name = excerpt(&name);
+                    let cause = format!(
+                        "at offset {offset}: the module type {module}, in key \"{name}\", is not supported"
+                    );
+                    (self.on_skip)(&self.choices.permit_skip(cause, self.terms)?);
+                }
+                Item::Key(key) if key.expires_at.is_some_and(|at| at < self.horizon) => {
+                    file.value_or_flaw(|_| Result::Ok(()))?;
                     self.expired_keys += 1;
                 }
                 Item::Key(rutile_rdb::Key { db, name, kind, expires_at }) => {
-                    let databases = self.terms.databases;
-                    let db =
-                        Db::try_from(db).ok().filter(|db| *db < databases).ok_or_else(|| {
-                            refusal(&format!(
-                                "a key is in database {db}, but `databases` is {databases}"
-                            ))
-                        })?;
-                    let (target, mut is_first) = (Target { db, name, kind, expires_at }, true);
-                    file.value(|part| {
-                        self.add(&target, std::mem::take(&mut is_first), part, offset)
-                    })?;
-                    self.keys += u64::from(!is_first);
+                    let (db, databases) = (self.choices.map_db(db), self.terms.databases);
+                    let Some(db) = Db::try_from(db).ok().filter(|db| *db < databases) else {
+                        return Err(refusal(&format!(
+                            "a key is in database {db}, but `databases` is {databases}: \"{}\"",
+                            excerpt(&name)
+                        )));
+                    };
+                    self.read_value(&mut file, &Target { db, name, kind, expires_at })?;
                 }
             }
-            if held > MAX_HELD_BYTES {
+            if self.held_bytes > MAX_HELD_BYTES {
                 return Err(refusal(&format!(
                     "functions and settings exceed {MAX_HELD_BYTES} bytes"
                 )));
             }
         }
-        Ok(())
+        // The files of a cluster's shards all have the same libraries.
+        self.libraries.sort_unstable();
+        self.libraries.dedup();
+        self.flush()
     }
 
-    fn add(&mut self, target: &Target, is_first: bool, part: Part, offset: u64) -> Result<()> {
-        self.weight += part.weight();
-        match self.pieces.last_mut().filter(|_| !is_first) {
-            Some(piece) => piece.parts.push(part),
-            None => {
-                self.weight += size_of::<ImportPiece>() + target.name.len();
-                self.pieces.push(ImportPiece {
-                    target: target.clone(),
-                    is_first,
-                    parts: vec![part],
-                    offset,
-                });
+    fn read_value(&mut self, file: &mut FileReader<impl BufRead>, target: &Target) -> Result<()> {
+        let (offset, mut is_first) = (file.offset(), true);
+        let read = file.value_or_flaw(|part| {
+            self.batcher.add(target, std::mem::take(&mut is_first), part, offset);
+            if self.batcher.is_full() { self.flush() } else { Ok(()) }
+        });
+        let flaw = read.map_err(|fault| match fault {
+            TransferError::Input(error) if !error.is_cut_short() => {
+                TransferError::Refused(format!("{error}, in key \"{}\"", excerpt(&target.name)))
             }
+            other => other,
+        })?;
+        if flaw.is_some() {
+            self.batcher.piece(target, std::mem::take(&mut is_first), offset).flaw = flaw;
         }
-        if self.weight >= self.batch_bytes { self.flush() } else { Ok(()) }
+        self.keys = self.keys.wrapping_add(u64::from(!is_first));
+        if self.batcher.is_full() { self.flush() } else { Ok(()) }
     }
 
     /// Staging a database changes the catalog, which conflicts with every client's write. So it has a
     /// small transaction of its own, which is cheap to repeat and to lock.
-    fn stage_databases(&mut self) -> Result<()> {
-        let databases = self.pieces.iter().map(|piece| piece.target.db);
+    fn stage_databases(&mut self, pieces: &[KeyPiece]) -> Result<()> {
+        let databases = pieces.iter().map(|piece| piece.target.db);
         let new: Vec<Db> = databases.filter(|db| self.staged.insert(*db)).collect();
         if new.is_empty() {
             return Ok(());
         }
         let token = self.stage.token;
         self.stage.commit(false, |txn| {
-            check_holder(txn, token)?;
-            staging::renew_lease(txn, token)?;
+            renew_lease(txn, token)?;
             Ok(new.iter().try_for_each(|db| staging::ensure_staged(txn, *db).map(drop))?)
         })
     }
@@ -253,16 +398,19 @@ impl<'s> Import<'s> {
                 "free disk space is below `min-free-space`".into(),
             ));
         }
-        self.stage_databases()?;
-        let (pieces, before, token) = (&self.pieces, self.restorer.clone(), self.stage.token);
-        self.stage.commit(true, |txn| {
-            check_holder(txn, token)?;
-            staging::renew_lease(txn, token)?;
-            self.restorer.clone_from(&before);
-            txn.verbatim(|txn| store_pieces(txn, &mut self.restorer, pieces))
+        let pieces = self.batcher.take();
+        self.stage_databases(&pieces)?;
+        let Self { stage, progress, choices, terms, .. } = self;
+        let (before, token, mut skipped) = (progress.clone(), stage.token, Vec::new());
+        stage.commit(true, |txn| {
+            renew_lease(txn, token)?;
+            progress.clone_from(&before);
+            skipped = txn.verbatim(|txn| store_pieces(txn, progress, &pieces, choices, *terms))?;
+            Ok(())
         })?;
-        self.pieces.clear();
-        self.weight = 0;
+        skipped.iter().for_each(|cause| (self.on_skip)(cause));
+        // A key may be skipped before its value has been read to the end, and so before it is counted.
+        self.keys = self.keys.wrapping_sub(skipped.len() as u64);
         // The sweeper would do it too, but none may be running.
         self.stage.commit(false, |txn| {
             let counts = txn.counts_at_root()?;
@@ -273,11 +421,11 @@ impl<'s> Import<'s> {
 
 impl ImportOptions {
     /// Fails if the database is not one to load into.
-    pub fn admit(self, txn: &mut Txn) -> Result<()> {
+    pub fn admit(self, txn: &mut Txn, merges: bool) -> Result<()> {
         let cause = if txn.follows_master() && !self.is_from_master {
             "the database follows a master; end that with REPLICAOF NO ONE"
-        } else if !self.replaces && !keyspace::counts(txn)?.is_empty() {
-            "the database is not empty; `--replace` discards what it holds"
+        } else if !self.replaces && !merges && !keyspace::counts(txn)?.is_empty() {
+            "the database is not empty; `--replace` discards what it holds, and `--merge` adds to it"
         } else {
             return Ok(());
         };
@@ -294,22 +442,67 @@ fn check_holder(txn: &mut Txn, token: u64) -> Result<()> {
     }
 }
 
-fn store_pieces(txn: &mut Txn, restorer: &mut Restorer, pieces: &[ImportPiece]) -> Result<()> {
+fn renew_lease(txn: &mut Txn, token: u64) -> Result<()> {
+    check_holder(txn, token)?;
+    Ok(staging::renew_lease(txn, token)?)
+}
+
+/// Lets running front ends notice that keys have changed behind their backs.
+fn announce(txn: &mut Txn, mark: u64) -> Result<()> {
+    let mut loaded = SystemTable::LOADED_FILE.open(txn)?;
+    loaded.set(txn, LAST_IMPORT, Bytes::copy_from_slice(&mark.to_be_bytes()), None)?;
+    Ok(loaded.save(txn)?)
+}
+
+/// Returns a message for each key that it has left out.
+fn store_pieces(
+    txn: &mut Txn,
+    progress: &mut KeyProgress,
+    pieces: &[KeyPiece],
+    choices: &ImportChoices,
+    terms: ImportOptions,
+) -> Result<Vec<String>> {
+    let mut skipped = Vec::new();
     for run in pieces.chunk_by(|a, b| a.target.db == b.target.db) {
         let db = staging::ensure_staged(txn, run[0].target.db)?;
         txn.prefetch(db, run.iter().map(|piece| &piece.target.name[..]))?;
-        for ImportPiece { target, is_first, parts, offset } in run {
-            match restorer.add(txn, &Target { db, ..target.clone() }, *is_first, parts) {
-                Err(Error::Malformed(cause)) => {
-                    let name = rutile_rdb::excerpt(&target.name);
-                    let text = format!("at offset {offset}: key \"{name}\" is damaged: {cause}");
-                    return Err(TransferError::Refused(text));
+        for KeyPiece { target, is_first, parts, offset, flaw } in run {
+            progress.is_skipped &= !is_first;
+            if progress.is_skipped {
+                continue;
+            }
+            if choices.skips_bad_keys {
+                txn.savepoint();
+            }
+            let staged = Target { db, ..target.clone() };
+            let cause = match flaw.map_or_else(
+                || progress.restorer.add(txn, &staged, *is_first, parts),
+                |flaw| Err(Error::Malformed(flaw)),
+            ) {
+                Err(Error::Malformed(cause)) => cause,
+                added => {
+                    added?;
+                    continue;
                 }
-                added => added?,
+            };
+            progress.is_skipped = true;
+            if cause == REPEATED_KEY {
+                let clash = merge::clash(target.db, &target.name);
+                let clash = format!("at offset {offset}: {REPEATED_KEY}: {clash}");
+                if !choices.skips_clashes {
+                    return Err(merge::refusal(clash));
+                }
+                skipped.push(clash);
+                continue;
+            }
+            skipped.push(choices.permit_skip(pieces::damage(target, *offset, cause), terms)?);
+            txn.roll_back();
+            if !is_first {
+                Entry::open(txn, db, &target.name)?.delete(txn)?;
             }
         }
     }
-    Ok(())
+    Ok(skipped)
 }
 
 /// An import's hold on the staged databases, and its way to commit to them.

@@ -7,8 +7,11 @@ mod bloom;
 mod export;
 mod header;
 mod import;
+mod merge;
+mod pieces;
 mod restore;
 mod salvage;
+mod shard_snapshot;
 mod system_tables;
 
 use std::io::{self, Write};
@@ -19,9 +22,10 @@ use rutile_rdb::{Part, Writer};
 
 pub use self::export::{Progress, Scope, export};
 pub use self::header::Header;
-pub use self::import::{Import, ImportOptions, last_import};
+pub use self::import::{Import, ImportChoices, ImportOptions, last_import};
 use self::restore::{Restorer, Target};
 pub use self::salvage::LostKey;
+pub use self::shard_snapshot::{ShardBatch, ShardSnapshot, StoredBatch};
 use crate::encoding::catalog::Db;
 use crate::keyspace::entry::Entry;
 use crate::keyspace::serialization::Out;

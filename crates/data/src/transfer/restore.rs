@@ -9,6 +9,8 @@ use crate::keyspace::entry::Entry;
 use crate::keyspace::serialization::{Carried, Piece};
 use crate::keyspace::txn::Txn;
 
+pub const REPEATED_KEY: &str = "the key is repeated";
+
 #[derive(Clone)]
 pub struct Target {
     pub db: Db,
@@ -34,7 +36,7 @@ impl Restorer {
     ) -> Result<()> {
         let entry = Entry::open(txn, target.db, &target.name)?;
         if is_first && entry.exists() {
-            return Err(Error::Malformed("the key is repeated"));
+            return Err(Error::Malformed(REPEATED_KEY));
         }
         let data_type =
             txn.registry.types.iter().find(|data_type| data_type.rdb_kind == target.kind);

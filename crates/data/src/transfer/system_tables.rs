@@ -44,16 +44,25 @@ pub struct Imported(BTreeMap<Bytes, Vec<(Bytes, Bytes)>>);
 
 impl Imported {
     /// Returns false if the value is not one that this release writes.
-    pub fn add(&mut self, aux: &Bytes) -> bool {
+    pub fn add(&mut self, aux: &Bytes, map_db: impl Fn(u64) -> u64) -> bool {
         let mut reader = Reader(aux);
         let (Ok(AUX_VERSION), Ok(table), Ok(field)) =
             (reader.number(), reader.sized(), reader.sized())
         else {
             return false;
         };
+        let mut field = aux.slice_ref(field);
+        // A cap's field starts with its database.
+        if table == SystemTable::CAPS.name() {
+            let (mut rest, mut mapped) = (Reader(&field), Vec::new());
+            let Ok(db) = rest.number() else { return false };
+            mapped.number(map_db(db));
+            mapped.raw(rest.0);
+            field = mapped.into();
+        }
         if SystemTable::is_exported(table) {
             let fields = self.0.entry(aux.slice_ref(table)).or_default();
-            fields.push((aux.slice_ref(field), reader.rest_of(aux)));
+            fields.push((field, reader.rest_of(aux)));
         }
         true
     }
