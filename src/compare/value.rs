@@ -1,6 +1,7 @@
 //! Reads a key's type, expiry and content with ordinary commands, since servers serialize and encode
 //! the same value in different ways.
 
+use std::slice;
 use std::time::SystemTime;
 
 use anyhow::Result;
@@ -137,8 +138,8 @@ impl Read {
             Self::SortedSet { from } => {
                 on_key("ZRANGE", &[&span(from, PAGE_LEN)[..], &[word("WITHSCORES")]].concat())
             }
-            Self::Set { cursor } => on_key("SSCAN", &[&[cursor.clone()][..], &count()].concat()),
-            Self::Hash { cursor } => on_key("HSCAN", &[&[cursor.clone()][..], &count()].concat()),
+            Self::Set { cursor } => on_key("SSCAN", &[slice::from_ref(cursor), &count()].concat()),
+            Self::Hash { cursor } => on_key("HSCAN", &[slice::from_ref(cursor), &count()].concat()),
             Self::FieldExpiry { fields } => on_key(
                 "HPEXPIRETIME",
                 &[&[word("FIELDS"), word(fields.len())][..], fields].concat(),

@@ -139,7 +139,9 @@ fn move_in(backend: Backend, seed: u64) -> Result<()> {
         // What happens now reaches Rutile late, and with the streams in any order.
         drop(running);
         b.import(10923, 14000)?;
-        c.busy_slots(14001..16384, 20)?.into_iter().try_for_each(|slot| c.migrate(slot, b, || Ok(())))?;
+        c.busy_slots(14001..16384, 20)?
+            .into_iter()
+            .try_for_each(|slot| c.migrate(slot, b, || Ok(())))?;
         let running = place.serve(&[])?;
         load.await_more().map(|()| running)
     };
