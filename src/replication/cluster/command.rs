@@ -28,7 +28,8 @@ impl ShardCommand {
         };
         let (name, second) = (lower(0).unwrap_or_default(), lower(1).unwrap_or_default());
         let command = match (&name[..], &second[..]) {
-            (b"select", b"0") | (b"cluster", b"syncslots") => return Ok(None),
+            // Masters tell their replicas how far a migration has got, Valkey's also with SETSLOT.
+            (b"select", b"0") | (b"cluster", b"syncslots" | b"setslot") => return Ok(None),
             (b"select" | b"move" | b"swapdb", _) => {
                 return Err("of a cluster, only database 0 can be followed".into());
             }
