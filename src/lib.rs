@@ -9,6 +9,7 @@ mod backup;
 mod check;
 mod client;
 mod cluster;
+mod compare;
 mod config;
 mod descriptors;
 mod folder;
@@ -27,6 +28,7 @@ mod transfer;
 
 pub use backup::{list_backups, parse_moment, restore, verify_backups};
 pub use check::check;
+pub use compare::{Comparison, compare};
 pub use config::{Config, ConfigError};
 pub use folder::restrict_umask;
 pub use observe::log::start as start_log;
@@ -34,4 +36,5 @@ pub use rutile_kv::Clock;
 pub use server::{Server, Signal};
 #[doc(hidden)]
 pub use state::detached;
-pub use transfer::tool::{export, import, salvage};
+pub use transfer::import_request::ImportRequest;
+pub use transfer::tool::{export, import, import_all, salvage};

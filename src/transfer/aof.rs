@@ -22,7 +22,7 @@ use super::export::Export;
 use super::functions;
 use super::load::{Load, permit};
 use super::source::PART_ALONE;
-use crate::backend::{self, Backend};
+use crate::backend::Backend;
 use crate::folder;
 use crate::state::State;
 
@@ -41,21 +41,28 @@ pub struct Scratch {
     _place: TempDir,
 }
 
-pub fn stage<'a>(load: &Load<'a>, files: &[PathBuf], has_manifest: bool) -> Result<Import<'a>> {
+pub fn stage(
+    load: &Load,
+    import: &mut Import,
+    files: &[PathBuf],
+    has_manifest: bool,
+) -> Result<()> {
     let scratch = Scratch::create(load, load.state.clock.clone())?;
     let config = load.state.config.read().clone();
     // A file that a failed copy has cut short looks like one that a crash has.
     let may_be_cut = config.snapshots.loads_truncated_aof
         && (!load.is_import || config.is_given("aof-load-truncated"));
-    for (index, path) in files.iter().enumerate() {
-        let part = Part {
-            is_first: index == 0,
-            is_alone: !has_manifest,
-            may_be_cut: may_be_cut && index + 1 == files.len(),
-        };
-        scratch.read(load, path, part).with_context(|| format!("in {path:?}"))?;
-    }
-    scratch.copy_out(load, &|_| {})
+    import.hold_during(|| {
+        files.iter().enumerate().try_for_each(|(index, path)| {
+            let part = Part {
+                is_first: index == 0,
+                is_alone: !has_manifest,
+                may_be_cut: may_be_cut && index + 1 == files.len(),
+            };
+            scratch.read(load, path, part).with_context(|| format!("in {path:?}"))
+        })
+    })?;
+    scratch.copy_out(load, import, &|_| {})
 }
 
 /// A file's place among the append-only files.
@@ -68,8 +75,6 @@ struct Part {
 
 impl Scratch {
     pub fn create(load: &Load, clock: Clock) -> Result<Self> {
-        // A database that will refuse the data should do so before all the work.
-        backend::read(load.store, load.layout, |txn| Ok(load.terms().admit(txn)))??;
         let config = load.state.config.read().clone();
         folder::create(&config)?;
         let place = tempfile::Builder::new().prefix(folder::TEMP_PREFIX).tempdir_in(&config.dir);
@@ -136,11 +141,12 @@ impl Scratch {
         Ok(())
     }
 
-    pub fn copy_out<'a>(
+    pub fn copy_out(
         &self,
-        load: &Load<'a>,
+        load: &Load,
+        import: &mut Import,
         report: &(dyn Fn(Progress) + Sync),
-    ) -> Result<Import<'a>> {
+    ) -> Result<()> {
         // A snapshot holds only commits that are durable, and the last may still be on its way.
         self.store.wait_until_durable();
         let (reader, mut writer) = io::pipe()?;
@@ -154,14 +160,14 @@ impl Scratch {
                     &mut |progress| report(progress),
                 )
             });
-            let staged = load.stage(BufReader::new(reader));
+            let staged = import.add(BufReader::new(reader));
             let written =
                 writing.join().map_err(|_| anyhow!("reading the scratch store failed"))?;
             // Either side's failure makes the other fail too.
             match (staged, written) {
-                (Ok(mut import), Ok(written)) => {
+                (Ok(()), Ok(written)) => {
                     import.expired_keys += written.total_keys - written.keys;
-                    Ok(import)
+                    Ok(())
                 }
                 (Err(rutile_data::transfer::TransferError::Input(_)) | Ok(_), Err(cause))
                 | (Err(cause), _) => Err(cause.into()),

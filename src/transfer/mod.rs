@@ -3,10 +3,12 @@
 //! All of it waits on disks and networks, so it runs on threads that may block.
 
 mod aof;
+pub mod cluster_nodes;
 mod compression;
 pub mod export;
 pub mod first_load;
 pub mod functions;
+pub mod import_request;
 mod load;
 mod migrate;
 pub mod peer;

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use rutile_commands::{Call, Replay, Session};
-use rutile_data::transfer::{Import, ImportOptions, Progress};
+use rutile_data::transfer::{Import, ImportChoices, ImportOptions, Progress};
 use rutile_data::{Txn, change_log};
 use rutile_kv::{Clock, Store};
 
@@ -48,24 +48,19 @@ pub fn run(
         stop,
         report: &|_| {},
     };
+    // A database that will refuse the data does so before all the work.
+    let mut import = load.begin(ImportChoices::default(), &|_| {})?;
     let clock = Clock::manual(0);
     let scratch = Scratch::create(&load, clock.clone())?;
-    fill(&mut Rebuild { load: &load, scratch: &scratch, clock })?;
+    import.hold_during(|| fill(&mut Rebuild { load: &load, scratch: &scratch, clock }))?;
 
     let bar = progress_bar("{human_pos}/{human_len} keys stored")?;
-    let mut import = scratch.copy_out(&load, &|Progress { keys, total_keys }| {
+    scratch.copy_out(&load, &mut import, &|Progress { keys, total_keys }| {
         bar.set_length(total_keys);
         bar.set_position(keys);
     })?;
     import.take_settings_as_complete();
-    for name in config.disarming_options() {
-        if import.leave_out_option(name) {
-            tracing::warn!("leaving out the backup's `{name}`, in favour of this server's own");
-        }
-    }
-    let loaded = Loaded { keys: import.keys, expired_keys: import.expired_keys };
-    functions::finish(import, &state, replaces, |_| Ok(()))?;
-    Ok(loaded)
+    load.finish(import, None, |_| Ok(()))
 }
 
 impl Rebuild<'_> {
@@ -73,7 +68,7 @@ impl Rebuild<'_> {
         let Scratch { state, store, layout, .. } = self.scratch;
         let terms = ImportOptions { replaces: true, ..self.load.terms() };
         let import = Import::load(&**store, *layout, terms, file)?;
-        Ok(functions::finish(import, state, true, |_| Ok(()))?)
+        Ok(functions::finish(import, state, true, |_| Ok(())).map(drop)?)
     }
 
     /// Applies the commands of commits, none of which ran later than `until_ms`.

@@ -56,7 +56,7 @@ pub use rutile_txn::{
 };
 pub use system::backup;
 pub use system::table::SystemTable;
-pub use system::{caps, membership, replication, trimming};
+pub use system::{caps, membership, replication, shards, trimming};
 pub use types::array;
 pub use types::hash::{FieldExpiry, Hash};
 pub use types::list::{End, List};

@@ -6,5 +6,6 @@ pub(crate) mod logged_keys;
 pub(crate) mod logged_settings;
 pub mod membership;
 pub mod replication;
+pub mod shards;
 pub mod table;
 pub mod trimming;
