@@ -7,6 +7,7 @@ use bytes::Bytes;
 
 use crate::format::{Dialect, FIRST_VERSION_WITH_CHECKSUM, opcode, tag};
 use crate::input::Input;
+use crate::module::{self, ModuleId};
 use crate::value::{self, Encoding};
 use crate::{Cause, Error, Kind, Part};
 
@@ -20,7 +21,8 @@ pub enum Item {
     ModuleData(String),
     /// Its value comes from [`FileReader::value`].
     Key(Key),
-    /// A module's key has been skipped. Without [`FileReader::skip_module_keys`] it is an error.
+    /// A module's key that has no [`Kind`] has been skipped. Without [`FileReader::skip_module_keys`]
+    /// it is an error.
     ModuleKey { db: u64, name: Bytes, module: String },
 }
 
@@ -86,12 +88,12 @@ impl<R: BufRead> FileReader<R> {
                 opcode::FUNCTION_PRERELEASE => {
                     return Err(input.unsupported("the function format of Redis 7.0's prereleases"));
                 }
-                opcode::MODULE_AUX => break Item::ModuleData(skip_module_data(input)?),
-                tag::MODULE if self.skips_module_keys => {
-                    let name = input.string()?;
-                    break Item::ModuleKey { db: self.db, name, module: skip_module_data(input)? };
+                opcode::MODULE_AUX => {
+                    let id = ModuleId(input.length()?);
+                    module::skip(input)?;
+                    break Item::ModuleData(id.to_string());
                 }
-                tag => break Item::Key(self.key(tag, expires_at)?),
+                tag => break self.key(tag, expires_at)?,
             }
         };
         Ok(Some(item))
@@ -118,19 +120,27 @@ impl<R: BufRead> FileReader<R> {
         read.map(|()| flaw.get().copied())
     }
 
-    fn key(&mut self, tag: u8, expires_at: Option<u64>) -> Result<Key, Error> {
-        if let Some(encoding) = Encoding::of(tag, self.dialect) {
-            self.unread = Some(encoding);
-            let name = self.input.string()?;
-            return Ok(Key { db: self.db, name, kind: encoding.kind, expires_at });
+    fn key(&mut self, tag: u8, expires_at: Option<u64>) -> Result<Item, Error> {
+        let (offset, db) = (self.offset() - 1, self.db);
+        let refusal = |what| Error { offset, cause: Cause::Unsupported(what) };
+        let is_module = matches!(tag, tag::MODULE | tag::MODULE_PRERELEASE);
+        if !is_module && Encoding::of(tag, None, self.dialect).is_none() {
+            return Err(refusal(value::describe(tag, None)));
         }
-        let (offset, mut place) = (self.offset() - 1, String::new());
-        if matches!(tag, tag::MODULE | tag::MODULE_PRERELEASE) {
-            let name = self.input.string()?;
-            place = format!(", in key \"{}\",", crate::excerpt(&name));
+        let name = self.input.string()?;
+        let module = value::module_id(&mut self.input, tag)?;
+        self.unread = Encoding::of(tag, module, self.dialect);
+        match (self.unread, module) {
+            (Some(Encoding { kind, .. }), _) => Ok(Item::Key(Key { db, name, kind, expires_at })),
+            (None, Some(id)) if tag == tag::MODULE && self.skips_module_keys => {
+                module::skip(&mut self.input)?;
+                Ok(Item::ModuleKey { db, name, module: id.to_string() })
+            }
+            (None, _) => {
+                let what = value::describe(tag, module);
+                Err(refusal(format!("{what}, in key \"{}\",", crate::excerpt(&name))))
+            }
         }
-        let what = value::describe(&mut self.input, tag);
-        Err(Error { offset, cause: Cause::Unsupported(what + &place) })
     }
 
     fn check_sum(&mut self) -> Result<(), Error> {
@@ -146,19 +156,4 @@ impl<R: BufRead> FileReader<R> {
 
 fn skip_lengths(input: &mut Input<impl BufRead>, count: usize) -> Result<(), Error> {
     (0..count).try_for_each(|_| input.length().map(drop))
-}
-
-/// Each of a module's items says what it is, so that others can step over them.
-fn skip_module_data(input: &mut Input<impl BufRead>) -> Result<String, Error> {
-    let name = value::module_name(input.length()?);
-    loop {
-        match input.length()? {
-            0 => return Ok(name),
-            1 | 2 => skip_lengths(input, 1)?,
-            3 => drop(input.array::<4>()?),
-            4 => drop(input.array::<8>()?),
-            5 => input.chunks(|_| Ok::<_, Error>(()))?,
-            _ => return Err(input.damaged("a module's data is malformed")),
-        }
-    }
 }

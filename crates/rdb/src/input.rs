@@ -143,6 +143,14 @@ impl<R: BufRead> Input<R> {
         self.pieces(MAX_STRING_BYTES, CHUNK_BYTES, emit)
     }
 
+    /// [`Self::chunks`] for a module's string, which can be longer than any other.
+    pub fn chunks_of_any_length<E: From<Error>>(
+        &mut self,
+        emit: impl FnMut(Bytes) -> std::result::Result<(), E>,
+    ) -> std::result::Result<(), E> {
+        self.pieces(usize::MAX as u64, CHUNK_BYTES, emit)
+    }
+
     fn pieces<E: From<Error>>(
         &mut self,
         limit: u64,

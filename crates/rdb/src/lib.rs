@@ -12,6 +12,7 @@ mod format;
 mod input;
 mod listpack;
 mod lzf;
+mod module;
 mod packed;
 mod part;
 pub mod payload;
@@ -25,6 +26,7 @@ pub use array::element_as_double;
 pub use error::{Cause, Error, excerpt};
 pub use file::{FileReader, Item, Key};
 pub use format::{Dialect, Version};
+pub use module::ModulePart;
 pub use part::{
     Consumer, Group, IdempotenceCounts, IdempotenceLimits, Kind, Part, Pending, Produced, StreamId,
     StreamInfo,

@@ -4,6 +4,8 @@ use std::ops::RangeInclusive;
 
 use bytes::Bytes;
 
+use crate::ModulePart;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     String,
@@ -13,6 +15,10 @@ pub enum Kind {
     Hash,
     Array,
     Stream,
+    /// A document of RedisJSON. Its parts are [`Part::Module`].
+    Json,
+    /// A Bloom filter of RedisBloom. Its parts are [`Part::Module`].
+    Bloom,
 }
 
 /// Times are Unix milliseconds. Members are not checked for repeats, which would take memory.
@@ -54,6 +60,7 @@ pub enum Part {
     Producer(Bytes),
     Produced(Produced),
     IdempotenceCounts(IdempotenceCounts),
+    Module(ModulePart),
 }
 
 impl Part {
@@ -75,6 +82,8 @@ impl Part {
                 Self::Info(_) | Self::Pending(_) | Self::Claimed(_) => 0,
                 Self::Node | Self::Released(_) => 0,
                 Self::IdempotenceLimits(_) | Self::IdempotenceCounts(_) => 0,
+                Self::Module(ModulePart::Chunk(bytes)) => bytes.len(),
+                Self::Module(_) => 0,
             }
     }
 }

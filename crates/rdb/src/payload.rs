@@ -34,8 +34,9 @@ impl<'a> Payload<'a> {
     ) -> Result<(), E> {
         let mut input = Input::new(self.body);
         let tag = input.byte()?;
-        let Some(encoding) = Encoding::of(tag, self.dialect) else {
-            let cause = Cause::Unsupported(value::describe(&mut input, tag));
+        let module = value::module_id(&mut input, tag)?;
+        let Some(encoding) = Encoding::of(tag, module, self.dialect) else {
+            let cause = Cause::Unsupported(value::describe(tag, module));
             return Err(Error { offset: 0, cause }.into());
         };
         encoding.read(&mut input, &mut |part| sink(encoding.kind, part))

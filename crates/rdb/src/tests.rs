@@ -93,12 +93,16 @@ fn encodings_that_no_current_release_writes_are_read() {
 
 #[test]
 fn a_refusal_gives_its_offset_and_cause() {
-    let cases: [(Vec<u8>, &str); 6] = [
+    let cases: [(Vec<u8>, &str); 7] = [
         (b"*1\r\n$4\r\nPING\r\n".into(), "at offset 0: the data is damaged: it does not start as"),
         (b"REDIS0099".into(), "at offset 0: RDB version 99 is not supported"),
         (
-            file_of(b"\x07\x03doc\x81\x45\xe2\x52\x38\xdf\x91\x2c\x03"),
-            "at offset 9: the module type ReJSON-RL, in key \"doc\", is not supported",
+            file_of(b"\x07\x03doc\x81\x45\xe2\x52\x38\xdf\x91\x2c\x05"),
+            "at offset 9: the module type ReJSON-RL (version 5), in key \"doc\", is not supported",
+        ),
+        (
+            file_of(b"\x07\x03doc\x81\x30\x16\xe5\xa2\x89\x82\x14\x04"),
+            "at offset 9: the module type MBbloomCF, in key \"doc\", is not supported",
         ),
         (file_of(b"\x00\x01k\x80\x1f\xff\xff\xff"), "at offset 26: the data ends early"),
         (
@@ -144,6 +148,34 @@ fn a_written_stream_is_read_back() {
     let mut read = read_all(&writer.finish().unwrap()).unwrap().remove(0).1;
     assert_eq!(read.extract_if(.., |part| *part == Part::Node).count() as u64, counter.nodes);
     assert_eq!(read, parts);
+}
+
+#[test]
+fn a_written_module_value_is_read_back() -> std::io::Result<()> {
+    let piece = vec![7; CHUNK_BYTES];
+    let mut writer = Writer::file(Vec::new())?;
+    writer.begin(b"doc", Head::Module { kind: Kind::Json, version: 3 })?;
+    writer.module_unsigned(u64::MAX)?;
+    writer.module_float(0.5)?;
+    writer.module_double(-2.0)?;
+    writer.module_string(b"12")?;
+    writer.begin_module_string(
+        3 * CHUNK_BYTES as u64,
+        Some(3 * Writer::<Vec<u8>>::packed_len(&piece)),
+    )?;
+    (0..3).try_for_each(|_| writer.packed_chunk(&piece))?;
+    writer.end_module()?;
+    let file = writer.finish()?;
+    assert!(file[9..].starts_with(b"\x07\x03doc\x81\x45\xe2\x52\x38\xdf\x91\x2c\x03"));
+
+    use ModulePart::*;
+    let mut parts = vec![Version(3), Unsigned(u64::MAX), Float(0.5), Double(-2.0)];
+    parts.extend([Chunk("12".into()), EndOfString]);
+    parts.extend(std::iter::repeat_n(Chunk(piece.into()), 3).chain([EndOfString, End]));
+    let (item, read) = read_all(&file).unwrap().remove(0);
+    assert!(matches!(item, Item::Key(Key { kind: Kind::Json, .. })));
+    assert!(read.into_iter().eq(parts.into_iter().map(Part::Module)));
+    Ok(())
 }
 
 #[test]

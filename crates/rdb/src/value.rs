@@ -4,8 +4,9 @@ use std::io::BufRead;
 
 use crate::format::{Dialect, MAX_FIELD_EXPIRY, tag};
 use crate::input::Input;
+use crate::module::{self, ModuleId};
 use crate::packed::{Packed, Packing, parse_score};
-use crate::{Error, Kind, Part, array, stream};
+use crate::{Error, Kind, ModulePart, Part, array, stream};
 
 pub type Sink<'a, E> = &'a mut dyn FnMut(Part) -> Result<(), E>;
 
@@ -38,10 +39,14 @@ enum Shape {
     Stream {
         version: u8,
     },
+    Module {
+        version: u16,
+    },
 }
 
 impl Encoding {
-    pub fn of(tag: u8, dialect: Dialect) -> Option<Self> {
+    /// `module` is the [id](module_id) that has been read from the start of the value.
+    pub fn of(tag: u8, module: Option<ModuleId>, dialect: Dialect) -> Option<Self> {
         use Kind::{Hash, List, Set, SortedSet, Stream};
         let (kind, shape) = match tag {
             tag::VALKEY_EXPIRING_HASH if dialect == Dialect::Valkey => (Hash, Shape::ExpiryLast),
@@ -68,6 +73,7 @@ impl Encoding {
             tag::EXPIRING_HASH_LISTPACK_PRERELEASE => {
                 (Hash, Shape::ExpiringListpack { has_base: false })
             }
+            tag::MODULE => (module?.kind()?, Shape::Module { version: module?.version() }),
             tag::ARRAY => (Kind::Array, Shape::Array),
             tag::STREAM_1 => (Stream, Shape::Stream { version: 1 }),
             tag::STREAM_2 => (Stream, Shape::Stream { version: 2 }),
@@ -89,6 +95,10 @@ impl Encoding {
             Shape::String => return input.chunks(|chunk| sink(Part::Chunk(chunk))),
             Shape::Stream { version } => return stream::read(input, version, sink),
             Shape::Array => return array::read(input, sink),
+            Shape::Module { version } => {
+                sink(Part::Module(ModulePart::Version(version)))?;
+                return module::read(input, |part| sink(Part::Module(part)));
+            }
             Shape::Packed(packing) => return self.unpack(input, packing, sink),
             Shape::ExpiringListpack { has_base } => {
                 has_base.then(|| input.time()).transpose()?;
@@ -191,19 +201,16 @@ fn text_score(input: &mut Input<impl BufRead>) -> Result<Option<f64>, Error> {
     })
 }
 
-/// Names a type that has no [`Encoding`]. `input` is at the start of the value.
-pub fn describe(input: &mut Input<impl BufRead>, tag: u8) -> String {
-    match tag {
-        tag::MODULE | tag::MODULE_PRERELEASE => match input.length() {
-            Ok(id) => format!("the module type {}", module_name(id)),
-            Err(_) => "a module type".into(),
-        },
-        _ => format!("type {tag}, which is damage or else from a later release,"),
+/// Names a type that has no [`Encoding`]. `module` is the id that a module's value starts with.
+pub fn describe(tag: u8, module: Option<ModuleId>) -> String {
+    match module {
+        Some(id) => format!("the module type {id}"),
+        None => format!("type {tag}, which is damage or else from a later release,"),
     }
 }
 
-/// An id is nine characters of six bits, and then ten bits of version.
-pub fn module_name(id: u64) -> String {
-    const ALPHABET: &[u8; 64] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_";
-    (0..9).map(|index| char::from(ALPHABET[(id >> (58 - 6 * index)) as usize & 63])).collect()
+/// Reads the id at the start of a value, if `tag` says that it is a module's.
+pub fn module_id(input: &mut Input<impl BufRead>, tag: u8) -> Result<Option<ModuleId>, Error> {
+    let is_module = matches!(tag, tag::MODULE | tag::MODULE_PRERELEASE);
+    is_module.then(|| input.length().map(ModuleId)).transpose()
 }

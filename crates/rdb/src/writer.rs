@@ -9,8 +9,9 @@ use bytes::Bytes;
 
 use crate::format::{CRC, Dialect, Digest, Version, opcode, prefix, tag};
 use crate::lzf::Compressor;
+use crate::module::{self, ModuleId};
 use crate::{
-    Consumer, Group, IdempotenceCounts, IdempotenceLimits, NodeCounter, Pending, Produced,
+    Consumer, Group, IdempotenceCounts, IdempotenceLimits, Kind, NodeCounter, Pending, Produced,
     StreamId, StreamInfo, array, stream,
 };
 
@@ -54,6 +55,12 @@ pub enum Head<'a> {
     Stream {
         nodes: u64,
         version: Version,
+    },
+    /// The value of a module's type, in this version of its encoding. Its numbers and strings follow,
+    /// and then [`Writer::end_module`].
+    Module {
+        kind: Kind,
+        version: u16,
     },
 }
 
@@ -179,6 +186,10 @@ impl<W: Write> Writer<W> {
             Head::Stream { nodes, version: Version::Redis86 } => (tag::STREAM_4, nodes),
             Head::Stream { nodes, version: Version::Redis88 } => (tag::STREAM_5, nodes),
             Head::Stream { nodes, .. } => (tag::STREAM_3, nodes),
+            Head::Module { kind, version } => match ModuleId::of(kind, version) {
+                Some(id) => (tag::MODULE, id.0),
+                None => return Err(Error::other("the value's type is not a module's")),
+            },
         };
         self.chunk(&[tag])?;
         if self.is_file {
@@ -366,6 +377,43 @@ impl<W: Write> Writer<W> {
     pub fn idempotence_counts(&mut self, counts: IdempotenceCounts) -> Result<()> {
         self.count(counts.added)?;
         self.count(counts.duplicates)
+    }
+
+    /// Redis reads a module's signed numbers from these too, in two's complement.
+    pub fn module_unsigned(&mut self, number: u64) -> Result<()> {
+        self.count(module::opcode::UNSIGNED)?;
+        self.count(number)
+    }
+
+    pub fn module_float(&mut self, number: f32) -> Result<()> {
+        self.count(module::opcode::FLOAT)?;
+        self.chunk(&number.to_le_bytes())
+    }
+
+    pub fn module_double(&mut self, number: f64) -> Result<()> {
+        self.count(module::opcode::DOUBLE)?;
+        self.chunk(&number.to_le_bytes())
+    }
+
+    pub fn module_string(&mut self, bytes: &[u8]) -> Result<()> {
+        self.count(module::opcode::STRING)?;
+        self.member(bytes)
+    }
+
+    /// Starts a module's string that is too long to hold. Its pieces follow through [`Self::chunk`]. With
+    /// `packed_bytes`, which is the sum of their [`Self::packed_len`], they go through
+    /// [`Self::packed_chunk`] instead.
+    pub fn begin_module_string(&mut self, bytes: u64, packed_bytes: Option<u64>) -> Result<()> {
+        self.count(module::opcode::STRING)?;
+        if let Some(packed_bytes) = packed_bytes {
+            self.chunk(&[prefix::LZF])?;
+            self.count(packed_bytes)?;
+        }
+        self.count(bytes)
+    }
+
+    pub fn end_module(&mut self) -> Result<()> {
+        self.count(module::opcode::END)
     }
 
     pub fn count(&mut self, count: u64) -> Result<()> {

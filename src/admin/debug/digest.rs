@@ -1,7 +1,8 @@
 //! Checksums of values and of all the data. They equal Redis's, so that the two can be compared.
 //!
 //! They depend on whether something expires, but not on when, and not on a stream's groups. Those of
-//! arrays are Rutile's own, since Redis's take time in proportion to the highest index.
+//! arrays are Rutile's own, since Redis's take time in proportion to the highest index. As in
+//! Redis, the content of a module's value does not count.
 
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY as SHA1, digest};
 use rutile_data::transfer::{self, TransferError};
@@ -86,6 +87,7 @@ impl Checksum {
                 self.append(&value);
             }
             Part::NextIndex(_)
+            | Part::Module(_)
             | Part::DeletedEntry(..)
             | Part::Node
             | Part::Released(_)
@@ -114,6 +116,7 @@ fn type_number(kind: Kind) -> u32 {
         Kind::Set => 2,
         Kind::SortedSet => 3,
         Kind::Hash => 4,
+        Kind::Json | Kind::Bloom => 5,
         Kind::Stream => 6,
         Kind::Array => 7,
     }
