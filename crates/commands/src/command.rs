@@ -90,6 +90,7 @@ bitflags::bitflags! {
         const CONNECTION = 1 << 19;
         const TRANSACTION = 1 << 20;
         const SCRIPTING = 1 << 21;
+        const JSON = 1 << 23;
     }
 
     /// What a command does to a key, in the terms of Redis's key specifications.

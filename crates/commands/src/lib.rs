@@ -19,6 +19,8 @@ mod geohash;
 #[doc(hidden)]
 pub mod hyperloglog;
 mod intake;
+#[doc(hidden)]
+pub mod json_path;
 mod keys;
 pub mod limit;
 mod long_double;

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use rutile_resp::Reply;
 
 use crate::args::Word;
+use crate::command::Categories;
 use crate::{Call, Error, Invocation, Result};
 
 pub fn run_logged(
@@ -39,6 +40,7 @@ fn is_repeatable(Invocation { command, words }: &Invocation) -> bool {
         "linsert" | "lpush" | "lpushx" | "lrem" | "lset" | "ltrim" | "rpush" | "rpushx" => true,
         "sadd" | "sdiffstore" | "sinterstore" | "smove" | "srem" | "sunionstore" => true,
         "zrem" => true,
+        _ if command.categories.contains(Categories::JSON) => true,
         "zincrby" => is_decimal(&words[2]),
         "zadd" => after_options(words).iter().step_by(2).all(is_decimal),
         "geoadd" => {

@@ -59,6 +59,7 @@ pub use system::table::SystemTable;
 pub use system::{caps, membership, replication, shards, trimming};
 pub use types::array;
 pub use types::hash::{FieldExpiry, Hash};
+pub use types::json;
 pub use types::list::{End, List};
 pub use types::sample::Picks;
 pub use types::set::{Combination, Set, SetOperation};

@@ -19,6 +19,7 @@ mod hash_variants;
 mod hyperloglog;
 mod increx;
 mod introspection;
+mod json;
 mod keys;
 mod lcs;
 mod list;
@@ -56,6 +57,7 @@ pub const FAMILIES: &[Family] = &[
     hash::FAMILY,
     hash_expiry::FAMILY,
     hash_variants::FAMILY,
+    json::FAMILY,
     sorted_set::FAMILY,
     sorted_set_algebra::FAMILY,
     sorted_set_pop::FAMILY,

@@ -313,10 +313,10 @@ pub fn field_expiries(object: Id) -> Key {
     object_part(object, b'X')
 }
 
-pub fn page(object: Id, tree: u8, page: u64) -> Key {
+pub fn page(object: Id, tree: u64, page: u64) -> Key {
     let mut key = Key::new();
     put_object_part(object, b'P', &mut key);
-    key.byte(tree);
+    key.number(tree);
     key.number(page);
     key
 }

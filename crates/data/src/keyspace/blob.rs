@@ -42,6 +42,11 @@ impl Blob {
         Self { owner: object.id, id: Id::default(), len: object.len }
     }
 
+    /// One of the blobs inside a collection's object.
+    pub fn within(owner: Id, Object { id, len }: Object) -> Self {
+        Self { owner, id, len }
+    }
+
     pub fn create_object(txn: &mut Txn, bytes: &[u8]) -> Result<Object> {
         let object = Object { id: txn.new_object_id()?, len: 0 };
         Self::of_object(object).write(txn, 0, bytes)?;
@@ -91,7 +96,7 @@ impl Blob {
     }
 
     pub fn decode(owner: Id, reader: &mut Reader) -> Result<Self> {
-        Object::decode(reader).map(|Object { id, len }| Self { owner, id, len })
+        Object::decode(reader).map(|reference| Self::within(owner, reference))
     }
 
     pub fn read_all(self, txn: &mut Txn) -> Result<Bytes> {

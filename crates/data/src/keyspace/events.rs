@@ -31,7 +31,7 @@ bitflags::bitflags! {
         const MISS = 1 << 8;
         const NEW = 1 << 9;
         const EVICTED = 1 << 10;
-        /// It is accepted, and never raised.
+        /// The events of the types that are modules in Redis.
         const MODULE = 1 << 11;
         /// The event's name goes to a channel named after the key.
         const KEYSPACE = 1 << 12;

@@ -5,6 +5,7 @@
 
 pub mod array;
 pub mod hash;
+pub mod json;
 pub mod list;
 mod listpack;
 pub mod sample;

@@ -25,7 +25,7 @@ pub struct DetachedTree {
 
 impl DetachedTree {
     pub fn new(number: u8, owner: Id, stored_len: u64) -> Self {
-        let shape = Shape::SORTED.numbered(number);
+        let shape = Shape::SORTED.numbered(number.into());
         Self { shape, owner, stored_len, tree: None, changed: false }
     }
 

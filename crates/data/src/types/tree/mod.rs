@@ -52,7 +52,7 @@ const MAX_STORED_SIZE: u64 = 1 << 59;
 #[derive(Clone, Copy)]
 pub struct Shape {
     /// Tells the trees of one object apart.
-    pub number: u8,
+    pub number: u64,
     /// Every change rewrites a leaf and all pages above it, so they are kept small.
     leaf_bytes: usize,
     /// What a root may hold while it is a leaf.
@@ -77,8 +77,13 @@ impl Shape {
     /// Elements are distinct and in bytewise order, which a change by index must keep.
     pub const SORTED: Self = Self { head_bytes: 128, ..Self::SEQUENCE };
 
-    pub const fn numbered(self, number: u8) -> Self {
+    pub const fn numbered(self, number: u64) -> Self {
         Self { number, ..self }
+    }
+
+    /// Pages of twice the size, for larger elements and fewer levels.
+    pub const fn wide(self) -> Self {
+        Self { leaf_bytes: 2048, root_bytes: 2048, max_children: 128, max_short_bytes: 1000, ..self }
     }
 
     pub const fn with_root_bytes(self, root_bytes: usize) -> Self {
