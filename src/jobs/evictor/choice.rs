@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
+use rand::seq::SliceRandom;
 use rutile_commands::limit::{Heat, Order};
 use rutile_data::KeyId;
 use rutile_data::keyspace::eviction::Candidate;
@@ -30,6 +31,9 @@ pub async fn choose(
     };
     let most = sample.len().div_ceil(samples as usize);
     let mut ranked: Vec<_> = ranks.into_iter().zip(sample).collect();
+    // Keys of equal rank, such as all that the access table lacks, must not go in the store's order. That
+    // would leave stretches with only hot keys, of which a later sample has to evict some.
+    ranked.shuffle(&mut rand::rng());
     ranked.sort_unstable_by_key(|(rank, _)| *rank);
     let mut freed = 0;
     let is_needed = |key: &Candidate| {
