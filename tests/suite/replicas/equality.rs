@@ -135,8 +135,8 @@ fn one_run(backend: Backend, kind: Kind, seed: u64) -> Result<()> {
     };
     // The stages flush, since a flush in the middle of one would hide what it had done.
     let is_kept = |command: &Command| {
-        !command[0].to_ascii_lowercase().starts_with(b"flush")
-            && !(kind == Kind::Peers && is_newer(command))
+        let is_flush = command[0].to_ascii_lowercase().starts_with(b"flush");
+        !(is_flush || kind == Kind::Peers && is_newer(command))
     };
     let mut sources = [
         random_commands(2 * seed)?.filter(is_kept),
