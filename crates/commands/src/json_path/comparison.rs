@@ -43,11 +43,18 @@ impl Search<'_, '_> {
         Ok(None)
     }
 
-    pub(super) fn operands(&mut self, term: &Term, current: &Found, root: &Node) -> Result<Operands> {
+    pub(super) fn operands(
+        &mut self,
+        term: &Term,
+        current: &Found,
+        root: &Node,
+    ) -> Result<Operands> {
         let unpacked = |value: &Node| Found { value: value.clone(), packing: Packing::Mixed };
         let matches = match term {
             Term::Literal { value, .. } => return Ok(smallvec![unpacked(value)]),
-            Term::Current(selectors) if selectors.is_empty() => return Ok(smallvec![current.clone()]),
+            Term::Current(selectors) if selectors.is_empty() => {
+                return Ok(smallvec![current.clone()]);
+            }
             Term::Current(selectors) => self.from(current, selectors)?,
             Term::Root(selectors) => self.from(&unpacked(root), selectors)?,
         };
@@ -63,13 +70,17 @@ impl Search<'_, '_> {
         root: &Node,
     ) -> Result<bool> {
         let is_literal = |term: &Term| matches!(term, Term::Literal { .. });
-        let is_unusable = is_literal(left) || matches!(right, Term::Literal { has_escapes: true, .. });
+        let is_unusable =
+            is_literal(left) || matches!(right, Term::Literal { has_escapes: true, .. });
         if operator == Operator::Matches && is_unusable {
             return Ok(false);
         }
         let are_stored = !is_literal(left) && !is_literal(right);
-        let (lefts, rights) = (self.operands(left, current, root)?, self.operands(right, current, root)?);
-        for (left, right) in lefts.iter().flat_map(|left| rights.iter().map(move |right| (left, right))) {
+        let (lefts, rights) =
+            (self.operands(left, current, root)?, self.operands(right, current, root)?);
+        for (left, right) in
+            lefts.iter().flat_map(|left| rights.iter().map(move |right| (left, right)))
+        {
             self.spend(1)?;
             let holds = match operator {
                 Operator::Matches => self.is_match(&left.value, &right.value)?,
@@ -101,8 +112,12 @@ impl Search<'_, '_> {
             (Type::Number(Number::Integer(left)), Type::Number(Number::Integer(right))) => {
                 Some(left.cmp(&right))
             }
-            (Type::Number(left), Type::Number(right)) => left.as_float().partial_cmp(&right.as_float()),
-            (Type::String { .. }, Type::String { .. }) => Some(self.text(left)?.cmp(&self.text(right)?)),
+            (Type::Number(left), Type::Number(right)) => {
+                left.as_float().partial_cmp(&right.as_float())
+            }
+            (Type::String { .. }, Type::String { .. }) => {
+                Some(self.text(left)?.cmp(&self.text(right)?))
+            }
             _ => None,
         })
     }
@@ -115,7 +130,13 @@ impl Search<'_, '_> {
         Ok(self.document.string(self.txn, node)?)
     }
 
-    fn are_equal(&mut self, stored: &Node, other: &Node, rule: Equality, depth: usize) -> Result<bool> {
+    fn are_equal(
+        &mut self,
+        stored: &Node,
+        other: &Node,
+        rule: Equality,
+        depth: usize,
+    ) -> Result<bool> {
         self.spend(1)?;
         match (stored.kind(), other.kind()) {
             (Type::Number(one), Type::Number(other)) => Ok(are_equal_numbers(one, other, rule)),
@@ -126,16 +147,26 @@ impl Search<'_, '_> {
         }
     }
 
-    fn have_equal_members(&mut self, stored: &Node, other: &Node, rule: Equality, depth: usize) -> Result<bool> {
+    fn have_equal_members(
+        &mut self,
+        stored: &Node,
+        other: &Node,
+        rule: Equality,
+        depth: usize,
+    ) -> Result<bool> {
         if depth > MAX_DEPTH {
             return Err(rutile_data::Error::Corrupt("a JSON document is too deep").into());
         }
-        let (stored, other) = (self.document.container(self.txn, stored)?, self.document.container(self.txn, other)?);
+        let (stored, other) =
+            (self.document.container(self.txn, stored)?, self.document.container(self.txn, other)?);
         let Some((stored, other)) = stored.zip(other) else { return Ok(false) };
-        if stored.len() != other.len() || rule == Equality::ByValue && stored.packing() != other.packing() {
+        if stored.len() != other.len()
+            || rule == Equality::ByValue && stored.packing() != other.packing()
+        {
             return Ok(false);
         }
-        let (mut elements, mut members) = (stored.members(0..u64::MAX)?, other.members(0..u64::MAX)?);
+        let (mut elements, mut members) =
+            (stored.members(0..u64::MAX)?, other.members(0..u64::MAX)?);
         while let Some(member) = members.next(self.txn)? {
             let own = if stored.is_object() {
                 self.spend(stored.lookup_cost())?;

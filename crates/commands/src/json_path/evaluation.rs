@@ -70,7 +70,11 @@ impl<'a, 't> Search<'a, 't> {
     fn at_root(&mut self, query: &Query, location: Option<Vec<Step>>) -> Result<Vec<Match>> {
         let Some(root) = self.document.root() else { return Ok(Vec::new()) };
         let mut descent = Descent { root, location, matches: Vec::new() };
-        self.apply(&query.0, &Found { value: root.clone(), packing: Packing::Mixed }, &mut descent)?;
+        self.apply(
+            &query.0,
+            &Found { value: root.clone(), packing: Packing::Mixed },
+            &mut descent,
+        )?;
         Ok(descent.matches)
     }
 
@@ -111,7 +115,12 @@ impl<'a, 't> Search<'a, 't> {
     }
 
     /// `selectors` start with `..`.
-    fn descend(&mut self, selectors: &[Selector], container: &Container, descent: &mut Descent) -> Result<()> {
+    fn descend(
+        &mut self,
+        selectors: &[Selector],
+        container: &Container,
+        descent: &mut Descent,
+    ) -> Result<()> {
         if let [_, selector, rest @ ..] = selectors {
             self.select(selector, rest, container, descent)?;
         }
@@ -138,7 +147,9 @@ impl<'a, 't> Search<'a, 't> {
                 self.enter(container, at, Member { name: name.clone(), value }, rest, descent)
             }),
             Selector::All => self.scan(container, (0..len, 1), None, rest, descent),
-            Selector::Filter(filter) => self.scan(container, (0..len, 1), Some(filter), rest, descent),
+            Selector::Filter(filter) => {
+                self.scan(container, (0..len, 1), Some(filter), rest, descent)
+            }
             _ if container.is_object() => Ok(()),
             Selector::Indexes(indexes) => {
                 self.pick(container, &mut indexes.iter().copied().map(position), rest, descent)
@@ -146,7 +157,12 @@ impl<'a, 't> Search<'a, 't> {
             &Selector::Slice { start, end, step } => {
                 let positions = position(start)..position(end);
                 if step > container.lookup_cost() {
-                    return self.pick(container, &mut positions.step_by(step as usize), rest, descent);
+                    return self.pick(
+                        container,
+                        &mut positions.step_by(step as usize),
+                        rest,
+                        descent,
+                    );
                 }
                 self.spend(container.lookup_cost())?;
                 self.scan(container, (positions, step), None, rest, descent)
@@ -207,7 +223,11 @@ impl<'a, 't> Search<'a, 't> {
         descent: &mut Descent,
     ) -> Result<()> {
         if let Some(location) = &mut descent.location {
-            location.push(if container.is_object() { Step::Name(name) } else { Step::Index(position) });
+            location.push(if container.is_object() {
+                Step::Name(name)
+            } else {
+                Step::Index(position)
+            });
         }
         self.apply(rest, &Found { value, packing: container.packing() }, descent)?;
         descent.location.as_mut().map(Vec::pop);

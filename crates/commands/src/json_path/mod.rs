@@ -93,7 +93,11 @@ impl Query {
 enum Selector {
     Names(SmallVec<[Bytes; 1]>),
     Indexes(SmallVec<[i64; 2]>),
-    Slice { start: i64, end: i64, step: u64 },
+    Slice {
+        start: i64,
+        end: i64,
+        step: u64,
+    },
     All,
     Filter(Filter),
     /// `..`: the value itself and all below it. Another selector always follows.

@@ -74,7 +74,8 @@ pub enum Refusal {
 /// `text` starts with `$`.
 pub(super) fn parse(text: &str) -> Result<Vec<Selector>, Refusal> {
     let expected = Expected::empty();
-    let mut parser = Parser { text, at: 1, furthest: 0, expected, nesting: 0, parts: 0, limit: None };
+    let mut parser =
+        Parser { text, at: 1, furthest: 0, expected, nesting: 0, parts: 0, limit: None };
     let selectors = parser.selectors();
     if let Some(error) = parser.limit {
         return Err(Refusal::OverLimit(error));
@@ -84,7 +85,8 @@ pub(super) fn parse(text: &str) -> Result<Vec<Selector>, Refusal> {
     }
     parser.note(Expected::END);
     let name = |part: Expected| EXPECTED_NAMES[part.bits().trailing_zeros() as usize];
-    let (at, names) = (parser.furthest, Vec::from_iter(parser.expected.iter().map(name)).join(", "));
+    let (at, names) =
+        (parser.furthest, Vec::from_iter(parser.expected.iter().map(name)).join(", "));
     let place = format!("Error occurred at position {at}, Error at position {at}");
     Err(Refusal::Malformed(format!("{place}: expected one of the following: {names}")))
 }
@@ -138,7 +140,11 @@ impl<'a> Parser<'a> {
     }
 
     /// The same for a part that errors name.
-    fn expect<T>(&mut self, name: Expected, read: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
+    fn expect<T>(
+        &mut self,
+        name: Expected,
+        read: impl FnOnce(&mut Self) -> Option<T>,
+    ) -> Option<T> {
         self.rest();
         let part = self.attempt(read);
         if part.is_none() {
@@ -160,9 +166,9 @@ impl<'a> Parser<'a> {
         let mut selectors = Vec::new();
         let first = self.expect(Expected::SELECTORS, |parser| {
             let (start, before) = (parser.at, (parser.furthest, parser.expected));
-            let first = parser.segment(&mut selectors).or_else(|| {
-                parser.name_or_wildcard().map(|selector| selectors.push(selector))
-            });
+            let first = parser
+                .segment(&mut selectors)
+                .or_else(|| parser.name_or_wildcard().map(|selector| selectors.push(selector)));
             if parser.furthest == start {
                 (parser.furthest, parser.expected) = before;
             }
@@ -186,7 +192,8 @@ impl<'a> Parser<'a> {
 
     fn name_or_wildcard(&mut self) -> Option<Selector> {
         let name = self.expect(Expected::NAME, |parser| {
-            let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"#$%+-/:^_`~".contains(byte);
+            let is_plain =
+                |byte: &u8| byte.is_ascii_alphanumeric() || b"#$%+-/:^_`~".contains(byte);
             let rest = parser.rest().as_bytes();
             let len = rest.iter().take_while(|byte| is_plain(byte)).count();
             parser.at += len;
@@ -217,7 +224,9 @@ impl<'a> Parser<'a> {
         item: impl Fn(&mut Self) -> Option<A::Item>,
     ) -> Option<SmallVec<A>> {
         let mut items = smallvec![self.attempt(&item)?];
-        while let Some(next) = self.attempt(|parser| parser.require(",").and_then(|()| item(parser))) {
+        while let Some(next) =
+            self.attempt(|parser| parser.require(",").and_then(|()| item(parser)))
+        {
             items.push(self.counted(next)?);
         }
         Some(items)
@@ -313,7 +322,8 @@ impl<'a> Parser<'a> {
             OPERATORS.iter().find(|(token, _)| parser.accept(token))
         });
         let Some((_, operator)) = operator else { return Some(Condition::Exists(left)) };
-        let right = self.expect(Expected::DECIMAL | Expected::QUERY | Expected::KEYWORD, Self::term)?;
+        let right =
+            self.expect(Expected::DECIMAL | Expected::QUERY | Expected::KEYWORD, Self::term)?;
         Some(Condition::Compares(left, *operator, right))
     }
 

@@ -30,7 +30,9 @@ struct Compiled {
 impl Search<'_, '_> {
     /// False unless both are strings. As in Redis, an expression that is malformed matches nothing.
     pub(super) fn is_match(&mut self, text: &Node, pattern: &Node) -> Result<bool> {
-        let Some((text, pattern)) = self.text(text)?.zip(self.text(pattern)?) else { return Ok(false) };
+        let Some((text, pattern)) = self.text(text)?.zip(self.text(pattern)?) else {
+            return Ok(false);
+        };
         let index = match self.patterns.0.iter().position(|(kept, _)| *kept == pattern) {
             Some(index) => index,
             None => {

@@ -13,7 +13,14 @@ use crate::json_path::{Path, Search};
 
 fn update<'a>(args: &Args, key: &'a Bytes, path: Path<'a>) -> Update<'a> {
     let applies_to = |kind| kind == Type::Array;
-    Update { key, path, command: args.command, applies_to, problem: "not an array", moves_values: true }
+    Update {
+        key,
+        path,
+        command: args.command,
+        applies_to,
+        problem: "not an array",
+        moves_values: true,
+    }
 }
 
 fn array_at(call: &mut Call, document: &Document, location: &[Step]) -> Result<Container> {
@@ -108,7 +115,8 @@ pub fn trim(call: &mut Call, args: &mut Args) -> Result<Reply> {
     update(args, key, path).reply(call, |call, document, location| {
         let len = array_at(call, document, location)?.len();
         let (first, last) = (nearest(start, len), nearest(stop, len));
-        let kept = if len == 0 || start >= len as i64 || first > last { 0..0 } else { first..last + 1 };
+        let kept =
+            if len == 0 || start >= len as i64 || first > last { 0..0 } else { first..last + 1 };
         document.trim(call.txn, location, kept.clone())?;
         Ok(Some((kept.end - kept.start).into()))
     })
@@ -116,7 +124,8 @@ pub fn trim(call: &mut Call, args: &mut Args) -> Result<Reply> {
 
 pub fn index(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let (key, path, wanted) = (args.bytes()?, Path(text(args)?), text(args)?);
-    let (start, stop) = (args.optional().map_or(Ok(0), integer)?, args.optional().map_or(Ok(0), integer)?);
+    let (start, stop) =
+        (args.optional().map_or(Ok(0), integer)?, args.optional().map_or(Ok(0), integer)?);
     if !args.is_empty() {
         return Err(Error::arity(args.command));
     }

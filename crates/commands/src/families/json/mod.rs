@@ -27,13 +27,14 @@ const COMMANDS: &[Command] = &[
         .keys(UPDATES)
         .flags(GROWS)
         .about("key path value [value ...]", "Appends values to arrays, and gives their lengths."),
-    Command::read("json.arrindex", -4, array::index)
-        .keys(READS)
-        .about("key path value [start [stop]]", "Finds the first element of arrays that equals a value."),
-    Command::write("json.arrinsert", -5, array::insert)
-        .keys(UPDATES)
-        .flags(GROWS)
-        .about("key path index value [value ...]", "Inserts values into arrays, and gives their lengths."),
+    Command::read("json.arrindex", -4, array::index).keys(READS).about(
+        "key path value [start [stop]]",
+        "Finds the first element of arrays that equals a value.",
+    ),
+    Command::write("json.arrinsert", -5, array::insert).keys(UPDATES).flags(GROWS).about(
+        "key path index value [value ...]",
+        "Inserts values into arrays, and gives their lengths.",
+    ),
     Command::read("json.arrlen", -2, read::array_len)
         .keys(READS)
         .about("key [path]", "Counts the elements of arrays."),
@@ -65,7 +66,10 @@ const COMMANDS: &[Command] = &[
     Command::write("json.merge", -4, write::merge)
         .keys(UPDATES)
         .flags(GROWS)
-        .about("key path value [FORMAT <STRING | JSON>]", "Applies a merge patch, in which null removes a member.")
+        .about(
+            "key path value [FORMAT <STRING | JSON>]",
+            "Applies a merge patch, in which null removes a member.",
+        )
         .differs("`FORMAT BSON` is refused."),
     Command::read("json.mget", -3, read::get_many)
         .keys(&[Keys::AllButLast(READ)])
@@ -110,10 +114,13 @@ const COMMANDS: &[Command] = &[
     Command::write("json.toggle", 3, scalar::toggle)
         .keys(UPDATES)
         .about("key path", "Negates booleans."),
-    Command::read("json.type", -2, read::kind).keys(READS).about("key [path]", "Names the types of values."),
+    Command::read("json.type", -2, read::kind)
+        .keys(READS)
+        .about("key [path]", "Names the types of values."),
 ];
 
-const NO_KEY: Error = Error::fixed("ERR could not perform this operation on a key that doesn't exist");
+const NO_KEY: Error =
+    Error::fixed("ERR could not perform this operation on a key that doesn't exist");
 const NO_PATH: Error = Error::fixed("ERR Path does not exist");
 const TOO_DEEP: Error = Error::fixed("ERR recursion limit exceeded");
 /// For a change that Redis cannot make to a number in a packed array.
@@ -245,7 +252,9 @@ impl Update<'_> {
         let applies = |index: &usize| (self.applies_to)(matches[*index].found.value.kind());
         let mut order: Vec<usize> = (0..matches.len()).filter(applies).collect();
         if self.moves_values {
-            order.sort_by(|one, other| innermost_first(&matches[*one].location, &matches[*other].location));
+            order.sort_by(|one, other| {
+                innermost_first(&matches[*one].location, &matches[*other].location)
+            });
         }
         if is_legacy && order.is_empty() {
             return Err(no_path_or(self.problem));
@@ -271,6 +280,10 @@ impl Update<'_> {
         change: impl FnMut(&mut Call, &mut Document, &[Step]) -> Result<Option<Reply>>,
     ) -> Result<Reply> {
         let mut results = self.run(call, self.path.is_legacy(), change)?;
-        Ok(if self.path.is_legacy() { results.pop().flatten().into() } else { Reply::array(results) })
+        Ok(if self.path.is_legacy() {
+            results.pop().flatten().into()
+        } else {
+            Reply::array(results)
+        })
     }
 }

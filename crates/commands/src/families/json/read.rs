@@ -54,7 +54,8 @@ pub fn get(call: &mut Call, args: &mut Args) -> Result<Reply> {
             b"format" if !is_resp3 && paths.is_empty() => return Err(Format::NEEDS_RESP3),
             b"format" => {
                 let named = Format::parse(text(args)?).ok();
-                format = named.filter(|format| *format != Format::Strings).ok_or(Format::UNKNOWN)?;
+                format =
+                    named.filter(|format| *format != Format::Strings).ok_or(Format::UNKNOWN)?;
             }
             b"indent" => style.indent = text(args)?.as_bytes(),
             b"newline" => style.newline = text(args)?.as_bytes(),
@@ -65,7 +66,9 @@ pub fn get(call: &mut Call, args: &mut Args) -> Result<Reply> {
     }
     let Some(document) = existing(call, key)? else { return Ok(Reply::Null) };
     match if paths.is_empty() { &[Path::DEFAULT] } else { &paths[..] } {
-        paths if is_resp3 && format != Format::String => expanded(call, &document, paths, format, style),
+        paths if is_resp3 && format != Format::String => {
+            expanded(call, &document, paths, format, style)
+        }
         [path] => {
             let matches = matches(call, &document, *path)?;
             as_text(call, &document, &matches, *path, style)?.ok_or(NO_PATH)
@@ -93,7 +96,8 @@ fn as_text(
 
 /// An object with a member for each path that is well formed. One JSONPath makes all count as such.
 fn by_path(call: &mut Call, document: &Document, paths: &[Path], style: Style) -> Result<Reply> {
-    let (mut search, mut seen, mut results) = (Search::new(call.txn, document), HashSet::default(), Vec::new());
+    let (mut search, mut seen, mut results) =
+        (Search::new(call.txn, document), HashSet::default(), Vec::new());
     for path in paths.iter().filter(|path| seen.insert(**path)) {
         results.extend(matches_if_sound(&mut search, *path)?.map(|matches| (path, matches)));
     }
@@ -109,7 +113,13 @@ fn by_path(call: &mut Call, document: &Document, paths: &[Path], style: Style) -
     text.write(Event::EndObject).map(|()| text.into())
 }
 
-fn expanded(call: &mut Call, document: &Document, paths: &[Path], format: Format, style: Style) -> Result<Reply> {
+fn expanded(
+    call: &mut Call,
+    document: &Document,
+    paths: &[Path],
+    format: Format,
+    style: Style,
+) -> Result<Reply> {
     let mut search = Search::new(call.txn, document);
     let results = paths.iter().map(|path| matches_if_sound(&mut search, *path));
     let lists = results.collect::<Result<Vec<_>>>()?.into_iter().map(|matches| {
@@ -157,7 +167,8 @@ pub fn kind(call: &mut Call, args: &mut Args) -> Result<Reply> {
 }
 
 pub fn string_len(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    let len = |value: &Node| if let Type::String { bytes } = value.kind() { Some(bytes) } else { None };
+    let len =
+        |value: &Node| if let Type::String { bytes } = value.kind() { Some(bytes) } else { None };
     let (document, path) = (existing(call, args.bytes()?)?, lenient_path(args));
     if !path.is_legacy() {
         return each(call, &document.ok_or(NO_KEY)?, path, |_, value| Ok(len(value)));
@@ -190,7 +201,9 @@ pub fn object_len(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let (document, path) = (existing(call, args.bytes()?)?, lenient_path(args));
     if !path.is_legacy() {
         let document = document.ok_or_else(|| no_path_or("not an object"))?;
-        return each(call, &document, path, |txn, value| count(txn, &document, value, Type::Object));
+        return each(call, &document, path, |txn, value| {
+            count(txn, &document, value, Type::Object)
+        });
     }
     let Some(document) = document else { return Ok(Reply::Null) };
     let Some(value) = first_if_any(call, &document, path)? else { return Ok(Reply::Null) };
@@ -201,7 +214,9 @@ pub fn object_len(call: &mut Call, args: &mut Args) -> Result<Reply> {
 /// `None` unless the value is an object.
 fn names(txn: &mut Txn, document: &Document, value: &Node) -> Result<Option<Reply>> {
     const NAMES_PER_WORK: u64 = 16;
-    let Some(object) = document.container(txn, value)?.filter(|it| it.is_object()) else { return Ok(None) };
+    let Some(object) = document.container(txn, value)?.filter(|it| it.is_object()) else {
+        return Ok(None);
+    };
     txn.charge(1 + object.len() / NAMES_PER_WORK)?;
     let (mut members, mut names) = (object.members(0..u64::MAX)?, Vec::new());
     while let Some(member) = members.next(txn)? {

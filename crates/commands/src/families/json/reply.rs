@@ -35,7 +35,13 @@ impl Format {
         }
     }
 
-    pub fn reply(self, txn: &mut Txn, document: &Document, value: &Node, style: Style) -> Result<Reply> {
+    pub fn reply(
+        self,
+        txn: &mut Txn,
+        document: &Document,
+        value: &Node,
+        style: Style,
+    ) -> Result<Reply> {
         let is_word = matches!(value.kind(), Type::Null | Type::Bool(_) | Type::Number(_));
         if self == Self::Expand || self == Self::Expand1 && is_word {
             return nested(txn, document, value, Nesting::Resp3);
@@ -99,7 +105,8 @@ pub enum Nesting {
 }
 
 pub fn nested(txn: &mut Txn, document: &Document, value: &Node, nesting: Nesting) -> Result<Reply> {
-    let bracket = |bracket| Vec::from_iter((nesting == Nesting::Resp2).then_some(Reply::status(bracket)));
+    let bracket =
+        |bracket| Vec::from_iter((nesting == Nesting::Resp2).then_some(Reply::status(bracket)));
     let (mut items, mut outer, mut string) = (Vec::new(), Vec::new(), Vec::new());
     document.walk(txn, value, &mut |event| {
         let item = match event {

@@ -34,14 +34,16 @@ impl Operation {
     /// `packing` is that of the array that holds `value`. Integers above `i64::MAX` stay integers only
     /// in a packed array, and its floats are rounded to its type if they are within its range.
     fn apply(self, value: Number, operand: Number, packing: Packing) -> Result<Number> {
-        let is_allowed = |number: &Number| packing != Packing::Mixed || !matches!(number, Number::Unsigned(_));
+        let is_allowed =
+            |number: &Number| packing != Packing::Mixed || !matches!(number, Number::Unsigned(_));
         let integer = |number| Some(number).filter(is_allowed)?.as_integer();
         if let Some((value, operand)) = integer(value).zip(integer(operand)) {
             let result = (self.on_integers)(value, operand).and_then(Number::of_integer);
             return result.filter(is_allowed).ok_or(OVERFLOW);
         }
         let result = (self.on_floats)(value.as_float(), operand.as_float());
-        let error = if matches!(packing, Packing::F32 | Packing::F64) { OVERFLOW } else { NOT_A_NUMBER };
+        let error =
+            if matches!(packing, Packing::F32 | Packing::F64) { OVERFLOW } else { NOT_A_NUMBER };
         Number::of_float(packing.round(result)).or(Number::of_float(result)).ok_or(error)
     }
 }

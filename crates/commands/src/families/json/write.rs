@@ -4,8 +4,8 @@ use rutile_data::Txn;
 use rutile_data::json::{Document, Node, Number, Packing, Step, Type};
 
 use super::{
-    IS_PACKED, NO_KEY, TOO_DEEP, changing, current, existing, innermost_first, lenient_path, locate,
-    open, optional_path, parse, text, utf8,
+    IS_PACKED, NO_KEY, TOO_DEEP, changing, current, existing, innermost_first, lenient_path,
+    locate, open, optional_path, parse, text, utf8,
 };
 use crate::families::prelude::*;
 use crate::json_path::{Ending, Match, Path, Search};
@@ -35,7 +35,12 @@ fn outermost(matches: Vec<Match>) -> Vec<Vec<Step>> {
     locations
 }
 
-fn targets(call: &mut Call, document: &Document, path: Path, condition: Condition) -> Result<Vec<Target>> {
+fn targets(
+    call: &mut Call,
+    document: &Document,
+    path: Path,
+    condition: Condition,
+) -> Result<Vec<Target>> {
     if path.is_root() {
         let is_wanted = match document.root() {
             Some(_) => condition != Condition::IfMissing,
@@ -63,7 +68,9 @@ fn new_member(call: &mut Call, document: &Document, path: Path) -> Result<Option
             let parent = search.located(&query.into_parent())?.pop();
             Ok(parent.map(|parent| Target::NewMember { object: parent.location, name }))
         }
-        Ending::Index if search.values(&query)?.is_empty() => Err(Error::other("array index out of range")),
+        Ending::Index if search.values(&query)?.is_empty() => {
+            Err(Error::other("array index out of range"))
+        }
         Ending::Index => Ok(None),
     }
 }
@@ -76,7 +83,8 @@ fn store(txn: &mut Txn, document: &mut Document, targets: &[Target], value: &Nod
         txn.charge(value.work())?;
         is_stored = match target {
             Target::Existing(location) => {
-                (location.is_empty() || value.fits_at(location.len())) && document.set(txn, location, value)?
+                (location.is_empty() || value.fits_at(location.len()))
+                    && document.set(txn, location, value)?
             }
             Target::NewMember { object, name } => {
                 value.fits_at(object.len() + 1) && document.add(txn, object, name, value)?
@@ -162,7 +170,11 @@ pub fn merge(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let is_merged = changing(call, document, |call, document| {
         // Where there is nothing to merge with, the patch is stored as it is, with its nulls.
         if document.root().is_none() {
-            return if path.is_root() { Ok(document.set(call.txn, &[], &patch)?) } else { Err(NOT_AT_ROOT) };
+            return if path.is_root() {
+                Ok(document.set(call.txn, &[], &patch)?)
+            } else {
+                Err(NOT_AT_ROOT)
+            };
         }
         let matches = locate(call, document, path)?;
         if matches.is_empty() {
@@ -199,7 +211,12 @@ fn add_patch(call: &mut Call, document: &mut Document, path: Path, patch: &Node)
 }
 
 /// Applies a merge patch, as RFC 7396 defines it, to a value that exists.
-fn apply_patch(txn: &mut Txn, document: &mut Document, location: &mut Vec<Step>, patch: &Node) -> Result<()> {
+fn apply_patch(
+    txn: &mut Txn,
+    document: &mut Document,
+    location: &mut Vec<Step>,
+    patch: &Node,
+) -> Result<()> {
     let Some(patch) = document.container(txn, patch)?.filter(|patch| patch.is_object()) else {
         return Ok(document.set(txn, location, patch).map(drop)?);
     };

@@ -54,7 +54,8 @@ impl Builder {
             let hasher = foldhash::fast::RandomState::default();
             let mut distinct = IndexMap::with_capacity_and_hasher(len as usize, hasher);
             let mut reader = Reader(&self.0[start..]);
-            distinct.extend(std::iter::from_fn(|| Collection::Object.read_member(&mut reader).ok()));
+            distinct
+                .extend(std::iter::from_fn(|| Collection::Object.read_member(&mut reader).ok()));
             if (distinct.len() as u64) < len {
                 len = distinct.len() as u64;
                 let mut members = Vec::new();

@@ -124,7 +124,9 @@ impl<'a> CborReader<'a> {
     fn value(&mut self, depth: usize) -> Option<Option<Number>> {
         let scalar = match self.header()? {
             Header::Simple(simple::NULL) => View::Null,
-            Header::Simple(truth @ (simple::FALSE | simple::TRUE)) => View::Bool(truth == simple::TRUE),
+            Header::Simple(truth @ (simple::FALSE | simple::TRUE)) => {
+                View::Bool(truth == simple::TRUE)
+            }
             Header::Positive(value) => View::Number(value.into()),
             Header::Negative(value) => View::Number(Number::Integer(!i64::try_from(value).ok()?)),
             Header::Float(value) => View::Number(Number::of_float(value)?),
@@ -157,7 +159,8 @@ impl<'a> CborReader<'a> {
             Header::Tag(tag) => {
                 let (packing, _) = *TAGS.iter().find(|(_, known)| *known == tag)?;
                 let Header::Bytes(Some(bytes)) = self.header()? else { return None };
-                let packed = self.input.split_off(..bytes).filter(|_| bytes % packing.width() == 0)?;
+                let packed =
+                    self.input.split_off(..bytes).filter(|_| bytes % packing.width() == 0)?;
                 for number in packed.chunks(packing.width()) {
                     let bits = number.iter().rfold(0, |bits, byte| bits << 8 | u64::from(*byte));
                     self.builder.add(View::Number(of_bits(bits, packing)?));

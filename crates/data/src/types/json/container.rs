@@ -68,7 +68,8 @@ impl Members {
                 Ok(Some(member))
             }
             Source::Paged(cursor) => {
-                let read = |bytes: Bytes| Member::read(self.collection, &bytes, &mut Reader(&bytes));
+                let read =
+                    |bytes: Bytes| Member::read(self.collection, &bytes, &mut Reader(&bytes));
                 cursor.next(txn)?.map(read).transpose()
             }
         }

@@ -137,7 +137,13 @@ impl Document {
     }
 
     /// Adds a member to the end of an object, unless it has that name already.
-    pub fn add(&mut self, txn: &mut Txn, object: &[Step], name: &Bytes, value: &Node) -> Result<bool> {
+    pub fn add(
+        &mut self,
+        txn: &mut Txn,
+        object: &[Step],
+        name: &Bytes,
+        value: &Node,
+    ) -> Result<bool> {
         self.edit(txn, object, |document, txn, object| {
             if !object.is_object() || object.find(txn, name)?.is_some() {
                 return Ok(false);
@@ -148,13 +154,20 @@ impl Document {
     }
 
     /// Inserts elements into an array, so that the first has `index`.
-    pub fn insert(&mut self, txn: &mut Txn, array: &[Step], index: u64, values: &[Node]) -> Result<bool> {
+    pub fn insert(
+        &mut self,
+        txn: &mut Txn,
+        array: &[Step],
+        index: u64,
+        values: &[Node],
+    ) -> Result<bool> {
         self.edit(txn, array, |document, txn, array| {
             if array.is_object() || index > array.len() {
                 return Ok(false);
             }
             (array.len()..).zip(values).for_each(|(others, value)| array.repack(others, value));
-            let members = values.iter().map(|value| Member { name: Bytes::new(), value: value.clone() });
+            let members =
+                values.iter().map(|value| Member { name: Bytes::new(), value: value.clone() });
             document.put_in(txn, array, index, members).map(|()| true)
         })
     }
@@ -305,8 +318,14 @@ impl Document {
     }
 
     /// Leaves alone what the members refer to.
-    fn take_out(&mut self, txn: &mut Txn, container: &mut Container, positions: Range<u64>) -> Result<()> {
-        let (collection, mut members) = (container.collection, container.members(positions.clone())?);
+    fn take_out(
+        &mut self,
+        txn: &mut Txn,
+        container: &mut Container,
+        positions: Range<u64>,
+    ) -> Result<()> {
+        let (collection, mut members) =
+            (container.collection, container.members(positions.clone())?);
         match &mut container.storage {
             Storage::Inline { .. } => container.splice_inline(positions, &[])?,
             Storage::Paged(paged) => {

@@ -26,8 +26,8 @@ use rutile_txn::Result;
 
 pub use self::container::{Container, Member, Members};
 pub use self::edit::{Found, Step};
-use self::node::{DAMAGED, View};
 pub use self::node::{BYTES_PER_WORK, MAX_DEPTH, Node, Type};
+use self::node::{DAMAGED, View};
 pub use self::number::{Number, Packing};
 pub(crate) use self::registration::TYPE;
 pub use self::text::{Style, TextWriter};

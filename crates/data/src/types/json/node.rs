@@ -60,8 +60,15 @@ pub(super) enum View<'a> {
     /// The id and the length of a blob.
     LongString(Object),
     /// In an object, each member is a sized name and then a value.
-    Inline { collection: Collection, len: u64, members: &'a [u8] },
-    Paged { is_object: bool, number: u64 },
+    Inline {
+        collection: Collection,
+        len: u64,
+        members: &'a [u8],
+    },
+    Paged {
+        is_object: bool,
+        number: u64,
+    },
 }
 
 impl<'a> View<'a> {

@@ -44,7 +44,12 @@ impl Document {
         })
     }
 
-    pub(super) fn open_paged(&self, txn: &mut Txn, is_object: bool, number: u64) -> Result<Container> {
+    pub(super) fn open_paged(
+        &self,
+        txn: &mut Txn,
+        is_object: bool,
+        number: u64,
+    ) -> Result<Container> {
         let owner = self.owner.ok_or(DAMAGED)?;
         let head = match number {
             ROOT => self.root_head.clone(),
@@ -95,7 +100,8 @@ impl Document {
             self.object_bytes += len;
             return Ok(Node::of(View::LongString(Object { id, len })));
         }
-        let container = self.container(txn, &node)?.filter(|_| depth <= MAX_DEPTH).ok_or(DAMAGED)?;
+        let container =
+            self.container(txn, &node)?.filter(|_| depth <= MAX_DEPTH).ok_or(DAMAGED)?;
         let (collection, mut unread) = (container.collection, container.members(0..u64::MAX)?);
         let (mut members, mut stored_bytes) = (Vec::new(), 0);
         while let Some(Member { name, value }) = unread.next(txn)? {
@@ -118,7 +124,8 @@ impl Document {
 
     /// Stores a container that has changed, and returns the value that now stands for it.
     pub(super) fn close(&mut self, txn: &mut Txn, container: Container) -> Result<Node> {
-        let (collection, is_object, len) = (container.collection, container.is_object(), container.len());
+        let (collection, is_object, len) =
+            (container.collection, container.is_object(), container.len());
         let mut paged = match container.storage {
             Storage::Inline { members, .. } => {
                 return Ok(Node::of(View::Inline { collection, len, members: &members }));

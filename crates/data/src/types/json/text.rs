@@ -39,7 +39,8 @@ impl<'a> TextWriter<'a> {
     }
 
     pub fn write(&mut self, event: Event) {
-        if !matches!(event, Event::EndArray | Event::EndObject | Event::String { offset: 1.., .. }) {
+        if !matches!(event, Event::EndArray | Event::EndObject | Event::String { offset: 1.., .. })
+        {
             self.separate();
         }
         match event {

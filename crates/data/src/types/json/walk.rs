@@ -23,10 +23,19 @@ pub enum Event<'a> {
     Bool(bool),
     Number(Number),
     /// A piece of a string of so many `bytes`. An empty string has one piece.
-    String { bytes: u64, offset: u64, piece: &'a [u8] },
-    Array { len: u64, packing: Packing },
+    String {
+        bytes: u64,
+        offset: u64,
+        piece: &'a [u8],
+    },
+    Array {
+        len: u64,
+        packing: Packing,
+    },
     EndArray,
-    Object { len: u64 },
+    Object {
+        len: u64,
+    },
     /// Comes before each value in an object.
     Name(&'a [u8]),
     EndObject,
@@ -144,7 +153,9 @@ impl Document {
         while let Some(value) = unread.pop() {
             match View::read(&mut Reader(value))? {
                 View::LongString(reference) => keys.push(self.blob(reference)?.first_key()),
-                View::Paged { number: number @ 1.., .. } => keys.push(paged::head_key(owner, number)),
+                View::Paged { number: number @ 1.., .. } => {
+                    keys.push(paged::head_key(owner, number))
+                }
                 View::Inline { collection, len, members } => {
                     let mut reader = Reader(members);
                     for _ in 0..len {

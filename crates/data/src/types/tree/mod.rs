@@ -83,7 +83,13 @@ impl Shape {
 
     /// Pages of twice the size, for larger elements and fewer levels.
     pub const fn wide(self) -> Self {
-        Self { leaf_bytes: 2048, root_bytes: 2048, max_children: 128, max_short_bytes: 1000, ..self }
+        Self {
+            leaf_bytes: 2048,
+            root_bytes: 2048,
+            max_children: 128,
+            max_short_bytes: 1000,
+            ..self
+        }
     }
 
     pub const fn with_root_bytes(self, root_bytes: usize) -> Self {
