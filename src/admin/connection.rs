@@ -131,7 +131,7 @@ fn hello(session: &mut Session, context: Context, args: &mut Args) -> Result<Rep
         ("id", session.id.into()),
         ("mode", context.state().mode().into()),
         ("role", "master".into()),
-        ("modules", Reply::Array(Vec::new())),
+        ("modules", rutile_commands::modules::list()),
     ]))
 }
 

@@ -7,6 +7,7 @@ use crate::jobs::evictor::total_bytes;
 use crate::jobs::trimmer::TrimState;
 use crate::observe::InfoSection;
 use crate::transfer::Shutdown;
+use rutile_commands::modules;
 use rutile_data::glob;
 
 pub const FAMILY: Family =
@@ -42,12 +43,13 @@ const COMMANDS: &[Command] = &[
         .tips(&[tip::VARIES, tip::ALL_SHARDS, tip::SPECIAL_RESPONSE])
         .about("[section [section ...]]", "Describes the server and its data.")
         .differs("It lacks [the fields that have no true value here](operations.md#info), and `avg_ttl` is always 0. Statistics are those of one front end. `rdb_changes_since_last_save` counts commands that changed something."),
-    Command::new("module", -2, Handler::Container).about("", "Tells tools that there are no modules."),
+    Command::new("module", -2, Handler::Container).about("", "Tells tools which of the modules of Redis are built in."),
     Command::local("module|help", 2, help).flags(ANYTIME).about("", "Lists the subcommands."),
-    Command::local("module|list", 2, |_, _, _| Ok(Reply::Array(Vec::new())))
+    Command::local("module|list", 2, |_, _, _| Ok(modules::list()))
         .flags(Flags::ADMIN.union(Flags::NOSCRIPT))
         .tips(&[tip::UNORDERED])
-        .about("", "Lists the loaded modules, of which there are none."),
+        .about("", "Lists the modules whose commands are built in.")
+        .differs("They are `ReJSON` and `bf`, with empty paths. Of the latter there are only the BF commands."),
     Command::new("shutdown", -1, Handler::Effect(shutdown))
         .flags(ADMIN.union(Flags::NO_MULTI).union(Flags::ALLOW_BUSY))
         .about(

@@ -81,6 +81,9 @@ enum Read {
     FieldExpiry {
         fields: Vec<Bytes>,
     },
+    Bloom {
+        iterator: i64,
+    },
     Array {
         from: u64,
     },
@@ -144,6 +147,7 @@ impl Read {
                 "HPEXPIRETIME",
                 &[&[word("FIELDS"), word(fields.len())][..], fields].concat(),
             ),
+            Self::Bloom { iterator } => on_key("BF.SCANDUMP", &[word(iterator)]),
             Self::Array { from } => on_key(
                 "ARSCAN",
                 &[word(from), word(LAST_ARRAY_INDEX), word("LIMIT"), word(PAGE_LEN)],
@@ -170,7 +174,7 @@ impl Read {
             // Such a server has no fields that expire.
             (Self::FieldExpiry { .. }, Reply::Error(text)) if is_unknown(text) => {}
             (_, Reply::Error(text)) => {
-                let changes = [&b"WRONGTYPE"[..], b"NOGROUP", b"ERR no such key"];
+                let changes = [&b"WRONGTYPE"[..], b"NOGROUP", b"ERR no such key", b"ERR not found"];
                 changes.iter().find(|start| text.starts_with(start))?;
                 summary.is_unsteady = true;
                 due.clear();
@@ -228,6 +232,11 @@ impl Read {
                     }
                 }
             }
+            (Self::Bloom { .. }, Reply::Array(page)) => {
+                let [Reply::Integer(next), Reply::Bulk(chunk)] = &page[..] else { return None };
+                add(content, &[&next.to_be_bytes(), chunk]);
+                due.extend((*next != 0).then_some(Self::Bloom { iterator: *next }));
+            }
             (Self::Array { .. }, Reply::Array(page)) => {
                 page.iter().for_each(|element| add(content, &[&encoded(element)]));
                 if let Some(last) = page.get(PAGE_LEN - 1) {
@@ -268,6 +277,7 @@ impl Read {
             "zset" => vec![Self::SortedSet { from: 0 }],
             "set" => vec![Self::Set { cursor: word(0) }],
             "hash" => vec![Self::Hash { cursor: word(0) }],
+            "MBbloom--" => vec![Self::Bloom { iterator: 0 }],
             "array" => vec![Self::Array { from: 0 }, Self::NextIndex],
             "stream" => vec![Self::Stream { from: word("-") }, Self::StreamInfo, Self::Groups],
             _ => vec![Self::Dump],

@@ -71,6 +71,8 @@ pub const WITHOUT_EFFECT: &[(&str, &str)] = &[
     (
         "Rutile lacks what they govern, and answers its commands with an error. CONFIG SET never changes a protected option.",
         "vset-force-single-threaded-execution=no \
+         cf-bucket-size=2 cf-initial-size=1024 cf-max-iterations=20 cf-expansion-factor=1 \
+         cf-max-expansions=32 \
          rdma-bind= rdma-completion-vector=-1 rdma-rx-size=1048576 \
          enable-module-command=no enable-protected-configs=no",
     ),
@@ -88,7 +90,7 @@ pub const REFUSED: &[(&str, &str, &str)] = &[
         "a follower takes no writes, which the next full sync would discard",
     ),
     ("import-mode", "no", "keys always expire; `rutile import` and REPLICAOF move data in"),
-    ("loadmodule", "", "there are no modules"),
+    ("loadmodule", "", "JSON and Bloom filters are built in, and no module can be loaded"),
     ("rename-command", "", "deny the command with a `user` rule instead"),
     ("locale-collate", "", "SORT and scripts compare bytes, as in the locale `C`"),
     (

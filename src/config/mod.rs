@@ -2,6 +2,7 @@
 
 mod access;
 pub(crate) mod backups;
+mod bloom;
 mod by_name;
 pub(crate) mod file;
 pub(crate) mod gc;
@@ -24,6 +25,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use rutile_commands::BloomDefaults;
 use rutile_commands::CommandSettings;
 use rutile_commands::scripting::Limits;
 use rutile_data::MemoryLimits;
@@ -67,6 +69,7 @@ pub struct Config {
     pub(crate) fsync: Fsync,
     pub(crate) transaction_rollback: bool,
     pub(crate) hll_sparse_max_bytes: u64,
+    pub(crate) bloom: BloomDefaults,
     script_time_ms: u64,
     script_memory_bytes: u64,
     script_state_check: bool,
@@ -147,6 +150,7 @@ impl Default for Config {
             fsync: store.fsync,
             transaction_rollback: false,
             hll_sparse_max_bytes: 3000,
+            bloom: BloomDefaults::default(),
             script_time_ms: 60_000,
             script_memory_bytes: 1 << 30,
             script_state_check: true,
@@ -296,6 +300,7 @@ impl Config {
             rolls_back: self.transaction_rollback,
             max_bulk_bytes: self.max_bulk_bytes as usize,
             hll_sparse_max_bytes: self.hll_sparse_max_bytes as usize,
+            bloom: self.bloom,
             stream_nodes: self.stream_nodes,
             stream_idempotence: self.stream_idempotence,
             memory: MemoryLimits { each_bytes, total_bytes },

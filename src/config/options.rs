@@ -128,6 +128,7 @@ pub fn all() -> impl Iterator<Item = &'static OptionSpec> {
     let tables = [
         OPTIONS,
         limits::OPTIONS,
+        super::bloom::OPTIONS,
         gc::OPTIONS,
         topology::OPTIONS,
         super::backups::OPTIONS,

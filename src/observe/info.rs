@@ -7,7 +7,7 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 use rutile_commands::executor::Route;
 use rutile_commands::executor::{Buckets, cumulative};
-use rutile_commands::{REDIS_VERSION, Topic};
+use rutile_commands::{REDIS_VERSION, Topic, modules};
 
 use super::{InfoSection, resident_bytes};
 use crate::Config;
@@ -42,6 +42,12 @@ fn command_field(
         format!(",slowlog_count={count},slowlog_time_ms_sum={sum},slowlog_time_ms_max={longest}")
     });
     (format!("cmdstat_{name}"), value + &slow.unwrap_or_default())
+}
+
+fn module_field(name: &str) -> (String, String) {
+    let version = modules::VERSION;
+    let value = format!("name={name},ver={version},api=1,filters=0,usedby=[],using=[],options=[]");
+    ("module".into(), value)
 }
 
 fn error_field((code, count): (&Bytes, &u64)) -> (String, String) {
@@ -253,7 +259,7 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
         section!("Replication", "connected_slaves": state.master.known_replicas(), "replica_lag_bytes": state.master.lag_bytes()),
         section!("CPU", "used_cpu_sys": system, "used_cpu_user": user),
         section!("Hotkeys", "hotkeys-tracking-active": u8::from(state.hot_keys.is_active())),
-        section!("Modules",),
+        InfoSection { title: "Modules", fields: modules::names().map(module_field).collect() },
         InfoSection {
             title: "Commandstats",
             fields: commands

@@ -46,6 +46,8 @@ bitflags::bitflags! {
         const READONLY = 1 << 1;
         /// Refused while the disk is nearly full, or the data is over its limit.
         const DENYOOM = 1 << 2;
+        /// In Redis it comes from a module, and so is in `@fast` or `@slow` only if it says so.
+        const MODULE = 1 << 19;
         const ADMIN = 1 << 3;
         const PUBSUB = 1 << 4;
         const NOSCRIPT = 1 << 5;
@@ -90,6 +92,7 @@ bitflags::bitflags! {
         const CONNECTION = 1 << 19;
         const TRANSACTION = 1 << 20;
         const SCRIPTING = 1 << 21;
+        const BLOOM = 1 << 23;
     }
 
     /// What a command does to a key, in the terms of Redis's key specifications.
@@ -268,8 +271,11 @@ impl Command {
             flags.remove(Flags::READONLY);
         }
         let implied = implied.into_iter().filter(|(flag, _)| flags.contains(*flag));
-        let speed =
-            if self.flags.contains(Flags::FAST) { Categories::FAST } else { Categories::SLOW };
+        let speed = match self.flags {
+            flags if flags.contains(Flags::MODULE) => Categories::empty(),
+            flags if flags.contains(Flags::FAST) => Categories::FAST,
+            _ => Categories::SLOW,
+        };
         implied.fold(self.categories | speed, |all, (_, categories)| all | categories)
     }
 

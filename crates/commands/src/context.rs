@@ -11,7 +11,7 @@ use rutile_data::stream::{IdempotenceLimits, NodeLimits};
 use rutile_data::{MemoryAccounts, MemoryLimits};
 use rutile_kv::Store;
 
-use crate::Error;
+use crate::{BloomDefaults, Error};
 use crate::acl::Access;
 use crate::limit::DataLimit;
 use crate::scripting::{Limits, Scripting};
@@ -26,6 +26,8 @@ pub struct CommandSettings {
     pub max_bulk_bytes: usize,
     /// The length beyond which a sparse HyperLogLog turns dense.
     pub hll_sparse_max_bytes: usize,
+    /// What a new Bloom filter gets where its command is silent.
+    pub bloom: BloomDefaults,
     /// The size of the nodes in which approximate trimming removes a stream's entries.
     pub stream_nodes: NodeLimits,
     /// What a new stream remembers of idempotent producers.

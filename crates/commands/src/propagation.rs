@@ -1,6 +1,6 @@
 //! How a command gets into the change log.
 //!
-//! Hashes, streams, expiry times, caps and whole databases log their own changes. Any other change is
+//! Hashes, streams, Bloom filters, expiry times, caps and whole databases log their own changes. Any other change is
 //! logged as the key's whole new state, which is always right. That costs the key's size, so commands
 //! that change a part of a key are logged as they were sent if they are listed here, or else say what
 //! they have done through [`Call::log_as`].
@@ -35,6 +35,7 @@ fn is_repeatable(Invocation { command, words }: &Invocation) -> bool {
         "bitop" => matches!(&*Word::new(&words[1]), b"and" | b"or" | b"xor" | b"not"),
         "append" | "decr" | "decrby" | "incr" | "incrby" | "mset" | "setrange" => true,
         "bitfield" | "setbit" | "pfadd" | "pfcount" => true,
+        "bf.loadchunk" => true,
         "copy" | "del" | "move" | "rename" | "renamenx" | "unlink" => true,
         "linsert" | "lpush" | "lpushx" | "lrem" | "lset" | "ltrim" | "rpush" | "rpushx" => true,
         "sadd" | "sdiffstore" | "sinterstore" | "smove" | "srem" | "sunionstore" => true,

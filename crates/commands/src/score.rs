@@ -60,7 +60,12 @@ pub fn short_text(score: f64) -> Bytes {
 
 /// C's `%.17g`, which ZSCAN uses for a set that is not a listpack.
 pub fn full_text(score: f64) -> Bytes {
-    let scientific = format!("{score:.*e}", FULL_DIGITS as usize - 1);
+    general_text(score, FULL_DIGITS)
+}
+
+/// C's `%g`, with this many significant digits.
+pub(crate) fn general_text(score: f64, precision: i32) -> Bytes {
+    let scientific = format!("{score:.*e}", precision as usize - 1);
     let parts = scientific.split_once('e');
     let Some((digits, Ok(magnitude))) = parts.map(|(digits, power)| (digits, power.parse())) else {
         return short_text(score);
@@ -70,8 +75,8 @@ pub fn full_text(score: f64) -> Bytes {
         false => digits.to_owned(),
     };
     match magnitude {
-        LEAST_PLAIN_MAGNITUDE..FULL_DIGITS => {
-            trimmed(&format!("{score:.*}", (FULL_DIGITS - 1 - magnitude) as usize)).into()
+        _ if (LEAST_PLAIN_MAGNITUDE..precision).contains(&magnitude) => {
+            trimmed(&format!("{score:.*}", (precision - 1 - magnitude) as usize)).into()
         }
         _ => format!("{}e{magnitude:+03}", trimmed(digits)).into(),
     }

@@ -16,7 +16,7 @@ use crate::keyspace::entry::Entry;
 use crate::keyspace::hooks::HookRegistry;
 use crate::keyspace::txn::Txn;
 use crate::system::{caps, logged_keys, logged_settings};
-use crate::types::{array, hash, list, set, size, sorted_set, stream, string};
+use crate::types::{array, bloom, hash, list, set, size, sorted_set, stream, string};
 
 pub static REGISTRY: HookRegistry = HookRegistry {
     types: &[
@@ -27,6 +27,7 @@ pub static REGISTRY: HookRegistry = HookRegistry {
         &sorted_set::TYPE,
         &stream::TYPE,
         &array::TYPE,
+        &bloom::TYPE,
     ],
     triggers: &[&caps::TRIGGER],
     object_bytes: size::object_bytes,

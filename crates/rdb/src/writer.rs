@@ -235,6 +235,11 @@ impl<W: Write> Writer<W> {
         Compressor::new().compress(piece).len() as u64
     }
 
+    /// What [`Self::packed_chunk`] would write for a piece, for a caller that has it many times over.
+    pub fn pack(piece: &[u8]) -> Vec<u8> {
+        Compressor::new().compress(piece).to_vec()
+    }
+
     /// LZF has no header, so pieces that are compressed one by one add up to a whole.
     pub fn packed_chunk(&mut self, piece: &[u8]) -> Result<()> {
         self.chunk(Compressor::new().compress(piece))

@@ -7,9 +7,9 @@ const COMMANDS: &str = "client|import-source cluster clusterscan commandlog fail
     module sentinel \
     trimslots vadd vcard vdim vemb vgetattr vinfo vismember vlinks vrandmember vrange vrem vsetattr \
     vsim";
-const CATEGORIES: &str = "@bloom @cms @cuckoo @json @search @tdigest @timeseries @topk";
+const CATEGORIES: &str = "@cms @cuckoo @json @search @tdigest @timeseries @topk";
 /// What the commands of the modules that come with Redis 8 start with.
-const MODULES: &str = "bf. cf. cms. ft. json. tdigest. topk. ts.";
+const MODULES: &str = "cf. cms. ft. json. tdigest. topk. ts.";
 
 /// `name` is in lower case, as it follows a rule's sign.
 pub fn is_known(name: &[u8]) -> bool {

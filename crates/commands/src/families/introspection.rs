@@ -3,7 +3,7 @@
 use super::help;
 use super::prelude::*;
 use crate::command::KeyUse;
-use crate::{describe, glob, table};
+use crate::{describe, glob, modules, table};
 
 /// The most names that one request may give: several times as many as there are commands. Each name
 /// can bring kilobytes of reply.
@@ -68,7 +68,7 @@ fn list(_: &mut Session, _: Context, args: &mut Args) -> Result<Reply> {
     }
     let [filter, value] = args.rest() else { return Err(Error::SYNTAX) };
     match &*Word::new(filter) {
-        b"module" => names(&|_| false),
+        b"module" => names(&|command| modules::name_of(command).is_some_and(|name| value == name)),
         b"aclcat" => names(&|command| {
             let mut categories = command.all_categories().iter_names();
             categories.any(|(name, _)| value.eq_ignore_ascii_case(name.as_bytes()))

@@ -144,6 +144,10 @@ fn copy(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let Some((source, mut target, old)) = found else {
         return Ok(false.into());
     };
+    // Redis cannot copy a Bloom filter, so one that is a replica could not follow.
+    if source.kind() == Some(Kind::BLOOM) {
+        return Err(Error::other("not supported for this module key"));
+    }
     source.copy_to(call.txn, &mut target)?;
     call.txn.events.raise(EventClass::GENERIC, "copy_to", db, new_key);
     call.notify_overwritten_in(db, new_key, old, source.kind());
@@ -181,7 +185,7 @@ fn scan(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let mut found = Vec::new();
     for (name, kind) in page {
         let is_of_kind =
-            options.kind.as_deref().is_none_or(|wanted| wanted == kind.name().as_bytes());
+            options.kind.as_deref().is_none_or(|it| it.eq_ignore_ascii_case(kind.name().as_bytes()));
         if is_of_kind && options.selects(call, &name)? {
             found.push(name.into());
         }

@@ -4,6 +4,7 @@ mod array;
 mod bitfield;
 mod bitmap;
 mod blocking;
+pub mod bloom;
 pub mod capped;
 mod comparison;
 pub mod database;
@@ -48,6 +49,7 @@ pub const FAMILIES: &[Family] = &[
     string::FAMILY,
     bitmap::FAMILY,
     hyperloglog::FAMILY,
+    bloom::FAMILY,
     list::FAMILY,
     list_pop::FAMILY,
     blocking::LISTS,

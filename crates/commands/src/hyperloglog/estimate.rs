@@ -3,6 +3,8 @@
 //! The estimator is Otmar Ertl's improved raw estimator, as in Redis. The order of the
 //! floating-point operations decides the last digit, so it must stay as it is.
 
+use rutile_data::murmur_64a;
+
 use super::{INDEX_BITS, REGISTERS};
 
 const SEED: u64 = 0xadc8_3b19;
@@ -13,24 +15,9 @@ const ALPHA: f64 = std::f64::consts::LOG2_E / 2.0;
 
 /// The register that an element belongs to, and the value that it offers.
 pub fn observe(element: &[u8]) -> (usize, u8) {
-    let hash = murmur_64a(element);
+    let hash = murmur_64a(element, SEED);
     let zeros = (hash >> INDEX_BITS).trailing_zeros().min(RANK_BITS as u32);
     (hash as usize % REGISTERS, zeros as u8 + 1)
-}
-
-/// Austin Appleby's MurmurHash64A.
-fn murmur_64a(bytes: &[u8]) -> u64 {
-    let multiply = |word: u64| word.wrapping_mul(0xc6a4_a793_5bd1_e995);
-    let fold = |word: u64| word ^ (word >> 47);
-    let (words, tail) = bytes.as_chunks();
-    let mut hash = words.iter().fold(SEED ^ multiply(bytes.len() as u64), |hash, word| {
-        multiply(hash ^ multiply(fold(multiply(u64::from_le_bytes(*word)))))
-    });
-    if !tail.is_empty() {
-        hash =
-            multiply(hash ^ tail.iter().rfold(0u64, |word, byte| (word << 8) | u64::from(*byte)));
-    }
-    fold(multiply(fold(hash)))
 }
 
 /// Forged registers can mean more than an `i64` holds. Redis then answers the lowest one.

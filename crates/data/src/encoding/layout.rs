@@ -313,6 +313,10 @@ pub fn field_expiries(object: Id) -> Key {
     object_part(object, b'X')
 }
 
+pub fn bit_pages(object: Id) -> Key {
+    object_part(object, b'B')
+}
+
 pub fn page(object: Id, tree: u8, page: u64) -> Key {
     let mut key = Key::new();
     put_object_part(object, b'P', &mut key);

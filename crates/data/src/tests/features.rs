@@ -15,7 +15,7 @@ use crate::keyspace::hooks::{DataType, HookRegistry};
 use crate::types::string;
 use crate::*;
 
-const VECTOR: Kind = Kind(9);
+const VECTOR: Kind = Kind(15);
 
 /// A later release, which has one type.
 static LATER: HookRegistry = HookRegistry {

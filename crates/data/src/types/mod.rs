@@ -4,9 +4,11 @@
 //! `list/registration.rs`, and add that value to the list in `registry.rs`.
 
 pub mod array;
+pub mod bloom;
 pub mod hash;
 pub mod list;
 mod listpack;
+pub mod murmur;
 pub mod sample;
 pub mod set;
 pub(crate) mod size;
