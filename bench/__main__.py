@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bench import (
+    bloom,
     caps,
     cluster,
     cores,
@@ -36,6 +37,7 @@ BENCHMARKS: dict[str, Callable[[Setup], None]] = {
     "cluster": cluster.run,
     "flush": flush.run,
     "caps": caps.run,
+    "bloom": bloom.run,
     "eviction": eviction.run,
     "replicas": replicas.run,
     "soak": soak.run,
@@ -76,7 +78,7 @@ def main() -> None:
         "--store",
         choices=["embedded", "tikv"],
         default="embedded",
-        help="for caps, eviction, flush, replicas and soak",
+        help="for bloom, caps, eviction, flush, replicas and soak",
     )
     parser.add_argument(
         "--chart", type=Path, default=Path("target/speed.svg"), help="where speed draws its chart"
@@ -101,7 +103,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
     on_tikv = args.store == "tikv" or args.benchmark == "cluster"
     setup = Setup(on_tikv, args.scale, args.tikv_dir, args.chart, args.peer)
-    names_store = args.benchmark in ("caps", "cluster", "eviction", "flush", "replicas", "soak")
+    on_either = ("bloom", "caps", "cluster", "eviction", "flush", "replicas", "soak")
+    names_store = args.benchmark in on_either
     store = f" on {setup.store_name}" if names_store else ""
     print(f"{args.benchmark}{store} at scale {setup.scale:g}", end=", ")
     print(f"{os.cpu_count()} CPUs, {platform.system()} {platform.machine()}", flush=True)

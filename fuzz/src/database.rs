@@ -20,6 +20,8 @@ const BUDGET: u64 = 20_000;
 pub const KEYS: &[&str] = &[
     "text",
     "chunks",
+    "bloom",
+    "long-bloom",
     "list",
     "long-list",
     "set",
@@ -62,6 +64,8 @@ static FILLED: LazyLock<BTreeMap<Key, Bytes>> = LazyLock::new(|| {
         );
         lines.push(format!("HEXPIRE {prefix}hash 100 FIELDS 2 1 99"));
     }
+    lines.push("BF.INSERT bloom CAPACITY 2 ITEMS a b c".into());
+    lines.push("BF.INSERT long-bloom CAPACITY 2000 ITEMS a b c".into());
     lines.extend((1..=210).map(|n| format!("XADD stream {n}-1 f v")));
     lines.extend(
         ["XGROUP CREATE stream group 0", "XREADGROUP GROUP group ann COUNT 70 STREAMS stream >"]
