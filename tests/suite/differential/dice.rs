@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-use super::families::FAMILIES;
+use super::families::{FAMILIES, Family};
 use crate::support::client::Command;
 
 /// Makes the words for one `<name>` in a template.
@@ -46,11 +46,17 @@ const GLOBS: &[&str] =
 pub struct Dice {
     rng: StdRng,
     lifetimes_drawn: i64,
+    /// Those whose keys a command for any type may get.
+    families: &'static [Family],
 }
 
 impl Dice {
     pub fn new(seed: u64) -> Dice {
-        Dice { rng: StdRng::seed_from_u64(seed), lifetimes_drawn: 0 }
+        Dice::among(FAMILIES, seed)
+    }
+
+    pub fn among(families: &'static [Family], seed: u64) -> Dice {
+        Dice { rng: StdRng::seed_from_u64(seed), lifetimes_drawn: 0, families }
     }
 
     pub fn roll(&mut self, range: RangeInclusive<usize>) -> usize {
@@ -76,7 +82,7 @@ impl Dice {
 
     fn any_key(&mut self) -> Vec<u8> {
         let types: Vec<_> =
-            FAMILIES.iter().filter_map(|family| family.data_type.as_ref()).collect();
+            self.families.iter().filter_map(|family| family.data_type.as_ref()).collect();
         match self.roll(1..=30) {
             1 => Vec::new(),
             2 => b"\xff\x00\xfe".to_vec(),

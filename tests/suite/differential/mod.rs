@@ -22,6 +22,7 @@ use libtest_mimic::Trial;
 use crate::support::backend::Backend;
 use crate::support::client::Command;
 use crate::support::{redis, seeds, trial};
+use families::{FAMILIES, Family, MODULES};
 use pair::Pair;
 
 const DEFAULT_SEEDS: u64 = 4;
@@ -43,6 +44,19 @@ pub fn trials() -> Result<Vec<Trial>> {
             run::run(&mut Pair::start(Backend::Embedded, &[])?.with_events()?, seed)
         })));
     }
+    for &(module, families) in MODULES {
+        for seed in seeds(DEFAULT_SEEDS / 2)? {
+            let name = |kind| format!("differential::{module}::{kind}_against_redis::seed_{seed}");
+            let start = move |backend| Pair::with_modules(backend, families);
+            let plain = Backend::RUTILE.iter().map(|&backend| {
+                trial(name(backend.name()), move || run::run(&mut start(backend)?, seed))
+            });
+            let events = trial(name("events"), move || {
+                run::run(&mut start(Backend::Embedded)?.with_events()?, seed)
+            });
+            trials.extend(plain.chain([events]).map(redis::modules_required_by));
+        }
+    }
     for seed in seeds(1)? {
         let name = format!("differential::valkey_beyond_redis::seed_{seed}");
         trials.push(redis::valkey_required_by(trial(name, move || valkey::run(seed))));
@@ -52,7 +66,19 @@ pub fn trials() -> Result<Vec<Trial>> {
 
 /// Endless commands of all families, for other tests that need a Redis to be written to.
 pub fn random_commands(seed: u64) -> Result<impl Iterator<Item = Command>> {
-    let (forms, mut dice) = (run::forms()?, dice::Dice::new(seed));
+    commands_of(FAMILIES, seed)
+}
+
+/// The same for the types of the modules, for a Rutile or a Redis that has them.
+pub fn random_module_commands(seed: u64) -> Result<impl Iterator<Item = Command>> {
+    let sources = MODULES.iter().map(|(_, families)| commands_of(families, seed));
+    let mut sources = sources.collect::<Result<Vec<_>>>()?;
+    let one_of_each = move || Vec::from_iter(sources.iter_mut().filter_map(Iterator::next));
+    Ok(std::iter::repeat_with(one_of_each).flatten())
+}
+
+fn commands_of(families: &'static [Family], seed: u64) -> Result<impl Iterator<Item = Command>> {
+    let (forms, mut dice) = (run::forms(families)?, dice::Dice::among(families, seed));
     let menu = forms.iter().enumerate().flat_map(|(index, (form, _))| [index].repeat(form.weight));
     let menu: Vec<usize> = menu.collect();
     let draw = move || {

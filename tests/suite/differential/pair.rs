@@ -6,11 +6,12 @@ use anyhow::{Result, bail};
 
 use super::check::{Case, Check};
 use super::events::Listeners;
+use super::families::{FAMILIES, Family};
 use super::history::{History, shortened};
 use crate::support::backend::{Backend, Deployment, Time};
 use crate::support::client::{Client, Command, words};
 use crate::support::reply::Reply;
-use crate::support::text;
+use crate::support::{redis, text};
 
 const MOST_REPLY_LINES_SHOWN: usize = 12;
 
@@ -59,6 +60,8 @@ struct Link {
 
 pub struct Pair {
     pub backend: Backend,
+    pub families: &'static [Family],
+    pub has_modules: bool,
     links: Vec<Link>,
     listeners: Option<Listeners>,
     pub subject: Box<dyn Deployment>,
@@ -69,10 +72,27 @@ pub struct Pair {
 impl Pair {
     /// `options` are for the server under test alone.
     pub fn start(backend: Backend, options: &[String]) -> Result<Pair> {
-        let subject = backend.start(Time::System, options)?;
-        let reference = Backend::Redis.start(Time::System, &[])?;
+        Pair::launch(backend, FAMILIES, [options, &[]])
+    }
+
+    /// For `families` that Redis has only with its modules.
+    pub fn with_modules(backend: Backend, families: &'static [Family]) -> Result<Pair> {
+        let modules = redis::module_options();
+        let options = if backend == Backend::Redis { &modules[..] } else { &[] };
+        Pair::launch(backend, families, [options, &modules])
+    }
+
+    fn launch(
+        backend: Backend,
+        families: &'static [Family],
+        [subject_options, reference_options]: [&[String]; 2],
+    ) -> Result<Pair> {
+        let subject = backend.start(Time::System, subject_options)?;
+        let reference = Backend::Redis.start(Time::System, reference_options)?;
         let mut pair = Pair {
             backend,
+            families,
+            has_modules: !reference_options.is_empty(),
             links: Vec::new(),
             listeners: None,
             subject,

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow};
 
 use super::check::{Check, on_key};
 use super::dice::Dice;
-use super::families::{FAMILIES, Form, Kind};
+use super::families::{Family, Form, Kind};
 use super::grammar::Template;
 use super::pair::{Call, Pair, Who};
 use crate::support::backend::Backend;
@@ -20,7 +20,8 @@ const ROUNDS_PER_RESTART: usize = 5;
 const DATABASES: usize = 16;
 
 pub fn run(pair: &mut Pair, seed: u64) -> Result<()> {
-    let mut run = Run { pair, dice: Dice::new(seed), forms: forms()?, menu: Vec::new() };
+    let (dice, forms) = (Dice::among(pair.families, seed), forms(pair.families)?);
+    let mut run = Run { pair, dice, forms, menu: Vec::new() };
     let Err(error) = run.all_rounds() else { return Ok(()) };
     let name = format!("{}-seed-{seed}.txt", pair.backend.name());
     let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
@@ -32,9 +33,9 @@ pub fn run(pair: &mut Pair, seed: u64) -> Result<()> {
     ))
 }
 
-pub fn forms() -> Result<Vec<(&'static Form, Template)>> {
+pub fn forms(families: &'static [Family]) -> Result<Vec<(&'static Form, Template)>> {
     let mut forms = Vec::new();
-    for family in FAMILIES {
+    for family in families {
         for form in family.forms {
             forms.push((form, Template::parse(form.template, family.holes)?));
         }
@@ -113,7 +114,8 @@ impl Run<'_> {
     }
 
     fn transaction(&mut self, who: Who, other: Who) -> Result<()> {
-        if self.dice.percent(60) {
+        // A module's write fails a WATCH even if it changes nothing, and Rutile's does not.
+        if self.dice.percent(60) && !self.pair.has_modules {
             let command = Template::parse("WATCH (<key>){4}", &[])?.generate(&mut self.dice);
             self.pair.send(who, &[Call { command, check: Check::EXACT }])?;
             for _ in 0..self.dice.roll(0..=4) {
@@ -190,7 +192,7 @@ fn audit_database(pair: &mut Pair, db: usize) -> Result<()> {
             call("TYPE", Check::EXACT),
         ];
         let type_name = pair.send(Who::Auditor, &calls)?;
-        let mut types = FAMILIES.iter().filter_map(|family| family.data_type.as_ref());
+        let mut types = pair.families.iter().filter_map(|family| family.data_type.as_ref());
         let data_type = types.find(|data_type| type_name.is_status(data_type.name));
         (data_type.with_context(|| format!("no family audits a {type_name}"))?.audit)(pair, key)
             .with_context(|| format!("key {}", text::command(&[key.to_vec()])))?;

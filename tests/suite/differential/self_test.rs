@@ -6,6 +6,7 @@ use libtest_mimic::Trial;
 use super::check::{Case, Check};
 use super::dice::Dice;
 use super::families::hashes::RANDOM_FIELDS;
+use super::families::{FAMILIES, MODULES};
 use super::pair::{Call, Pair, Who};
 use super::run;
 use crate::support::backend::{Backend, Time};
@@ -17,6 +18,10 @@ pub fn trials() -> Vec<Trial> {
     let with_redis = |name, test: fn() -> Result<()>| redis::required_by(trial(name, test));
     vec![
         with_redis("harness::redis_agrees_with_redis", redis_agrees_with_redis),
+        redis::modules_required_by(trial(
+            "harness::redis_modules_agree_with_themselves",
+            modules_agree,
+        )),
         with_redis("harness::redis_accepts_every_template", redis_accepts_every_template),
         with_redis("harness::redis_set_up_differently_is_noticed", different_set_up_is_noticed),
         with_redis("harness::redis_with_planted_data_is_noticed", planted_data_is_noticed),
@@ -29,11 +34,20 @@ fn redis_agrees_with_redis() -> Result<()> {
         .try_for_each(|seed| run::run(&mut Pair::start(Backend::Redis, &[])?, seed))
 }
 
+fn modules_agree() -> Result<()> {
+    for (_, families) in MODULES {
+        for seed in super::seeds(1)? {
+            run::run(&mut Pair::with_modules(Backend::Redis, families)?, seed)?;
+        }
+    }
+    Ok(())
+}
+
 /// A misspelt template would only ever compare two syntax errors.
 fn redis_accepts_every_template() -> Result<()> {
     let redis = Backend::Redis.start(Time::System, &[])?;
     let (mut client, mut dice) = (redis.connect(0)?, Dice::new(0));
-    for (form, template) in run::forms()? {
+    for (form, template) in run::forms(FAMILIES)? {
         client.run("FLUSHALL")?;
         client.run("SELECT 0")?;
         client.run("MSET string:0 a string:1 b string:2 c")?;

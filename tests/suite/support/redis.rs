@@ -47,6 +47,18 @@ pub fn valkey_required_by(trial: Trial) -> Trial {
     required_by(trial).with_ignored_flag(valkey().is_none())
 }
 
+/// The options that load the files which `REDIS_MODULES` lists as `PATH` does: RedisJSON and RedisBloom.
+pub fn module_options() -> Vec<String> {
+    let all = env::var("REDIS_MODULES").unwrap_or_default();
+    let files = all.split(':').filter(|file| !file.is_empty());
+    files.flat_map(|file| ["--loadmodule", file]).map(String::from).collect()
+}
+
+/// Marks a test as ignored when there is no Redis with those modules.
+pub fn modules_required_by(trial: Trial) -> Trial {
+    required_by(trial).with_ignored_flag(program().is_none() || module_options().is_empty())
+}
+
 /// Refuses another version, whose replies would differ for reasons that are not Rutile's.
 pub fn check_version() -> Result<()> {
     let Some(program) = program() else { return Ok(()) };
@@ -73,6 +85,11 @@ pub struct Redis {
 impl Redis {
     pub fn start(options: &[String]) -> Result<Redis> {
         Redis::start_program(program().context("REDIS_SERVER is not set")?, options)
+    }
+
+    pub fn with_modules(options: &[&str]) -> Result<Redis> {
+        let options = options.iter().map(|option| option.to_string());
+        Redis::start(&Vec::from_iter(options.chain(module_options())))
     }
 
     pub fn start_program(program: impl Into<OsString>, options: &[String]) -> Result<Redis> {

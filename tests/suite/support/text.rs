@@ -6,6 +6,8 @@
 
 use std::fmt;
 
+use anyhow::{Context, Result};
+
 use super::reply::Reply;
 
 const SHORTEST_RUN_BYTES: usize = 24;
@@ -68,6 +70,32 @@ pub fn command(words: &[Vec<u8>]) -> String {
         _ => quoted(word),
     };
     words.iter().map(spell).collect::<Vec<_>>().join(" ")
+}
+
+/// The members of a JSON object, sorted, each exactly as it is written there.
+pub fn json_members(object: &[u8]) -> Result<Vec<&[u8]>> {
+    let inside = object.strip_prefix(b"{").and_then(|rest| rest.strip_suffix(b"}"));
+    let inside = inside.context("expected a JSON object")?;
+    let (mut members, mut start) = (Vec::new(), 0);
+    let (mut depth, mut is_in_string, mut is_escaped) = (0, false, false);
+    for (at, byte) in inside.iter().enumerate() {
+        match byte {
+            _ if is_escaped => is_escaped = false,
+            b'\\' => is_escaped = true,
+            b'"' => is_in_string = !is_in_string,
+            _ if is_in_string => {}
+            b'[' | b'{' => depth += 1,
+            b']' | b'}' => depth -= 1,
+            b',' if depth == 0 => {
+                members.push(inside[start..at].trim_ascii());
+                start = at + 1;
+            }
+            _ => {}
+        }
+    }
+    members.push(inside[start..].trim_ascii());
+    members.sort();
+    Ok(members)
 }
 
 /// FNV-1a. Transcripts store it, so it must not change with the compiler as std's hasher may.

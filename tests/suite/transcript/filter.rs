@@ -10,6 +10,8 @@ pub enum Filter {
     Sort,
     Pairs,
     Unique,
+    Without(Vec<Vec<u8>>),
+    Members,
     Count,
     Digest,
     At(usize),
@@ -27,6 +29,8 @@ impl Filter {
             ("sort", []) => Filter::Sort,
             ("pairs", []) => Filter::Pairs,
             ("unique", []) => Filter::Unique,
+            ("without", names) => Filter::Without(names.iter().map(bytes).collect::<Result<_>>()?),
+            ("members", []) => Filter::Members,
             ("count", []) => Filter::Count,
             ("digest", []) => Filter::Digest,
             ("at", [position]) => Filter::At(position.number()?),
@@ -51,6 +55,13 @@ impl Filter {
                 items.dedup();
                 Reply::Array(items)
             }
+            Filter::Without(names) => {
+                let is_kept = |item: &&Reply| names.iter().all(|name| **item != Reply::bulk(name));
+                Reply::Array(reply.items()?.iter().filter(is_kept).cloned().collect())
+            }
+            Filter::Members => Reply::Array(
+                text::json_members(reply.bytes()?)?.into_iter().map(Reply::bulk).collect(),
+            ),
             Filter::Count => Reply::Status(format!("({} items)", reply.items()?.len()).into()),
             Filter::Digest => {
                 let (count, digest) =

@@ -25,6 +25,8 @@ use script::Script;
 /// clock stands still, and it gets one attempt.
 const ATTEMPTS_ON_REDIS: usize = 3;
 const MOST_MISMATCHES_SHOWN: usize = 20;
+/// The folders of the types that Redis has only with `REDIS_MODULES`.
+const MODULE_FOLDERS: [&str; 2] = ["bloom", "json"];
 
 pub fn trials() -> Result<Vec<Trial>> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/transcripts");
@@ -38,9 +40,11 @@ pub fn trials() -> Result<Vec<Trial>> {
         }
         // A file that does not parse fails in its own tests, and leaves the others to run.
         let is_applicable = load(&path).map_or(true, |script| script.can_run_on_redis());
+        let required_by =
+            if needs_modules(&path) { redis::modules_required_by } else { redis::required_by };
         let on_redis = trial(format!("transcript::redis::{name}"), move || confirm(&path));
         trials.push(if is_applicable {
-            redis::required_by(on_redis)
+            required_by(on_redis)
         } else {
             on_redis.with_kind("not applicable").with_ignored_flag(true)
         });
@@ -62,8 +66,12 @@ fn files_under(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
+fn needs_modules(path: &Path) -> bool {
+    path.parent().is_some_and(|folder| MODULE_FOLDERS.iter().any(|name| folder.ends_with(name)))
+}
+
 fn load(path: &Path) -> Result<Script> {
-    Script::parse(&fs::read_to_string(path)?)
+    Ok(Script { needs_modules: needs_modules(path), ..Script::parse(&fs::read_to_string(path)?)? })
 }
 
 fn check(script: &Script, backend: Backend) -> Result<()> {

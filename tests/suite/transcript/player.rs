@@ -12,7 +12,7 @@ use super::words::{Variables, Word, expand};
 use crate::support::backend::{Backend, Deployment, Time, wait_for_links};
 use crate::support::client::Client;
 use crate::support::reply::Reply;
-use crate::support::{PATIENCE, text};
+use crate::support::{PATIENCE, redis, text};
 
 /// How long `@quiet` listens. Too short a time can only miss a fault, never invent one.
 const QUIET_TIME: Duration = Duration::from_millis(50);
@@ -27,9 +27,12 @@ pub struct Mismatch {
 
 /// Plays on after a wrong reply, to show them all. An error, such as a hang, ends the script.
 pub fn play(script: &Script, backend: Backend, mismatches: &mut Vec<Mismatch>) -> Result<()> {
+    let loads_modules = script.needs_modules && backend == Backend::Redis;
+    let modules = if loads_modules { redis::module_options() } else { Vec::new() };
     let mut player = Player {
         backend,
-        options: Vec::new(),
+        options: modules.clone(),
+        modules,
         clients: HashMap::new(),
         names: Vec::new(),
         spreads_clients: true,
@@ -55,6 +58,8 @@ pub fn play(script: &Script, backend: Backend, mismatches: &mut Vec<Mismatch>) -
 struct Player {
     backend: Backend,
     options: Vec<String>,
+    /// The options that load modules, which `@options` does not replace.
+    modules: Vec<String>,
     clients: HashMap<String, Client>,
     /// In order of first use, which decides each client's front end.
     names: Vec<String>,
@@ -69,7 +74,7 @@ impl Player {
         match &step.kind {
             Kind::Remark => {}
             Kind::Clock(by) => self.deployment()?.advance_clock(*by),
-            Kind::Options(options) => self.options.clone_from(options),
+            Kind::Options(options) => self.options = [&options[..], &self.modules].concat(),
             Kind::OneFrontEnd => self.spreads_clients = false,
             Kind::Linked => wait_for_links(&self.deployment()?.addresses())?,
             Kind::Restart => {

@@ -12,6 +12,8 @@ const LONGEST_WAIT_ON_REDIS: Duration = Duration::from_secs(2);
 
 pub struct Script {
     pub steps: Vec<Step>,
+    /// Whether Redis must load its modules to play it.
+    pub needs_modules: bool,
 }
 
 pub struct Step {
@@ -55,7 +57,7 @@ pub enum Action {
 
 impl Script {
     pub fn parse(text: &str) -> Result<Script> {
-        let mut script = Script { steps: Vec::new() };
+        let mut script = Script { steps: Vec::new(), needs_modules: false };
         let mut is_rutile_only = false;
         for (line, number) in text.lines().zip(1..) {
             script

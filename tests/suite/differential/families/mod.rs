@@ -1,7 +1,7 @@
 //! The commands that the differential test sends, one file for each family.
 //!
 //! To add a command, add a [`Form`]; `grammar` explains its template. To add a type, add a file
-//! and list it in [`FAMILIES`].
+//! and list it in [`FAMILIES`], or in [`MODULES`] if Redis needs a module for it.
 
 mod arrays;
 mod bitmaps;
@@ -9,6 +9,7 @@ mod databases;
 mod geo;
 pub mod hashes;
 mod hyperloglogs;
+mod json;
 mod keys;
 mod lists;
 mod scripts;
@@ -40,6 +41,18 @@ pub const FAMILIES: &[Family] = &[
     databases::FAMILY,
     scripts::FAMILY,
 ];
+
+/// The types of Redis's modules. Each has a run of its own, among the commands for any key.
+pub const MODULES: &[(&str, &[Family])] = &[
+    // A test's name, and its families.
+    ("json", &[json::FAMILY, OTHER_TYPE, keys::FAMILY, databases::FAMILY]),
+];
+
+/// Just enough of another type for a module's commands to meet it.
+const OTHER_TYPE: Family = Family {
+    forms: &[exact(2, "SET <key> <integer> [NX|KEEPTTL|GET]"), exact(1, "GET <key>")],
+    ..strings::FAMILY
+};
 
 pub struct Family {
     pub forms: &'static [Form],
