@@ -42,6 +42,8 @@ fn random_writes(random: &mut SmallRng) -> Vec<Command> {
         "HINCRBYFLOAT hash:# f# 0.25",
         "ZADD feed:# % m%",
         "XADD stream:# MAXLEN 20 * f %",
+        r#"JSON.MERGE doc:# $ {"f%":[%,"text"],"f%":null,"n":%}"#,
+        "BF.ADD seen:# %",
         "EVAL return(redis.call('rpush',KEYS[1],redis.call('incr',KEYS[2]))) 2 order counter:#",
     ];
     let line = |_| {
@@ -90,6 +92,7 @@ pub fn before_a_flush(rig: &Rig) -> Result<()> {
     let mut client = servers[0].connect()?;
     await_backup(&mut client)?;
     contents::populate(&mut client)?;
+    contents::populate_modules(&mut client)?;
     client.run("ZCAP SET feed:* 10")?;
     client.run("ACL SETUSER early on >first ~* +get")?;
 

@@ -17,7 +17,7 @@ use rustix::process::Signal;
 use rutiledb::Config;
 use tempfile::TempDir;
 
-use crate::differential::random_commands;
+use crate::differential::{random_commands, random_module_commands};
 use crate::process::ledger::Ledger;
 use crate::process::{self, Rutile};
 use crate::support::child::Child;
@@ -90,7 +90,8 @@ fn make_noise(mut client: Client, seed: u64) -> Result<()> {
         !matches!(&name[..], b"select" | b"swapdb" | b"flushall" | b"move")
             && !command.iter().any(|word| word.eq_ignore_ascii_case(b"db"))
     };
-    let mut random = random_commands(seed)?.filter(stays_in_its_database);
+    let random = random_commands(seed)?.zip(random_module_commands(seed)?);
+    let mut random = random.flat_map(<[_; 2]>::from).filter(stays_in_its_database);
     let members: String = (0..300).map(|n| format!(" {n} member:{n}")).collect();
     let mut batch = ["SELECT 9", "CONFIG SET zset-auto-del-threshold 100"].map(words).to_vec();
     for n in 0.. {

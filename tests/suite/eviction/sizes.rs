@@ -3,11 +3,13 @@
 use anyhow::{Result, ensure};
 
 use super::{Test, VALUE_BYTES, count, fill, for_each, is_refused, size};
+use crate::migration::expect;
 use crate::support::backend::Deployment;
 use crate::support::wait_for;
 
 pub const TESTS: &[Test] = &[
     ("the_size_follows_the_contents_of_every_type", every_type),
+    ("json_documents_count_and_are_evicted", json_documents),
     ("maxmemory_without_a_policy_refuses_nothing", maxmemory_alone),
     ("noeviction_refuses_on_every_front_end_until_there_is_room", noeviction),
     ("the_caches_change_size_under_the_data", resized_caches),
@@ -51,6 +53,38 @@ fn every_type(database: &mut dyn Deployment) -> Result<()> {
             ensure!(size(&mut client)? == 0);
         }
     }
+    Ok(())
+}
+
+fn json_documents(database: &mut dyn Deployment) -> Result<()> {
+    const ITEMS: usize = 200;
+    let (mut client, item) = (database.connect(0)?, format!("\"{}\"", "i".repeat(VALUE_BYTES)));
+    let is_near = |size: u64, items: usize| {
+        (items * VALUE_BYTES..items * VALUE_BYTES * 13 / 10).contains(&(size as usize))
+    };
+    client.run(r#"JSON.SET doc $ {"list":[],"map":{}}"#)?;
+    for_each(&mut client, &format!("JSON.ARRAPPEND doc $.list {item}"), 0..ITEMS)?;
+    for_each(&mut client, &format!("JSON.SET doc $.map.f{{}} {item}"), 0..ITEMS)?;
+    for (change, items) in [
+        ("PING", 2 * ITEMS),
+        ("JSON.ARRTRIM doc $.list 100 -1", 2 * ITEMS - 100),
+        ("JSON.SET doc $.map 0", ITEMS - 100),
+        ("COPY doc copy", 2 * (ITEMS - 100)),
+    ] {
+        client.run(change)?;
+        let size = size(&mut client)?;
+        ensure!(is_near(size, items), "{size} bytes after {change}");
+    }
+
+    client.run("CONFIG SET max-data-size 150kb")?;
+    wait_for("the limit to be obeyed", || Ok(is_refused(&mut client)?.then_some(())))?;
+    expect(&mut client, "JSON.SET doc $.map 1", "(error) OOM")?;
+    expect(&mut client, "JSON.DEL doc $.map", "(integer) 1")?;
+    client.run("CONFIG SET maxmemory-policy allkeys-lru")?;
+    super::wait_until_within(&mut client, 150 << 10)?;
+    ensure!(client.run("EXISTS doc copy")?.integer()? < 2);
+    client.run("DEL doc copy small")?;
+    ensure!(size(&mut client)? == 0);
     Ok(())
 }
 

@@ -106,6 +106,35 @@ pub fn populate_arrays(client: &mut Client) -> Result<()> {
     run_all(client, &lines.map(|line| words(&line)))
 }
 
+/// JSON documents and Bloom filters, small and large, which Redis has only with its modules.
+pub fn populate_modules(client: &mut Client) -> Result<()> {
+    let (mut lines, long) = (vec!["SELECT 2".to_owned()], "long".repeat(5000));
+    for size in [1, 100, 3000] {
+        let each = |word: fn(i64) -> String| Vec::from_iter((0..size).map(word));
+        let list = each(|n| format!(r#"{{"id":{n},"tags":["é\n",null,true,{n}.1]}}"#)).join(",");
+        let map = each(|n| format!(r#""f{n}":{}"#, (n - 50).pow(5))).join(",");
+        let integers = each(|n| (n - 50).pow(3).to_string()).join(",");
+        let halves = each(|n| format!("{}.5", n % 500)).join(",");
+        let members =
+            format!(r#""list":[{list}],"map":{{{map}}},"packed":[[{integers}],[{halves}]]"#);
+        lines.extend([
+            format!("JSON.SET json{size} $ {{{members}}}"),
+            format!("JSON.DEL json{size} $.map.f0"),
+            format!("BF.RESERVE bloom{size} 0.001 50 EXPANSION 4"),
+            format!("BF.MADD bloom{size} {}", each(|n| format!("item{n}")).join(" ")),
+        ]);
+    }
+    lines.extend([
+        format!(r#"JSON.SET json3000 $.{long} "{long}""#),
+        format!("JSON.SET deep $ {}{}", "[".repeat(127), "]".repeat(127)),
+        "JSON.SET scalar $ 18446744073709551615".into(),
+        "PEXPIREAT json100 8000000000654".into(),
+        "BF.INSERT sparse CAPACITY 200000 ERROR 0.01 NONSCALING ITEMS a b c".into(),
+        "SELECT 0".into(),
+    ]);
+    run_all(client, &Vec::from_iter(lines.iter().map(|line| words(line))))
+}
+
 /// Every key's type, expiry and value. `ignored` names fields of XINFO.
 pub fn read(client: &mut Client, ignored: &[&str]) -> Result<Contents> {
     let mut contents = Contents::new();
@@ -148,6 +177,18 @@ fn read_key(client: &mut Client, key: &[u8], ignored: &[&str]) -> Result<Vec<Rep
             vec![names, ask("HMGET @", words)?, expiries, ask("HLEN @", vec![])?]
         }
         b"stream" => vec![without(ask("XINFO STREAM @ FULL COUNT 0", vec![])?, ignored)],
+        b"ReJSON-RL" => vec![ask("JSON.GET @", vec![])?],
+        b"MBbloom--" => {
+            // Servers may cut the chunks differently.
+            let (mut cursor, mut dump) = (0, Vec::new());
+            while let [Reply::Integer(next @ 1..), chunk] =
+                ask(&format!("BF.SCANDUMP @ {cursor}"), vec![])?.items()?
+            {
+                dump.extend_from_slice(chunk.bytes()?);
+                cursor = *next;
+            }
+            vec![ask("BF.CARD @", vec![])?, Reply::Bulk(dump)]
+        }
         _ => bail!("a key of type {kind}"),
     };
     ensure!(!value.iter().any(Reply::is_error), "{value:?}");

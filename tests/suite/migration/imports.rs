@@ -34,7 +34,7 @@ const SAMPLES: [&str; 3] = ["redis-6.2.6.rdb", "redis-8.8.0.rdb", "valkey-9.1.0.
 /// Enough members of 300 bytes for an import to commit in the middle of a key.
 const MEMBERS: u64 = 25_000;
 
-fn sample(name: &str) -> PathBuf {
+pub fn sample(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/rdb").join(name)
 }
 

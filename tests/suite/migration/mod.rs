@@ -7,6 +7,7 @@ mod following;
 mod imports;
 pub mod master;
 mod merging;
+mod modules;
 mod moving;
 mod real;
 mod redis_cluster;
@@ -30,12 +31,16 @@ type Test = (&'static str, fn(Backend) -> Result<()>);
 pub fn trials() -> Vec<Trial> {
     let mut trials = Vec::new();
     let all = [real::TESTS, imports::TESTS, exports::TESTS, following::TESTS, moving::TESTS];
-    let moving_in = [sharded::TESTS, merging::TESTS, comparing::TESTS];
+    let moving_in = [sharded::TESTS, merging::TESTS, comparing::TESTS, modules::TESTS];
     for (name, test) in [all.concat(), moving_in.concat()].concat() {
         for &backend in Backend::RUTILE {
             let trial =
                 trial(format!("migration::{}::{name}", backend.name()), move || test(backend));
-            trials.push(if name.contains("redis") { redis::required_by(trial) } else { trial });
+            trials.push(match name {
+                _ if name.contains("redis_modules") => redis::modules_required_by(trial),
+                _ if name.contains("redis") => redis::required_by(trial),
+                _ => trial,
+            });
         }
     }
     for &backend in Backend::RUTILE {

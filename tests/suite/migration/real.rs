@@ -178,10 +178,11 @@ fn is_newer(command: &Command) -> bool {
 }
 
 /// Follows `source` from a snapshot that it takes in the middle of `commands`, and compares with
-/// `witness`, a replica of its own kind. Masters keep some changes to consumer groups to themselves.
-fn follow_beside(
+/// `witness`, a replica of its own kind, since masters keep some changes to consumer groups to
+/// themselves. Without one it compares with the source.
+pub fn follow_beside(
     backend: Backend,
-    (source, witness): (&Redis, &Redis),
+    (source, witness): (&Redis, Option<&Redis>),
     commands: &[Command],
     ignored: &[&str],
 ) -> Result<()> {
@@ -189,24 +190,25 @@ fn follow_beside(
     let running = place.serve(&[])?;
     let (before, after) = commands.split_at(commands.len() / 3);
     before.chunks(100).try_for_each(|batch| master.pipeline(batch).map(drop))?;
-    let mut replicas = [witness.connect(0)?, running.last()?];
-    for replica in &mut replicas {
+    let (mut client, mut reference) = (running.last()?, witness.unwrap_or(source).connect(0)?);
+    let replicas = 1 + usize::from(witness.is_some());
+    for replica in [&mut client, &mut reference].into_iter().take(replicas) {
         replica.run(&format!("REPLICAOF 127.0.0.1 {}", source.addresses()[0].port()))?;
         await_info(replica, "master_link_status", "up")?;
     }
-    let [mut witness, mut client] = replicas;
     // Flushes and deletions would hide a difference that is not looked for in time.
     for stage in after.chunks(after.len().div_ceil(8)) {
         stage.chunks(100).try_for_each(|batch| master.pipeline(batch).map(drop))?;
         master.run("INCR stages")?;
-        let acknowledged = master.run("WAIT 2 50000")?.integer()? == 2;
+        let acknowledged =
+            master.run(&format!("WAIT {replicas} 50000"))?.integer()? == replicas as i64;
         ensure!(acknowledged, "it has not caught up: {}", info(&mut client, "master_link_error")?);
-        compare(&contents::read(&mut witness, ignored)?, &contents::read(&mut client, ignored)?)?;
+        compare(&contents::read(&mut reference, ignored)?, &contents::read(&mut client, ignored)?)?;
     }
     Ok(())
 }
 
-const QUICK_SYNC: [&str; 2] = ["--repl-diskless-sync-delay", "0"];
+pub const QUICK_SYNC: [&str; 2] = ["--repl-diskless-sync-delay", "0"];
 
 /// Most of the usual commands are left out here, so that the newer ones meet each other.
 fn newer_writes(backend: Backend) -> Result<()> {
@@ -216,7 +218,7 @@ fn newer_writes(backend: Backend) -> Result<()> {
         };
         let commands = random_commands(seed)?.enumerate().filter(is_kept).map(|(_, it)| it);
         let commands = Vec::from_iter(commands.take(scaled(6_000, 60_000)));
-        let servers = (&redis(&QUICK_SYNC)?, &redis(&[])?);
+        let servers = (&redis(&QUICK_SYNC)?, Some(&redis(&[])?));
         let ignored = ["radix-tree-nodes", "seen-time", "active-time"];
         follow_beside(backend, servers, &commands, &ignored).with_context(|| format!("SEED={seed}"))
     })
@@ -234,7 +236,7 @@ pub fn valkey(backend: Backend) -> Result<()> {
         let mut shared = random_commands(seed)?;
         let commands = own.flat_map(|own| Vec::from_iter(shared.by_ref().take(5).chain([own])));
         let commands = Vec::from_iter(commands.take(scaled(6_000, 60_000)));
-        follow_beside(backend, (&start()?, &start()?), &commands, &ignored)
+        follow_beside(backend, (&start()?, Some(&start()?)), &commands, &ignored)
             .with_context(|| format!("SEED={seed}"))
     })
 }

@@ -7,7 +7,7 @@ use std::thread;
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::Master;
-use crate::differential::random_commands;
+use crate::differential::{random_commands, random_module_commands};
 use crate::migration::contents::{
     self, LOCAL, compare, populate, populate_arrays, populate_newer, run_all,
 };
@@ -22,6 +22,7 @@ use crate::support::{scaled, seeds};
 pub enum Kind {
     Rutile,
     Redis,
+    RedisWithModules,
     /// Redis 7.4 and Valkey, which lack arrays and the newer state of streams.
     Peers,
 }
@@ -119,6 +120,7 @@ fn one_run(backend: Backend, kind: Kind, seed: u64) -> Result<()> {
     let others = match kind {
         Kind::Rutile => Vec::new(),
         Kind::Redis => vec![Redis::start(&STRICT.map(String::from))?],
+        Kind::RedisWithModules => vec![Redis::with_modules(&STRICT)?],
         Kind::Peers => {
             let start = |peer| Redis::start_program(peer, &STRICT.map(String::from));
             redis::peers().into_iter().map(start).collect::<Result<_>>()?
@@ -138,10 +140,13 @@ fn one_run(backend: Backend, kind: Kind, seed: u64) -> Result<()> {
         let is_flush = command[0].to_ascii_lowercase().starts_with(b"flush");
         !(is_flush || kind == Kind::Peers && is_newer(command))
     };
-    let mut sources = [
-        random_commands(2 * seed)?.filter(is_kept),
-        random_commands(2 * seed + 1)?.filter(is_kept),
-    ];
+    let for_modules = usize::from(matches!(kind, Kind::Rutile | Kind::RedisWithModules));
+    let source = |seed| -> Result<_> {
+        let mut others = random_module_commands(seed)?;
+        let mix = move |command| Vec::from_iter(others.by_ref().take(for_modules).chain([command]));
+        Ok(random_commands(seed)?.flat_map(mix).filter(is_kept))
+    };
+    let mut sources = [source(2 * seed)?, source(2 * seed + 1)?];
     let done = AtomicUsize::new(0);
     let mut client = master.client()?;
     run_all(&mut client, &[library(0), words("ZCAP SET feed:* 5")])?;

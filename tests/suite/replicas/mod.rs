@@ -23,6 +23,7 @@ pub fn trials() -> Vec<Trial> {
         trials.extend([
             equal("rutile_ends_up_equal", Kind::Rutile),
             redis::required_by(equal("redis_ends_up_equal", Kind::Redis)),
+            redis::modules_required_by(equal("redis_modules_end_up_equal", Kind::RedisWithModules)),
             redis::peers_required_by(equal("older_redis_and_valkey_end_up_equal", Kind::Peers)),
             redis::required_by(trial(name("redis_is_cut_over_and_rolled_back"), move || {
                 equality::rollback(backend)
