@@ -79,7 +79,64 @@ def client_side_cache(client):
             assert gets() - before < 10, "the reads were not served from the cache"
 
 
-TESTS = (data_and_transactions, scripts_and_locks, messages_and_streams, client_side_cache)
+def json_documents(client):
+    json = client.json()
+    shop = {"name": "Café", "open": True, "items": [{"id": 1, "price": 2.5}], "stock": {"pens": 3}}
+    assert json.set("shop", "$", shop)
+    assert json.set("shop", "$", {}, nx=True) is None
+    assert json.get("shop") == shop
+    assert json.get("shop", "$.name", "$..id") == {"$.name": ["Café"], "$..id": [1]}
+    assert json.mset([("shop", "$.city", "Oslo"), ("stall", "$", {"city": "Bergen"})])
+    assert json.mget(["shop", "stall", "missing"], ".city") == ["Oslo", "Bergen", None]
+    assert json.merge("shop", "$.stock", {"pens": None, "ink": 7})
+    assert json.objkeys("shop", ".stock") in (["ink"], [b"ink"])
+    assert json.objlen("shop", "$.stock") == [1]
+    assert json.numincrby("shop", "$.items[?(@.id==1)].price", 1) == [3.5]
+    assert json.toggle("shop", "$.open") == [0]
+    assert json.strappend("shop", "!", "$.name") == json.strlen("shop", "$.name") == [6]
+    assert json.type("shop", "$.items") in ([b"array"], [[b"array"]])
+    assert json.resp("shop", ".stock.ink") == 7
+    assert json.debug("MEMORY", "shop") > 0
+
+    assert json.arrappend("shop", "$.items", "b", "c") == [3]
+    assert json.arrinsert("shop", ".items", 0, "a") == 4
+    assert json.arrindex("shop", "$.items", "c") == [3]
+    assert json.arrpop("shop", ".items", 1) in ({"id": 1, "price": 3.5}, b'{"id":1,"price":3.5}')
+    assert json.arrtrim("shop", "$.items", 1, -1) == json.arrlen("shop", "$.items") == [2]
+    assert json.clear("shop", "$.items") == 1
+    with json.pipeline() as pipe:
+        pipe.delete("shop", "$.stock").get("shop", "$.stock", "$.items")
+        assert pipe.execute() == [1, {"$.stock": [], "$.items": [[]]}]
+    assert json.forget("shop") == 1
+    assert json.get("shop") is None
+
+
+def bloom_filters(client):
+    bloom = client.bf()
+    assert bloom.create("seen", 0.0001, 10, expansion=4)
+    assert bloom.add("seen", "first") and not bloom.add("seen", "first")
+    assert all(bloom.madd("seen", *range(30)))
+    assert bloom.exists("seen", 29) and not bloom.exists("seen", "other")
+    assert bloom.card("seen") == 31
+    assert bloom.insert("fixed", ["a", "a"], capacity=100, error=0.01, noScale=True) == [1, 0]
+    info = bloom.info("seen")
+    assert (info[b"Capacity"] if isinstance(info, dict) else info.capacity) == 50
+
+    cursor, chunk = bloom.scandump("seen", 0)
+    while cursor:
+        bloom.loadchunk("copy", cursor, chunk)
+        cursor, chunk = bloom.scandump("seen", cursor)
+    assert bloom.mexists("copy", "first", 29, "other") == [1, 1, 0]
+
+
+TESTS = (
+    data_and_transactions,
+    scripts_and_locks,
+    messages_and_streams,
+    client_side_cache,
+    json_documents,
+    bloom_filters,
+)
 
 
 def main():
