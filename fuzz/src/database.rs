@@ -33,6 +33,8 @@ pub const KEYS: &[&str] = &[
     "stream",
     "array",
     "long-array",
+    "json",
+    "long-json",
 ];
 
 static SERVER: LazyLock<(Arc<SharedCommandState>, Box<AnyServer>)> = LazyLock::new(|| {
@@ -73,6 +75,13 @@ static FILLED: LazyLock<BTreeMap<Key, Bytes>> = LazyLock::new(|| {
     );
     lines.push("ARMSET array 0 a 2 1.5 99 last".into());
     lines.push(format!("ARSET long-array 0 {} {long}", each(60, &|n| format!("{n:050}"))));
+    let document = r#"{"a":[1,2.5,"x",{"a":null,"b":[0.5,1.5]}],"b":true,"c":"text","d":7}"#;
+    let fields = each(60, &|n| format!(r#""{n}":"{n:050}","#)).replace(' ', "");
+    lines.push(format!("JSON.SET json $ {document}"));
+    lines.push(format!(
+        r#"JSON.SET long-json $ {{{fields}"a":[{}1],"c":"{long}{long}"}}"#,
+        format!("{document},").repeat(40)
+    ));
     let empty = empty_store();
     let snapshot = Memory { records: &empty, damage: RefCell::default() };
     let mut database = Database::over(&snapshot).expect("an empty database");

@@ -19,6 +19,7 @@ pub const TARGETS: &[Target] = &[
     Target { name: "rdb", run: stored::rdb, seeds: stored::rdb_seeds },
     Target { name: "config", run: plain::config, seeds: plain::config_seeds },
     Target { name: "glob", run: plain::glob, seeds: plain::glob_seeds },
+    Target { name: "json_path", run: stored::json_path, seeds: stored::json_path_seeds },
     Target { name: "log", run: plain::log, seeds: plain::log_seeds },
     Target { name: "hyperloglog", run: stored::hyperloglog, seeds: stored::hyperloglog_seeds },
     Target { name: "codecs", run: stored::codecs, seeds: stored::codecs_seeds },

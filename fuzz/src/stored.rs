@@ -24,6 +24,18 @@ const USES: &[&str] = &[
     "BF.DEBUG @",
     "BF.SCANDUMP @ 1",
     "BF.LOADCHUNK @ 9 12345678",
+    "JSON.GET @ $..a $.7",
+    "JSON.RESP @",
+    "JSON.DEBUG MEMORY @ $.*",
+    "JSON.ARRINDEX @ a [1]",
+    "JSON.SET @ $.new [1]",
+    "JSON.NUMINCRBY @ $..d 1",
+    "JSON.STRAPPEND @ c \"x\"",
+    "JSON.ARRINSERT @ a 2 null",
+    "JSON.ARRPOP @ a 3",
+    "JSON.MERGE @ $ {\"3\":null,\"b\":{\"c\":1}}",
+    "JSON.ARRTRIM @ a 1 2",
+    "JSON.DEL @ $['a','c','5']",
     "LRANGE @ 0 -1",
     "LINDEX @ 33",
     "LPOS @ 7 RANK -1",
@@ -133,7 +145,7 @@ pub fn rdb(input: &[u8]) {
 }
 
 pub fn rdb_seeds() -> Vec<Vec<u8>> {
-    let files = ["redis-6.2.6", "redis-8.8.0", "valkey-9.1.0"].map(|name| {
+    let files = ["redis-6.2.6", "redis-8.8.0", "redis-8.8.0-json", "valkey-9.1.0"].map(|name| {
         std::fs::read(format!("{}/../tests/rdb/{name}.rdb", env!("CARGO_MANIFEST_DIR")))
             .expect("the test files")
     });
@@ -185,6 +197,42 @@ pub fn hyperloglog_seeds() -> Vec<Vec<u8>> {
         }
     });
     seeds
+}
+
+/// The input is a path. Commands must agree on how many values it matches, and leave the data sound.
+pub fn json_path(input: &[u8]) {
+    let snapshot = Memory::filled(Vec::new());
+    let mut database = Database::over(&snapshot).expect("a catalog");
+    for key in ["json", "long-json"] {
+        let counts = ["TYPE", "ARRLEN", "RESP"].map(|command| {
+            match with_last(&mut database, &format!("JSON.{command} {key}"), input) {
+                Some(Reply::Array(matches)) if input.starts_with(b"$.") => Some(matches.len()),
+                _ => None,
+            }
+        });
+        let mut counts = counts.into_iter().flatten().filter(|_| str::from_utf8(input).is_ok());
+        let first = counts.next();
+        assert!(counts.all(|count| Some(count) == first));
+        for (command, value) in
+            [("ARRINSERT", "0 1"), ("MERGE", "{\"a\":[]}"), ("SET", "[0]"), ("DEL", "")]
+        {
+            let head =
+                [format!("JSON.{command}").into(), key.into(), Bytes::copy_from_slice(input)];
+            database
+                .run(head.into_iter().chain(value.split_whitespace().map(Bytes::from)).collect());
+        }
+    }
+    database.assert_sound(&snapshot);
+}
+
+pub fn json_path_seeds() -> Vec<Vec<u8>> {
+    owned(&[
+        b"a[3].b[-1]",
+        b"$..a[0,2,-1]..*",
+        b"$.a[1:30:2]['a',\"b\\\\\"].*",
+        b"$.a[?(@.d >= 6.5 && (@.b == true || $.c != 'x') && @.a[?@ == null])].c",
+        b"$..[?@.c =~ \"(?i)^t[a-z]{2,}$\" || @.a == $.a[0].a]",
+    ])
 }
 
 /// The input is a byte that picks the script, its first argument, a line feed and its second.
@@ -255,6 +303,7 @@ pub fn commands(input: &[u8]) {
 pub fn commands_seeds() -> Vec<Vec<u8>> {
     let fitting = |line: &str| match &line[..1] {
         "A" if line.starts_with("AR") => "long-array",
+        "J" => "long-json",
         "L" | "R" => "long-list",
         "S" => "long-set",
         "H" => "long-hash",

@@ -81,6 +81,7 @@ enum Read {
     FieldExpiry {
         fields: Vec<Bytes>,
     },
+    Document,
     Bloom {
         iterator: i64,
     },
@@ -147,6 +148,7 @@ impl Read {
                 "HPEXPIRETIME",
                 &[&[word("FIELDS"), word(fields.len())][..], fields].concat(),
             ),
+            Self::Document => on_key("JSON.GET", &[]),
             Self::Bloom { iterator } => on_key("BF.SCANDUMP", &[word(iterator)]),
             Self::Array { from } => on_key(
                 "ARSCAN",
@@ -174,7 +176,13 @@ impl Read {
             // Such a server has no fields that expire.
             (Self::FieldExpiry { .. }, Reply::Error(text)) if is_unknown(text) => {}
             (_, Reply::Error(text)) => {
-                let changes = [&b"WRONGTYPE"[..], b"NOGROUP", b"ERR no such key", b"ERR not found"];
+                let changes = [
+                    &b"WRONGTYPE"[..],
+                    b"NOGROUP",
+                    b"ERR no such key",
+                    b"ERR not found",
+                    b"Existing key has wrong",
+                ];
                 changes.iter().find(|start| text.starts_with(start))?;
                 summary.is_unsteady = true;
                 due.clear();
@@ -264,7 +272,9 @@ impl Read {
                 }
                 due.extend(next_id(page).map(|from| Self::Pending { group: group.clone(), from }));
             }
-            (Self::NextIndex | Self::Dump, _) => add(content, &[b"", &encoded(reply)]),
+            (Self::NextIndex | Self::Document | Self::Dump, _) => {
+                add(content, &[b"", &encoded(reply)])
+            }
             _ => return None,
         }
         Some(())
@@ -277,6 +287,7 @@ impl Read {
             "zset" => vec![Self::SortedSet { from: 0 }],
             "set" => vec![Self::Set { cursor: word(0) }],
             "hash" => vec![Self::Hash { cursor: word(0) }],
+            "ReJSON-RL" => vec![Self::Document],
             "MBbloom--" => vec![Self::Bloom { iterator: 0 }],
             "array" => vec![Self::Array { from: 0 }, Self::NextIndex],
             "stream" => vec![Self::Stream { from: word("-") }, Self::StreamInfo, Self::Groups],

@@ -19,8 +19,7 @@ mod geohash;
 #[doc(hidden)]
 pub mod hyperloglog;
 mod intake;
-#[doc(hidden)]
-pub mod json_path;
+mod json_path;
 mod keys;
 pub mod limit;
 mod long_double;

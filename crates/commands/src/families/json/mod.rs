@@ -14,109 +14,90 @@ use std::cmp::Ordering;
 use rutile_data::json::{BYTES_PER_WORK, Document, Found, Node, Packing, Step, Type};
 
 use super::prelude::*;
+use crate::command::DataFn;
 use crate::json_path::{Match, Path, Search};
 
 pub const FAMILY: Family =
     Family { group: "json", categories: Categories::JSON, commands: COMMANDS };
 
-const READS: &[Keys] = &[Keys::At(1, READ)];
-const UPDATES: &[Keys] = &[Keys::At(1, READ_UPDATE)];
+const fn reader(name: &'static str, arity: i32, run: DataFn) -> Command {
+    Command::read(name, arity, run).flags(Flags::MODULE).keys(&[Keys::At(1, READ)])
+}
+
+const fn writer(name: &'static str, arity: i32, run: DataFn) -> Command {
+    Command::write(name, arity, run).flags(Flags::MODULE).keys(&[Keys::At(1, READ_UPDATE)])
+}
 
 const COMMANDS: &[Command] = &[
-    Command::write("json.arrappend", -3, array::append)
-        .keys(UPDATES)
+    writer("json.arrappend", -3, array::append)
         .flags(GROWS)
         .about("key path value [value ...]", "Appends values to arrays, and gives their lengths."),
-    Command::read("json.arrindex", -4, array::index).keys(READS).about(
+    reader("json.arrindex", -4, array::index).about(
         "key path value [start [stop]]",
         "Finds the first element of arrays that equals a value.",
     ),
-    Command::write("json.arrinsert", -5, array::insert).keys(UPDATES).flags(GROWS).about(
+    writer("json.arrinsert", -5, array::insert).flags(GROWS).about(
         "key path index value [value ...]",
         "Inserts values into arrays, and gives their lengths.",
     ),
-    Command::read("json.arrlen", -2, read::array_len)
-        .keys(READS)
+    reader("json.arrlen", -2, read::array_len)
         .about("key [path]", "Counts the elements of arrays."),
-    Command::write("json.arrpop", -2, array::pop).keys(UPDATES).about(
+    writer("json.arrpop", -2, array::pop).about(
         "key [FORMAT <STRINGS | EXPAND1 | EXPAND>] [path [index]]",
         "Removes and returns an element of arrays, by default the last.",
     ),
-    Command::write("json.arrtrim", 5, array::trim)
-        .keys(UPDATES)
+    writer("json.arrtrim", 5, array::trim)
         .about("key path start stop", "Keeps only a range of the elements of arrays."),
-    Command::write("json.clear", -2, write::clear)
-        .keys(UPDATES)
+    writer("json.clear", -2, write::clear)
         .about("key [path]", "Empties arrays and objects, and sets numbers to 0."),
-    Command::read("json.debug", -2, read::debug)
+    reader("json.debug", -2, read::debug)
         .keys(&[Keys::At(2, READ)])
         .about("<MEMORY key [path] | HELP>", "Gives the size of values.")
         .differs("The size is that in the store."),
-    Command::write("json.del", -2, write::delete)
-        .keys(UPDATES)
+    writer("json.del", -2, write::delete)
         .about("key [path]", "Removes values, and the key once its array or object is empty."),
-    Command::write("json.forget", -2, write::delete)
-        .keys(UPDATES)
-        .about("key [path]", "Is the same as JSON.DEL."),
-    Command::read("json.get", -2, read::get).keys(READS).about(
+    writer("json.forget", -2, write::delete).about("key [path]", "Is the same as JSON.DEL."),
+    reader("json.get", -2, read::get).about(
         "key [INDENT indent] [NEWLINE newline] [SPACE space] [FORMAT <STRING | EXPAND1 | EXPAND>] \
          [path [path ...]]",
         "Reads values.",
     ),
-    Command::write("json.merge", -4, write::merge)
-        .keys(UPDATES)
+    writer("json.merge", -4, write::merge)
         .flags(GROWS)
         .about(
             "key path value [FORMAT <STRING | JSON>]",
             "Applies a merge patch, in which null removes a member.",
         )
         .differs("`FORMAT BSON` is refused."),
-    Command::read("json.mget", -3, read::get_many)
+    reader("json.mget", -3, read::get_many)
         .keys(&[Keys::AllButLast(READ)])
         .about("key [key ...] path", "Reads one path of several documents."),
-    Command::write("json.mset", -4, write::set_many)
+    writer("json.mset", -4, write::set_many)
         .keys(&[Keys::Every { first: 1, step: 3, usage: READ_UPDATE }])
         .flags(GROWS)
         .about("key path value [key path value ...]", "Sets values in several documents."),
-    Command::write("json.numincrby", 4, scalar::add)
-        .keys(UPDATES)
-        .about("key path value", "Adds to numbers."),
-    Command::write("json.nummultby", 4, scalar::multiply)
-        .keys(UPDATES)
-        .about("key path value", "Multiplies numbers."),
-    Command::write("json.numpowby", 4, scalar::raise)
-        .keys(UPDATES)
-        .about("key path value", "Raises numbers to a power."),
-    Command::read("json.objkeys", -2, read::object_keys)
-        .keys(READS)
+    writer("json.numincrby", 4, scalar::add).about("key path value", "Adds to numbers."),
+    writer("json.nummultby", 4, scalar::multiply).about("key path value", "Multiplies numbers."),
+    writer("json.numpowby", 4, scalar::raise).about("key path value", "Raises numbers to a power."),
+    reader("json.objkeys", -2, read::object_keys)
         .about("key [path]", "Lists the names in objects."),
-    Command::read("json.objlen", -2, read::object_len)
-        .keys(READS)
+    reader("json.objlen", -2, read::object_len)
         .about("key [path]", "Counts the members of objects."),
-    Command::read("json.resp", -2, read::resp)
-        .keys(READS)
-        .about("key [path]", "Reads values as nested arrays."),
-    Command::write("json.set", -4, write::set)
-        .keys(UPDATES)
+    reader("json.resp", -2, read::resp).about("key [path]", "Reads values as nested arrays."),
+    writer("json.set", -4, write::set)
         .flags(GROWS)
         .about(
             "key path value [NX | XX] [FPHA <BF16 | FP16 | FP32 | FP64>] [FORMAT <STRING | JSON>]",
             "Creates a document, replaces values, or adds a member to an object.",
         )
         .differs("`FORMAT BSON` is refused."),
-    Command::write("json.strappend", -3, scalar::append_text)
-        .keys(UPDATES)
+    writer("json.strappend", -3, scalar::append_text)
         .flags(GROWS)
         .about("key [path] value", "Appends to strings, and gives their lengths."),
-    Command::read("json.strlen", -2, read::string_len)
-        .keys(READS)
+    reader("json.strlen", -2, read::string_len)
         .about("key [path]", "Gives the lengths of strings in bytes."),
-    Command::write("json.toggle", 3, scalar::toggle)
-        .keys(UPDATES)
-        .about("key path", "Negates booleans."),
-    Command::read("json.type", -2, read::kind)
-        .keys(READS)
-        .about("key [path]", "Names the types of values."),
+    writer("json.toggle", 3, scalar::toggle).about("key path", "Negates booleans."),
+    reader("json.type", -2, read::kind).about("key [path]", "Names the types of values."),
 ];
 
 const NO_KEY: Error =
