@@ -5,6 +5,7 @@
 
 mod backups;
 mod blocking;
+mod bloom;
 mod capped;
 mod cluster;
 mod cold_keys;
@@ -58,6 +59,7 @@ fn main() -> Result<ExitCode> {
     trials.extend(topology::trials());
     trials.extend(hot_keys::trials());
     trials.extend(debug::trials());
+    trials.extend(bloom::trials());
     trials.extend(capped::trials());
     trials.extend(eviction::trials());
     trials.extend(upgrade::trials());

@@ -11,10 +11,10 @@ use rutile_data::stream::{IdempotenceLimits, NodeLimits};
 use rutile_data::{MemoryAccounts, MemoryLimits};
 use rutile_kv::Store;
 
-use crate::{BloomDefaults, Error};
 use crate::acl::Access;
 use crate::limit::DataLimit;
 use crate::scripting::{Limits, Scripting};
+use crate::{BloomDefaults, Error};
 
 /// The options that data commands obey.
 #[derive(Clone, Copy)]

@@ -184,8 +184,10 @@ fn scan(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let (page, next) = page_of_keys(call, cursor, options.count)?;
     let mut found = Vec::new();
     for (name, kind) in page {
-        let is_of_kind =
-            options.kind.as_deref().is_none_or(|it| it.eq_ignore_ascii_case(kind.name().as_bytes()));
+        let is_of_kind = options
+            .kind
+            .as_deref()
+            .is_none_or(|it| it.eq_ignore_ascii_case(kind.name().as_bytes()));
         if is_of_kind && options.selects(call, &name)? {
             found.push(name.into());
         }

@@ -5,6 +5,7 @@
 
 mod arrays;
 mod bitmaps;
+mod bloom;
 mod databases;
 mod geo;
 pub mod hashes;
@@ -45,6 +46,7 @@ pub const FAMILIES: &[Family] = &[
 /// The types of Redis's modules. Each has a run of its own, among the commands for any key.
 pub const MODULES: &[(&str, &[Family])] = &[
     // A test's name, and its families.
+    ("bloom", &[bloom::FAMILY, OTHER_TYPE, keys::FAMILY, databases::FAMILY]),
     ("json", &[json::FAMILY, OTHER_TYPE, keys::FAMILY, databases::FAMILY]),
 ];
 

@@ -15,7 +15,8 @@ const BAD_DATA: Error = Error::fixed("ERR received bad data");
 
 pub fn scan(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let filter = existing(call, args.bytes()?)?;
-    let iterator = parse_int(args.bytes()?).ok_or(Error::fixed("Second argument must be numeric"))?;
+    let iterator =
+        parse_int(args.bytes()?).ok_or(Error::fixed("Second argument must be numeric"))?;
     let (next, chunk) = match place_of(filter.shape(), iterator) {
         _ if iterator == 0 => (HEADER_ITERATOR, filter.shape().to_header()),
         Some((offset, rest)) => {
@@ -29,7 +30,8 @@ pub fn scan(call: &mut Call, args: &mut Args) -> Result<Reply> {
 
 pub fn load(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let (key, iterator, chunk) = (args.bytes()?, args.bytes()?, args.bytes()?);
-    let iterator = parse_int(iterator).ok_or(Error::fixed("ERR Second argument must be numeric"))?;
+    let iterator =
+        parse_int(iterator).ok_or(Error::fixed("ERR Second argument must be numeric"))?;
     let filter = match open(call, key)? {
         Ok(mut filter) => {
             let offset = offset_of(filter.shape(), iterator, chunk.len())?;

@@ -105,7 +105,8 @@ pub fn parse_insert(args: &mut Args, defaults: BloomDefaults) -> Result<Option<P
                 parameters.expansion = expansion as u32;
             }
             [b'c', ..] => {
-                parameters.capacity = number(next(args)?, BloomDefaults::CAPACITIES, "Bad capacity")?;
+                parameters.capacity =
+                    number(next(args)?, BloomDefaults::CAPACITIES, "Bad capacity")?;
             }
             [b'n', _, b'c'] => may_create = false,
             [b'n', ..] => parameters.is_scaling = false,

@@ -141,7 +141,11 @@ fn a_value_with_a_part_missing_or_extreme_is_refused_or_usable() {
     let is_taken = |parts: &[Part]| {
         let attempt = |txn: &mut Txn| {
             let entry = entry(txn, "copy")?;
-            match transfer::restore(txn, entry, Piece { parts, expires_at: None, carried: &mut None }) {
+            match transfer::restore(
+                txn,
+                entry,
+                Piece { parts, expires_at: None, carried: &mut None },
+            ) {
                 Err(Error::Malformed(_)) => Ok(false),
                 restored => restored.and_then(|()| add(txn, "copy", 0..200)).map(|()| true),
             }

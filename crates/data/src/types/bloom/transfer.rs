@@ -93,9 +93,8 @@ impl Bloom {
 pub(super) fn restore(txn: &mut Txn, entry: Entry, piece: Piece) -> Result<()> {
     let carried = piece.carried.as_ref().and_then(|carried| carried.downcast_ref::<Loader>());
     let mut loader = carried.cloned().unwrap_or_default();
-    let mut filter = Bloom::of(txn, entry)?.unwrap_or_else(|entry| {
-        Bloom::with(entry, loader.empty_shape(), Bits::Inline(Vec::new()))
-    });
+    let mut filter = Bloom::of(txn, entry)?
+        .unwrap_or_else(|entry| Bloom::with(entry, loader.empty_shape(), Bits::Inline(Vec::new())));
     for part in piece.parts {
         let Part::Module(part) = part else { return Err(MALFORMED) };
         loader.take(txn, &mut filter, part)?;
