@@ -78,12 +78,13 @@ fn key_type(call: &mut Call, args: &mut Args) -> Result<Reply> {
 }
 
 /// The source and the target of a move or copy between different keys, if it is to go ahead. With
-/// them comes the kind of value that the target had.
+/// them comes the kind of value that the target had. `admit` may refuse the source before the target goes.
 fn ends(
     call: &mut Call,
     key: &Bytes,
     to: (Db, &Bytes),
     replace: bool,
+    admit: fn(&Entry) -> Result<()>,
 ) -> Result<Option<(Entry, Entry, Option<Kind>)>> {
     if (call.session.db, key) == to {
         return Err(SAME_OBJECT);
@@ -93,6 +94,7 @@ fn ends(
     if !source.exists() || (target.exists() && !replace) {
         return Ok(None);
     }
+    admit(&source)?;
     let old = target.kind();
     // The target is a new key, even where it takes the place of another.
     target.delete(call.txn)?;
@@ -106,7 +108,7 @@ fn relocate(
     replace: bool,
     [left, arrived]: [&'static str; 2],
 ) -> Result<bool> {
-    let Some((mut source, mut target, old)) = ends(call, key, to, replace)? else {
+    let Some((mut source, mut target, old)) = ends(call, key, to, replace, |_| Ok(()))? else {
         return Ok(false);
     };
     source.move_to(call.txn, &mut target)?;
@@ -140,18 +142,23 @@ fn copy(call: &mut Call, args: &mut Args) -> Result<Reply> {
             _ => return Err(Error::SYNTAX),
         }
     }
-    let found = call.reading(true, |call| ends(call, key, (db, new_key), replace))?;
+    let found =
+        call.reading(true, |call| ends(call, key, (db, new_key), replace, check_copyable))?;
     let Some((source, mut target, old)) = found else {
         return Ok(false.into());
     };
-    // Redis cannot copy a Bloom filter, so one that is a replica could not follow.
-    if source.kind() == Some(Kind::BLOOM) {
-        return Err(Error::other("not supported for this module key"));
-    }
     source.copy_to(call.txn, &mut target)?;
     call.txn.events.raise(EventClass::GENERIC, "copy_to", db, new_key);
     call.notify_overwritten_in(db, new_key, old, source.kind());
     Ok(true.into())
+}
+
+/// Redis cannot copy a Bloom filter, so a Redis that is a replica could not follow.
+fn check_copyable(source: &Entry) -> Result<()> {
+    match source.kind() {
+        Some(Kind::BLOOM) => Err(Error::other("not supported for this module key")),
+        _ => Ok(()),
+    }
 }
 
 /// Keys of the database, or with `cluster-enabled` of this front end's slots, and the next cursor.

@@ -117,7 +117,7 @@ fn a_feature_is_recorded_once_with_the_first_key_of_its_type() {
     assert_eq!(format_record(&bench), before);
     for name in ["first", "second"] {
         store_vector(&bench, name, None, None);
-        assert_eq!(format_record(&bench), [&before[..], b"\x07vectors\x09"].concat());
+        assert_eq!(format_record(&bench), [&before[..], b"\x07vectors\x0f"].concat());
     }
     assert_eq!(
         Layout::open_or_initialize(&bench.store).unwrap().store_identity(),

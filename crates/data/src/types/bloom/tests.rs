@@ -84,6 +84,7 @@ fn a_batch_over_many_layers_needs_one_round_trip_for_its_pages() {
         let mut round_trips = 0;
         while add(txn, "filter", 19_950..20_050).is_err() || txn.has_deferred_reads() {
             txn.fetch_and_restart()?;
+            txn.defer_reads(true);
             round_trips += 1;
             assert!(round_trips < 10);
         }
