@@ -144,6 +144,9 @@ impl Server {
 
         let store = backend.store();
         let services = Services { state: state.clone(), executor: executor.clone(), store, layout };
+        if !state.on_tikv {
+            services.change_log().fork().context("cannot open the change log")?;
+        }
         saving::start(&services).context("cannot look at `dbfilename`")?;
         runtime.block_on(replication::start_as_configured(&services))?;
 

@@ -130,7 +130,7 @@ impl Link<'_> {
         let Some(at) = self.request.resumes_at else { return Ok(None) };
         let (services, name) = (self.services.clone(), self.replica.name.clone());
         let keeping = move || services.change_log().keep(&name, at, retention(&services.state));
-        let resumed = spawn_blocking(keeping).await??.ok().map(|()| at);
+        let resumed = spawn_blocking(keeping).await??.ok();
         let outcome =
             if resumed.is_some() { Count::PartialSyncs } else { Count::RefusedPartialSyncs };
         self.services.state.statistics.count(outcome, 1);

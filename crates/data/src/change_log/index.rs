@@ -204,11 +204,10 @@ fn append(entries: Vec<LogEntry>, state: &mut LogState, writes: &mut Writes) {
             writes.add_page(&page);
             page = Page { start: state.end, items: Vec::new() };
         }
-        state.time_ms = state.time_ms.max(entry.time_ms);
         state.ordered.insert(entry.id.writer, entry.id.timestamp);
         state.end += entry.command_bytes;
         state.last_commit_end = state.end;
-        page.items.push(Item::Entry(LogEntry { time_ms: state.time_ms, ..entry }));
+        page.items.push(Item::Entry(entry));
         if entry.is_break {
             state.begin_history();
         }

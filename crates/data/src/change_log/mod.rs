@@ -172,15 +172,31 @@ impl<'a> ChangeLog<'a> {
     }
 
     /// Stores that the reader `name` needs only what follows `position`, and renews its life.
+    /// Returns the same position under the log's current id.
     pub fn keep(
         &self,
         name: &str,
         position: Position,
         retention: Retention,
-    ) -> Result<std::result::Result<(), FellOff>> {
-        self.update(|update| match update.state.holds(position) {
-            true => update.register(name, position.offset, retention).map(|_| Ok(())),
-            false => Ok(Err(FellOff)),
+    ) -> Result<std::result::Result<Position, FellOff>> {
+        self.update(|update| {
+            if !update.state.holds(position) {
+                return Ok(Err(FellOff));
+            }
+            update.register(name, position.offset, retention)?;
+            Ok(Ok(Position { history: update.state.history, ..position }))
+        })
+    }
+
+    /// Gives the log a new id from here on. A store that may have gone back in time calls it as it
+    /// opens: a power cut or an earlier copy of a folder would otherwise give the same offsets to other
+    /// commands than those that a reader has.
+    pub fn fork(&self) -> Result<()> {
+        self.update(|update| {
+            if update.state.is_on() {
+                update.state.fork();
+            }
+            Ok(())
         })
     }
 

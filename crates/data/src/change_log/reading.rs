@@ -17,7 +17,7 @@ const MAX_ITEMS: usize = 8192;
 pub struct Commit {
     /// The position just after it.
     pub end: Position,
-    /// When it ran. The times along a history never decrease.
+    /// When it ran, by its own front end's clock. That may be before the time of an earlier commit.
     pub time_ms: u64,
     /// Whole transactions in RESP, which rely on no earlier SELECT.
     pub commands: Bytes,

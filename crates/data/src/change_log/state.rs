@@ -11,6 +11,8 @@ use crate::encoding::codec::{self, Put};
 
 /// With the names that the server gives them, this many readers fit into the record.
 const MAX_READERS: usize = 256;
+/// A reader that stays away through more restarts than this needs a snapshot.
+const MAX_FORKS: usize = 16;
 
 /// Names an unbroken run of the log. To a replica it is the replication id.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -85,8 +87,8 @@ pub struct LogState {
     pub last_commit_end: u64,
     /// The records up to this offset have been deleted.
     pub(super) trimmed: u64,
-    /// The time of the last commit.
-    pub(super) time_ms: u64,
+    /// Where the histories that this one continues were left, oldest first.
+    pub(super) forks: Vec<Position>,
     /// For each writer, the timestamp of its last entry that has been ordered.
     pub(super) ordered: BTreeMap<u32, u64>,
     pub readers: Vec<Reader>,
@@ -108,9 +110,11 @@ impl LogState {
 
     /// Whether a reader can go on from `position`.
     pub fn holds(&self, position: Position) -> bool {
+        let reaches =
+            |end: &Position| end.history == position.history && position.offset <= end.offset;
         self.is_on()
-            && position.history == self.history
-            && (self.start..=self.end).contains(&position.offset)
+            && position.offset >= self.start
+            && (reaches(&self.tip()) || self.forks.iter().any(reaches))
     }
 
     /// The replicas whose front ends have lately vouched for them.
@@ -122,6 +126,14 @@ impl LogState {
     /// Makes all that has been ordered unreadable.
     pub(super) fn begin_history(&mut self) {
         (self.history, self.start) = (HistoryId(rand::random()), self.end);
+        self.forks.clear();
+    }
+
+    /// Goes on under a new id. A reader that has got further under the old one then falls off.
+    pub(super) fn fork(&mut self) {
+        self.forks.push(self.tip());
+        self.forks.drain(..self.forks.len().saturating_sub(MAX_FORKS));
+        self.history = HistoryId(rand::random());
     }
 
     /// The offset before which no reader needs anything.
@@ -166,9 +178,12 @@ impl LogState {
             start: input.count()?,
             last_commit_end: input.count()?,
             end: input.count()?,
-            time_ms: input.number()?,
             ..Self::default()
         };
+        for _ in 0..input.number()? {
+            let history = HistoryId(input.array()?);
+            state.forks.push(Position { history, offset: input.count()? });
+        }
         for _ in 0..input.number()? {
             state.ordered.insert(input.small_number()?, input.number()?);
         }
@@ -191,8 +206,13 @@ impl LogState {
 
     pub(super) fn encode(&self) -> Vec<u8> {
         let mut out = self.history.0.to_vec();
-        for number in [self.trimmed, self.start, self.last_commit_end, self.end, self.time_ms] {
+        for number in [self.trimmed, self.start, self.last_commit_end, self.end] {
             out.number(number);
+        }
+        out.number(self.forks.len() as u64);
+        for fork in &self.forks {
+            out.raw(&fork.history.0);
+            out.number(fork.offset);
         }
         out.number(self.ordered.len() as u64);
         for (writer, timestamp) in &self.ordered {

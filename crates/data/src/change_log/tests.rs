@@ -102,7 +102,7 @@ fn a_reader_that_lags_falls_off_and_one_that_lapses_leaves_nothing_behind() {
     let retention = Retention { max_bytes: 100, ..ALL };
     let position = start(&bench, retention);
     let trim = || assert!(log(&bench).update(|update| update.trim()).unwrap());
-    for (value, expected) in [(vec![0; 10], Ok(())), (vec![0; 100], Err(FellOff))] {
+    for (value, expected) in [(vec![0; 10], Ok(position)), (vec![0; 100], Err(FellOff))] {
         bench.run(|txn| set(txn, "key", value));
         log(&bench).catch_up().unwrap();
         trim();
@@ -113,6 +113,33 @@ fn a_reader_that_lags_falls_off_and_one_that_lapses_leaves_nothing_behind() {
     bench.run(|txn| set(txn, "key", "unlogged"));
     assert!(log(&bench).catch_up().unwrap().is_none());
     assert_eq!(log_records(&bench), 0);
+}
+
+#[test]
+fn a_fork_keeps_only_the_readers_that_had_not_got_further() {
+    let bench = Bench::new();
+    let position = start(&bench, ALL);
+    (0..2).for_each(|_| log(&bench).fork().unwrap());
+    bench.run(|txn| set(txn, "key", "1"));
+    let tip = log(&bench).catch_up().unwrap().unwrap().position;
+    assert_ne!(tip.history, position.history);
+    let keep = |position| log(&bench).keep("test", position, ALL).unwrap();
+    assert_eq!(keep(position), Ok(Position { history: tip.history, ..position }));
+    assert_eq!(keep(Position { history: position.history, ..tip }), Err(FellOff));
+}
+
+#[test]
+fn changes_to_hidden_databases_are_not_logged() {
+    let bench = Bench::new();
+    let position = start(&bench, ALL);
+    bench.run(|txn| {
+        let db = crate::keyspace::staging::ensure_staged(txn, 0)?;
+        let mut entry = Entry::open(txn, db, &"hidden".into())?;
+        Str::replace(txn, &mut entry, "1".into(), RedisEncoding::Raw, None)?;
+        txn.log_as(db, &["SET", "hidden", "1"]);
+        set(txn, "shown", "1")
+    });
+    assert_eq!(commands(&bench, position), ["SELECT 0", "SET shown"]);
 }
 
 #[test]
