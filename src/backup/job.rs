@@ -13,15 +13,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, ensure};
 use parking_lot::{Mutex, MutexGuard};
 use rutile_data::backup::{BackupState, Progress, Writer};
-use rutile_data::change_log::{Commits, Position, Retention};
+use rutile_data::change_log::{self, Commits, LogState, Position, Retention};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::layout::{ChainId, Commit, Head, SegmentId, SnapshotId};
 use super::piece::{self, catch_fault};
 use super::status::Report;
-use super::survey::Chain;
+use super::takeover::{NO_MARK, Takeover};
 use super::target::{self, Target};
-use super::{retention, shown, snapshot};
+use super::{retention, shown, upkeep};
 use crate::config::backups::BackupOptions;
 use crate::state::Services;
 
@@ -29,6 +29,10 @@ use crate::state::Services;
 const READER: &str = "backup";
 /// The log is kept for this long after the job was last heard of, as across a restart.
 const READER_LIFE_MS: u64 = 3_600_000;
+/// A backlog of this size is given up when the store's disk runs short.
+const COSTLY_BACKLOG_BYTES: u64 = 16 << 20;
+/// A clock that goes back by more than this has been set, and does not just differ between front ends.
+const CLOCK_SLACK_MS: u64 = 30_000;
 const SEGMENT_BYTES: usize = 8 << 20;
 /// A snapshot is due early once the log after the last is this many times its size, and at least
 /// `MIN_LOG_BYTES`. That bounds the time of a restore.
@@ -70,6 +74,7 @@ impl Job {
             target: target.context("cannot use `backup-dir`")?.into(),
             place: place.clone(),
             chain: None,
+            takeover: Takeover::new(!services.state.on_tikv),
             kept: None,
             snapshot: None,
             upkeep: None,
@@ -99,6 +104,21 @@ impl Drop for Job {
     }
 }
 
+/// Lets go of the job's backlog before that fills the store's disk. Whoever trims the log calls it,
+/// since the job's own thread may hang on its target.
+pub fn give_way(services: &Services, log: &mut LogState) {
+    let is_short_of_space = || {
+        let floor = services.state.config.read().backup_min_free_bytes();
+        services.store.is_full()
+            || services.state.disk_stats().is_some_and(|it| it.free_bytes < floor)
+    };
+    let end = log.end;
+    log.readers.retain(|reader| {
+        let is_costly = end.saturating_sub(reader.offset) > COSTLY_BACKLOG_BYTES;
+        !(reader.name == READER && is_costly && is_short_of_space())
+    });
+}
+
 struct Worker {
     services: Services,
     target: Arc<dyn Target>,
@@ -106,6 +126,7 @@ struct Worker {
     place: String,
     /// The chain that the last round added to.
     chain: Option<ChainId>,
+    takeover: Takeover,
     /// From where the store keeps the log for the job.
     kept: Option<Position>,
     /// The last snapshot that this front end has finished, with its size, for the head to name.
@@ -114,6 +135,15 @@ struct Worker {
     /// No upkeep starts before this.
     rests_until: Instant,
     prunes_at: Instant,
+}
+
+/// Whether the job can add to a chain.
+enum Resumed {
+    From(Head),
+    /// Another server may still be doing so.
+    NotYet,
+    /// It needs a new one, for this cause.
+    Never(String),
 }
 
 /// A thread that prunes, and takes a snapshot if one is needed.
@@ -129,6 +159,15 @@ impl Worker {
         self.services.state.config.read().backups.clone()
     }
 
+    fn interval(&self) -> Duration {
+        Duration::from_millis(self.options().interval.ms)
+    }
+
+    /// The earliest moment that has to stay.
+    fn horizon_ms(&self) -> u64 {
+        self.services.state.clock.now_ms().saturating_sub(self.options().retention.ms)
+    }
+
     fn report(&self) -> MutexGuard<'_, Report> {
         self.services.state.backups.0.lock()
     }
@@ -138,14 +177,13 @@ impl Worker {
             let started = Instant::now();
             let outcome = self.round();
             self.note(outcome);
-            let rest = Duration::from_millis(self.options().interval.ms);
-            let waited = stopping.recv_timeout(rest.saturating_sub(started.elapsed()));
+            let waited = stopping.recv_timeout(self.interval().saturating_sub(started.elapsed()));
             if waited != Err(mpsc::RecvTimeoutError::Timeout) {
                 break;
             }
         }
         if self.chain.is_some() {
-            let outcome = self.advance().and_then(|()| self.claim_role().map(drop));
+            let outcome = self.advance(NO_MARK).and_then(|()| self.claim_role().map(drop));
             self.note(outcome);
         }
         is_cancelled.store(true, Relaxed);
@@ -176,9 +214,11 @@ impl Worker {
             self.report().snapshot_failure = None;
             return Ok(());
         }
-        let outcome = self.advance();
+        let outcome = self.advance(self.takeover.mark);
         let published = self.claim_role();
-        let held = if outcome.is_err() { self.hold_backlog() } else { Ok(()) };
+        // While the target is down, the store has to be asked to go on keeping the log.
+        let kept = self.kept.filter(|_| outcome.is_err());
+        let held = kept.map_or(Ok(()), |position| self.keep(position).map(drop));
         outcome.and(published).and(held)
     }
 
@@ -204,33 +244,22 @@ impl Worker {
         Ok(is_writer)
     }
 
-    /// While the target is down, has the store keep the log, unless that would fill its disk.
-    fn hold_backlog(&mut self) -> Result<()> {
-        let state = &self.services.state;
-        let floor = state.config.read().backup_min_free_bytes();
-        if self.services.store.is_full()
-            || state.disk_stats().is_some_and(|it| it.free_bytes < floor)
-        {
-            self.kept = None;
-            return Ok(self.services.change_log().release(READER)?);
-        }
-        self.kept.map_or(Ok(()), |position| self.keep(position).map(drop))
-    }
-
     fn retention(&self) -> Retention {
         Retention { max_bytes: self.options().backlog_bytes, life_ms: READER_LIFE_MS }
     }
 
-    /// Lets go of the log before `position`, and returns whether the store has all after it.
-    fn keep(&mut self, position: Position) -> Result<bool> {
-        let kept = self.services.change_log().keep(READER, position, self.retention())?;
-        self.kept = kept.ok().map(|()| position);
-        Ok(self.kept.is_some())
+    /// Lets go of the log before `position`. If the store has all after it, returns that position under
+    /// the log's current id.
+    fn keep(&mut self, position: Position) -> Result<Option<Position>> {
+        self.kept = self.services.change_log().keep(READER, position, self.retention())?.ok();
+        Ok(self.kept)
     }
 
-    fn advance(&mut self) -> Result<()> {
+    /// Brings the backup up to date, and leaves `mark` in its head.
+    fn advance(&mut self, mark: u64) -> Result<()> {
         self.collect_upkeep();
-        let (chain, mut head) = self.open_chain()?;
+        let Some((chain, head)) = self.open_chain()? else { return Ok(()) };
+        let mut head = Head { mark, ..head };
         self.chain = Some(chain);
         if let Some((_, snapshot)) = self.snapshot.filter(|(own, _)| *own == chain) {
             head.snapshot = head.snapshot.max(Some(snapshot));
@@ -240,30 +269,43 @@ impl Worker {
         self.add_log(chain, head)
     }
 
-    /// The head, if it can be read and the store has the log that follows it.
-    fn resume(&mut self, chain: ChainId) -> Result<Result<Head, String>> {
+    fn resume(&mut self, chain: ChainId) -> Result<Resumed> {
         let head = match catch_fault(Head::read(&*self.target, chain))? {
             Ok(head) => head,
             Err(fault) => {
                 self.cancel_upkeep();
-                return Ok(Err(fault.to_string()));
+                return Ok(Resumed::Never(fault.to_string()));
             }
         };
-        if self.kept == Some(head.position) || self.keep(head.position)? {
-            return Ok(Ok(head));
+        if !self.takeover.permits(head, self.interval())? {
+            return Ok(Resumed::NotYet);
         }
-        Ok(Err(format!(
-            "the writes after {} are no longer in the change log, as the backup was off or too far \
-             behind, or the data has been replaced",
-            shown(head.time_ms)
-        )))
+        if head.time_ms > self.services.state.clock.now_ms().saturating_add(CLOCK_SLACK_MS) {
+            return Ok(Resumed::Never(format!(
+                "the clock has gone back from {}",
+                shown(head.time_ms)
+            )));
+        }
+        let kept = match self.kept == Some(head.position) {
+            true => self.kept,
+            false => self.keep(head.position)?,
+        };
+        Ok(match kept {
+            Some(position) => Resumed::From(Head { position, ..head }),
+            None => Resumed::Never(format!(
+                "the writes after {} are not in the change log, as the backup was off or too far \
+                 behind, or the data has been replaced",
+                shown(head.time_ms)
+            )),
+        })
     }
 
-    fn open_chain(&mut self) -> Result<(ChainId, Head)> {
-        if let Some(chain) = self.chain
-            && let Ok(head) = self.resume(chain)?
+    /// `None` while another server may still be writing the backup.
+    fn open_chain(&mut self) -> Result<Option<(ChainId, Head)>> {
+        if let Some(chain) = self.chain.filter(|_| !self.takeover.may_be_replaced(self.interval()))
+            && let Resumed::From(head) = self.resume(chain)?
         {
-            return Ok((chain, head));
+            return Ok(Some((chain, head)));
         }
         let (chains, database) =
             (ChainId::all(&*self.target)?, self.services.layout.store_identity());
@@ -273,20 +315,58 @@ impl Worker {
             "{:?} holds the backups of another database. Give `backup-dir` a new place",
             self.place
         );
-        if let Some(&newest) = chains.last() {
-            let cause = match self.resume(newest)? {
-                Ok(head) => return Ok((newest, head)),
-                Err(cause) => cause,
-            };
-            // Under writes that the log cannot follow, snapshots would otherwise never be finished.
-            ensure!(self.upkeep.is_none(), "{cause}. The backup starts afresh after its snapshot");
-            tracing::warn!("starting the backup afresh: {cause}");
+        let newest = chains.last().copied();
+        match newest.map(|chain| self.resume(chain).map(|it| (chain, it))).transpose()? {
+            Some((chain, Resumed::From(head))) => return Ok(Some((chain, head))),
+            Some((_, Resumed::NotYet)) => return Ok(None),
+            Some((_, Resumed::Never(cause))) => {
+                // Under writes that the log cannot follow, snapshots would otherwise never be finished.
+                ensure!(
+                    self.upkeep.is_none(),
+                    "{cause}. The backup starts afresh after its snapshot"
+                );
+                if self.report().log_failure.is_none() {
+                    tracing::warn!("starting the backup afresh: {cause}");
+                }
+            }
+            None => self.forget_progress()?,
         }
+        self.start_chain(newest).map(Some)
+    }
+
+    /// Notes that the target has no backups, unless that looks like a disk that is not mounted.
+    fn forget_progress(&mut self) -> Result<()> {
+        if self.report().progress == Progress::default() {
+            return Ok(());
+        }
+        ensure!(
+            !self.target.is_absent(),
+            "{:?} has had backups, and is gone. Mount its disk, or create the folder to start afresh",
+            self.place
+        );
+        tracing::warn!("starting the backup afresh: {:?} has been emptied", self.place);
+        self.report().progress = Progress::default();
+        BackupState::clear(&*self.services.store)?;
+        Ok(())
+    }
+
+    fn start_chain(&mut self, newest: Option<ChainId>) -> Result<(ChainId, Head)> {
         let (_, tip) = self.services.change_log().start(READER, self.retention())?;
-        let number = chains.last().map_or(1, |newest| newest.number + 1);
-        let chain = ChainId { number, database, started_ms: tip.time_ms };
-        let head = Head { position: tip.position, time_ms: 0, snapshot: None };
-        head.write(&*self.target, chain)?;
+        let chain = ChainId {
+            number: newest.map_or(1, |newest| newest.number + 1),
+            database: self.services.layout.store_identity(),
+            started_ms: tip.time_ms,
+        };
+        let mark = self.takeover.mark;
+        let head = Head { position: tip.position, time_ms: 0, snapshot: None, mark };
+        if let Err(error) = head.write(&*self.target, chain) {
+            // The target may be full, and without a chain no upkeep would ever prune it.
+            if let Some(newest) = newest.filter(|_| Instant::now() >= self.rests_until) {
+                self.rests_until = Instant::now() + SNAPSHOT_RETRY_PAUSE;
+                let _ = retention::prune(&*self.target, newest, self.horizon_ms());
+            }
+            return Err(error);
+        }
         (self.kept, self.rests_until) = (Some(tip.position), Instant::now());
         Ok((chain, head))
     }
@@ -306,23 +386,27 @@ impl Worker {
                 self.kept = None;
                 return Ok(());
             };
+            // A restore takes the commits up to a moment, so their times must not decrease.
+            let (mut contents, mut last_ms) = (Vec::new(), head.time_ms + 1);
+            for commit in commits {
+                last_ms = last_ms.max(commit.time_ms);
+                Commit::encode(&change_log::Commit { time_ms: last_ms, ..commit }, &mut contents);
+            }
             let (from, is_at_tip) = (head.position.offset, end.offset >= tip.position.offset);
-            let last_ms = commits.last().map_or(0, |commit| commit.time_ms);
             // More commits may follow within the same millisecond.
             let open_ms = if is_at_tip { last_ms.max(tip.time_ms) } else { last_ms };
-            (head.position, head.time_ms) = (end, head.time_ms.max(open_ms.saturating_sub(1)));
+            (head.position, head.time_ms) = (end, open_ms - 1);
             if end.offset > from {
-                let mut contents = Vec::new();
-                commits.into_iter().for_each(|commit| Commit::encode(&commit, &mut contents));
                 let segment = SegmentId { from, to: end.offset, time_ms: head.time_ms };
                 piece::write(&*self.target, &chain.segment(segment), &contents)?;
             }
             head.write(&*self.target, chain)?;
+            self.takeover.note_write();
             if let Some((SnapshotId { time_ms: snapshot_ms, .. }, _)) = head.snapshot {
                 let restorable_ms = head.time_ms.max(snapshot_ms);
                 self.report().progress = Progress { restorable_ms, snapshot_ms };
             }
-            if !self.keep(end)? || is_at_tip || end.offset == from {
+            if self.keep(end)?.is_none() || is_at_tip || end.offset == from {
                 return Ok(());
             }
         }
@@ -340,6 +424,7 @@ impl Worker {
         if !may_start || now < self.rests_until || !(is_due || now >= self.prunes_at) {
             return Ok(());
         }
+        let horizon_ms = self.horizon_ms();
         let (services, target) = (self.services.clone(), self.target.clone());
         let is_cancelled = Arc::new(AtomicBool::new(false));
         let flag = is_cancelled.clone();
@@ -348,8 +433,7 @@ impl Worker {
                 true => Err(io::Error::other("it was called off")),
                 false => Ok(()),
             };
-            let horizon_ms = head.time_ms.saturating_sub(options.retention.ms);
-            upkeep(&services, &*target, (chain, head), is_due, horizon_ms, &permit)
+            upkeep::run(&services, &*target, (chain, head), is_due, horizon_ms, &permit)
         })?;
         self.upkeep = Some(Upkeep { thread, chain, started: now, is_cancelled });
         Ok(())
@@ -384,37 +468,4 @@ impl Worker {
         let mut report = self.report();
         (report.snapshot_failure, report.is_taking_snapshot) = (failure, false);
     }
-}
-
-/// Prunes, and takes a snapshot if one is due or the chain has lost a piece that its end needs.
-/// Returns the new snapshot and its size.
-fn upkeep(
-    services: &Services,
-    target: &dyn Target,
-    (chain, head): (ChainId, Head),
-    is_due: bool,
-    horizon_ms: u64,
-    permit: &dyn Fn() -> io::Result<()>,
-) -> Result<Option<(SnapshotId, u64)>> {
-    // A target that allows no deletions still gets its backups.
-    let prune = || match retention::prune(target, chain, horizon_ms) {
-        Err(error) if permit().is_ok() => tracing::warn!("cannot delete old backups: {error:#}"),
-        _ => {}
-    };
-    prune();
-    if !is_due {
-        if Chain::survey(target, chain)?.is_some_and(|it| it.plan_to_end().is_some()) {
-            return Ok(None);
-        }
-        tracing::warn!("a piece of the backup has gone, so it gets a new snapshot");
-    }
-    services.state.backups.0.lock().is_taking_snapshot = true;
-    let (id, manifest) = snapshot::write(services, target, (chain, head.position.history), permit)?;
-    tracing::info!(
-        "the backup has a new snapshot, of {} keys at {}",
-        manifest.keys,
-        shown(id.time_ms)
-    );
-    prune();
-    Ok(Some((id, manifest.bytes)))
 }

@@ -140,6 +140,8 @@ pub struct Head {
     pub time_ms: u64,
     /// The newest snapshot, and the size of its RDB file.
     pub snapshot: Option<(SnapshotId, u64)>,
+    /// Which run of a server has written it; see [`super::takeover`].
+    pub mark: u64,
 }
 
 impl Head {
@@ -150,7 +152,7 @@ impl Head {
 
     pub fn write(&self, target: &dyn Target, chain: ChainId) -> Result<()> {
         let Position { history, offset } = self.position;
-        let mut text = format!("{history}\n{offset} {}\n", self.time_ms);
+        let mut text = format!("{history}\n{offset} {} {}\n", self.time_ms, self.mark);
         if let Some((SnapshotId { offset, time_ms }, bytes)) = self.snapshot {
             text += &format!("{offset} {time_ms} {bytes}\n");
         }
@@ -160,7 +162,7 @@ impl Head {
     fn decode(contents: &[u8]) -> Option<Self> {
         let mut lines = str::from_utf8(contents).ok()?.lines();
         let history = HistoryId::parse(lines.next()?.as_bytes())?;
-        let [offset, time_ms] = numbers(lines.next()?, ' ')?;
+        let [offset, time_ms, mark] = numbers(lines.next()?, ' ')?;
         let snapshot = match lines.next() {
             Some(line) => {
                 let [offset, time_ms, bytes] = numbers(line, ' ')?;
@@ -168,7 +170,7 @@ impl Head {
             }
             None => None,
         };
-        Some(Self { position: Position { history, offset }, time_ms, snapshot })
+        Some(Self { position: Position { history, offset }, time_ms, snapshot, mark })
     }
 }
 
@@ -195,7 +197,8 @@ impl Manifest {
     }
 }
 
-/// A commit in a segment. The fields are those of [`change_log::Commit`].
+/// A commit in a segment. The fields are those of [`change_log::Commit`], but its time is no earlier
+/// than that of the commit before.
 pub struct Commit {
     pub end: u64,
     pub time_ms: u64,

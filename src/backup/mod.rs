@@ -5,7 +5,7 @@
 //! | `target` | whole files in a folder or a bucket |
 //! | `piece`, `layout` | one file's compression and checksum; the files' names and contents |
 //! | `survey` | what a target holds, and the moments that can be restored from that |
-//! | `job`, `snapshot`, `retention`, `status` | the server's side |
+//! | `job`, `takeover`, `upkeep`, `snapshot`, `retention`, `status` | the server's side |
 //! | `restore`, `verify` | `rutile restore` |
 //!
 //! Every piece is written whole and, but for a chain's head, once. Names say which part of the log a
@@ -20,10 +20,12 @@ mod retention;
 mod snapshot;
 mod status;
 mod survey;
+mod takeover;
 mod target;
+mod upkeep;
 mod verify;
 
-pub use self::job::Job;
+pub use self::job::{Job, give_way};
 pub use self::restore::{list_backups, parse_moment, restore};
 pub use self::status::{METRICS, Status};
 pub use self::verify::verify_backups;

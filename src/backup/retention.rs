@@ -56,7 +56,8 @@ fn shorten(target: &dyn Target, chain: &Chain, horizon_ms: u64) -> Result<()> {
 
 fn delete_chain(target: &dyn Target, chain: ChainId) -> Result<()> {
     if let Ok(head @ Head { snapshot: Some(_), .. }) = catch_fault(Head::read(target, chain))? {
-        Head { snapshot: None, ..head }.write(target, chain)?;
+        // A target that is full takes nothing, and needs the deletions most.
+        let _ = Head { snapshot: None, ..head }.write(target, chain);
     }
     for (id, files) in survey::snapshot_files(target, chain)? {
         delete_snapshot(target, chain, id, &files)?;

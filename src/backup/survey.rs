@@ -70,7 +70,8 @@ impl Survey {
         let Some(moment) = moment else {
             return self.chains.iter().rfind(|chain| !chain.awaits_first_snapshot())?.plan_to_end();
         };
-        let mut plans = self.chains.iter().rev().flat_map(|chain| chain.plans().rev());
+        let chains = self.in_their_times().filter(|(_, last_ms)| moment <= *last_ms);
+        let mut plans = chains.rev().flat_map(|(chain, _)| chain.plans().rev());
         let mut plan =
             plans.find(|plan| (plan.snapshot.id.time_ms..=plan.until_ms).contains(&moment))?;
         if let Some(last) = plan.segments.iter().position(|(id, _)| id.time_ms >= moment) {
@@ -81,7 +82,19 @@ impl Survey {
 
     /// The first and the last moment of each run of moments that can be restored.
     pub fn spans(&self) -> Vec<(u64, u64)> {
-        self.chains.iter().flat_map(Chain::spans).collect()
+        let spans = self.in_their_times().flat_map(|(chain, last_ms)| {
+            chain.spans().into_iter().map(move |(first, last)| (first, last.min(last_ms)))
+        });
+        spans.filter(|(first, last)| first <= last).collect()
+    }
+
+    /// Each chain, with the last moment that it can stand for. A chain that was written under a clock
+    /// that was ahead claims moments that belong to later ones.
+    fn in_their_times(&self) -> impl DoubleEndedIterator<Item = (&Chain, u64)> {
+        self.chains.iter().enumerate().map(|(at, chain)| {
+            let later = self.chains[at + 1..].iter().filter(|it| !it.awaits_first_snapshot());
+            (chain, later.map(|it| it.id.started_ms).min().unwrap_or(u64::MAX))
+        })
     }
 }
 
@@ -237,7 +250,7 @@ mod tests {
         let position = Position { history: HistoryId([0; 20]), offset: 40 };
         let mut chain = Chain {
             id: ChainId { number: 1, database: 1, started_ms: 0 },
-            head: Some(Head { position, time_ms: 450, snapshot: None }),
+            head: Some(Head { position, time_ms: 450, snapshot: None, mark: 0 }),
             snapshots: snapshots.iter().map(snapshot).collect(),
             segments: segments.iter().map(segment).collect(),
             faults: Vec::new(),
@@ -268,6 +281,16 @@ mod tests {
         assert_eq!(survey.chains[0].faults, [Fault::missing(survey.chains[0].id.gap(10, 20))]);
         assert_eq!(way(&survey, Some(101)), None);
         assert_eq!(way(&survey, None), Some((25, vec![30, 40])));
+    }
+
+    #[test]
+    fn a_chain_does_not_stand_for_moments_after_the_start_of_the_next() {
+        let (mut both, mut later) = (survey(&[0], &[(0, 40)]), survey(&[20], &[(20, 25)]));
+        later.chains[0].id.started_ms = 200;
+        both.chains.append(&mut later.chains);
+        assert_eq!(both.spans(), [(0, 200), (200, 250)]);
+        assert_eq!(way(&both, Some(199)), Some((0, vec![40])));
+        assert_eq!(way(&both, Some(251)), None);
     }
 
     #[test]

@@ -11,6 +11,7 @@ use rutile_data::change_log::{ReplicaStatus, Retention, Signal, Update};
 use tokio::time::{Instant, sleep};
 
 use super::{Progress, Replica, View, retention};
+use crate::backup;
 use crate::state::{Services, State};
 
 /// The reader that keeps the backlog.
@@ -91,7 +92,7 @@ fn take_progress(state: &State, is_stopping: bool) -> Vec<(Arc<Replica>, Progres
     let take = |replica: &Arc<Replica>| {
         let mut progress = replica.progress.lock();
         let taken = Progress { has_left: progress.has_left || is_stopping, ..progress.clone() };
-        progress.is_heard = false;
+        (progress.is_heard, progress.is_listed) = (false, progress.sent.is_some());
         (replica.clone(), taken)
     };
     state.master.replicas.lock().iter().map(take).collect()
@@ -138,6 +139,7 @@ fn round(services: &Services, plan: &Plan) -> rutile_data::Result<bool> {
         } else if plan.pings && online().next().is_some() {
             update.signal(Signal::Ping);
         }
+        backup::give_way(services, &mut update.state);
         let is_trimmed = update.trim()?;
         // WAIT must not go by an end that some earlier commits lie beyond.
         let ticket = if is_ordered { plan.ticket } else { state.master.view.borrow().ticket };
@@ -152,7 +154,7 @@ fn round(services: &Services, plan: &Plan) -> rutile_data::Result<bool> {
 fn note_replicas(state: &State, plan: &Plan, update: &mut Update) -> rutile_data::Result<()> {
     let (now_ms, retention) = (update.now_ms(), retention(state));
     let mut keeps_backlog = false;
-    for (replica, Progress { sent, status, is_heard, has_left }) in &plan.replicas {
+    for (replica, Progress { sent, status, is_heard, is_listed, has_left }) in &plan.replicas {
         let Some(sent) = sent.filter(|sent| update.state.holds(*sent)) else { continue };
         let readers = &mut update.state.readers;
         let stored =
@@ -163,8 +165,9 @@ fn note_replicas(state: &State, plan: &Plan, update: &mut Update) -> rutile_data
         if *has_left || !plan.renews && stored == Some(&status) {
             continue;
         }
-        // It may have come from a front end that has died, and must not count twice meanwhile.
-        if stored.is_none() && status.port != 0 {
+        // It may have come from a front end that has died, and must not count twice meanwhile. If
+        // the other is alive, as behind one proxy, that is stored again by its own next round.
+        if !is_listed && status.port != 0 {
             let is_same =
                 |other: &ReplicaStatus| (&other.ip, other.port) == (&status.ip, status.port);
             let same = readers.iter_mut().filter(|it| it.replica.as_ref().is_some_and(is_same));

@@ -78,6 +78,8 @@ struct Progress {
     status: ReplicaStatus,
     /// It has come online or acknowledged since the job last looked.
     is_heard: bool,
+    /// The job has stored it before.
+    is_listed: bool,
     has_left: bool,
 }
 

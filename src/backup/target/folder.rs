@@ -91,6 +91,10 @@ impl Target for Folder {
         Ok(())
     }
 
+    fn is_absent(&self) -> bool {
+        !self.root.exists()
+    }
+
     fn tidy(&self) -> Result<()> {
         for entry in self.entries("")? {
             let age = entry.metadata().and_then(|found| found.modified()).map(|at| at.elapsed());

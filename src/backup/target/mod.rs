@@ -34,6 +34,11 @@ pub trait Target: Send + Sync {
     /// Files that are missing are passed over.
     fn delete(&self, names: &[String]) -> Result<()>;
 
+    /// Whether the place itself is absent, as a folder is while its disk is not mounted.
+    fn is_absent(&self) -> bool {
+        false
+    }
+
     /// Removes what writes that were killed have left.
     fn tidy(&self) -> Result<()> {
         Ok(())

@@ -47,6 +47,18 @@ impl Bucket {
             .with_bucket_name(bucket)
             .with_retry(retry)
             .with_config(Key::Client(ClientConfigKey::Timeout), REQUEST_TIME);
+        // A secret that was made from a file often ends with a newline, on which the library panics.
+        for key in [Key::AccessKeyId, Key::SecretAccessKey, Key::Token, Key::Region] {
+            if let Some(value) = builder.get_config_value(&key) {
+                let is_plain = value.trim().bytes().all(|byte| byte.is_ascii_graphic());
+                ensure!(
+                    is_plain,
+                    "{} has a character that cannot be sent",
+                    key.as_ref().to_uppercase()
+                );
+                builder = builder.with_config(key, value.trim());
+            }
+        }
         // Without keys, the library would ask the cloud's metadata address for some.
         let has_keys = builder.get_config_value(&Key::AccessKeyId).is_some_and(|id| !id.is_empty());
         ensure!(
@@ -55,6 +67,7 @@ impl Bucket {
              `backup-s3-credentials instance`"
         );
         if !options.region.is_empty() {
+            ensure!(options.region.bytes().all(is_plain), "`backup-s3-region` is malformed");
             builder = builder.with_region(&options.region);
         }
         if !options.endpoint.is_empty() {
@@ -96,7 +109,18 @@ impl Bucket {
 fn described(error: object_store::Error) -> anyhow::Error {
     let error = anyhow::Error::from(error);
     let (text, cause) = (error.to_string(), error.root_cause().to_string());
-    if text.contains(&cause) { anyhow!(text) } else { anyhow!("{text}: {cause}") }
+    let text = if text.contains(&cause) { text } else { format!("{text}: {cause}") };
+    anyhow!(without_body(&text))
+}
+
+/// Keeps only the code and the message of S3's answer, since the rest may repeat the session token.
+fn without_body(text: &str) -> String {
+    let Some((start, body)) = text.split_once('<') else { return text.into() };
+    let element = |name: &str| Some(body.split_once(&format!("<{name}>"))?.1.split_once('<')?.0);
+    format!(
+        "{start}{}",
+        Vec::from_iter(["Code", "Message"].into_iter().filter_map(element)).join(": ")
+    )
 }
 
 impl Target for Bucket {
@@ -139,5 +163,17 @@ impl Drop for Bucket {
         if let Some(runtime) = self.runtime.take() {
             runtime.shutdown_background();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_answer_is_cut_to_its_code_and_message() {
+        let text = "status 400: <?xml?><Error><Code>ExpiredToken</Code><Message>It has expired.\
+                    </Message><Token-0>secret</Token-0></Error>";
+        assert_eq!(without_body(text), "status 400: ExpiredToken: It has expired.");
     }
 }

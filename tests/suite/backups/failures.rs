@@ -20,6 +20,8 @@ pub const TESTS: &[Test] = &[
     ("a_target_that_was_emptied_gets_a_new_backup", EMBEDDED, emptied),
     ("backups_give_way_before_the_disk_is_full", EMBEDDED, nearly_full),
     ("another_databases_backups_are_left_alone", EMBEDDED, foreign),
+    ("a_copy_of_a_running_database_leaves_its_backups_alone", EMBEDDED, copied),
+    ("an_earlier_copy_that_is_put_back_starts_afresh", EMBEDDED, put_back),
     ("old_pieces_are_deleted", EMBEDDED, retention),
     ("mistakes_on_the_command_line_are_named", EMBEDDED, mistakes),
 ];
@@ -141,11 +143,16 @@ fn emptied(rig: &Rig) -> Result<()> {
     client.run("SET key 1")?;
     await_backup(&mut client)?;
     fs::rename(rig.folder(), rig.site.path("moved"))?;
+    // So far it looks like a disk that is not mounted.
+    wait_until("an error", || Ok(info(&mut client, "backup_last_error")?.contains("is gone")))?;
+    fs::create_dir(rig.folder())?;
     wait_until("a new backup", || Ok(rig.tool(&rig.site, "--list")?.1.contains("can restore")))?;
     expect(&mut rig.restored(Backend::Embedded, "")?.client, "GET key", "\"1\"")
 }
 
 fn nearly_full(rig: &Rig) -> Result<()> {
+    stop(rig.serve("")?.0)?;
+    let pieces = rig.pieces(".zst")?;
     let disk = rustix::fs::statvfs(rig.site.path("."))?;
     let floor = disk.f_bavail * disk.f_frsize / 3 * 2;
     let server = rig.start(&format!("--min-free-space {floor}"))?;
@@ -155,8 +162,56 @@ fn nearly_full(rig: &Rig) -> Result<()> {
         info(&mut client, "backup_last_error")?.contains("min-free-space"),
         "no cause is given"
     );
-    ensure!(rig.pieces(".zst")?.is_empty(), "the backup has taken up space");
-    expect(&mut client, "SET key 1", "OK")
+    ensure!(rig.pieces(".zst")? == pieces, "the backup has taken up space");
+    // That is far less than `backup-backlog-size`.
+    let history = info(&mut client, "master_replid")?;
+    for _ in 0..20 {
+        client.run(&format!("SET key {}", "v".repeat(1 << 20)))?;
+    }
+    wait_until("the backlog to go", || Ok(info(&mut client, "master_replid")? != history))
+}
+
+/// Copies the data of a server that has stopped to the folder `copy`.
+fn copy_data(rig: &Rig) -> Result<()> {
+    let data = rig.site.path("data");
+    walk(&data)?.iter().filter(|path| path.is_file()).try_for_each(|path| {
+        let name = Path::new("copy").join(path.strip_prefix(&data)?);
+        rig.site.write(&name.to_string_lossy(), fs::read(path)?)
+    })
+}
+
+fn copied(rig: &Rig) -> Result<()> {
+    stop(rig.serve("--dir data")?.0)?;
+    copy_data(rig)?;
+    let (_server, mut client) = rig.serve("--dir data")?;
+    let copy = rig.start("--dir copy --backup-interval 2s")?;
+    let mut other = copy.connect()?;
+    other.run("SET key copy")?;
+    wait_until("a refusal", || Ok(info(&mut other, "backup_last_error")?.contains("a copy")))?;
+    client.run("SET key original")?;
+    await_backup(&mut client)?;
+    stop(copy)?;
+    expect(&mut rig.restored(Backend::Embedded, "")?.client, "GET key", "\"original\"")
+}
+
+fn put_back(rig: &Rig) -> Result<()> {
+    stop(rig.serve("--dir data")?.0)?;
+    copy_data(rig)?;
+    let (server, mut client) = rig.serve("--dir data")?;
+    client.run("SET lost 1")?;
+    stop(server)?;
+    // While its target is down, the copy's log gets past the backup's end, with commits of the same size.
+    fs::rename(rig.folder(), rig.site.path("away"))?;
+    let server = rig.start("--dir copy")?;
+    let mut client = server.connect()?;
+    client.run("SET kept 1")?;
+    client.run("SET more 1")?;
+    wait_until("the log to be ordered", || {
+        Ok(client.info_in("replication", "repl_backlog_histlen")? > 0)
+    })?;
+    fs::rename(rig.site.path("away"), rig.folder())?;
+    await_backup(&mut client)?;
+    contents::compare(&read(&mut client)?, &read(&mut rig.restored(Backend::Embedded, "")?.client)?)
 }
 
 fn foreign(rig: &Rig) -> Result<()> {
