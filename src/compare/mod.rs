@@ -88,6 +88,7 @@ impl Comparer<'_> {
     fn compare_database(&mut self, databases: [u32; 2]) -> Result<()> {
         self.db = databases[0];
         self.sides.iter_mut().zip(databases).try_for_each(|(side, db)| side.select(db))?;
+        ensure!(self.sides.iter().any(Side::has_database), "neither side has that database");
         let mut walk = self.sides[0].walk();
         while let Some(keys) = self.sides[0].next_keys(&mut walk)? {
             let differing = self.differences(&keys)?;

@@ -16,6 +16,8 @@ pub struct Url {
     pub uses_tls: bool,
     /// AUTH's arguments, if it is to be sent.
     pub credentials: Vec<Vec<u8>>,
+    /// Without a colon, the login may be a user's name or, as for `redis-cli`, a password.
+    has_password: bool,
     pub db: Option<u32>,
 }
 
@@ -26,12 +28,9 @@ impl Url {
             "a URL must look like redis://[[user]:password@]host[:port][/database], or start with rediss:// for TLS",
         )?;
         let password = std::env::var_os(PASSWORD_VARIABLE).filter(|it| !it.is_empty());
-        match &mut url.credentials[..] {
-            [] => url.credentials.extend(password.map(|it| it.into_encoded_bytes())),
-            [_user, own] if own.is_empty() => {
-                *own = password.unwrap_or_default().into_encoded_bytes()
-            }
-            _ => {}
+        if let Some(password) = password.filter(|_| !url.has_password) {
+            url.credentials.truncate(1);
+            url.credentials.push(password.into_encoded_bytes());
         }
         ensure!(!url.address.0.is_empty(), "a URL has no host");
         Ok(url)
@@ -51,11 +50,11 @@ impl Url {
             "" => DEFAULT_PORT,
             rest => rest.strip_prefix(':')?.parse().ok()?,
         };
-        let credentials = match login.split_once(':') {
-            None if login.is_empty() => vec![],
-            None => vec![login],
-            Some(("", password)) => vec![password],
-            Some((user, password)) => vec![user, password],
+        let (credentials, has_password) = match login.split_once(':') {
+            Some(("", "")) => (vec![], false),
+            Some(("", password)) => (vec![password], true),
+            Some((user, password)) => (vec![user, password], !password.is_empty()),
+            None => (Vec::from_iter(Some(login).filter(|it| !it.is_empty())), false),
         };
         Some(Self {
             address: (authority.host().trim_matches(['[', ']']).into(), port),
@@ -64,6 +63,7 @@ impl Url {
                 .into_iter()
                 .map(|it| percent_decode_str(it).collect())
                 .collect(),
+            has_password,
             db: match uri.path().trim_start_matches('/') {
                 "" => None,
                 number => Some(number.parse().ok()?),

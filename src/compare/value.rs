@@ -12,8 +12,11 @@ use sha2::{Digest, Sha256};
 use super::connection::{Command, unexpected, word};
 use super::side::{Side, scan_page, strings};
 
-/// How many members, or bytes of a string, one command reads.
-const PAGE_LEN: usize = 256;
+/// How many members one command reads at first, and at most. In between, a key's pages grow or shrink
+/// towards `PAGE_BYTES`.
+const FIRST_PAGE_LEN: usize = 8;
+const MAX_PAGE_LEN: usize = 256;
+const PAGE_BYTES: usize = 1 << 20;
 const STRING_PAGE_BYTES: usize = 64 << 10;
 /// A server before Redis 7 tells only the time that is left, which gives the expiry this closely.
 const ESTIMATE_ERROR_MS: u64 = 2000;
@@ -33,9 +36,16 @@ pub struct Summary {
     extras: u128,
     /// It has changed its type or gone while it was being read.
     is_unsteady: bool,
+    /// The hash of a value that each server cuts into pieces in its own way.
+    pieces: Sha256,
+    page_len: usize,
 }
 
 impl Summary {
+    fn hash(&self) -> impl Eq {
+        (self.content, self.pieces.clone().finalize())
+    }
+
     pub fn difference(first: &Self, second: &Self) -> Option<String> {
         let is_estimated = first.is_expiry_estimated || second.is_expiry_estimated;
         let is_expiry_equal = match (first.expires_at, second.expires_at) {
@@ -49,7 +59,7 @@ impl Summary {
             ("", _) => "only in the second".into(),
             (one, other) if one != other => format!("the types differ: {one} and {other}"),
             _ if first.is_unsteady || second.is_unsteady => "it keeps changing".into(),
-            _ if first.content != second.content => "the values differ".into(),
+            _ if first.hash() != second.hash() => "the values differ".into(),
             ("hash", _) if first.extras != second.extras => "the fields' expiry differs".into(),
             _ if first.extras != second.extras => "the consumer groups differ".into(),
             _ if is_expiry_equal => return None,
@@ -94,13 +104,18 @@ enum Read {
         group: Bytes,
         from: Bytes,
     },
-    /// For a module's type, nothing else is known to work.
+    Json,
+    Bloom {
+        cursor: i64,
+    },
+    /// For another module's type, nothing else is known to work.
     Dump,
 }
 
 /// Reads all the keys side by side, with one command for each in each round trip.
 pub fn summarize(side: &mut Side, keys: &[Bytes]) -> Result<Vec<Summary>> {
-    let mut summaries = Vec::from_iter(keys.iter().map(|_| Summary::default()));
+    let blank = |_| Summary { page_len: FIRST_PAGE_LEN, ..Summary::default() };
+    let mut summaries = Vec::from_iter(keys.iter().map(blank));
     if !side.has_database() {
         return Ok(summaries);
     }
@@ -111,7 +126,9 @@ pub fn summarize(side: &mut Side, keys: &[Bytes]) -> Result<Vec<Summary>> {
         if round.is_empty() {
             return Ok(summaries);
         }
-        let commands = round.iter().map(|(at, read)| (keys[*at].clone(), read.command(&keys[*at])));
+        let commands = round.iter().map(|(at, read)| {
+            (keys[*at].clone(), read.command(&keys[*at], summaries[*at].page_len))
+        });
         let commands = Vec::from_iter(commands);
         side.run(&commands, |index, reply| {
             let (at, read) = &round[index];
@@ -123,20 +140,20 @@ pub fn summarize(side: &mut Side, keys: &[Bytes]) -> Result<Vec<Summary>> {
 }
 
 impl Read {
-    fn command(&self, key: &Bytes) -> Command {
+    fn command(&self, key: &Bytes, page_len: usize) -> Command {
         let on_key = |name: &str, rest: &[Bytes]| {
             name.split(' ').map(word).chain([key.clone()]).chain(rest.iter().cloned()).collect()
         };
         let span = |from: &usize, len: usize| [word(from), word(from + len - 1)];
-        let count = || [word("COUNT"), word(PAGE_LEN)];
+        let count = || [word("COUNT"), word(page_len)];
         match self {
             Self::Kind => on_key("TYPE", &[]),
             Self::Expiry => on_key("PEXPIRETIME", &[]),
             Self::TimeLeft => on_key("PTTL", &[]),
             Self::String { from } => on_key("GETRANGE", &span(from, STRING_PAGE_BYTES)),
-            Self::List { from } => on_key("LRANGE", &span(from, PAGE_LEN)),
+            Self::List { from } => on_key("LRANGE", &span(from, page_len)),
             Self::SortedSet { from } => {
-                on_key("ZRANGE", &[&span(from, PAGE_LEN)[..], &[word("WITHSCORES")]].concat())
+                on_key("ZRANGE", &[&span(from, page_len)[..], &[word("WITHSCORES")]].concat())
             }
             Self::Set { cursor } => on_key("SSCAN", &[slice::from_ref(cursor), &count()].concat()),
             Self::Hash { cursor } => on_key("HSCAN", &[slice::from_ref(cursor), &count()].concat()),
@@ -146,7 +163,7 @@ impl Read {
             ),
             Self::Array { from } => on_key(
                 "ARSCAN",
-                &[word(from), word(LAST_ARRAY_INDEX), word("LIMIT"), word(PAGE_LEN)],
+                &[word(from), word(LAST_ARRAY_INDEX), word("LIMIT"), word(page_len)],
             ),
             Self::NextIndex => on_key("ARNEXT", &[]),
             Self::Stream { from } => {
@@ -155,8 +172,10 @@ impl Read {
             Self::StreamInfo => on_key("XINFO STREAM", &[]),
             Self::Groups => on_key("XINFO GROUPS", &[]),
             Self::Pending { group, from } => {
-                on_key("XPENDING", &[group.clone(), from.clone(), word("+"), word(PAGE_LEN)])
+                on_key("XPENDING", &[group.clone(), from.clone(), word("+"), word(page_len)])
             }
+            Self::Json => on_key("JSON.GET", &[]),
+            Self::Bloom { cursor } => on_key("BF.SCANDUMP", &[word(cursor)]),
             Self::Dump => on_key("DUMP", &[]),
         }
     }
@@ -164,6 +183,12 @@ impl Read {
     /// Adds a reply to the summary, and the reads that it calls for to `due`. `None` for a reply that
     /// makes no sense.
     fn take(&self, reply: &Reply, summary: &mut Summary, due: &mut Vec<Self>) -> Option<()> {
+        let page_len = summary.page_len;
+        // The times of a hash's fields say nothing of their size.
+        if matches!(reply, Reply::Array(_)) && !matches!(self, Self::FieldExpiry { .. }) {
+            let fitting = PAGE_BYTES * page_len / size(reply).max(1);
+            summary.page_len = fitting.clamp(1, (4 * page_len).min(MAX_PAGE_LEN));
+        }
         let Summary { content, extras, .. } = summary;
         match (self, reply) {
             (Self::Expiry, Reply::Error(text)) if is_unknown(text) => due.push(Self::TimeLeft),
@@ -195,8 +220,10 @@ impl Read {
                 due.extend(is_full.then(|| Self::String { from: from + bytes.len() }));
             }
             (Self::List { from }, Reply::Array(page)) => {
-                add(content, &[&from.to_be_bytes(), &encoded(reply)]);
-                due.extend((page.len() == PAGE_LEN).then(|| Self::List { from: from + PAGE_LEN }));
+                for (index, element) in (*from..).zip(page) {
+                    add(content, &[&index.to_be_bytes(), &encoded(element)]);
+                }
+                due.extend((page.len() == page_len).then(|| Self::List { from: from + page_len }));
             }
             (Self::SortedSet { from }, _) => {
                 let page = strings(reply)?;
@@ -205,8 +232,8 @@ impl Read {
                     let score = str::from_utf8(score).ok()?.parse::<f64>().ok()? + 0.0;
                     add(content, &[member, &score.to_be_bytes()]);
                 }
-                let is_full = page.len() == 2 * PAGE_LEN;
-                due.extend(is_full.then(|| Self::SortedSet { from: from + PAGE_LEN }));
+                let is_full = page.len() == 2 * page_len;
+                due.extend(is_full.then(|| Self::SortedSet { from: from + page_len }));
             }
             (Self::Set { .. }, _) => {
                 let (cursor, members) = scan_page(reply)?;
@@ -230,14 +257,14 @@ impl Read {
             }
             (Self::Array { .. }, Reply::Array(page)) => {
                 page.iter().for_each(|element| add(content, &[&encoded(element)]));
-                if let Some(last) = page.get(PAGE_LEN - 1) {
+                if let Some(last) = page.get(page_len - 1) {
                     let last = index_of(items(last)?.first()?)?;
                     due.extend((last < LAST_ARRAY_INDEX).then(|| Self::Array { from: last + 1 }));
                 }
             }
             (Self::Stream { .. }, Reply::Array(page)) => {
                 page.iter().for_each(|entry| add(content, &[&encoded(entry)]));
-                due.extend(next_id(page).map(|from| Self::Stream { from }));
+                due.extend(next_id(page, page_len).map(|from| Self::Stream { from }));
             }
             (Self::StreamInfo, _) => add(content, &[field(reply, "last-generated-id")?]),
             (Self::Groups, Reply::Array(groups)) => {
@@ -253,9 +280,20 @@ impl Read {
                     let [id, consumer, ..] = items(entry)? else { return None };
                     add(extras, &[group, &encoded(id), &encoded(consumer)]);
                 }
-                due.extend(next_id(page).map(|from| Self::Pending { group: group.clone(), from }));
+                due.extend(
+                    next_id(page, page_len)
+                        .map(|from| Self::Pending { group: group.clone(), from }),
+                );
             }
-            (Self::NextIndex | Self::Dump, _) => add(content, &[b"", &encoded(reply)]),
+            (Self::Bloom { .. }, Reply::Array(page)) => match page[..] {
+                [Reply::Integer(0), _] => {}
+                [Reply::Integer(cursor), Reply::Bulk(ref piece)] => {
+                    summary.pieces.update(piece);
+                    due.push(Self::Bloom { cursor });
+                }
+                _ => return None,
+            },
+            (Self::NextIndex | Self::Json | Self::Dump, _) => add(content, &[b"", &encoded(reply)]),
             _ => return None,
         }
         Some(())
@@ -270,6 +308,8 @@ impl Read {
             "hash" => vec![Self::Hash { cursor: word(0) }],
             "array" => vec![Self::Array { from: 0 }, Self::NextIndex],
             "stream" => vec![Self::Stream { from: word("-") }, Self::StreamInfo, Self::Groups],
+            "ReJSON-RL" => vec![Self::Json],
+            "MBbloom--" => vec![Self::Bloom { cursor: 0 }],
             _ => vec![Self::Dump],
         }
     }
@@ -289,6 +329,15 @@ fn encoded(reply: &Reply) -> Vec<u8> {
     let mut bytes = Vec::new();
     reply.encode(Protocol::Resp2, &mut bytes);
     bytes
+}
+
+/// The bytes of a reply's strings.
+fn size(reply: &Reply) -> usize {
+    match reply {
+        Reply::Bulk(bytes) => bytes.len(),
+        Reply::Array(items) => items.iter().map(size).sum(),
+        _ => 0,
+    }
 }
 
 fn is_unknown(error: &[u8]) -> bool {
@@ -316,8 +365,8 @@ fn index_of(reply: &Reply) -> Option<u64> {
 }
 
 /// The id after that of a full page's last entry, if there is such an id.
-fn next_id(page: &[Reply]) -> Option<Bytes> {
-    let Reply::Bulk(id) = items(page.get(PAGE_LEN - 1)?)?.first()? else { return None };
+fn next_id(page: &[Reply], page_len: usize) -> Option<Bytes> {
+    let Reply::Bulk(id) = items(page.get(page_len - 1)?)?.first()? else { return None };
     let (ms, seq) = str::from_utf8(id).ok()?.split_once('-')?;
     let id = u128::from(ms.parse::<u64>().ok()?) << 64 | u128::from(seq.parse::<u64>().ok()?);
     id.checked_add(1).map(|next| word(format_args!("{}-{}", next >> 64, next as u64)))

@@ -85,6 +85,12 @@ fn exits_as_diff_does(backend: Backend) -> Result<()> {
     let lines = ["AUTH open/sesame", "SET a 1", "SELECT 1", "SET a 1", "SELECT 2", "SET a 2"];
     run_all(&mut running.last()?, &lines.map(words))?;
     let url = running.url()?.replace("//", "//:open%2Fsesame@");
+    let neither = differences(&format!("{url}/99"), &format!("{url}/99"));
+    ensure!(neither.is_err_and(|error| error.to_string().contains("neither side")));
+    let mut command = Command::new(env!("CARGO_BIN_EXE_rutile"));
+    let as_user = running.url()?.replace("//", "//default@");
+    command.env("REDISCLI_AUTH", "open/sesame").args(["compare", &as_user, &running.url()?]);
+    ensure!(Child::spawn(&mut command)?.wait_for_exit()?.success());
     for (second, status, text) in [
         (format!("{url}/1"), 0, "compared 1 keys, and all are equal"),
         (format!("{url}/2"), 1, "db 0 \"a\": the values differ\ncompared 1 keys, and 1 differ"),
