@@ -1,7 +1,8 @@
-"""What a replica costs pipelined SET."""
+"""What a replica or a backup costs pipelined SET."""
 
 import socket
 import statistics
+import tempfile
 import threading
 import time
 from collections import defaultdict
@@ -72,10 +73,26 @@ def keeping_its_replica(db: Database) -> Iterator[None]:
             raise ServerError("the replica was dropped")
 
 
-REPLICAS: dict[str, Callable[[Database], AbstractContextManager[None]]] = {
+@contextmanager
+def keeping_its_backup(db: Database) -> Iterator[None]:
+    """Waits for the first snapshot, and afterwards for the backup to have all the writes."""
+    with db.connect() as client:
+
+        def reaches(second: float) -> bool:
+            return int(client.info("persistence")["backup_last_time"]) > second
+
+        db.process.wait_for(lambda: reaches(0) or None)
+        yield
+        end = time.time()
+        db.process.wait_for(lambda: reaches(end) or None)
+
+
+BACKUP = "a backup, to a folder on the same disk"
+READERS: dict[str, Callable[[Database], AbstractContextManager[None]]] = {
     "none": lambda _: nullcontext(),
-    "one that only reads the stream": stream_reader,
-    "Redis, on the same cores": redis_replica,
+    "a replica that only reads the stream": stream_reader,
+    "a Redis replica, on the same cores": redis_replica,
+    BACKUP: keeping_its_backup,
 }
 
 
@@ -83,8 +100,12 @@ def run(setup: Setup) -> None:
     load = peers.Load(setup.scaled(REQUESTS), setup.scaled(KEYS), DEPTH, most_seconds=MOST_SECONDS)
     rates, costs = defaultdict(list), defaultdict(list)
     for _ in range(ROUNDS):
-        for name, attach in REPLICAS.items():
-            with database(setup, *OPTIONS) as db, attach(db):
+        for name, attach in READERS.items():
+            with (
+                tempfile.TemporaryDirectory() as backups,
+                database(setup, *OPTIONS, "--backup-dir", backups if name == BACKUP else "") as db,
+                attach(db),
+            ):
                 used, started = db.cpu_seconds(), time.monotonic()
                 rate = load.measure(db, COMMAND).rate
                 served = min(load.requests, rate * (time.monotonic() - started))
@@ -92,7 +113,7 @@ def run(setup: Setup) -> None:
                 costs[name].append((db.cpu_seconds() - used) / served)
     report.table(
         f"SET from 50 clients in pipelines of {DEPTH}, median of {ROUNDS} rounds",
-        "replica",
+        "reader of the change log",
         "SET/s",
         "share of the rate with none",
         "the master's CPU µs for each",

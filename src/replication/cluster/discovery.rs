@@ -4,7 +4,7 @@ use std::io::BufReader;
 use std::time::Duration;
 
 use rutile_data::replication::{Phase, ReplicationState};
-use rutile_data::shards::Cluster;
+use rutile_data::shards::{Cluster, Node, Shard};
 use rutile_resp::Reply;
 
 use super::change;
@@ -73,10 +73,19 @@ pub fn size(
     Ok((keys, libraries))
 }
 
+/// Where the stream of a shard's master ends now, if that answers.
+pub fn offset(fence: &Fence, replication: &ReplicationState, shard: &Shard) -> Option<u64> {
+    let mut master = connect(fence, replication, &(shard.host.clone(), shard.port)).ok()?;
+    let info = text(&mut master, &["INFO", "replication"]).ok()?;
+    peer::info_field(&info, "master_repl_offset")?.parse().ok()
+}
+
 pub struct Discovery<'a> {
     fence: &'a Fence<'a>,
     /// The nodes in the last view, replicas too.
     known: Vec<Address>,
+    /// The masters in the view that the last refresh has got, if any.
+    pub masters: Vec<Node>,
     connection: Option<(Address, Master<'a>)>,
     /// Counts the nodes that have been tried, so that they take turns.
     turn: usize,
@@ -86,7 +95,7 @@ pub struct Discovery<'a> {
 impl<'a> Discovery<'a> {
     pub fn new(fence: &'a Fence<'a>, view: Option<ClusterView>) -> Self {
         let known = view.as_ref().map(addresses).unwrap_or_default();
-        Self { fence, known, connection: None, turn: 0, failures_in_a_row: 0 }
+        Self { fence, known, masters: Vec::new(), connection: None, turn: 0, failures_in_a_row: 0 }
     }
 
     /// Asks one node, and stores what has changed.
@@ -100,9 +109,11 @@ impl<'a> Discovery<'a> {
         let mut candidates = Vec::from_iter(shards.chain(self.known.clone()).chain([named]));
         candidates.sort_unstable();
         candidates.dedup();
+        self.masters.clear();
         let (masters, error) = match self.ask(replication, &cluster, &candidates) {
             Ok(view) => {
                 (self.known, self.failures_in_a_row) = (addresses(&view), 0);
+                self.masters.clone_from(&view.masters);
                 (Some(view.masters), String::new())
             }
             Err(cause) => {

@@ -13,14 +13,11 @@ use rutile_data::shards::{Shard, SlotSet};
 use rutile_data::transfer::{ShardSnapshot, TransferError};
 
 use super::command::ShardCommand;
-use super::{TICK, Target, discovery, store_libraries};
+use super::{TICK, Target, count_keys, discovery, store_libraries};
 use crate::replication::apply::{self, Transaction};
 use crate::replication::fence::Fence;
 use crate::replication::session::{self, Master};
 use crate::replication::{Halt, MAX_RETRY_PAUSE, RETRY_PAUSE, Result};
-
-/// Keys are counted this many to a transaction.
-const COUNT_PAGE_LEN: usize = 10_000;
 
 struct Link<'a> {
     fence: &'a Fence<'a>,
@@ -170,14 +167,7 @@ impl Link<'_> {
         if replication.may_replace || shard.position.replication_id == position.replication_id {
             return Ok(());
         }
-        let (shard, mut held, mut next) = (Arc::new(shard), 0, Some(0));
-        while let Some(cursor) = next {
-            let shard = shard.clone();
-            let count;
-            (count, next) =
-                self.fence.read(move |txn, _| shard.count_keys(txn, cursor, COUNT_PAGE_LEN))?;
-            held += count;
-        }
+        let held = count_keys(self.fence, shard.count_shown())?;
         match keys.saturating_mul(2) < held {
             true => Err(session::keep_data(&format!(
                 "it has a new history and {keys} keys, where this copy of the shard has {held}"

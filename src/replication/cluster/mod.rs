@@ -6,6 +6,7 @@
 
 mod command;
 mod discovery;
+mod leaving;
 mod link;
 
 use std::convert::Infallible;
@@ -17,12 +18,13 @@ use std::time::{Duration, Instant};
 use rutile_commands::scripting::libraries::{self, Policy};
 use rutile_commands::{Call, Session};
 use rutile_data::replication::{Phase, Position, ReplicationState};
-use rutile_data::shards::{Cluster, Shard, ShardId};
+use rutile_data::shards::{Cluster, KeyCount, Shard, ShardId};
 use rutile_data::{Slot, Txn, keyspace};
 use tokio::runtime::Handle;
 
 use self::discovery::Discovery;
 pub use self::discovery::detect;
+use self::leaving::Departures;
 use super::fence::Fence;
 use super::{Halt, Result, session};
 use crate::state::State;
@@ -89,6 +91,11 @@ pub fn run(
         let ended = supervise(fence, Discovery::new(fence, named), scope, &mut followers);
         followers.iter().for_each(|follower| follower.is_ended.store(true, Relaxed));
         followers.into_iter().for_each(|follower| drop(follower.thread.join()));
+        // Nothing would finish the steps after a stop, and a cut-over is refused until they are done.
+        while matches!(ended, Err(Halt::Stuck(_)))
+            && !fence.is_ended()
+            && change(fence, |txn, cluster| cluster.step(txn))?.has_steps()
+        {}
         ended
     })
 }
@@ -149,19 +156,27 @@ fn change(
     })
 }
 
+fn count_keys(fence: &Fence, mut count: KeyCount) -> Result<u64> {
+    while !count.is_done() {
+        count = fence.read(move |txn, _| count.clone().step(txn))?;
+    }
+    Ok(count.total)
+}
+
 fn supervise<'scope, 'env>(
     fence: &Fence<'env>,
     mut discovery: Discovery,
     scope: &'scope Scope<'scope, 'env>,
     followers: &mut Vec<Follower<'scope>>,
 ) -> Result<Infallible> {
-    let mut discover_at = Instant::now();
+    let (mut discover_at, mut departures) = (Instant::now(), Departures::default());
     while !fence.is_ended() {
         let replication = fence.read(|_, replication| Ok(replication))?;
         let cluster = replication.cluster.clone().filter(|cluster| !cluster.is_in_doubt);
         let mut cluster = cluster.ok_or_else(|| Halt::Lost("REPLICAOF has come again".into()))?;
         if Instant::now() >= discover_at {
             cluster = discovery.refresh(&replication, cluster)?;
+            cluster = departures.settle(fence, &replication, cluster, &discovery.masters)?;
             discover_at = Instant::now() + DISCOVERY_INTERVAL;
         }
         // A shard's old thread is gone before its number can be used again, or another thread starts.

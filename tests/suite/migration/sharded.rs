@@ -22,6 +22,7 @@ pub const TESTS: &[Test] = &[
     }),
     ("a_redis_shard_is_flushed_reloaded_and_failed_over_alone", one_shard_at_a_time),
     ("redis_shards_join_and_leave", shards_join_and_leave),
+    ("a_redis_shard_that_is_lost_keeps_its_keys", shard_is_lost),
 ];
 
 /// Keys share this many hash tags, so that each slot that moves has several.
@@ -123,10 +124,19 @@ fn move_in(backend: Backend, seed: u64) -> Result<()> {
     let (nodes, place, load) = (three_shards()?, Place::new(backend)?, Load::default());
     let [a, b, c] = &nodes[..] else { unreachable!() };
     populate(a)?;
+    let replica_place = Place::new(Backend::Embedded)?;
+    let replica = replica_place.serve(&[])?;
     let reshard = || {
         load.await_more()?;
         let running = follow(&place, b)?;
         let mut client = running.last()?;
+        // Keys that are kept aside must not reach the follower's own replicas.
+        let mut replica = replica.last()?;
+        replica.run(&format!(
+            "REPLICAOF {}",
+            running.url()?.replace("redis://", "").replace(':', " ")
+        ))?;
+        await_info(&mut replica, "master_link_status", "up")?;
         let tagged = (0..TAGS).map(|tag| slot_of(tag.to_string().as_bytes()));
         let mut tagged = tagged.filter(|slot| *slot <= 5460);
         a.migrate(tagged.next().context("no tag is in the first shard")?, b, || {
@@ -152,6 +162,11 @@ fn move_in(backend: Backend, seed: u64) -> Result<()> {
         writer.join().map_err(|_| anyhow!("the writer panicked"))?.and(running)
     })?;
     await_equal(&running, &[a, b, c])?;
+    let address = running.url()?.replace("redis://", "").replace(':', " ");
+    replica.last()?.run(&format!("REPLICAOF {address}"))?;
+    wait_for("the replica", || {
+        Ok(differences(&replica.url()?, &running.url()?)?.1.is_empty().then_some(()))
+    })?;
     for node in &nodes {
         ensure!(
             info(&mut node.client()?, "sync_full")? == "1",
@@ -236,4 +251,22 @@ fn shards_join_and_leave(backend: Backend) -> Result<()> {
     running.last()?.run("REPLICAOF NO ONE")?;
     drop(running);
     backend::check(place.config(&[])?)
+}
+
+fn shard_is_lost(backend: Backend) -> Result<()> {
+    let (mut nodes, place) = (three_shards()?, Place::new(backend)?);
+    populate(&nodes[0])?;
+    let running = follow(&place, &nodes[0])?;
+    await_equal(&running, &Vec::from_iter(&nodes))?;
+    let mut client = running.last()?;
+    let before = client.run("DBSIZE")?;
+    let lost = nodes.pop().context("no node")?.id;
+    nodes.iter().try_for_each(|node| node.run(&format!("CLUSTER FORGET {lost}")).map(drop))?;
+    nodes[1].run("CLUSTER ADDSLOTSRANGE 10923 16383")?;
+    await_info(&mut client, "master_link_stopped", "1")?;
+    ensure!(info(&mut client, "master_link_error")?.contains("new masters of its slots have 0"));
+    ensure!(client.run("DBSIZE")? == before, "the only copy of a shard was discarded");
+    client.run(&format!("REPLICAOF 127.0.0.1 {} REPLACE", nodes[0].address().port()))?;
+    await_info(&mut client, "master_link_status", "up")?;
+    await_equal(&running, &Vec::from_iter(&nodes))
 }

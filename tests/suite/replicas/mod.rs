@@ -31,6 +31,7 @@ pub fn trials() -> Vec<Trial> {
         for (test, run) in protocol::TESTS {
             trials.push(trial(name(test), move || run(&Master::start(backend, "")?)));
         }
+        trials.push(trial(name("a_merge_reaches_replicas"), move || protocol::merging(backend)));
         trials
             .push(trial(name("the_backlog_outlasts_a_kill"), move || protocol::resuming(backend)));
     }

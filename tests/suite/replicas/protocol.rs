@@ -9,7 +9,7 @@ use super::Master;
 use crate::migration::contents::run_all;
 use crate::migration::{await_info, expect, info};
 use crate::process::Rutile;
-use crate::safety::site::{Site, wait_until};
+use crate::safety::site::{Site, stop, wait_until};
 use crate::support::PATIENCE;
 use crate::support::backend::Backend;
 use crate::support::client::{encode, words};
@@ -22,6 +22,7 @@ pub const TESTS: &[Test] = &[
     ("wait_and_min_replicas_count_acknowledgements", waiting),
     ("a_slow_replica_is_dropped", slow_replica),
     ("the_backlog_is_bounded_and_lapses", bounds),
+    ("replicas_with_the_same_address_both_count", twins),
     ("a_new_import_needs_a_full_resync", importing),
 ];
 
@@ -165,6 +166,47 @@ fn waiting(master: &Master) -> Result<()> {
     wait_until("a write to be refused", || Ok(client.call(words("SET a 1"))?.is_error()))?;
     expect(&mut master.first().connect()?, "CLIENT KILL TYPE replica", "(integer) 1")?;
     await_info(&mut client, "connected_slaves", "0")
+}
+
+fn twins(master: &Master) -> Result<()> {
+    let mut client = master.client()?;
+    let mut replicas = [Replica::new(master.first())?, Replica::new(master.first())?];
+    client.run("SET a 1")?;
+    for replica in &mut replicas {
+        replica.expect(&["SET a 1"])?;
+        replica.acknowledge()?;
+    }
+    expect(&mut client, "WAIT 2 50000", "(integer) 2")
+}
+
+/// A merge is sent key by key, unless it fills a database at once.
+pub fn merging(backend: Backend) -> Result<()> {
+    let source = Site::new(Backend::Embedded)?;
+    let (server, mut client) = source.serve("")?;
+    client.run("SET merged 1")?;
+    stop(server)?;
+    source.run("export keys.rdb")?;
+    let site = Site::new(backend)?;
+    for (db, is_sent) in [(0, true), (1, false)] {
+        let (server, mut client) = site.serve("")?;
+        client.run("SET own 1")?;
+        let replica = Replica::new(&server)?;
+        wait_until("the replica", || {
+            Ok(info(&mut client, "slave0").is_ok_and(|it| !it.is_empty()))
+        })?;
+        stop(server)?;
+        site.run(&format!("import {} --merge --map-db 0:{db}", source.path("keys.rdb").display()))?;
+        let (server, _) = site.serve("")?;
+        let mut replica = replica.resume(&server)?;
+        match (is_sent, replica.has_resumed) {
+            (true, _) => replica.expect(&["SET merged 1"])?,
+            // The log is found to be broken once it has been ordered.
+            (false, true) => replica.wait_for_close()?,
+            (false, false) => {}
+        }
+        stop(server)?;
+    }
+    Ok(())
 }
 
 fn slow_replica(master: &Master) -> Result<()> {

@@ -164,12 +164,11 @@ impl Txn<'_> {
         self.effects.as_ref().is_some_and(|effects| !effects.progress.changed.is_empty())
     }
 
-    /// Logs a command that makes all the unlogged changes. Without any it does nothing.
+    /// Logs a command that makes all the unlogged changes. It does nothing without any, or in a hidden
+    /// database.
     pub fn log_as(&mut self, db: Db, words: &[impl AsRef<[u8]>]) {
-        let Some(effects) = self.effects.as_mut().filter(|it| !it.progress.changed.is_empty())
-        else {
-            return;
-        };
+        let is_due = db < FIRST_STAGED && self.has_unlogged_changes();
+        let Some(effects) = self.effects.as_mut().filter(|_| is_due) else { return };
         effects.progress.changed.clear();
         effects.clear_index();
         effects.push(db, words);
@@ -197,6 +196,9 @@ impl Txn<'_> {
         changed.sort_unstable_by(|one, other| one.record.cmp(&other.record));
         changed.dedup_by(|one, other| one.record == other.record);
         for ChangedKey { record, long_name } in changed {
+            if self.effects.as_ref().is_some_and(|effects| effects.progress.is_broken) {
+                break;
+            }
             let (home, stored_name) = layout::split_meta(&record)?;
             let Some(db) = self.visible_db(home.keyspace()) else { continue };
             let name = layout::plain_name(stored_name)?.map(Bytes::copy_from_slice).or(long_name);

@@ -9,7 +9,7 @@ use rutile_txn::Result;
 use crate::encoding::catalog::Db;
 use crate::encoding::counters::Counts;
 use crate::encoding::layout;
-use crate::encoding::meta::Kind;
+use crate::encoding::meta::{Kind, Meta};
 use crate::encoding::slot::{SLOTS, Slot};
 use crate::keyspace::txn::Txn;
 use crate::keyspace::walk::{CURSOR_BITS, MetaRecords};
@@ -20,6 +20,8 @@ use crate::keyspace::{databases, positions};
 const MAX_COUNTED_KEYS: i64 = SLOTS as i64;
 /// Counting reads this many records at a time.
 const COUNT_PAGE_LEN: usize = 1000;
+/// Well within what a replica may fall behind.
+const MAX_MOVED_BYTES: i64 = 4 << 20;
 
 /// One of `count` runs of slots, which are equally long give or take a slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,6 +110,29 @@ pub(crate) fn stored_names(
         }
     }
     Ok((names, next))
+}
+
+/// [`stored_names`], for keys that are to be moved to a database that clients see. The change log then
+/// gets their whole values, so while that is on the page is also bounded by their size.
+pub(crate) fn names_to_move(
+    txn: &mut Txn,
+    db: Db,
+    cursor: u64,
+    end: Slot,
+    mut count: usize,
+) -> Result<(Vec<Bytes>, u64)> {
+    while txn.is_logged() && count > 1 {
+        let all = MetaRecords::of(txn.resolve_binding(db)?.keyspace).until(end);
+        let mut bytes = 0;
+        for (record, stored) in positions::page(txn, &all, cursor, count)?.0 {
+            bytes += Meta::decode(&stored)?.counts(&record, txn.registry.object_bytes).bytes;
+        }
+        if bytes <= MAX_MOVED_BYTES {
+            break;
+        }
+        count /= 2;
+    }
+    stored_names(txn, db, cursor, end, count)
 }
 
 /// Counts the keys in some slots by reading them, with those that have expired and are still stored.

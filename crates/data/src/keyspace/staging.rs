@@ -77,6 +77,7 @@ pub fn fill_empty_databases(txn: &mut Txn) -> Result<Vec<Db>> {
             others.push(db);
             continue;
         }
+        txn.break_log();
         let catalog = txn.edit_catalog()?;
         let old = catalog.binding(db).keyspace;
         catalog.unbind(place);

@@ -6,7 +6,7 @@ use super::{Result, TransferError};
 use crate::encoding::catalog::{Db, FIRST_STAGED};
 use crate::encoding::slot::SLOTS;
 use crate::keyspace::entry::Entry;
-use crate::keyspace::share::stored_names;
+use crate::keyspace::share::{names_to_move, stored_names};
 use crate::keyspace::txn::Txn;
 
 const PAGE_LEN: usize = 2000;
@@ -20,7 +20,8 @@ pub struct Page {
 /// Looks at the staged keys of `db` from `cursor` on. With `moves`, those that do not clash go to `db`.
 pub fn page(txn: &mut Txn, db: Db, cursor: u64, moves: bool) -> Result<Page> {
     let staged = FIRST_STAGED + db;
-    let (names, next) = stored_names(txn, staged, cursor, SLOTS, PAGE_LEN)?;
+    let list = if moves { names_to_move } else { stored_names };
+    let (names, next) = list(txn, staged, cursor, SLOTS, PAGE_LEN)?;
     for db in moves.then_some(staged).into_iter().chain([db]) {
         txn.prefetch(db, names.iter().map(|name| &name[..]))?;
     }

@@ -101,6 +101,10 @@ impl ShardBatch {
         for run in placed.chunk_by(|one, next| one.0 == next.0) {
             txn.prefetch(run[0].0, run.iter().map(|(_, piece)| &piece.target.name[..]))?;
             for (db, KeyPiece { target, is_first, parts, offset, .. }) in run {
+                // Each further piece would log all of the key again.
+                if !is_first && *db == 0 {
+                    txn.break_log();
+                }
                 let target = Target { db: *db, ..target.clone() };
                 match txn.verbatim(|txn| restorer.add(txn, &target, *is_first, parts)) {
                     Err(Error::Malformed(cause)) => {

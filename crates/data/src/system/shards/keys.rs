@@ -13,9 +13,9 @@ use rutile_txn::Result;
 
 use super::{Cluster, Shard, SlotSet};
 use crate::encoding::catalog::{Db, FIRST_ASIDE};
-use crate::encoding::slot::{SLOTS, Slot};
+use crate::encoding::slot::Slot;
 use crate::keyspace::entry::Entry;
-use crate::keyspace::share::{first_cursor, slot_at, stored_names};
+use crate::keyspace::share::{first_cursor, names_to_move, slot_at, stored_names};
 use crate::keyspace::txn::Txn;
 use crate::system::replication::Phase;
 
@@ -24,6 +24,7 @@ const SHOWN: Db = 0;
 /// One step deletes or moves about this many keys, in at most this many runs of slots.
 const KEYS_PER_STEP: usize = 1000;
 const RANGES_PER_STEP: usize = 64;
+const KEYS_PER_COUNT: usize = 10_000;
 
 impl Shard {
     fn aside_db(&self) -> Db {
@@ -97,34 +98,65 @@ impl Shard {
             let done = take_keys(txn, aside_db, None, &self.trimmed, &mut self.cursor)?;
             self.trimmed = &self.trimmed - &done;
             self.aside = &self.aside - &done;
-        } else if !self.flushed.is_empty() {
+            return Ok(());
+        }
+        // A slot's new keys are moved in as soon as its old ones are gone, so that clients miss few.
+        if self.movable_slots().is_empty() {
             let done = take_keys(txn, SHOWN, None, &self.flushed, &mut self.cursor)?;
             self.flushed = &self.flushed - &done;
-        } else {
-            let due = &self.aside & &self.held;
-            let done = take_keys(txn, aside_db, Some(SHOWN), &due, &mut self.cursor)?;
-            self.aside = &self.aside - &done;
         }
+        let done = take_keys(txn, aside_db, Some(SHOWN), &self.movable_slots(), &mut self.cursor)?;
+        self.aside = &self.aside - &done;
         Ok(())
     }
 
-    /// How many keys it shows among about `limit` from `cursor` on, and the next cursor, if any.
-    pub fn count_keys(
-        &self,
-        txn: &mut Txn,
-        cursor: u64,
-        limit: usize,
-    ) -> Result<(u64, Option<u64>)> {
-        let rest = &self.held & SlotSet::from_iter([slot_at(cursor)..=SLOTS]);
-        let Some(range) = rest.ranges().next() else { return Ok((0, None)) };
-        let (start, end) = (cursor.max(first_cursor(*range.start())), range.end() + 1);
-        let (names, next) = stored_names(txn, SHOWN, start, end, limit)?;
-        Ok((names.len() as u64, Some(if next == 0 { first_cursor(end) } else { next })))
+    fn movable_slots(&self) -> SlotSet {
+        (&self.aside & &self.held) - &self.flushed
+    }
+
+    /// The keys that clients see of it.
+    pub fn count_shown(&self) -> KeyCount {
+        KeyCount { db: SHOWN, slots: self.held.clone(), cursor: 0, total: 0 }
+    }
+
+    /// The keys that it has aside in the slots that `holder` holds.
+    pub fn count_aside(&self, holder: &Self) -> KeyCount {
+        KeyCount { db: self.aside_db(), slots: &self.aside & &holder.held, cursor: 0, total: 0 }
     }
 
     fn discard_hidden(&self, txn: &mut Txn) -> Result<()> {
         discard_hidden(txn, self.aside_db())?;
         discard_hidden(txn, self.incoming_db())
+    }
+}
+
+/// A count of keys that may take several transactions.
+#[derive(Clone)]
+pub struct KeyCount {
+    db: Db,
+    /// Those that are left to count, the first from `cursor` on.
+    slots: SlotSet,
+    cursor: u64,
+    pub total: u64,
+}
+
+impl KeyCount {
+    pub fn is_done(&self) -> bool {
+        self.slots.is_empty()
+    }
+
+    pub fn step(mut self, txn: &mut Txn) -> Result<Self> {
+        let Some((first, last)) = self.slots.ranges().next().map(RangeInclusive::into_inner) else {
+            return Ok(self);
+        };
+        let start = self.cursor.max(first_cursor(first));
+        let names;
+        (names, self.cursor) = stored_names(txn, self.db, start, last + 1, KEYS_PER_COUNT)?;
+        self.total += names.len() as u64;
+        if self.cursor == 0 {
+            self.slots = &self.slots - SlotSet::from_iter([first..=last]);
+        }
+        Ok(self)
     }
 }
 
@@ -242,12 +274,13 @@ fn take_keys(
     cursor: &mut u64,
 ) -> Result<SlotSet> {
     let (mut done, mut taken) = (SlotSet::new(), 0);
+    let list = if target.is_some() { names_to_move } else { stored_names };
     for range in slots.ranges().take(RANGES_PER_STEP) {
         let (first, last) = range.into_inner();
         // Starting past what has been taken spares a scan over the deletions.
         let start = if slot_at(*cursor) == first { *cursor } else { first_cursor(first) };
         let names;
-        (names, *cursor) = stored_names(txn, db, start, last + 1, KEYS_PER_STEP)?;
+        (names, *cursor) = list(txn, db, start, last + 1, KEYS_PER_STEP)?;
         txn.verbatim(|txn| take(txn, db, target, &names))?;
         taken += names.len();
         done.extend(first..if *cursor == 0 { last + 1 } else { slot_at(*cursor) });

@@ -18,6 +18,7 @@ mod topology;
 use range_set_blaze::RangeSetBlaze;
 use rutile_txn::{Error, Result};
 
+pub use self::keys::KeyCount;
 pub use self::topology::Node;
 use crate::encoding::codec::{Put, Reader};
 use crate::encoding::slot::{SLOTS, Slot};

@@ -43,11 +43,13 @@ fn a_failover_keeps_the_shard_and_is_not_undone_by_an_old_view() {
 #[test]
 fn a_shard_is_dropped_only_once_its_slots_are_streamed_from_elsewhere() {
     let mut cluster = streaming(&two_masters());
-    assert_eq!(members(&cluster.under(&two_masters()[1..]).unwrap()).len(), 2);
+    assert!(cluster.leaver(&two_masters()[1..]).is_none());
     let alone = [node("b", 3, &[0..=16383])];
-    assert_eq!(members(&cluster.under(&alone).unwrap()), [(1, "b")]);
-    cluster.shards[1].phase = Phase::Connecting;
     assert_eq!(members(&cluster.under(&alone).unwrap()).len(), 2);
+    let (leaver, heirs) = cluster.leaver(&alone).unwrap();
+    assert_eq!((leaver.id, Vec::from_iter(heirs.iter().map(|heir| heir.id))), (0, vec![1]));
+    cluster.shards[1].phase = Phase::Connecting;
+    assert!(cluster.leaver(&alone).is_none());
 }
 
 #[test]
@@ -173,4 +175,23 @@ fn a_large_slot_changes_hands_in_several_steps() {
     cluster.shards[0].trim(&SlotSet::from_iter([slot]));
     settle(&bench, &mut cluster);
     assert!(shown(&bench).values().eq(names.iter().map(|_| "new")));
+}
+
+#[test]
+fn a_second_snapshot_replaces_the_keys_a_few_slots_at_a_time() {
+    let (bench, mut cluster) = (Bench::new(), streaming(&[node("a", 1, &[0..=16383])]));
+    let (shard, names) = (&mut cluster.shards[0], (0..3500).map(|n| Bytes::from(format!("{n}"))));
+    bench.run(|txn| {
+        let incoming = shard.open_incoming(txn)?;
+        for name in names.clone() {
+            set(txn, 0, &name, &"old".into())?;
+            set(txn, incoming, &name, &"new".into())?;
+        }
+        shard.switch_to_incoming(txn, &names.clone().map(|name| slot_of(&name)).collect())
+    });
+    while shard.has_steps() {
+        bench.run(|txn| shard.step(txn));
+        assert!(shown(&bench).len() > 3490, "{} keys are shown", shown(&bench).len());
+    }
+    assert!(shown(&bench).values().eq(names.map(|_| "new")));
 }

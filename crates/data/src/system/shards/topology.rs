@@ -54,6 +54,20 @@ impl Cluster {
         Some(next)
     }
 
+    /// A shard that is not among `masters`, and whose slots all belong to masters that are streaming,
+    /// with the shards of those.
+    pub fn leaver(&self, masters: &[Node]) -> Option<(&Shard, Vec<&Shard>)> {
+        let mut gone = self.members().filter(|it| masters.iter().all(|node| node.id != it.node_id));
+        gone.find_map(|shard| {
+            let (mut heirs, mut covered) = (Vec::new(), SlotSet::new());
+            for master in masters.iter().filter(|master| !master.slots.is_disjoint(&shard.held)) {
+                heirs.push(self.following(master).filter(|it| it.phase == Phase::Streaming)?);
+                covered |= &master.slots;
+            }
+            shard.held.is_subset(&covered).then_some((shard, heirs))
+        })
+    }
+
     fn following(&self, master: &Node) -> Option<&Shard> {
         self.members().find(|shard| shard.node_id == master.id)
     }
@@ -75,17 +89,9 @@ impl Cluster {
                 return None;
             }
             Some(master) => self.shards[at].point_at(master),
-            None => {
-                // Its keys are kept until those of the slots' new masters have arrived.
-                let is_streaming = |master: &&Node| {
-                    self.following(master).is_some_and(|it| it.phase == Phase::Streaming)
-                };
-                let covered: SlotSet =
-                    masters.iter().filter(is_streaming).flat_map(|it| it.slots.ranges()).collect();
-                if shard.held.is_subset(&covered) {
-                    self.shards[at].retire();
-                }
-            }
+            None if shard.held.is_empty() => self.shards[at].retire(),
+            // Its keys are kept until those of the slots' new masters have arrived.
+            None => {}
         }
         Some(())
     }
@@ -104,7 +110,8 @@ impl Shard {
         }
     }
 
-    fn retire(&mut self) {
+    /// Has its keys deleted, and then the shard forgotten.
+    pub fn retire(&mut self) {
         self.phase = Phase::Ended;
         self.forget_keys();
     }
