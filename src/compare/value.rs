@@ -91,9 +91,6 @@ enum Read {
     FieldExpiry {
         fields: Vec<Bytes>,
     },
-    Bloom {
-        iterator: i64,
-    },
     Array {
         from: u64,
     },
@@ -164,7 +161,6 @@ impl Read {
                 "HPEXPIRETIME",
                 &[&[word("FIELDS"), word(fields.len())][..], fields].concat(),
             ),
-            Self::Bloom { iterator } => on_key("BF.SCANDUMP", &[word(iterator)]),
             Self::Array { from } => on_key(
                 "ARSCAN",
                 &[word(from), word(LAST_ARRAY_INDEX), word("LIMIT"), word(page_len)],
@@ -259,11 +255,6 @@ impl Read {
                     }
                 }
             }
-            (Self::Bloom { .. }, Reply::Array(page)) => {
-                let [Reply::Integer(next), Reply::Bulk(chunk)] = &page[..] else { return None };
-                add(content, &[&next.to_be_bytes(), chunk]);
-                due.extend((*next != 0).then_some(Self::Bloom { iterator: *next }));
-            }
             (Self::Array { .. }, Reply::Array(page)) => {
                 page.iter().for_each(|element| add(content, &[&encoded(element)]));
                 if let Some(last) = page.get(page_len - 1) {
@@ -315,7 +306,6 @@ impl Read {
             "zset" => vec![Self::SortedSet { from: 0 }],
             "set" => vec![Self::Set { cursor: word(0) }],
             "hash" => vec![Self::Hash { cursor: word(0) }],
-            "MBbloom--" => vec![Self::Bloom { iterator: 0 }],
             "array" => vec![Self::Array { from: 0 }, Self::NextIndex],
             "stream" => vec![Self::Stream { from: word("-") }, Self::StreamInfo, Self::Groups],
             "ReJSON-RL" => vec![Self::Json],
