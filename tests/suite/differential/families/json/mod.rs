@@ -1,9 +1,7 @@
 //! JSON documents.
 //!
-//! The forms steer clear of three faults of RedisJSON, which Rutile does not share. It packs an array
-//! that holds only numbers, and then rounds their sums and refuses to clear or merge them. It keeps
-//! the changes that a command made before it failed on a later match. And it deletes two elements
-//! for an index that is matched twice.
+//! The forms steer clear of the cases in which RedisJSON's result is an accident, and Rutile's differs.
+//! `docs/testing.md` lists them.
 
 mod paths;
 mod values;
@@ -65,7 +63,7 @@ const THEN_DELETED: Check = Check { follow_up: Some(|key| on_key("DEL", key)), .
 const FORMS: &[Form] = &[
     exact(30, "JSON.SET <doc> ($|.) <document> [NX|NX|XX]"),
     exact(20, "JSON.SET <doc> $ <document> NX"),
-    exact(2, "JSON.SET <doc> $ (<json>|<large>) [FORMAT JSON]"),
+    exact(2, "JSON.SET <doc> $ (<json>|<large-object>|<long-string>) [FORMAT JSON]"),
     exact(20, "JSON.SET <doc> <one> (<json>|<json>|<large>) [NX|XX]"),
     exact(8, "JSON.SET <doc> (<to-array> <large-array>|<to-object> <large-object>)"),
     exact(8, "JSON.SET <doc> <many> <json> [NX|XX]"),

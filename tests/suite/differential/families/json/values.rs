@@ -8,7 +8,7 @@ use crate::differential::dice::Dice;
 
 pub const NAMES: [&str; 5] = ["n", "s", "t", "l", "o"];
 /// As they are written between quotes, in JSON and in a path alike.
-pub const ODD_NAMES: &[&str] = &["", "7", "10", "é", "a b", "q\\\"", "x.y", "*"];
+pub const ODD_NAMES: &[&str] = &["", "7", "0", "é", "a b", "q\\\"", "x.y", "*"];
 /// The most members or elements of a large value.
 pub const MOST_ITEMS: usize = 400;
 
