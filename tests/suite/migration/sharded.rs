@@ -265,7 +265,8 @@ fn shard_is_lost(backend: Backend) -> Result<()> {
     nodes[1].run("CLUSTER ADDSLOTSRANGE 10923 16383")?;
     await_info(&mut client, "master_link_stopped", "1")?;
     ensure!(info(&mut client, "master_link_error")?.contains("new masters of its slots have 0"));
-    ensure!(client.run("DBSIZE")? == before, "the only copy of a shard was discarded");
+    let keys = format!("keys={},", before.integer()?);
+    ensure!(info(&mut client, "db0")?.starts_with(&keys), "the only copy of a shard was discarded");
     client.run(&format!("REPLICAOF 127.0.0.1 {} REPLACE", nodes[0].address().port()))?;
     await_info(&mut client, "master_link_status", "up")?;
     await_equal(&running, &Vec::from_iter(&nodes))

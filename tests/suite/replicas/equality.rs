@@ -121,7 +121,15 @@ fn one_run(backend: Backend, kind: Kind, seed: u64) -> Result<()> {
         Kind::Redis => vec![Redis::start(&STRICT.map(String::from))?],
         Kind::Peers => {
             let start = |peer| Redis::start_program(peer, &STRICT.map(String::from));
-            redis::peers().into_iter().map(start).collect::<Result<_>>()?
+            let mut able = Vec::new();
+            for peer in redis::peers().into_iter().map(start) {
+                // A Redis before 7.4 has no fields that expire, and is not promised to follow.
+                let peer = peer?;
+                let knows = !peer.connect(0)?.call(words("HTTL key FIELDS 1 field"))?.is_error();
+                able.extend(knows.then_some(peer));
+            }
+            ensure!(!able.is_empty(), "no peer can follow");
+            able
         }
     };
     let replicas = own.iter().map(|it| it.connect()).chain(others.iter().map(|it| it.connect(0)));
