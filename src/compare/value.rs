@@ -195,7 +195,13 @@ impl Read {
             // Such a server has no fields that expire.
             (Self::FieldExpiry { .. }, Reply::Error(text)) if is_unknown(text) => {}
             (_, Reply::Error(text)) => {
-                let changes = [&b"WRONGTYPE"[..], b"NOGROUP", b"ERR no such key", b"ERR not found"];
+                let changes = [
+                    &b"WRONGTYPE"[..],
+                    b"NOGROUP",
+                    b"ERR no such key",
+                    b"ERR not found",
+                    b"Existing key has wrong",
+                ];
                 changes.iter().find(|start| text.starts_with(start))?;
                 summary.is_unsteady = true;
                 due.clear();

@@ -17,7 +17,7 @@ const BYTES_PER_STEP: u64 = 64;
 enum Equality {
     /// That of JSON.ARRINDEX: an integer never equals a float.
     ByType,
-    /// That of two values of the document in a filter: 1 equals 1.0, but arrays must be packed alike.
+    /// That of two values of the document in a filter: 1 equals 1.0, but not inside packed arrays.
     ByValue,
 }
 
@@ -160,9 +160,10 @@ impl Search<'_, '_> {
         let (stored, other) =
             (self.document.container(self.txn, stored)?, self.document.container(self.txn, other)?);
         let Some((stored, other)) = stored.zip(other) else { return Ok(false) };
-        if stored.len() != other.len()
-            || rule == Equality::ByValue && stored.packing() != other.packing()
-        {
+        let class = |packing: Packing| (packing == Packing::Mixed, packing.is_float());
+        let are_alike =
+            rule == Equality::ByType || class(stored.packing()) == class(other.packing());
+        if stored.len() != other.len() || !are_alike {
             return Ok(false);
         }
         let (mut elements, mut members) =

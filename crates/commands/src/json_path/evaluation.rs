@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use rutile_data::Txn;
-use rutile_data::json::{Container, Document, Found, Member, Node, Packing, Step};
+use rutile_data::json::{Container, Document, Found, Member, Node, Packing, Step, Wanted};
 
 use super::pattern::Patterns;
 use super::{Condition, Filter, Query, Selector};
@@ -198,7 +198,8 @@ impl<'a, 't> Search<'a, 't> {
     ) -> Result<()> {
         let mut members = container.members(positions.clone())?;
         for position in positions.clone() {
-            let Some(member) = members.next(self.txn)? else { break };
+            let member = self.document.next_member(self.txn, &mut members, Wanted::Containers)?;
+            let Some(member) = member else { break };
             self.spend(1)?;
             if !(position - positions.start).is_multiple_of(step) {
                 continue;

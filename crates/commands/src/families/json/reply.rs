@@ -1,7 +1,9 @@
 //! Values as replies: as text, or in the protocol's own types.
 
 use rutile_data::Txn;
-use rutile_data::json::{Document, Event, Node, Number, Packing, Style, TextWriter, Type};
+use rutile_data::json::{
+    Document, Event, Node, Number, PREFETCHED_MEMBERS, Packing, Style, TextWriter, Type, Wanted,
+};
 use rutile_resp::MAX_BULK_BYTES;
 
 use crate::families::prelude::*;
@@ -79,7 +81,10 @@ impl<'a> Text<'a> {
     /// Writes an array of the values.
     pub fn list(&mut self, txn: &mut Txn, document: &Document, matches: &[Match]) -> Result<()> {
         self.write(Event::Array { len: matches.len() as u64, packing: Packing::Mixed })?;
-        matches.iter().try_for_each(|it| self.value(txn, document, &it.found.value))?;
+        for run in matches.chunks(PREFETCHED_MEMBERS) {
+            document.prefetch(txn, run.iter().map(|it| &it.found.value), Wanted::Everything)?;
+            run.iter().try_for_each(|it| self.value(txn, document, &it.found.value))?;
+        }
         self.write(Event::EndArray)
     }
 }

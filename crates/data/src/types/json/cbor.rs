@@ -120,8 +120,7 @@ impl<'a> CborReader<'a> {
         str::from_utf8(self.input.split_off(..len)?).ok()
     }
 
-    /// Adds a value to the builder, and returns it if it is a number.
-    fn value(&mut self, depth: usize) -> Option<Option<Number>> {
+    fn value(&mut self, depth: usize) -> Option<()> {
         let scalar = match self.header()? {
             Header::Simple(simple::NULL) => View::Null,
             Header::Simple(truth @ (simple::FALSE | simple::TRUE)) => {
@@ -131,20 +130,20 @@ impl<'a> CborReader<'a> {
             Header::Negative(value) => View::Number(Number::Integer(!i64::try_from(value).ok()?)),
             Header::Float(value) => View::Number(Number::of_float(value)?),
             Header::Text(Some(len)) => View::String(self.text(len)?.as_bytes()),
-            header if depth < MAX_DEPTH => return self.container(header, depth).map(|()| None),
+            header if depth < MAX_DEPTH => return self.container(header, depth),
             _ => return None,
         };
         self.builder.add(scalar);
-        Some(scalar.number())
+        Some(())
     }
 
     fn container(&mut self, header: Header, depth: usize) -> Option<()> {
         let mut open = self.builder.open();
         match header {
             Header::Array(Some(len)) => {
-                for _ in 0..len {
-                    open.count_element(self.value(depth + 1)?);
-                }
+                // Redis would pack it if it could. Leaving it as it was keeps a copy exact.
+                (0..len).try_for_each(|_| self.value(depth + 1))?;
+                open.len = len as u64;
                 self.builder.close_array(open);
             }
             Header::Map(Some(len)) => {

@@ -1,5 +1,6 @@
 //! An array or an object that has been opened, whether it is inline or paged.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use bytes::Bytes;
@@ -50,6 +51,8 @@ impl Member {
 pub struct Members {
     collection: Collection,
     source: Source,
+    /// Members that have been taken from the source, and come first.
+    pub(super) ahead: VecDeque<Member>,
 }
 
 enum Source {
@@ -59,6 +62,9 @@ enum Source {
 
 impl Members {
     pub fn next(&mut self, txn: &mut Txn) -> Result<Option<Member>> {
+        if let Some(member) = self.ahead.pop_front() {
+            return Ok(Some(member));
+        }
         match &mut self.source {
             Source::Inline { unread, .. } if unread.start == unread.end => Ok(None),
             Source::Inline { members, unread } => {
@@ -120,7 +126,7 @@ impl Container {
                 Source::Paged(Box::new(paged.members.cursor(positions, Direction::Forward)))
             }
         };
-        Ok(Members { collection: self.collection, source })
+        Ok(Members { collection: self.collection, source, ahead: VecDeque::new() })
     }
 
     pub fn get(&self, txn: &mut Txn, position: u64) -> Result<Option<Member>> {

@@ -13,6 +13,7 @@ use super::node::{Collection, DAMAGED, MAX_DEPTH, Node, View};
 use super::number::{Number, Packing};
 use super::paged::member_bytes;
 use super::pieces::MAX_ROOT_BYTES;
+use super::walk::Wanted;
 use crate::encoding::meta::Object;
 use crate::keyspace::txn::Txn;
 
@@ -197,7 +198,9 @@ impl Document {
             }
             for positions in [kept.end..array.len(), 0..kept.start] {
                 let mut members = array.members(positions.clone())?;
-                while let Some(member) = members.next(txn)? {
+                while let Some(member) =
+                    document.next_member(txn, &mut members, Wanted::Containers)?
+                {
                     document.free(txn, &member.value)?;
                 }
                 document.take_out(txn, array, positions)?;

@@ -31,7 +31,7 @@ use self::node::{DAMAGED, View};
 pub use self::number::{Number, Packing};
 pub(crate) use self::registration::TYPE;
 pub use self::text::{Style, TextWriter};
-pub use self::walk::Event;
+pub use self::walk::{Event, PREFETCHED_MEMBERS, Wanted};
 use crate::encoding::catalog::Db;
 use crate::encoding::codec::{Put, Reader};
 use crate::encoding::layout::Id;

@@ -22,6 +22,10 @@ const HEAD_PAGE: u64 = 0;
 const MAX_PLAIN_NAME_BYTES: usize = 64;
 /// About what a member's place in a page adds. It counts in the stored size, and so is part of the format.
 const MEMBER_OVERHEAD_BYTES: usize = 3;
+/// Members of up to this many bytes in all stay in the head, and so take one read.
+const MAX_HEAD_LEAF_BYTES: usize = 4096;
+/// A new container's elements go into its trees this many at a time, since each takes memory meanwhile.
+const RUN_LEN: usize = 4096;
 
 #[derive(Clone)]
 pub struct Paged {
@@ -37,7 +41,8 @@ pub fn head_key(owner: Id, number: u64) -> Key {
 }
 
 fn shapes(number: u64) -> (Shape, Shape) {
-    (Shape::SEQUENCE.wide().numbered(2 * number), Shape::SORTED.wide().numbered(2 * number + 1))
+    let members = Shape::SEQUENCE.wide().with_root_bytes(MAX_HEAD_LEAF_BYTES);
+    (members.numbered(2 * number), Shape::SORTED.wide().numbered(2 * number + 1))
 }
 
 /// The length leads, so that no key is the start of another.
@@ -72,18 +77,26 @@ impl Paged {
         txn: &mut Txn,
         (owner, number): (Id, u64),
         collection: Collection,
-        members: &[Bytes],
+        members: &[u8],
     ) -> Result<Self> {
         let (sequence, sorted) = shapes(number);
         let mut paged = Self { number, members: Tree::new(sequence, Some(owner)), index: None };
-        paged.members.insert_at(txn, 0, members)?;
+        let (mut reader, mut run, mut entries) = (Reader(members), Vec::new(), Vec::new());
+        while !reader.is_empty() {
+            let start = reader.0;
+            let (name, _) = collection.read_member(&mut reader)?;
+            run.push(&start[..start.len() - reader.0.len()]);
+            if collection == Collection::Object {
+                entries.push(index_entry(name, entries.len() as u64));
+            }
+            if run.len() == RUN_LEN || reader.is_empty() {
+                paged.members.insert_at(txn, u64::MAX, run.drain(..))?;
+            }
+        }
         if collection == Collection::Object {
-            let entry = |(position, member): (u64, &Bytes)| {
-                Ok(index_entry(Reader(member).sized()?, position).into_vec())
-            };
-            let mut entries: Vec<_> = (0..).zip(members).map(entry).collect::<Result<_>>()?;
-            entries.sort_unstable();
-            paged.index.insert(Tree::new(sorted, Some(owner))).insert_at(txn, 0, entries)?;
+            entries.sort_unstable_by(|one, other| one[..].cmp(other));
+            let index = paged.index.insert(Tree::new(sorted, Some(owner)));
+            entries.chunks(RUN_LEN).try_for_each(|run| index.insert_at(txn, u64::MAX, run))?;
         }
         Ok(paged)
     }

@@ -12,6 +12,7 @@ use super::Document;
 use super::container::{Container, Member, Storage};
 use super::node::{Collection, DAMAGED, MAX_DEPTH, Node, View};
 use super::paged::{self, Paged};
+use super::walk::Wanted;
 use crate::encoding::codec::Reader;
 use crate::encoding::layout::Id;
 use crate::encoding::meta::Object;
@@ -29,7 +30,7 @@ pub const ROOT: u64 = 0;
 /// More than the header of an inline container within these limits takes.
 const HEADER_BYTES: usize = 8;
 /// Moving this many members counts as one unit of work.
-const MEMBERS_PER_WORK: usize = 16;
+const MEMBERS_PER_WORK: u64 = 16;
 
 impl Document {
     /// Opens an array or an object of this document, or one that has been parsed.
@@ -103,16 +104,16 @@ impl Document {
         let container =
             self.container(txn, &node)?.filter(|_| depth <= MAX_DEPTH).ok_or(DAMAGED)?;
         let (collection, mut unread) = (container.collection, container.members(0..u64::MAX)?);
-        let (mut members, mut stored_bytes) = (Vec::new(), 0);
+        let (mut members, mut len, mut stored_bytes) = (Vec::with_capacity(limit), 0u64, 0);
         while let Some(Member { name, value }) = unread.next(txn)? {
-            let member = Member { name, value: self.fit(txn, value, depth + 1)? };
-            stored_bytes += paged::member_bytes(collection, &member.name, &member.value.0);
-            members.push(member.encode(collection));
-            txn.charge(members.len().is_multiple_of(MEMBERS_PER_WORK).into())?;
+            let value = self.fit(txn, value, depth + 1)?;
+            stored_bytes += paged::member_bytes(collection, &name, &value.0);
+            collection.write_member(&name, &value.0, &mut members);
+            len += 1;
+            txn.charge(len.is_multiple_of(MEMBERS_PER_WORK).into())?;
         }
-        if HEADER_BYTES + members.iter().map(Bytes::len).sum::<usize>() <= limit {
-            let len = members.len() as u64;
-            return Ok(Node::of(View::Inline { collection, len, members: &members.concat() }));
+        if HEADER_BYTES + members.len() <= limit {
+            return Ok(Node::of(View::Inline { collection, len, members: &members }));
         }
         self.last_number += u64::from(depth > 0);
         let (owner, number) = (self.own(txn)?, if depth == 0 { ROOT } else { self.last_number });
@@ -200,12 +201,14 @@ impl Document {
             return Err(DAMAGED);
         }
         let (mut bytes, is_paged) = (0u64, matches!(container.storage, Storage::Paged(_)));
-        self.for_each_member(txn, &container, &mut |txn, Member { name, value }| {
-            let own = is_paged.then(|| paged::member_bytes(container.collection, name, &value.0));
-            let below = self.pieces_at(txn, value, depth + 1, visit)?;
+        let mut members = container.members(0..u64::MAX)?;
+        while let Some(Member { name, value }) =
+            self.next_member(txn, &mut members, Wanted::Containers)?
+        {
+            let own = is_paged.then(|| paged::member_bytes(container.collection, &name, &value.0));
+            let below = self.pieces_at(txn, &value, depth + 1, visit)?;
             bytes = bytes.saturating_add(own.unwrap_or(0)).saturating_add(below);
-            Result::Ok(())
-        })?;
+        }
         if let Storage::Paged(paged) = &container.storage {
             visit(txn, Piece::Paged(container.collection, paged))?;
         }

@@ -356,6 +356,16 @@ fn a_document_is_dumped_as_text_unless_that_would_change_a_float() {
     }
 }
 
+#[test]
+fn a_copy_does_not_pack_an_array_that_was_left_with_only_numbers() {
+    let bench = Bench::new();
+    store(&bench, &parsed(r#"[1.5,"other"]"#));
+    bench.run(|txn| change(txn, |txn, document| document.remove(txn, &[Step::Index(1)])));
+    let copy = restored(&dump(&bench)).unwrap();
+    let found = copy.run(|txn| Document::open(txn, 0, &KEY)?.get(txn, &[Step::Index(0)]));
+    assert_eq!(found.unwrap().packing, Packing::Mixed);
+}
+
 enum Item<'a> {
     Count(u64),
     Float(f64),

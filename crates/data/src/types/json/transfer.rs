@@ -4,11 +4,11 @@
 //! |---|---|---|
 //! | 0 | a tagged item for each part of the document | RedisJSON 1 |
 //! | 2 | the text, then a count and, unless that is 0, the two names of an index | previews of RedisJSON 2 |
-//! | 3 | the text | RedisJSON 2, and Redis 8 before CBOR |
+//! | 3 | the text | RedisJSON 2, and Redis 8 before it had CBOR |
 //! | 4 | CBOR | Redis 8.8 |
 //!
 //! All are read. A document is written as text, which older servers load too, unless reading that
-//! back would change one of its floats or how they are packed.
+//! back would change one of its floats, or how an array is packed.
 
 use std::sync::Arc;
 
@@ -88,7 +88,7 @@ fn serialize(
     sink: &mut dyn FnMut(&[u8], bool) -> TransferResult<()>,
 ) -> TransferResult<bool> {
     let (mut text, mut cbor) = (TextWriter::default(), CborWriter::default());
-    let mut floats = Floats::default();
+    let mut numbers = Numbers::default();
     document.walk(txn, document.root().ok_or(DAMAGED)?, &mut |event| {
         let out = if version == CBOR { &mut cbor.out } else { &mut text.out };
         if out.len() >= PIECE_BYTES {
@@ -98,42 +98,57 @@ fn serialize(
         if version == CBOR {
             return Ok(cbor.write(event)?);
         }
-        floats.check(event);
+        numbers.check(event);
         text.write(event);
         TransferResult::Ok(())
     })?;
     sink(if version == CBOR { &cbor.out } else { &text.out }, true)?;
-    Ok(!floats.would_change)
+    Ok(!numbers.would_change)
 }
 
-/// Finds out whether a document's floats survive being written as text and parsed again.
+/// Finds out whether a document's numbers survive being written as text and parsed again.
 #[derive(Default)]
-struct Floats {
+struct Numbers {
     would_change: bool,
-    /// The packing of the array that is being read, and the one that parsing would give it so far.
-    packing: Packing,
-    parsed_packing: Packing,
-    len: u64,
+    /// The array that is being read, while it has had only numbers.
+    array: Option<NumberArray>,
     text: Vec<u8>,
 }
 
-impl Floats {
+struct NumberArray {
+    stored: Packing,
+    /// The packing that parsing would give the elements so far.
+    parsed: Packing,
+    len: u64,
+}
+
+impl Numbers {
     fn check(&mut self, event: Event) {
         match event {
             _ if self.would_change => {}
-            Event::Array { packing, .. } => (self.packing, self.len) = (packing, 0),
-            Event::Number(number @ Number::Float(value)) => {
-                self.text.clear();
-                number.write(self.packing, &mut self.text);
-                self.would_change = serde_json::from_slice(&self.text).ok() != Some(value);
-                self.parsed_packing = self.parsed_packing.with(self.len, Some(number));
-                self.len += 1;
+            Event::Array { packing, .. } => {
+                self.array = Some(NumberArray { stored: packing, parsed: Packing::Mixed, len: 0 });
             }
+            Event::Number(number) => {
+                if let Number::Float(value) = number {
+                    self.text.clear();
+                    let packing = self.array.as_ref().map_or(Packing::Mixed, |array| array.stored);
+                    number.write(packing, &mut self.text);
+                    self.would_change = serde_json::from_slice(&self.text).ok() != Some(value);
+                }
+                if let Some(array) = &mut self.array {
+                    array.parsed = array.parsed.with(array.len, Some(number));
+                    array.len += 1;
+                }
+            }
+            // Integers behave alike in any type that holds them.
             Event::EndArray => {
-                self.would_change = self.packing.is_float() && self.packing != self.parsed_packing;
-                self.packing = Packing::Mixed;
+                self.would_change =
+                    self.array.take().is_some_and(|NumberArray { stored, parsed, .. }| {
+                        stored != parsed && stored.range().zip(parsed.range()).is_none()
+                    });
             }
-            _ => {}
+            _ => self.array = None,
         }
     }
 }

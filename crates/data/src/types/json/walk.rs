@@ -4,7 +4,7 @@ use rutile_kv::Key;
 use rutile_txn::{Error, Result};
 
 use super::Document;
-use super::container::{Container, Member};
+use super::container::{Member, Members};
 use super::node::{Collection, DAMAGED, MAX_DEPTH, Node, View};
 use super::number::{Number, Packing};
 use super::paged;
@@ -15,7 +15,14 @@ use crate::keyspace::txn::Txn;
 /// How much of a long string is read at a time.
 const STRING_PIECE_BYTES: usize = 16 * CHUNK_BYTES;
 /// Where reads are round trips, what this many members refer to is fetched together.
-const PREFETCHED_MEMBERS: usize = 128;
+pub const PREFETCHED_MEMBERS: usize = 128;
+
+/// Which of the records that values refer to are about to be read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Wanted {
+    Containers,
+    Everything,
+}
 
 #[derive(Clone, Copy)]
 pub enum Event<'a> {
@@ -65,7 +72,7 @@ impl Document {
         visit: &mut impl FnMut(Event) -> Outcome<E>,
     ) -> Outcome<E> {
         txn.charge(node.work())?;
-        self.prefetch(txn, [node])?;
+        self.prefetch(txn, [node], Wanted::Everything)?;
         self.walk_at(txn, node.view(), 0, visit)
     }
 
@@ -104,55 +111,51 @@ impl Document {
             View::Paged { is_object, number } if depth < MAX_DEPTH => {
                 let container = self.open_paged(txn, is_object, number)?;
                 visit(container.collection.start(container.len()))?;
-                self.for_each_member(txn, &container, &mut |txn, Member { name, value }| {
+                let mut members = container.members(0..u64::MAX)?;
+                while let Some(member) = self.next_member(txn, &mut members, Wanted::Everything)? {
                     if is_object {
-                        visit(Event::Name(name))?;
+                        visit(Event::Name(&member.name))?;
                     }
-                    txn.charge(value.work())?;
-                    self.walk_at(txn, value.view(), depth + 1, visit)
-                })?;
+                    txn.charge(member.value.work())?;
+                    self.walk_at(txn, member.value.view(), depth + 1, visit)?;
+                }
                 visit(container.collection.end())
             }
             _ => Err(DAMAGED.into()),
         }
     }
 
-    /// For a caller that goes on to read all that the members refer to.
-    pub(super) fn for_each_member<E: From<Error>>(
+    /// The next of a container's members. Where reads are round trips, what the following ones refer to
+    /// is fetched together.
+    pub fn next_member(
         &self,
         txn: &mut Txn,
-        container: &Container,
-        visit: &mut dyn FnMut(&mut Txn, &Member) -> Outcome<E>,
-    ) -> Outcome<E> {
-        let batch_len = if txn.records.batches_reads() { PREFETCHED_MEMBERS } else { 1 };
-        let (mut members, mut batch) = (container.members(0..u64::MAX)?, Vec::new());
-        loop {
-            batch.clear();
-            while batch.len() < batch_len
-                && let Some(member) = members.next(txn)?
-            {
-                batch.push(member);
-            }
-            self.prefetch(txn, batch.iter().map(|member| &member.value))?;
-            batch.iter().try_for_each(|member| visit(txn, member))?;
-            if batch.len() < batch_len {
-                return Ok(());
-            }
+        members: &mut Members,
+        wanted: Wanted,
+    ) -> Result<Option<Member>> {
+        if members.ahead.is_empty() && self.owner.is_some() && txn.records.batches_reads() {
+            let batch = std::iter::from_fn(|| members.next(txn).transpose());
+            members.ahead = batch.take(PREFETCHED_MEMBERS).collect::<Result<_>>()?;
+            self.prefetch(txn, members.ahead.iter().map(|member| &member.value), wanted)?;
         }
+        members.next(txn)
     }
 
-    /// Fetches the first record of all that these values refer to, in one round trip.
+    /// Fetches the first record of what these values refer to, in one round trip.
     pub fn prefetch<'n>(
         &self,
         txn: &mut Txn,
         nodes: impl IntoIterator<Item = &'n Node>,
+        wanted: Wanted,
     ) -> Result<()> {
         let Some(owner) = self.owner.filter(|_| txn.records.batches_reads()) else { return Ok(()) };
         let mut unread: Vec<&[u8]> = nodes.into_iter().map(|node| &node.0[..]).collect();
         let mut keys: Vec<Key> = Vec::new();
         while let Some(value) = unread.pop() {
             match View::read(&mut Reader(value))? {
-                View::LongString(reference) => keys.push(self.blob(reference)?.first_key()),
+                View::LongString(reference) if wanted == Wanted::Everything => {
+                    keys.push(self.blob(reference)?.first_key());
+                }
                 View::Paged { number: number @ 1.., .. } => {
                     keys.push(paged::head_key(owner, number))
                 }
