@@ -13,7 +13,7 @@ use crate::{Error, Result};
 /// some tenths of a second.
 pub const BASE_STEPS: u64 = 4 << 20;
 /// And this many more for each byte of the document, so that one of any size can be searched through.
-pub const STEPS_PER_BYTE: u64 = 8;
+pub const STEPS_PER_BYTE: u64 = 4;
 const STEPS_PER_WORK: u64 = 16;
 /// A match takes more than a visit, since it is kept.
 const STEPS_PER_MATCH: u64 = 4;
