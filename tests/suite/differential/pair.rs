@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
 use super::check::{Case, Check};
 use super::events::Listeners;
@@ -143,7 +143,11 @@ impl Pair {
         let link = &mut self.links[who as usize];
         let commands: Vec<_> = calls.iter().map(|call| call.command.clone()).collect();
         link.subject.send(&commands)?;
-        for (call, expected) in calls.iter().zip(link.reference.pipeline(&commands)?) {
+        let replies =
+            link.reference.pipeline(&commands).context("Redis has failed").inspect_err(|_| {
+                commands.iter().for_each(|command| self.history.sent(who.name(), command));
+            });
+        for (call, expected) in calls.iter().zip(replies?) {
             if who != Who::Auditor {
                 self.history.sent(who.name(), &call.command);
             }

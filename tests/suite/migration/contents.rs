@@ -129,7 +129,7 @@ pub fn populate_modules(client: &mut Client) -> Result<()> {
         format!("JSON.SET deep $ {}{}", "[".repeat(127), "]".repeat(127)),
         "JSON.SET scalar $ 18446744073709551615".into(),
         "PEXPIREAT json100 8000000000654".into(),
-        "BF.INSERT sparse CAPACITY 200000 ERROR 0.01 NONSCALING ITEMS a b c".into(),
+        "BF.INSERT fixed CAPACITY 200000 ERROR 0.01 NONSCALING ITEMS a b c".into(),
         "SELECT 0".into(),
     ]);
     run_all(client, &Vec::from_iter(lines.iter().map(|line| words(line))))

@@ -117,10 +117,7 @@ fn payloads(backend: Backend) -> Result<()> {
 fn following(backend: Backend) -> Result<()> {
     seeds(1)?.try_for_each(|seed| {
         let commands = Vec::from_iter(random_module_commands(seed)?.take(scaled(3_000, 30_000)));
-        let source = Redis::with_modules(&QUICK_SYNC)?;
-        // A second Redis is no witness here: it packs the arrays of numbers in the snapshot, and then
-        // fails commands that succeed on its master.
-        follow_beside(backend, (&source, None), &commands, &[])
-            .with_context(|| format!("SEED={seed}"))
+        let servers = (&Redis::with_modules(&QUICK_SYNC)?, &Redis::with_modules(&[])?);
+        follow_beside(backend, servers, &commands, &[]).with_context(|| format!("SEED={seed}"))
     })
 }

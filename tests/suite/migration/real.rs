@@ -178,11 +178,10 @@ fn is_newer(command: &Command) -> bool {
 }
 
 /// Follows `source` from a snapshot that it takes in the middle of `commands`, and compares with
-/// `witness`, a replica of its own kind, since masters keep some changes to consumer groups to
-/// themselves. Without one it compares with the source.
+/// `witness`, a replica of its own kind. Masters keep some changes to consumer groups to themselves.
 pub fn follow_beside(
     backend: Backend,
-    (source, witness): (&Redis, Option<&Redis>),
+    (source, witness): (&Redis, &Redis),
     commands: &[Command],
     ignored: &[&str],
 ) -> Result<()> {
@@ -190,20 +189,19 @@ pub fn follow_beside(
     let running = place.serve(&[])?;
     let (before, after) = commands.split_at(commands.len() / 3);
     before.chunks(100).try_for_each(|batch| master.pipeline(batch).map(drop))?;
-    let (mut client, mut reference) = (running.last()?, witness.unwrap_or(source).connect(0)?);
-    let replicas = 1 + usize::from(witness.is_some());
-    for replica in [&mut client, &mut reference].into_iter().take(replicas) {
+    let mut replicas = [witness.connect(0)?, running.last()?];
+    for replica in &mut replicas {
         replica.run(&format!("REPLICAOF 127.0.0.1 {}", source.addresses()[0].port()))?;
         await_info(replica, "master_link_status", "up")?;
     }
+    let [mut witness, mut client] = replicas;
     // Flushes and deletions would hide a difference that is not looked for in time.
     for stage in after.chunks(after.len().div_ceil(8)) {
         stage.chunks(100).try_for_each(|batch| master.pipeline(batch).map(drop))?;
         master.run("INCR stages")?;
-        let acknowledged =
-            master.run(&format!("WAIT {replicas} 50000"))?.integer()? == replicas as i64;
+        let acknowledged = master.run("WAIT 2 50000")?.integer()? == 2;
         ensure!(acknowledged, "it has not caught up: {}", info(&mut client, "master_link_error")?);
-        compare(&contents::read(&mut reference, ignored)?, &contents::read(&mut client, ignored)?)?;
+        compare(&contents::read(&mut witness, ignored)?, &contents::read(&mut client, ignored)?)?;
     }
     Ok(())
 }
@@ -218,7 +216,7 @@ fn newer_writes(backend: Backend) -> Result<()> {
         };
         let commands = random_commands(seed)?.enumerate().filter(is_kept).map(|(_, it)| it);
         let commands = Vec::from_iter(commands.take(scaled(6_000, 60_000)));
-        let servers = (&redis(&QUICK_SYNC)?, Some(&redis(&[])?));
+        let servers = (&redis(&QUICK_SYNC)?, &redis(&[])?);
         let ignored = ["radix-tree-nodes", "seen-time", "active-time"];
         follow_beside(backend, servers, &commands, &ignored).with_context(|| format!("SEED={seed}"))
     })
@@ -236,7 +234,7 @@ pub fn valkey(backend: Backend) -> Result<()> {
         let mut shared = random_commands(seed)?;
         let commands = own.flat_map(|own| Vec::from_iter(shared.by_ref().take(5).chain([own])));
         let commands = Vec::from_iter(commands.take(scaled(6_000, 60_000)));
-        follow_beside(backend, (&start()?, Some(&start()?)), &commands, &ignored)
+        follow_beside(backend, (&start()?, &start()?), &commands, &ignored)
             .with_context(|| format!("SEED={seed}"))
     })
 }

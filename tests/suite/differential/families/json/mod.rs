@@ -28,10 +28,14 @@ pub const FAMILY: Family = Family {
         ("to-boolean", |dice| vec![paths::single(dice, Some("t")).into()]),
         ("to-array", |dice| vec![paths::single(dice, Some("l")).into()]),
         ("to-object", |dice| vec![paths::single(dice, Some("o")).into()]),
-        // Paths with any number of matches: of one depth, of any depth, and with repeats too.
-        ("level", |dice| vec![paths::level(dice).into()]),
-        ("many", |dice| vec![paths::many(dice).into()]),
+        // A path with any number of matches.
         ("any", |dice| vec![paths::any(dice).into()]),
+        ("elements-path", |dice| vec![dice.pick(&["$.l[0]", ".l[-1]", "$.l[:3]", "$.o.l[*]"])]),
+        // Paths at which any value may be set.
+        ("place", |dice| paths::settable(|| paths::single(dice, None))),
+        ("array-place", |dice| paths::settable(|| paths::single(dice, Some("l")))),
+        ("object-place", |dice| paths::settable(|| paths::single(dice, Some("o")))),
+        ("places", |dice| paths::settable(|| paths::any(dice))),
         ("bad-path", |dice| vec![paths::damaged(dice)]),
         ("document", |dice| vec![values::document(dice).into()]),
         ("json", |dice| vec![values::small(dice).into()]),
@@ -39,7 +43,6 @@ pub const FAMILY: Family = Family {
         ("large-array", |dice| vec![values::long_array(dice).into()]),
         ("large-object", |dice| vec![values::wide_object(dice).into()]),
         ("elements", |dice| values::elements(dice).into_iter().map(Vec::from).collect()),
-        ("no-number", |dice| vec![values::no_number(dice).into()]),
         ("number", |dice| vec![values::number(dice).into()]),
         ("numbers", |dice| vec![values::numbers(dice).into()]),
         ("string", |dice| vec![values::string(dice).into()]),
@@ -57,23 +60,21 @@ const ANY_ORDER: Check = Check::forgiving(|case| {
     (has_several_paths(case.command) && same_members(case))
         || with_sorted_maps(case.expected) == with_sorted_maps(case.actual)
 });
-/// For a command that may fail after its first match.
-const THEN_DELETED: Check = Check { follow_up: Some(|key| on_key("DEL", key)), ..Check::EXACT };
 
 const FORMS: &[Form] = &[
     exact(30, "JSON.SET <doc> ($|.) <document> [NX|NX|XX]"),
     exact(20, "JSON.SET <doc> $ <document> NX"),
     exact(2, "JSON.SET <doc> $ (<json>|<large-object>|<long-string>) [FORMAT JSON]"),
-    exact(20, "JSON.SET <doc> <one> (<json>|<json>|<large>) [NX|XX]"),
-    exact(8, "JSON.SET <doc> (<to-array> <large-array>|<to-object> <large-object>)"),
-    exact(8, "JSON.SET <doc> <many> <json> [NX|XX]"),
-    exact(5, "JSON.SET <doc> (<one> <bad-json>|<bad-path> 1)"),
-    exact(6, "JSON.MSET (<doc> ($ <document>|<one> <json>|<level> <json>)){3}"),
+    exact(20, "JSON.SET <doc> <place> (<json>|<json>|<large>) [NX|XX]"),
+    exact(8, "JSON.SET <doc> (<array-place> <large-array>|<object-place> <large-object>)"),
+    exact(10, "JSON.SET <doc> (<places> <json>|<any> <number>|<one> <number>) [NX|XX]"),
+    exact(5, "JSON.SET <doc> (<place> <bad-json>|<bad-path> 1)"),
+    exact(6, "JSON.MSET (<doc> ($ <document>|<place> <json>|<places> <json>)){3}"),
     exact(12, "JSON.MERGE <doc> ($|<to-object>|<one>) (<patch>|<patch>|<large-object>|<json>)"),
-    exact(3, "JSON.MERGE <doc> <many> <patch>"),
-    exact(14, "(JSON.DEL|JSON.FORGET) <doc> (<one>|<many>)"),
+    exact(3, "JSON.MERGE <doc> <any> <patch>"),
+    exact(14, "(JSON.DEL|JSON.FORGET) <doc> (<one>|<any>)"),
     exact(1, "JSON.DEL <doc>"),
-    exact(5, "JSON.CLEAR <doc> (<one>|<level>)"),
+    exact(5, "JSON.CLEAR <doc> (<one>|<any>)"),
     checked(40, "JSON.GET <doc> (<one>|<any>|<any>)", ANY_ORDER),
     checked(5, "JSON.GET <doc> <bad-path>", ANY_ORDER),
     checked(
@@ -86,27 +87,25 @@ const FORMS: &[Form] = &[
     exact(5, "JSON.MGET (<doc>){4} (<one>|<any>)"),
     exact(8, "(JSON.TYPE|JSON.RESP) <doc> [<one>|<any>]"),
     exact(14, "(JSON.NUMINCRBY|JSON.NUMMULTBY|JSON.NUMPOWBY) <doc> <to-number> <number>"),
-    exact(5, "JSON.NUMINCRBY <doc> <any> (0|0.5|-2.25|1e3|null)"),
-    checked(2, "(JSON.NUMINCRBY|JSON.NUMMULTBY) <doc> <any> <number>", THEN_DELETED),
+    exact(7, "(JSON.NUMINCRBY|JSON.NUMMULTBY) <doc> <any> (<number>|<number>|<json>)"),
     exact(6, "JSON.TOGGLE <doc> (<to-boolean>|<any>)"),
     exact(8, "JSON.STRAPPEND <doc> [<to-string>|<to-string>|<any>] (<string>|<string>|<json>)"),
     exact(4, "JSON.STRAPPEND <doc> <to-string> <long-string>"),
     exact(5, "JSON.STRLEN <doc> [<to-string>|<any>]"),
-    // Two values that are no numbers keep an array from being packed, even if one is spoilt.
-    exact(12, "JSON.ARRAPPEND <doc> <to-array> <no-number> <no-number> [<elements>|<large>]"),
-    exact(3, "JSON.ARRAPPEND <doc> <any> <no-number> <no-number>"),
-    exact(12, "JSON.ARRINSERT <doc> <to-array> <index> <no-number> <no-number> [<elements>]"),
-    exact(3, "JSON.ARRINSERT <doc> <many> 0 <no-number> <no-number>"),
-    exact(12, "JSON.ARRPOP <doc> (<to-array>|<to-array>|<many>) [<index>]"),
+    exact(12, "JSON.ARRAPPEND <doc> <to-array> (<json>|<number>|<elements>|<large>){2}"),
+    exact(3, "JSON.ARRAPPEND <doc> <any> (<json>|<number>){2}"),
+    exact(12, "JSON.ARRINSERT <doc> <to-array> <index> (<json>|<number>|<elements>){2}"),
+    exact(3, "JSON.ARRINSERT <doc> <any> <index> (<json>|<number>){2}"),
+    exact(12, "JSON.ARRPOP <doc> (<to-array>|<to-array>|<any>) [<index>]"),
     checked(3, "JSON.ARRPOP <doc> [FORMAT (EXPAND|EXPAND1|STRINGS) <to-array>]", ANY_ORDER),
-    exact(8, "JSON.ARRTRIM <doc> (<to-array>|<to-array>|<many>) <index> (<index>|-2)"),
+    exact(8, "JSON.ARRTRIM <doc> (<to-array>|<to-array>|<any>) <index> (<index>|-2)"),
     exact(8, "JSON.ARRINDEX <doc> (<to-array>|<any>) (<json>|<number>) [<index> [<index>]]"),
     exact(5, "JSON.ARRLEN <doc> [<to-array>|<any>]"),
     exact(8, "(JSON.OBJKEYS|JSON.OBJLEN) <doc> [<to-object>|<any>]"),
-    // Arrays of numbers alone have a key of their own.
-    exact(3, "JSON.SET packed $ <numbers>"),
-    exact(5, "(JSON.ARRAPPEND packed $|JSON.ARRINSERT packed . <index>) (<number>){3}"),
-    exact(3, "(JSON.ARRPOP packed $ <index>|JSON.ARRINDEX packed $ <number>|JSON.RESP packed)"),
+    // Arrays of nothing but numbers, which RedisJSON packs, and computes with in their own type.
+    exact(8, "JSON.SET <doc> <array-place> <numbers> [FPHA (FP16|BF16|FP32|FP64)]"),
+    exact(2, "JSON.SET <doc> <place> <json> FPHA (FP16|BF16|FP32|FP64)"),
+    exact(8, "(JSON.NUMINCRBY|JSON.NUMMULTBY|JSON.SET) <doc> <elements-path> <number>"),
 ];
 
 fn has_several_paths(get: &Command) -> bool {

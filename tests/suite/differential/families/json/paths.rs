@@ -2,6 +2,7 @@
 
 use super::values::{MOST_ITEMS, NAMES, ODD_NAMES};
 use crate::differential::dice::Dice;
+use crate::support::client::Command;
 
 #[rustfmt::skip]
 const TERMS: &[&str] = &[
@@ -95,7 +96,7 @@ fn condition(dice: &mut Dice) -> String {
 }
 
 /// A path whose matches differ, and are all equally deep.
-pub fn level(dice: &mut Dice) -> String {
+fn level(dice: &mut Dice) -> String {
     let choice = match dice.roll(1..=20) {
         1..=3 => dice.choose(&[".*", "[*]", ".l.*", ".l[*]", ".*.*"]).to_string(),
         4..=7 => format!(".l{}", slice(dice)),
@@ -111,7 +112,7 @@ pub fn level(dice: &mut Dice) -> String {
 }
 
 /// A path whose matches differ, and may lie inside each other.
-pub fn many(dice: &mut Dice) -> String {
+fn many(dice: &mut Dice) -> String {
     let last = match dice.roll(1..=20) {
         1..=11 => return level(dice),
         12..=16 => dice.choose(&NAMES).to_string(),
@@ -131,6 +132,20 @@ pub fn any(dice: &mut Dice) -> String {
     }
     let steps = *dice.choose(&["..o..n", "..*..l", "['n','s','n']", ".l[0,-1,0]", ".*[0,0]"]);
     rooted(dice, steps)
+}
+
+/// Draws until a path cannot match an array's first element. RedisJSON crashes if an array's only
+/// element is a number, and is set to anything else.
+pub fn settable(mut draw: impl FnMut() -> String) -> Command {
+    loop {
+        let path = draw();
+        let last = path.rsplit(['.', '[']).next().unwrap_or_default();
+        let is_name = NAMES.contains(&last) || last.starts_with(['f', '"', '\'']);
+        let is_later = last.starts_with(|c| matches!(c, '1'..='9')) && !last.contains(',');
+        if (is_name || is_later) && !path.ends_with(")]") {
+            return vec![path.into()];
+        }
+    }
 }
 
 /// A path that is cut short, or has a byte too many.

@@ -2,7 +2,7 @@
 //!
 //! A member's name usually tells its type, so that a random path often finds what its command needs:
 //! `n` is a number, `s` a string, `t` a boolean, `l` an array and `o` an object. A wide object also has
-//! `f0`, `f1` and so on. An array starts with something other than a number.
+//! `f0`, `f1` and so on.
 
 use crate::differential::dice::Dice;
 
@@ -41,11 +41,6 @@ pub fn long_string(dice: &mut Dice) -> String {
     format!("\"{}{}\"", letter.repeat(length), dice.choose(STRINGS))
 }
 
-pub fn no_number(dice: &mut Dice) -> String {
-    let name = *dice.choose(&["s", "s", "t", "l", "o", "o", "null"]);
-    of_type(dice, name, 1)
-}
-
 pub fn small(dice: &mut Dice) -> String {
     nested(dice, 2)
 }
@@ -64,7 +59,7 @@ fn of_type(dice: &mut Dice, name: &str, depth: usize) -> String {
         ("l", 0) => "[]".into(),
         ("o", 0) => "{}".into(),
         ("l", _) => {
-            let first = dice.choose(&["o", "o", "s", "l"]);
+            let first = dice.choose(&["o", "o", "o", "s", "l", "n"]);
             let mut items = vec![of_type(dice, first, depth - 1)];
             items.extend((0..dice.roll(0..=4)).map(|_| nested(dice, depth - 1)));
             array(items)
@@ -146,12 +141,16 @@ pub fn wide_object(dice: &mut Dice) -> String {
     object(all)
 }
 
-/// An array of nothing but numbers, which are often all integers.
+/// An array of nothing but numbers, which are often all integers or all doubles.
 pub fn numbers(dice: &mut Dice) -> String {
-    let draw =
-        if dice.percent(50) { number } else { |dice: &mut Dice| dice.roll(0..=300).to_string() };
-    let count = *dice.choose(&[0, 1, 2, 5, 2000]);
-    array((0..count).map(|_| draw(dice)).collect())
+    let ending = *dice.choose(&[None, Some(""), Some(".5"), Some(".1")]);
+    let (count, most) =
+        (*dice.choose(&[0, 1, 2, 2, 5, 5, 1500]), *dice.choose(&[100, 300, 70_000]));
+    let draw = |_| match ending {
+        Some(ending) => format!("{}{ending}", dice.roll(0..=most)),
+        None => number(dice),
+    };
+    array((0..count).map(draw).collect())
 }
 
 /// For JSON.MERGE: it removes some members, at two levels, and sets others.
