@@ -220,6 +220,21 @@ fn one_run(backend: Backend, kind: Kind, seed: u64) -> Result<()> {
     master.site.run("check").map(drop)
 }
 
+/// An array that is left with only numbers is not packed, and later commands must find it so everywhere.
+pub fn packing(backend: Backend) -> Result<()> {
+    let (master, site) = (Master::start(backend, "")?, Site::new(Backend::Embedded)?);
+    let (mut client, (_server, mut replica)) = (master.client()?, site.serve("")?);
+    let before = [r#"JSON.SET doc $ [["x",1],["x",1.5],[1.5]]"#, "JSON.ARRPOP doc $[:2] 0"];
+    run_all(&mut client, &before.map(words))?;
+    master.attach(&mut replica)?;
+    run_all(
+        &mut client,
+        &["JSON.CLEAR doc $[0][0]", "JSON.NUMINCRBY doc $[1:][0] 0.1"].map(words),
+    )?;
+    master.wait_for(std::slice::from_mut(&mut replica))?;
+    expect(&mut replica, "JSON.GET doc $[*][0]", r#""[0,1.6,1.599609375]""#)
+}
+
 /// The steps of `docs/migration.md`, there and back.
 pub fn rollback(backend: Backend) -> Result<()> {
     let redis = Redis::start(&["--repl-diskless-sync-delay", "0"].map(String::from))?;

@@ -24,6 +24,9 @@ pub fn trials() -> Vec<Trial> {
             equal("rutile_ends_up_equal", Kind::Rutile),
             redis::required_by(equal("redis_ends_up_equal", Kind::Redis)),
             redis::modules_required_by(equal("redis_modules_end_up_equal", Kind::RedisWithModules)),
+            trial(name("a_snapshot_keeps_how_json_arrays_are_packed"), move || {
+                equality::packing(backend)
+            }),
             redis::peers_required_by(equal("older_redis_and_valkey_end_up_equal", Kind::Peers)),
             redis::required_by(trial(name("redis_is_cut_over_and_rolled_back"), move || {
                 equality::rollback(backend)
