@@ -18,7 +18,8 @@ REQUESTS = 480_000
 KEYS = 160_000
 DEPTH = 16
 MOST_SECONDS = 10
-COMMAND = ["SET", "s:__rand_int__", "v" * 100]
+# The change log is compressed, so its cost depends on the values.
+VALUES = {"one repeated byte": "v" * 100, "eight random numbers": "__rand_int__" * 8 + "vvvv"}
 CATCH_UP_MS = 30_000
 # The reader of the stream never acknowledges, and must not be dropped for that.
 OPTIONS = ["--repl-timeout", "3600"]
@@ -97,6 +98,11 @@ READERS: dict[str, Callable[[Database], AbstractContextManager[None]]] = {
 
 
 def run(setup: Setup) -> None:
+    for name, value in VALUES.items():
+        _compare(setup, name, ["SET", "s:__rand_int__", value])
+
+
+def _compare(setup: Setup, values: str, command: list[str]) -> None:
     load = peers.Load(setup.scaled(REQUESTS), setup.scaled(KEYS), DEPTH, most_seconds=MOST_SECONDS)
     rates, costs = defaultdict(list), defaultdict(list)
     for _ in range(ROUNDS):
@@ -107,12 +113,12 @@ def run(setup: Setup) -> None:
                 attach(db),
             ):
                 used, started = db.cpu_seconds(), time.monotonic()
-                rate = load.measure(db, COMMAND).rate
+                rate = load.measure(db, command).rate
                 served = min(load.requests, rate * (time.monotonic() - started))
                 rates[name].append(rate)
                 costs[name].append((db.cpu_seconds() - used) / served)
     report.table(
-        f"SET from 50 clients in pipelines of {DEPTH}, median of {ROUNDS} rounds",
+        f"SET of {values}, from 50 clients in pipelines of {DEPTH}, median of {ROUNDS} rounds",
         "reader of the change log",
         "SET/s",
         "share of the rate with none",

@@ -26,6 +26,9 @@ const MAX_WRITERS: usize = 16_384;
 pub const PAGES_PER_SCAN: usize = 128;
 /// No further page is trimmed in a commit that deletes this many records.
 const MAX_DELETIONS: usize = 4096;
+/// The store is not told that younger entries free space. They are in its newest files at most, which
+/// it merges soon anyway, and hurrying that would cost a busy log a checkpoint several times a second.
+const SETTLED_MS: u64 = 60_000;
 
 /// A command in the replicas' stream that changes no data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -231,7 +234,9 @@ pub fn trim(snapshot: &dyn Snapshot, state: &mut LogState, writes: &mut Writes) 
         for entry in page.entries() {
             writes.delete(entry.id.key());
             (0..entry.chunk_count()).for_each(|index| writes.delete(entry.id.chunk(index)));
-            writes.freed_bytes += entry.command_bytes + entry.settings_bytes;
+            if !state.is_on() || entry.time_ms + SETTLED_MS < snapshot.now_ms() {
+                writes.freed_bytes += entry.packed_bytes;
+            }
         }
         state.trimmed = page.end();
         state.start = state.start.max(state.trimmed);
@@ -246,7 +251,11 @@ pub fn check(txn: &mut Txn, record @ (key, _): &Record) -> Result<()> {
         Page::decode(record)?.entries().map(|entry| entry.id.key()).collect()
     } else if key.starts_with(records::ENTRIES) {
         let entry = LogEntry::of_record(record)?;
-        (0..entry.chunk_count()).map(|index| entry.id.chunk(index)).collect()
+        for index in 0..entry.chunk_count() {
+            let chunk = txn.records.snapshot().get(&entry.id.chunk(index))?;
+            entry.unpack(index, &chunk.unwrap_or_default())?;
+        }
+        Vec::new()
     } else if key.starts_with(records::HEADS) {
         records::decode_head(record).map(|_| Vec::new())?
     } else {

@@ -69,15 +69,14 @@ fn contents(snapshot: &dyn Snapshot, parts: &[(LogEntry, Range<u64>)]) -> Result
     let indexes = |range: &Range<u64>| range.start / CHUNK..range.end.div_ceil(CHUNK);
     let keys = parts.iter().flat_map(|(entry, range)| indexes(range).map(|it| entry.id.chunk(it)));
     let mut chunks = snapshot.get_many(&Vec::from_iter(keys))?.into_iter();
-    let mut piece = |range: &Range<u64>, index: u64| {
+    let mut piece = |entry: &LogEntry, range: &Range<u64>, index: u64| {
         let from = range.start.saturating_sub(index * CHUNK) as usize;
         let to = (range.end - index * CHUNK).min(CHUNK) as usize;
-        let chunk = chunks.next().flatten().filter(|chunk| chunk.len() >= to);
-        chunk.map(|chunk| chunk.slice(from..to)).ok_or(MISSING)
+        Ok(entry.unpack(index, &chunks.next().flatten().ok_or(MISSING)?)?.slice(from..to))
     };
     parts
         .iter()
-        .map(|(_, range)| indexes(range).map(|index| piece(range, index)).collect())
+        .map(|(entry, range)| indexes(range).map(|index| piece(entry, range, index)).collect())
         .collect()
 }
 
@@ -104,7 +103,10 @@ pub fn commits(
     }
     let commits = contents(snapshot, &parts)?.into_iter().zip(parts).zip(ends);
     let commits = commits.map(|((pieces, (entry, _)), end)| {
-        let mut commands = Bytes::from(pieces.concat());
+        let mut commands = match &pieces[..] {
+            [whole] => whole.clone(),
+            _ => Bytes::from(pieces.concat()),
+        };
         let settings = commands.split_off(entry.command_bytes as usize);
         let settings = (!settings.is_empty()).then_some(settings);
         Commit { end, time_ms: entry.time_ms, commands, settings }

@@ -3,14 +3,14 @@
 //! ```text
 //! J W writer                     head: the timestamp of the writer's last entry
 //! J E writer timestamp           entry: the time and sizes of one commit
-//! J D writer timestamp index     chunk: some of its commands, and then of its settings
+//! J D writer timestamp index     chunk: some of its commands, and then of its settings, compressed
 //! J I offset                     index page: the entries and signals that end at this offset, in order
 //! J S                            state: the offsets, how far each writer is indexed, the readers
 //! ```
 
 use bytes::Bytes;
 use rutile_kv::Key;
-use rutile_txn::Result;
+use rutile_txn::{Error, Result};
 
 use crate::encoding::codec::{Put, Reader, flag};
 
@@ -44,6 +44,11 @@ pub fn page(end_offset: u64) -> Key {
     key(&[PAGES, &end_offset.to_be_bytes()])
 }
 
+/// Commands repeat themselves, and every byte that is saved here is spared the log, the memtable and Raft.
+pub fn pack(content: &[u8]) -> Vec<u8> {
+    lz4_flex::block::compress(content)
+}
+
 /// Names a commit: the timestamp of its snapshot, and the number of its counters record at the root.
 /// Commits that conflict are in the order of their ids.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -70,6 +75,8 @@ pub struct LogEntry {
     pub time_ms: u64,
     pub command_bytes: u64,
     pub settings_bytes: u64,
+    /// What its chunks take in the store.
+    pub packed_bytes: u64,
     /// The commit has done what its commands do not say, so no reader can go past it.
     pub is_break: bool,
 }
@@ -79,10 +86,18 @@ impl LogEntry {
         (self.command_bytes + self.settings_bytes).div_ceil(CHUNK_BYTES as u64)
     }
 
+    /// The content of one of its chunks.
+    pub fn unpack(&self, index: u64, chunk: &[u8]) -> Result<Bytes> {
+        let rest = self.command_bytes + self.settings_bytes - index * CHUNK_BYTES as u64;
+        let len = CHUNK_BYTES.min(rest as usize);
+        let content = lz4_flex::block::decompress(chunk, len).ok().filter(|it| it.len() == len);
+        content.map(Bytes::from).ok_or(Error::Corrupt("a part of the change log is damaged"))
+    }
+
     /// Leaves the id out.
     pub fn encode(&self, out: &mut Vec<u8>) {
         out.byte(flag(self.is_break, BREAK_BIT));
-        [self.time_ms, self.command_bytes, self.settings_bytes]
+        [self.time_ms, self.command_bytes, self.settings_bytes, self.packed_bytes]
             .into_iter()
             .for_each(|n| out.number(n));
     }
@@ -92,7 +107,8 @@ impl LogEntry {
         let time_ms = reader.number()?;
         let command_bytes = reader.small_number()?.into();
         let settings_bytes = reader.small_number()?.into();
-        Ok(Self { id, time_ms, command_bytes, settings_bytes, is_break })
+        let packed_bytes = reader.small_number()?.into();
+        Ok(Self { id, time_ms, command_bytes, settings_bytes, packed_bytes, is_break })
     }
 
     pub fn of_record((key, value): &(Key, Bytes)) -> Result<Self> {

@@ -23,7 +23,7 @@ use crate::keyspace::txn::Txn;
 /// commit breaks the log, and its readers start again from a snapshot.
 pub const MAX_LOGGED_BYTES: usize = rutile_resp::MAX_BULK_BYTES;
 /// About what the keys and the sizes in an entry's records take.
-const ENTRY_OVERHEAD_BYTES: usize = 100;
+const ENTRY_OVERHEAD_BYTES: u64 = 100;
 
 const MULTI: &[u8] = b"*1\r\n$5\r\nMULTI\r\n";
 const EXEC: &[u8] = b"*1\r\n$4\r\nEXEC\r\n";
@@ -267,25 +267,24 @@ impl Txn<'_> {
         }
         let timestamp = self.records.snapshot().timestamp();
         let no_order = || rutile_kv::Error::Failed("this store cannot keep a change log".into());
-        let entry = LogEntry {
+        let mut entry = LogEntry {
             id: EntryId { writer, timestamp: timestamp.ok_or_else(no_order)? },
             time_ms: self.now_ms(),
             command_bytes: content.len() as u64,
             settings_bytes: settings.len() as u64,
+            packed_bytes: 0,
             is_break,
         };
         content.extend(settings);
-        // The store may keep it in memory for long, and counts only its length.
-        content.shrink_to_fit();
-        let content = Bytes::from(content);
-        for (index, chunk) in (0..).zip(content.chunks(CHUNK_BYTES)) {
-            self.records.put(entry.id.chunk(index), content.slice_ref(chunk))?;
+        for (index, chunk) in (0..).zip(content.chunks(CHUNK_BYTES).map(change_log::pack)) {
+            entry.packed_bytes += chunk.len() as u64;
+            self.records.put(entry.id.chunk(index), chunk)?;
         }
         let (mut record, mut head) = (Vec::new(), Vec::new());
         entry.encode(&mut record);
         head.number(entry.id.timestamp);
         self.records.put(entry.id.key(), record)?;
         self.records.put(change_log::head(writer), head)?;
-        Ok((content.len() + ENTRY_OVERHEAD_BYTES) as u64)
+        Ok(entry.packed_bytes + ENTRY_OVERHEAD_BYTES)
     }
 }
