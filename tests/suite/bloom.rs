@@ -165,6 +165,10 @@ fn following(backend: Backend) -> Result<()> {
     link.apply(&[&["SELECT 0"], &full[..]].concat())?;
     expect(&mut client, "BF.MEXISTS full a c", "1) (integer) 1\n2) (integer) 0")?;
 
+    // And those for which the next layer's error rate is too small for a double.
+    link.apply(&["BF.RESERVE exact 1e-320 1 EXPANSION 1"])?;
+    (0..20).try_for_each(|n| link.apply(&[&format!("BF.ADD exact {n}")]))?;
+
     // The second layer would have 24 GB.
     link.apply(&["BF.RESERVE steep 1e-300 4000 EXPANSION 32768"])?;
     let items = Vec::from_iter((0..4010).map(|n| n.to_string())).join(" ");

@@ -49,11 +49,11 @@ fn is_of_a_module(name: &Reply) -> bool {
     name.bytes().is_ok_and(|name| MODULE_PREFIXES.iter().any(|prefix| name.starts_with(prefix)))
 }
 
-/// RedisJSON says neither that its commands read or change their keys, nor which all the keys of two
+/// The modules do not say whether their commands read or change their keys, nor which all the keys of two
 /// of them are. That lets them past ACL rules, so Rutile says more.
 fn is_stricter(name: &str, field: &str) -> bool {
     match field {
-        "key specifications" => name.starts_with("json."),
+        "key specifications" => name.starts_with("json.") || name.starts_with("bf."),
         "first key" | "last key" | "step" => matches!(name, "json.mget" | "json.debug"),
         _ => false,
     }

@@ -14,6 +14,8 @@ use crate::admin::prelude::*;
 
 /// The keys of a database are read this many at a time.
 const PAGE_LEN: usize = 1000;
+/// Redis's number for the types of modules.
+const MODULE_TYPE: u32 = 5;
 
 #[derive(Default)]
 struct Checksum([u8; 20]);
@@ -45,6 +47,19 @@ impl Checksum {
             return Ok(());
         }
         let expires = entry.expires_at().is_some();
+        match entry.kind() {
+            Some(rutile_data::Kind::JSON | rutile_data::Kind::BLOOM) => {
+                self.append(&MODULE_TYPE.to_be_bytes())
+            }
+            _ => self.append_content(txn, entry)?,
+        }
+        if expires {
+            self.add(b"!!expire!!");
+        }
+        Ok(())
+    }
+
+    fn append_content(&mut self, txn: &mut Txn, entry: Entry) -> Result<()> {
         let dumped = transfer::dump(txn, entry)?;
         let payload = Payload::open(&dumped).ok_or(Error::fixed("ERR the value cannot be read"))?;
         let (mut is_first, mut string) = (true, None);
@@ -56,9 +71,6 @@ impl Checksum {
             Ok::<_, TransferError>(())
         })?;
         string.inspect(|string| self.append(string));
-        if expires {
-            self.add(b"!!expire!!");
-        }
         Ok(())
     }
 
@@ -116,7 +128,7 @@ fn type_number(kind: Kind) -> u32 {
         Kind::Set => 2,
         Kind::SortedSet => 3,
         Kind::Hash => 4,
-        Kind::Json | Kind::Bloom => 5,
+        Kind::Json | Kind::Bloom => MODULE_TYPE,
         Kind::Stream => 6,
         Kind::Array => 7,
     }

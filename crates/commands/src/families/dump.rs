@@ -19,7 +19,7 @@ const RESTORE_SYNTAX: &str =
 const COMMANDS: &[Command] = &[
     Command::read("dump", 2, dump).keys(&[Keys::At(1, READ)]).categories(Categories::KEYSPACE).tips(&[tip::VARIES])
         .about("key", "Serializes a value.")
-        .differs("The bytes differ, as nothing is packed or compressed, and they state the oldest version of the format that holds the value. They are at most 1 GiB."),
+        .differs("The bytes differ, as only Bloom filters are packed or compressed, and they state the oldest version of the format that holds the value. They are at most 1 GiB."),
     Command::write("restore", -4, restore).keys(&[Keys::At(1, OVERWRITE)]).flags(GROWS)
         .about(RESTORE_SYNTAX, "Creates a key from the result of DUMP.")
         .differs("It also takes payloads of Valkey. One with a repeated member fails its whole MULTI or script."),

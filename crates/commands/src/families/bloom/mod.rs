@@ -9,13 +9,12 @@ use rutile_data::bloom::{Addition, Bloom, Parameters, Refusal, Shape};
 
 pub use self::creation::BloomDefaults;
 use super::prelude::*;
-use crate::command::KeyUse;
 
 pub const FAMILY: Family =
     Family { group: "bloom-filter", categories: Categories::BLOOM, commands: COMMANDS };
 
-const READS: &[Keys] = &[Keys::At(1, KeyUse::RO)];
-const WRITES: &[Keys] = &[Keys::At(1, KeyUse::RW)];
+const READS: &[Keys] = &[Keys::At(1, READ)];
+const WRITES: &[Keys] = &[Keys::At(1, INSERT)];
 const READER: Flags = Flags::MODULE.union(FAST);
 const WRITER: Flags = Flags::MODULE.union(GROWS);
 const BLOOM_FAST: Categories = Categories::BLOOM.union(Categories::FAST);
@@ -26,7 +25,7 @@ const COMMANDS: &[Command] = &[
         .differs("If it changes nothing, neither WATCH nor a client-side cache hears of it. That holds for all BF commands."),
     Command::read("bf.card", 2, info::card).keys(READS).flags(READER).categories(BLOOM_FAST)
         .about("key", "Counts the items that were new to a filter."),
-    Command::read("bf.debug", -1, info::debug).keys(&[Keys::At(1, READ_UPDATE)]).flags(READER)
+    Command::read("bf.debug", -1, info::debug).keys(READS).flags(READER)
         .about("key", "Describes each layer of a filter."),
     Command::read("bf.exists", 3, exists).keys(READS).flags(READER)
         .about("key item", "Tells whether an item may have been added."),
@@ -35,7 +34,7 @@ const COMMANDS: &[Command] = &[
         .differs("The size is the memory that Redis would need. MEMORY USAGE gives the stored size."),
     Command::write("bf.insert", -4, insert).keys(WRITES).flags(WRITER)
         .about("key [CAPACITY capacity] [ERROR error] [EXPANSION expansion] [NOCREATE] [NONSCALING] ITEMS item [item ...]", "Adds items to a filter, and says how to create it."),
-    Command::write("bf.loadchunk", 4, chunks::load).keys(WRITES).flags(WRITER)
+    Command::write("bf.loadchunk", 4, chunks::load).keys(&[Keys::At(1, UPDATE)]).flags(WRITER)
         .about("key iterator data", "Restores a chunk that BF.SCANDUMP has given."),
     Command::write("bf.madd", -3, madd).keys(WRITES).flags(WRITER)
         .about("key item [item ...]", "Adds items to a filter, which is created if need be."),
@@ -44,7 +43,7 @@ const COMMANDS: &[Command] = &[
     Command::write("bf.reserve", -4, reserve).keys(WRITES).flags(WRITER).categories(BLOOM_FAST)
         .about("key error_rate capacity [EXPANSION expansion] [NONSCALING]", "Creates an empty filter.")
         .differs("A filter has at most 16 GiB of bits, which take room only as they are set."),
-    Command::read("bf.scandump", 3, chunks::scan).keys(WRITES).flags(READER)
+    Command::read("bf.scandump", 3, chunks::scan).keys(READS).flags(READER)
         .about("key iterator", "Serializes a filter, a chunk at a time."),
 ];
 
@@ -81,7 +80,9 @@ fn add(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let parameters = call.context.settings.bloom.parameters();
     match add_items(call, args.bytes()?, Some(parameters), args.rest())?[..] {
         // Redis passes such a command on to its replicas, although it has failed.
-        [Err(Refusal::Full)] if call.txn.is_verbatim() => Ok(Reply::Boolean(false)),
+        [Err(Refusal::Full | Refusal::Impossible)] if call.txn.is_verbatim() => {
+            Ok(Reply::Boolean(false))
+        }
         [Err(refusal)] => Err(Error::fixed(refusal_text(refusal))),
         ref additions => Ok(Reply::Boolean(additions == [Ok(true)])),
     }

@@ -27,6 +27,8 @@ const EARLY_EXPANSION: u64 = 2;
 const LAYER_NUMBERS: usize = 6;
 /// How much of a layer is dumped at a time.
 const PIECE_BYTES: u64 = 1 << 20;
+/// A layer of up to this size is dumped as it is.
+const MAX_UNPACKED_BYTES: u64 = 2048;
 
 const MALFORMED: Error = Error::Malformed("a Bloom filter is malformed");
 const UNSOUND: Error = Error::Malformed("a Bloom filter's layer is malformed or too large");
@@ -62,12 +64,12 @@ impl Bloom {
     /// takes little room here, and gigabytes otherwise.
     fn write_bytes(&self, txn: &mut Txn, range: Range<u64>, out: &mut Out) -> TransferResult<()> {
         let bytes = range.end - range.start;
-        if bytes <= PIECE_BYTES {
+        if bytes <= MAX_UNPACKED_BYTES {
             return Ok(out.module_string(&self.read(txn, range)?)?);
         }
         let starts = range.clone().step_by(PIECE_BYTES as usize);
         let pieces = starts.map(|start| start..range.end.min(start + PIECE_BYTES));
-        let packed_zeros = Out::pack(&vec![0; PIECE_BYTES as usize]);
+        let packed_zeros = std::cell::LazyCell::new(|| Out::pack(&vec![0; PIECE_BYTES as usize]));
         let pack = |txn: &mut Txn, piece: Range<u64>| -> Result<Vec<u8>> {
             Ok(match (self.bits.read(txn, piece.clone())?, piece.end - piece.start) {
                 (Some(bytes), _) => Out::pack(&bytes),
