@@ -17,7 +17,7 @@ pub enum Error {
     /// A serialized value contradicts itself, which showed only as it was stored.
     #[error("Bad data format: {0}")]
     Malformed(&'static str),
-    /// A script has been killed or has met a limit. The text is the client's error.
+    /// A script has been killed, or a script or a value has met a limit. The text is the client's error.
     #[error("{0}")]
     Stopped(&'static str),
     /// A script has run to its end, but its result must not stand. The text is the client's error.

@@ -133,6 +133,10 @@ fn effects(master: &Master) -> Result<()> {
     client.run("LPUSH queue a b")?;
     replica.expect(&["LPUSH queue a b", "rpop queue 1"])?;
 
+    client.run("JSON.SET list $ [1,2]")?;
+    client.run("EVAL redis.setresp(3)redis.call('JSON.ARRPOP','list','FORMAT','EXPAND','$') 0")?;
+    replica.expect(&["JSON.SET list $ [1,2]", "JSON.ARRPOP list $ -1"])?;
+
     client.run("CONFIG SET transaction-rollback yes")?;
     ensure!(client.transaction(&["SET undone 1", "INCR queue"].map(words))?.is_error());
     client.run("SET kept 1")?;

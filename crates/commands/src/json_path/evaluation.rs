@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use foldhash::HashSet;
 use rutile_data::Txn;
 use rutile_data::json::{Container, Document, Found, Member, Node, Packing, Step, Wanted};
 
@@ -15,11 +16,20 @@ pub const BASE_STEPS: u64 = 4 << 20;
 /// And this many more for each byte of the document, so that one of any size can be searched through.
 pub const STEPS_PER_BYTE: u64 = 4;
 const STEPS_PER_WORK: u64 = 16;
+/// About the least that a value takes.
+const BYTES_PER_STEP: u64 = 4;
 /// A match takes more than a visit, since it is kept.
 const STEPS_PER_MATCH: u64 = 4;
 /// How many selectors may be under way inside each other. It bounds the stack, and is reached only by
 /// filters that go deep into a deep document again and again.
 const MAX_RECURSION: usize = 512;
+
+/// A path can match one value many times, and a command then changes it as often. It may have this many
+/// matches, and `MATCHES_PER_VALUE` more for each value among them.
+const FREE_MATCHES: usize = 1024;
+const MATCHES_PER_VALUE: usize = 8;
+/// What a command of several keys may spend on each, beyond the steps for its bytes.
+const STEPS_PER_KEY: u64 = 16 << 10;
 
 const TOO_COSTLY: Error = Error::fixed("ERR the path is too costly for this document");
 
@@ -37,6 +47,23 @@ pub struct Search<'a, 't> {
     steps: u64,
     max_steps: u64,
     recursion: usize,
+}
+
+/// The limit on a command that searches several documents, which gets [`BASE_STEPS`] only once.
+pub struct Allowance {
+    max_work: u64,
+}
+
+impl Allowance {
+    pub fn new(txn: &Txn) -> Self {
+        Self { max_work: txn.work() + BASE_STEPS / STEPS_PER_WORK }
+    }
+
+    /// Call it after each search, with the bytes of the document and of the arguments for it.
+    pub fn check(&mut self, txn: &Txn, bytes: u64) -> Result<()> {
+        self.max_work += (STEPS_PER_KEY + bytes * STEPS_PER_BYTE) / STEPS_PER_WORK;
+        if txn.work() > self.max_work && !txn.is_verbatim() { Err(TOO_COSTLY) } else { Ok(()) }
+    }
 }
 
 /// The evaluation of one path, or of one term of a filter.
@@ -64,7 +91,20 @@ impl<'a, 't> Search<'a, 't> {
     }
 
     pub fn located(&mut self, query: &Query) -> Result<Vec<Match>> {
-        self.at_root(query, Some(Vec::new()))
+        let matches = self.at_root(query, Some(Vec::new()))?;
+        if matches.len() > FREE_MATCHES && !self.txn.is_verbatim() {
+            let values = HashSet::from_iter(matches.iter().map(|it| &it.location)).len();
+            if matches.len() > FREE_MATCHES + MATCHES_PER_VALUE * values {
+                return Err(TOO_COSTLY);
+            }
+        }
+        Ok(matches)
+    }
+
+    /// About the bytes that a value takes in the store.
+    pub fn stored_bytes(&mut self, value: &Node) -> Result<u64> {
+        let bytes = self.document.stored_bytes(self.txn, value)?;
+        self.spend(bytes / BYTES_PER_STEP).map(|()| bytes)
     }
 
     fn at_root(&mut self, query: &Query, location: Option<Vec<Step>>) -> Result<Vec<Match>> {

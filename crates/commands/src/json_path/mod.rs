@@ -16,7 +16,7 @@ use bytes::Bytes;
 use rutile_data::json::Node;
 use smallvec::SmallVec;
 
-pub use self::evaluation::{Match, Search};
+pub use self::evaluation::{Allowance, Match, Search};
 use self::parser::Refusal;
 use crate::{Error, Result};
 

@@ -84,12 +84,13 @@ pub fn insert(call: &mut Call, args: &mut Args) -> Result<Reply> {
 pub fn pop(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let (key, mut format) = (args.bytes()?, Format::Strings);
     // FORMAT with nothing after it is a legacy path.
-    if args.len() > 1 && args.accept("format") {
+    let has_format = args.len() > 1 && args.accept("format");
+    if has_format {
         format = Format::parse(text(args)?)?;
         if format == Format::String {
             return Err(Format::UNKNOWN);
         }
-        if call.session.protocol != Protocol::Resp3 {
+        if call.session.protocol != Protocol::Resp3 && !call.txn.is_verbatim() {
             return Err(Format::NEEDS_RESP3);
         }
     }
@@ -99,14 +100,28 @@ pub fn pop(call: &mut Call, args: &mut Args) -> Result<Reply> {
     if path.is_legacy() && format != Format::Strings {
         return Err(Error::fixed("Legacy paths are supported only with FORMAT STRINGS"));
     }
-    update(args, key, path).reply(call, |call, document, location| {
+    let reply = update(args, key, path).reply(call, |call, document, location| {
         let array = array_at(call, document, location)?;
         let position = nearest(index, array.len());
         let Some(element) = array.get(call.txn, position)? else { return Ok(None) };
         let reply = format.reply(call.txn, document, &element.value, Style::default())?;
         document.remove(call.txn, &[location, &[Step::Index(position)]].concat())?;
         Ok(Some(reply))
-    })
+    })?;
+    // A replica speaks RESP2, and would refuse the format.
+    if has_format {
+        let dot = if path.0.eq_ignore_ascii_case("format") { "." } else { "" };
+        let words = || {
+            [
+                "JSON.ARRPOP".into(),
+                key.clone(),
+                format!("{dot}{}", path.0).into(),
+                index.to_string().into(),
+            ]
+        };
+        call.log_as(words);
+    }
+    Ok(reply)
 }
 
 pub fn trim(call: &mut Call, args: &mut Args) -> Result<Reply> {

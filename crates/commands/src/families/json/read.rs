@@ -11,7 +11,7 @@ use super::{
     wrong_type,
 };
 use crate::families::prelude::*;
-use crate::json_path::{Match, Path, Search};
+use crate::json_path::{Allowance, Match, Path, Search};
 
 fn matches(call: &mut Call, document: &Document, path: Path) -> Result<Vec<Match>> {
     Search::new(call.txn, document).values(&path.parse()?)
@@ -134,6 +134,7 @@ pub fn get_many(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let path = Path(utf8(path)?);
     let query = path.parse_if_sound()?;
     call.txn.prefetch(call.session.db, keys.iter().map(|key| &key[..]))?;
+    let mut allowance = Allowance::new(call.txn);
     let replies = keys.iter().map(|key| {
         let entry = call.entry(key)?;
         let Some(query) = query.as_ref().filter(|_| entry.kind() == Some(Kind::JSON)) else {
@@ -141,6 +142,7 @@ pub fn get_many(call: &mut Call, args: &mut Args) -> Result<Reply> {
         };
         let document = Document::of(entry)?;
         let matches = Search::new(call.txn, &document).values(query)?;
+        allowance.check(call.txn, document.bytes() + path.0.len() as u64)?;
         as_text(call, &document, &matches, path, Style::default()).map(Reply::from)
     });
     replies.collect::<Result<_>>().map(Reply::Array)
@@ -262,9 +264,11 @@ fn memory(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let Some(document) = document else {
         return Ok(if path.is_legacy() { Reply::Integer(0) } else { Reply::Array(Vec::new()) });
     };
-    let size = |txn: &mut Txn, value: &Node| Ok(Reply::from(document.stored_bytes(txn, value)?));
+    let mut search = Search::new(call.txn, &document);
+    let matches = search.values(&path.parse()?)?;
+    let mut sizes = matches.iter().map(|it| search.stored_bytes(&it.found.value).map(Reply::from));
     match path.is_legacy() {
-        true => first(call, &document, path).and_then(|value| size(call.txn, &value)),
-        false => each(call, &document, path, size),
+        true => sizes.next().ok_or(NO_PATH)?,
+        false => sizes.collect::<Result<_>>().map(Reply::Array),
     }
 }

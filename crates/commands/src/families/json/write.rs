@@ -8,7 +8,7 @@ use super::{
     locate, open, optional_path, parse, text, utf8,
 };
 use crate::families::prelude::*;
-use crate::json_path::{Ending, Match, Path, Search};
+use crate::json_path::{Allowance, Ending, Match, Path, Search};
 
 const NOT_AT_ROOT: Error = Error::fixed("ERR new objects must be created at the root");
 
@@ -142,11 +142,13 @@ pub fn set(call: &mut Call, args: &mut Args) -> Result<Reply> {
 pub fn set_many(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let keys = args.clone().rest().iter().step_by(3);
     call.txn.prefetch(call.session.db, keys.map(|key| &key[..]))?;
-    let mut changes = Vec::new();
+    let (mut changes, mut allowance) = (Vec::new(), Allowance::new(call.txn));
     while let Some(key) = args.optional() {
-        let document = open(call, key)?;
-        let targets = targets(call, &document, Path(text(args)?), Condition::Always)?;
-        changes.push((key, targets, parse(call, text(args)?, None)?));
+        let (document, path) = (open(call, key)?, Path(text(args)?));
+        let targets = targets(call, &document, path, Condition::Always)?;
+        let value = text(args)?;
+        changes.push((key, targets, parse(call, value, None)?));
+        allowance.check(call.txn, document.bytes() + (path.0.len() + value.len()) as u64)?;
     }
     for (key, targets, value) in changes {
         let mut document = open(call, key)?;

@@ -21,7 +21,7 @@ use crate::keyspace::txn::Txn;
 ///
 /// As in Redis, an index also stands for the name with those digits, and the other way round. That
 /// shows only when a command has replaced a container on the way since it found the location.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Step {
     Name(Bytes),
     Index(u64),

@@ -41,6 +41,9 @@ use crate::keyspace::garbage;
 use crate::keyspace::txn::Txn;
 use crate::types::size::USUAL_MEMBER_BYTES;
 
+/// A snapshot is loaded a document to a transaction, so a larger one could be backed up and not restored.
+const MAX_DOCUMENT_BYTES: u64 = 512 << 20;
+
 /// A key that holds a document or is missing. One that has changed must be [saved](Document::save), or
 /// else its transaction rolled back.
 pub struct Document {
@@ -98,6 +101,12 @@ impl Document {
 
     /// Stores the changes, if there are any.
     pub fn save(self, txn: &mut Txn) -> Result<()> {
+        if self.object_bytes > MAX_DOCUMENT_BYTES && self.is_changed && !txn.is_verbatim() {
+            let old = self.entry.value().and_then(|value| value.object).map_or(0, |it| it.len);
+            if self.object_bytes.div_ceil(USUAL_MEMBER_BYTES) > old {
+                return Err(rutile_txn::Error::Stopped("ERR the document would exceed 512 MiB"));
+            }
+        }
         let expires_at = self.entry.expires_at();
         self.save_expiring(txn, expires_at)
     }

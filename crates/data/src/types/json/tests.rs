@@ -433,3 +433,15 @@ fn a_serialization_that_is_malformed_or_too_deep_is_refused() {
         assert!(restored(&payload).is_none());
     }
 }
+
+#[test]
+fn a_document_cannot_grow_past_what_a_restore_takes() {
+    let bench = Bench::new();
+    store(&bench, &parsed(&format!("[{}]", vec!["\"member\""; 2000].join(","))));
+    let refused = bench.run(|txn| {
+        let mut document = Document::open(txn, 0, &KEY)?;
+        (document.object_bytes, document.is_changed) = (MAX_DOCUMENT_BYTES + 1, true);
+        Ok(document.save(txn))
+    });
+    assert!(matches!(refused, Err(Error::Stopped(text)) if text.contains("512 MiB")));
+}

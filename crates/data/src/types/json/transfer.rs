@@ -33,9 +33,8 @@ const CBOR: u16 = 4;
 
 /// About how much of a document is written at a time.
 const PIECE_BYTES: usize = 256 << 10;
-/// Redis's limit on a string in a serialization does not apply to modules. This one bounds the memory that
-/// reading takes, and lets the document's records fit into one transaction.
-const MAX_SERIALIZED_BYTES: usize = 1 << 30;
+/// It bounds the memory that reading takes. Escapes and digits make text at most 8 times the stored size.
+const MAX_SERIALIZED_BYTES: usize = 8 * super::MAX_DOCUMENT_BYTES as usize;
 
 const MALFORMED: Error = Error::Malformed("a JSON document is malformed");
 
@@ -170,7 +169,7 @@ pub fn restore(txn: &mut Txn, mut document: Document, piece: Piece) -> Result<()
     gathered.runs.push(piece.parts.iter().filter_map(own).collect());
     gathered.bytes += piece.parts.iter().map(Part::weight).sum::<usize>();
     if gathered.bytes > MAX_SERIALIZED_BYTES {
-        return Err(Error::Malformed("a JSON document is over 1 GiB"));
+        return Err(Error::Malformed("a JSON document is over 4 GiB"));
     }
     let root = if piece.parts.last() == Some(&Part::Module(ModulePart::End)) {
         txn.charge((gathered.bytes / BYTES_PER_WORK) as u64)?;
