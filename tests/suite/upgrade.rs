@@ -180,6 +180,14 @@ fn tools_leave_it_alone(options: &[&str]) -> Result<()> {
     Ok(())
 }
 
+/// Deletes a key, and returns what it had counted towards `max-data-size`.
+fn size_of_deleted(server: &Server, key: &str) -> Result<u64> {
+    let mut client = Client::connect(server.address())?;
+    let before = client.info_in("memory", "used_memory_dataset")?;
+    ensure!(client.run(&format!("DEL {key}"))?.integer()? == 1, "there is no {key}");
+    Ok(before - client.info_in("memory", "used_memory_dataset")?)
+}
+
 fn opens_whole(fixture: &Path, options: &[&str]) -> Result<()> {
     let new_folder = TempDir::new()?;
     let (new, old) = (fill(fixture, &in_folder(&new_folder)?)?, serve(options)?);
@@ -198,6 +206,11 @@ fn opens_whole(fixture: &Path, options: &[&str]) -> Result<()> {
         run_all(&mut Client::connect(server.address())?, &changes.map(words))?;
     }
     compare(&read(&new)?, &read(&old)?)?;
+    for key in ["large-list", "deep-list", "large-stream"] {
+        let (expected, found) = (size_of_deleted(&new, key)?, size_of_deleted(&old, key)?);
+        // A removed range is taken to be of average size, so the new database's figure is not exact.
+        ensure!(found.abs_diff(expected) <= expected / 10, "{key} counts {found}, not {expected}");
+    }
     drop(old);
     check(Config::from_args(options)?)
 }

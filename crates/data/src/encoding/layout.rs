@@ -313,6 +313,13 @@ pub fn field_expiries(object: Id) -> Key {
     object_part(object, b'X')
 }
 
+/// What the keys of one tree's pages start with.
+pub fn pages(object: Id, tree: u8) -> Key {
+    let mut key = object_part(object, b'P');
+    key.byte(tree);
+    key
+}
+
 pub fn page(object: Id, tree: u8, page: u64) -> Key {
     let mut key = Key::new();
     put_object_part(object, b'P', &mut key);

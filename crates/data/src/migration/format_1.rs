@@ -12,7 +12,7 @@
 //! ```
 //!
 //! All objects and all garbage entries are at the root, and are as they would be there now. The
-//! garbage entry of a flushed keyspace has the prefix `M keyspace`.
+//! garbage entry of a flushed keyspace has the prefix `M keyspace`. A tree's header has no sizes.
 
 use rutile_kv::Key;
 use rutile_txn::Result;

@@ -1,5 +1,6 @@
 //! Moving keys into their slots, each with its entry in the expiry index. Where the store has
 //! regions, a key's object moves too, and the key stays where it is until all of that has.
+//! Lists and streams are measured on the way, since format 1 has not kept their sizes.
 
 use bytes::Bytes;
 use rutile_kv::{Key, Record};
@@ -9,12 +10,14 @@ use super::progress::{Progress, Stage};
 use super::{WORK_PER_STEP, format_1};
 use crate::encoding::counters::Counts;
 use crate::encoding::layout::{self, Home, Id, META_TAG};
-use crate::encoding::meta::Meta;
+use crate::encoding::meta::{Kind, Meta, Object, Value};
 use crate::encoding::slot::slot_of;
 use crate::keyspace::blob::Blob;
 use crate::keyspace::entry::MARKER;
 use crate::keyspace::garbage;
 use crate::keyspace::txn::Txn;
+use crate::types::tree::Tree;
+use crate::types::{list, stream};
 
 const KEYS_PER_STEP: usize = 2048;
 /// Most objects are small, so the first records of this many keys' are fetched together.
@@ -55,7 +58,7 @@ fn prefetch_objects(txn: &mut Txn, records: &[Record]) -> Result<()> {
     txn.records.prefetch_scans(ranges.collect(), RECORDS_PER_FIRST_PAGE)
 }
 
-/// Returns false if the work reached `limit` before the key's object had moved.
+/// Returns false if the work reached `limit` before the key's object was converted.
 fn convert_one(
     txn: &mut Txn,
     (key, stored): &Record,
@@ -86,13 +89,10 @@ fn convert_one(
         txn.records.put(new_key, stored.clone())?;
         return delete_old(txn, (key, stored), None).map(|()| true);
     };
-    if let Some(object) = meta.value.as_mut().and_then(|value| value.object.as_mut())
-        && txn.records.snapshot().is_partitioned()
+    if let Some(value) = &mut meta.value
+        && !convert_object(txn, value, home, progress, limit)?
     {
-        if !move_object(txn, object.id, home, &mut progress.object_cursor, limit)? {
-            return Ok(false);
-        }
-        object.id.home = home;
+        return Ok(false);
     }
     delete_old(txn, (key, stored), Some(&meta))?;
     // The first front end to join gets node id 0, and searches for its queues.
@@ -118,20 +118,76 @@ fn delete_old(txn: &mut Txn, (key, stored): (&Key, &Bytes), meta: Option<&Meta>)
     txn.records.delete(key.clone(), stored.len())
 }
 
-/// Moves an object's records from the root to `home`, and returns whether none is left.
-fn move_object(txn: &mut Txn, id: Id, home: Home, cursor: &mut Key, limit: u64) -> Result<bool> {
+/// Shows `edit` the tree of a list or a stream, and returns the value's body after that. `None` for
+/// other types, and for a damaged value.
+pub(super) fn edit_tree(value: &Value, edit: impl FnOnce(&mut Tree)) -> Option<Bytes> {
+    match value.kind {
+        Kind::LIST => list::edit_tree(value, edit).ok(),
+        Kind::STREAM => stream::edit_tree(value, edit).ok(),
+        _ => None,
+    }
+}
+
+/// Measures a value's object, and moves it from the root to `home` if the store has regions. Returns
+/// whether that is finished.
+fn convert_object(
+    txn: &mut Txn,
+    value: &mut Value,
+    home: Home,
+    progress: &mut Progress,
+    limit: u64,
+) -> Result<bool> {
+    let Some(Object { id, len }) = value.object else { return Ok(true) };
+    let mut tree = None;
+    edit_tree(value, |found| tree = Some(found.clone()));
+    let pages = tree.as_ref().and_then(Tree::pages_prefix);
+    let moves = txn.records.snapshot().is_partitioned();
     let (from, to) = (layout::object(id), layout::object(Id { home, ..id }));
-    if !cursor.starts_with(&from) {
-        cursor.clone_from(&from);
+
+    if let Some(prefix) = if moves { Some(&from) } else { pages.as_ref() } {
+        let visit = |txn: &mut Txn, (key, record): Record| {
+            if let Some((tree, pages)) = tree.as_ref().zip(pages.as_ref())
+                && key.starts_with(pages)
+            {
+                tree.measure_page(record.clone(), &mut progress.object_sizes);
+            }
+            if moves {
+                txn.records.put(layout::joined(&to, &key[from.len()..]), record.clone())?;
+                txn.records.delete(key, record.len())?;
+            }
+            Ok(())
+        };
+        if !walk(txn, prefix, &mut progress.object_cursor, limit, visit)? {
+            return Ok(false);
+        }
+    }
+    let sizes = std::mem::take(&mut progress.object_sizes);
+    if let Some(body) = edit_tree(value, |tree| tree.set_sizes(sizes)) {
+        value.body = body;
+    }
+    if moves {
+        value.object = Some(Object { id: Id { home, ..id }, len });
+    }
+    Ok(true)
+}
+
+/// Visits the records under `prefix` from the cursor on, until the work reaches `limit`. Returns whether
+/// none is left.
+fn walk(
+    txn: &mut Txn,
+    prefix: &Key,
+    cursor: &mut Key,
+    limit: u64,
+    mut visit: impl FnMut(&mut Txn, Record) -> Result<()>,
+) -> Result<bool> {
+    if !cursor.starts_with(prefix) {
+        cursor.clone_from(prefix);
     }
     let mut page_len = RECORDS_PER_FIRST_PAGE;
     loop {
-        let page = txn.records.scan(cursor, &layout::end_of(&from), page_len)?;
+        let page = txn.records.scan(cursor, &layout::end_of(prefix), page_len)?;
         let next = page.get(page_len - 1).map(|(last, _)| layout::after(last));
-        for (key, value) in page {
-            txn.records.put(layout::joined(&to, &key[from.len()..]), value.clone())?;
-            txn.records.delete(key, value.len())?;
-        }
+        page.into_iter().try_for_each(|record| visit(txn, record))?;
         let Some(next) = next else { return Ok(true) };
         (*cursor, page_len) = (next, RECORDS_PER_PAGE);
         if txn.work() >= limit {

@@ -4,6 +4,7 @@ use rutile_kv::Key;
 use rutile_txn::{Buffer, Error, Result};
 
 use crate::encoding::codec::{Put, Reader};
+use crate::types::tree::Sizes;
 
 const RECORD: &[u8] = b"U";
 
@@ -21,8 +22,10 @@ pub struct Progress {
     pub stage: Stage,
     /// The stage has dealt with all of its records before this one.
     pub cursor: Key,
-    /// If the key at the cursor has an object that is partly moved, the first record that is not.
+    /// If the key at the cursor has an object that is partly converted, the first record that is not.
     pub object_cursor: Key,
+    /// Of that object's pages before the cursor, if it is a list or a stream.
+    pub object_sizes: Sizes,
     pub keys: u64,
     pub total_keys: u64,
 }
@@ -44,6 +47,7 @@ impl Progress {
             object_cursor: reader.sized()?.into(),
             keys: reader.count()?,
             total_keys: reader.number()?,
+            object_sizes: Sizes { cell_bytes: reader.number()?, blob_bytes: reader.number()? },
         })
     }
 
@@ -53,6 +57,8 @@ impl Progress {
         out.sized(&self.object_cursor);
         out.number(self.keys);
         out.number(self.total_keys);
+        out.number(self.object_sizes.cell_bytes);
+        out.number(self.object_sizes.blob_bytes);
         records.put(RECORD.into(), out)
     }
 

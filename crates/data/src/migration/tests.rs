@@ -9,7 +9,7 @@ use rutile_kv::{Clock, CommitError, Key, Store, WriteBatch};
 use rutile_txn::retry;
 
 use super::progress::Stage;
-use super::{MigrationError, format_1, run, step};
+use super::{MigrationError, format_1, keys, run, step};
 use crate::encoding::catalog::Catalog;
 use crate::encoding::codec::Put;
 use crate::encoding::counters::CountersRecord;
@@ -18,6 +18,7 @@ use crate::encoding::layout;
 use crate::encoding::meta::Meta;
 use crate::system::trimming::{Pass, Status};
 use crate::tests::Bench;
+use crate::types::tree::Sizes;
 use crate::*;
 
 type Records = BTreeMap<Key, Bytes>;
@@ -64,6 +65,17 @@ fn sample() -> Bench {
     bench
 }
 
+/// A meta record in which a list or a stream has forgotten the sizes of its pages.
+fn without_sizes(record: &Bytes) -> Bytes {
+    let mut meta = Meta::decode(record).unwrap();
+    if let Some(value) = &mut meta.value
+        && let Some(body) = keys::edit_tree(value, |tree| tree.set_sizes(Sizes::default()))
+    {
+        value.body = body;
+    }
+    meta.encode()
+}
+
 /// The records of a store without regions, as format 1 would have them.
 fn in_format_1(store: &Memory) -> Records {
     let old_meta = |record: &[u8]| {
@@ -75,7 +87,7 @@ fn in_format_1(store: &Memory) -> Records {
     let convert = |(key, value): (Key, Bytes)| {
         let mut out = Vec::new();
         match key[0] {
-            b'K' => return (old_meta(&key), value),
+            b'K' => return (old_meta(&key), without_sizes(&value)),
             b'E' => {
                 let meta = layout::split_entry(&key).unwrap().2;
                 return (layout::joined(&key[..key.len() - meta.len()], &old_meta(meta)), value);
@@ -199,6 +211,36 @@ fn a_kill_at_any_step_changes_nothing_in_the_end() {
         }
         assert!(stages.iter().filter(|stage| **stage == Stage::Keys).count() > 4, "{stages:?}");
         assert_eq!(was_within_object, has_regions);
+    }
+}
+
+#[test]
+fn lists_and_streams_are_measured_over_many_steps() {
+    let sample = Bench::new();
+    sample.run(audit::tests::fill);
+    sample.run(|txn| {
+        for (name, len, element_bytes) in [("long", 40_000, 450), ("one-blob", 1, 9_000)] {
+            let mut list = List::open(txn, 1, &name.into())?;
+            list.push(txn, End::Right, &vec![vec![b'x'; element_bytes].into(); len])?;
+            list.save(txn)?;
+        }
+        Ok(())
+    });
+    let sizes = |bench: &Bench| {
+        [(1, "long"), (1, "one-blob"), (1, "list"), (0, "stream")].map(|(db, name)| {
+            bench.run(|txn| {
+                let entry = Entry::open(txn, db, &name.into())?;
+                Ok(types::size::object_bytes(entry.value().unwrap()))
+            })
+        })
+    };
+    for has_regions in [false, true] {
+        let store = load(&in_format_1(&sample.store), has_regions);
+        let steps = std::iter::from_fn(|| retry::transact(&store, step).unwrap());
+        assert!(steps.filter(|progress| progress.object_sizes.cell_bytes > 0).count() > 0);
+        let bench = opened(store);
+        assert_eq!(sizes(&bench), sizes(&sample));
+        assert_eq!(bench.run(|txn| audit::check(txn, &mut |_| true)).problems, [""; 0]);
     }
 }
 

@@ -81,6 +81,11 @@ impl Deque {
         Ok(Tree::decode(Shape::SEQUENCE, None, body, reader)?.bytes())
     }
 
+    /// The tree between the buffers.
+    pub fn middle(&mut self) -> &mut Tree {
+        &mut self.0[MIDDLE]
+    }
+
     /// Also gives the object to store with it.
     pub fn encode(&mut self, body: &mut Vec<u8>) -> Option<Object> {
         let object = self.0[MIDDLE].object().map(|object| Object { len: self.len(), ..object });

@@ -21,6 +21,7 @@ use crate::keyspace::check::UsedRecords;
 use crate::keyspace::entry::Entry;
 use crate::keyspace::txn::Txn;
 use crate::types::listpack::packed_size;
+use crate::types::tree::Tree;
 
 /// Redis's default for `list-max-listpack-size`, less a listpack's header and end mark.
 const MAX_PACKED_BYTES: u64 = 8192 - 7;
@@ -279,6 +280,16 @@ pub(crate) fn object_bytes(value: &Value) -> Result<u64> {
     let mut body = Reader(&value.body);
     let _packed_bytes = body.count()?;
     Deque::tree_bytes(&value.body, &mut body)
+}
+
+/// Shows `edit` the tree that has the list's object, and returns the value's body after that.
+pub(crate) fn edit_tree(value: &Value, edit: impl FnOnce(&mut Tree)) -> Result<Bytes> {
+    let mut list = List::of(Entry::detached(value))?;
+    edit(list.elements.middle());
+    let mut body = Vec::new();
+    body.number(list.packed_bytes);
+    list.elements.encode(&mut body);
+    Ok(body.into())
 }
 
 fn total_packed_size(elements: &[Bytes]) -> u64 {

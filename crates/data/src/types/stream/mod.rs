@@ -200,7 +200,8 @@ impl Stream {
         self.store(txn)
     }
 
-    fn store(mut self, txn: &mut Txn) -> Result<()> {
+    /// The body of the meta record.
+    fn encode(&self) -> Bytes {
         let mut body = Vec::new();
         self.counters.last_id.encode(&mut body);
         self.counters.max_deleted_id.encode(&mut body);
@@ -209,8 +210,14 @@ impl Stream {
         self.top_id.encode(&mut body);
         body.number(self.last_number);
         body.number(self.groups.len());
-        self.nodes.save(txn, &mut body)?;
+        self.nodes.encode(&mut body);
         self.entries.encode(&mut body);
+        body.into()
+    }
+
+    fn store(mut self, txn: &mut Txn) -> Result<()> {
+        let body = self.encode();
+        self.nodes.save(txn)?;
         self.groups.save(txn)?;
         if self.wakes {
             self.entry.wake_waiters(txn);
@@ -221,13 +228,21 @@ impl Stream {
             expires_at: self.expires_at,
             fields_expire_at: None,
             object: Some(Object { id: self.object, len: self.len() }),
-            body: body.into(),
+            body,
         };
         match self.entries_changed {
             true => self.entry.put(txn, value),
             false => self.entry.amend(txn, |_| value),
         }
     }
+}
+
+/// Shows `edit` the tree of a stream's entries, and returns the value's body after that.
+pub(crate) fn edit_tree(value: &Value, edit: impl FnOnce(&mut Tree)) -> Result<Bytes> {
+    let stream = Stream::of(Entry::detached(value))?;
+    let mut stream = stream.ok_or(Error::Corrupt("a stream has no value"))?;
+    edit(&mut stream.entries);
+    Ok(stream.encode())
 }
 
 /// The indexes of the elements that start with `prefix`.

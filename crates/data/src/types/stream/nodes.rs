@@ -140,9 +140,12 @@ impl Nodes {
         Ok(Self { ends, between: DetachedTree::new(TREE, owner, len.saturating_sub(2)) })
     }
 
-    pub fn save(&self, txn: &mut Txn, body: &mut Vec<u8>) -> Result<()> {
+    pub fn encode(&self, body: &mut Vec<u8>) {
         body.number(self.len());
         self.ends.iter().for_each(|node| body.raw(&node.encode()));
+    }
+
+    pub fn save(&self, txn: &mut Txn) -> Result<()> {
         self.between.save(txn)
     }
 

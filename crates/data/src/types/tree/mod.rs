@@ -20,6 +20,7 @@ mod balance;
 mod cell;
 mod cursor;
 mod keyed;
+mod measure;
 mod page;
 mod path;
 mod removal;
@@ -34,6 +35,7 @@ use rutile_txn::{Error, Result};
 
 use self::cell::TAG_BYTES;
 pub use self::cursor::{Cursor, Direction};
+pub use self::measure::Sizes;
 use self::page::{DAMAGED, END_BYTES, Page};
 use crate::encoding::codec::{Put, Reader};
 use crate::encoding::layout::{self, Id};
