@@ -194,7 +194,8 @@ impl Table {
         hash: KeyHash,
         wait: Wait,
     ) -> lsm_tree::Result<Found> {
-        let part = |handle, kind| self.cached_block(handle, kind, wait);
+        // The parts of the index and of the filter are never compressed.
+        let part = |handle, kind| self.block(handle, kind, CompressionType::None, wait);
         let may_have = match (filter_index, &table.pinned_filter_block) {
             (Some(parts), _) => match block_for(parts, key) {
                 Some(handle) => FilterBlock::new(part(handle, BlockType::Filter)?)
@@ -209,16 +210,18 @@ impl Table {
             handle = block_for(&IndexBlock::new(part(of_part, BlockType::Index)?), key);
         }
         let Some(handle) = handle else { return Ok(None) };
-        let block = self.data_block(handle, table.metadata.data_block_compression, wait)?;
+        let compression = table.metadata.data_block_compression;
+        let block = self.block(handle, BlockType::Data, compression, wait)?;
         Ok(DataBlock::new(block).point_read(key, SeqNo::MAX).map(|found| entry(found).1))
     }
 
-    /// Unlike the library's own lookup, this keeps most blocks out of the block cache. The record cache
-    /// holds many more of the records that are used, and a buffer that is reused at once is still in
-    /// the processor's cache.
-    fn data_block(
+    /// Reads through the block cache. Unlike the library's own lookup, this keeps most data blocks out
+    /// of it. The record cache holds many more of the records that are used, and a buffer that is reused
+    /// at once is still in the processor's cache.
+    fn block(
         &self,
         handle: BlockHandle,
+        kind: BlockType,
         compression: CompressionType,
         wait: Wait,
     ) -> lsm_tree::Result<Block> {
@@ -226,26 +229,13 @@ impl Table {
         if let Some(block) = blocks.get_block(id, handle.offset()) {
             return Ok(block);
         }
-        let block = self.read_block(handle, BlockType::Data, compression, wait)?;
-        if block.size() > MAX_CACHED_VALUE_BYTES && rand::random_ratio(1, READS_PER_ADMISSION) {
+        let block = self.read_block(handle, kind, compression, wait)?;
+        let is_admitted = kind != BlockType::Data
+            || (block.size() > MAX_CACHED_VALUE_BYTES
+                && rand::random_ratio(1, READS_PER_ADMISSION));
+        if is_admitted {
             blocks.insert_block(id, handle.offset(), block.clone());
         }
-        Ok(block)
-    }
-
-    /// A part of the index or of the filter. Those are never compressed.
-    fn cached_block(
-        &self,
-        handle: BlockHandle,
-        kind: BlockType,
-        wait: Wait,
-    ) -> lsm_tree::Result<Block> {
-        let (blocks, id) = (self.folder.blocks.load(), (0, self.info.id).into());
-        if let Some(block) = blocks.get_block(id, handle.offset()) {
-            return Ok(block);
-        }
-        let block = self.read_block(handle, kind, CompressionType::None, wait)?;
-        blocks.insert_block(id, handle.offset(), block.clone());
         Ok(block)
     }
 
