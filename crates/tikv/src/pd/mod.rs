@@ -15,8 +15,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use rutile_tikv_proto::metapb;
 use rutile_tikv_proto::pdpb::pd_client::PdClient;
@@ -31,7 +31,6 @@ use crate::transport::{self, Transport, host_port};
 
 /// Once a member has said that there is no leader, the others get this long before all are asked again.
 const STRAGGLER_TIME: Duration = Duration::from_millis(250);
-const NO_LEADER: &str = "has no leader";
 
 pub(crate) use oracle::Oracle;
 pub use safe_points::SafePoints;
@@ -166,30 +165,37 @@ impl Pd {
             return Ok(leader);
         }
         let members = self.members();
-        let mut answers: FuturesUnordered<_> =
-            members.iter().map(|member| self.ask_who_leads(member, deadline)).collect();
+        let mut answers: FuturesUnordered<_> = members
+            .iter()
+            .map(|member| self.ask_who_leads(member, deadline).map(move |it| (member, it)))
+            .collect();
         let (mut causes, mut has_heard) = (Vec::new(), false);
         loop {
             let next = match has_heard {
                 true => timeout(STRAGGLER_TIME, answers.next()).await.ok().flatten(),
                 false => answers.next().await,
             };
-            let Some(answer) = next else { break };
+            let Some((member, answer)) = next else { break };
             match answer {
-                Ok(leader) => return Ok(self.leader.lock().insert(Arc::new(leader)).clone()),
-                Err(Failure::Retry(setback)) => {
-                    has_heard |= setback.cause.ends_with(NO_LEADER);
-                    causes.push(setback.cause);
+                Ok(Some(leader)) => return Ok(self.leader.lock().insert(Arc::new(leader)).clone()),
+                Ok(None) => {
+                    has_heard = true;
+                    causes.push(format!("PD at {member} has no leader"));
                 }
+                Err(Failure::Retry(setback)) => causes.push(setback.cause),
                 Err(Failure::Stop(error)) => causes.push(error.to_string()),
             }
         }
         Err(Failure::retry(Reach::Unsent, causes.join("; ")))
     }
 
-    async fn ask_who_leads(&self, member: &str, deadline: Instant) -> Result<Leader, Failure> {
+    /// `None` if the member answers, but knows of no leader.
+    async fn ask_who_leads(
+        &self,
+        member: &str,
+        deadline: Instant,
+    ) -> Result<Option<Leader>, Failure> {
         let label = format!("PD at {member}");
-        let odd = |what| Failure::retry(Reach::Sent, format!("{label} {what}"));
         let mut stub = PdClient::new(self.channel(member)?);
         let call = stub.get_members(self.transport.request(pdpb::GetMembersRequest::default()));
         self.counters.pd_requests.add(1);
@@ -199,17 +205,18 @@ impl Pd {
         let cluster_id = check(&label, reply.header.as_ref())
             .map(|()| reply.header.as_ref().map_or(0, |header| header.cluster_id))?;
         if cluster_id != *self.cluster_id.get_or_init(|| cluster_id) {
-            return Err(odd("belongs to another cluster"));
+            return Err(Failure::retry(Reach::Sent, format!("{label} belongs to another cluster")));
         }
         let url = reply.leader.as_ref().and_then(|leader| leader.client_urls.first());
-        let address = host_port(url.ok_or_else(|| odd(NO_LEADER))?);
+        let Some(address) = url.map(|url| host_port(url)) else { return Ok(None) };
         let stub = PdClient::new(self.channel(address)?);
         let urls = reply.members.iter().flat_map(|member| member.client_urls.first());
         *self.learned.lock() =
             urls.take(MAX_LEARNED_MEMBERS).map(|url| host_port(url).into()).collect();
         let header = Some(RequestHeader { cluster_id });
         let label = format!("PD at {address}");
-        Ok(Leader { address: address.into(), label, stub, header, lacks_gc_state: false.into() })
+        let (address, lacks_gc_state) = (address.into(), false.into());
+        Ok(Some(Leader { address, label, stub, header, lacks_gc_state }))
     }
 
     fn channel(&self, address: &str) -> Result<Channel> {
