@@ -54,6 +54,7 @@ impl Backend {
                 }
                 Some(options) => Self::Tikv(Tikv::connect(options, clock.clone())?.into()),
             };
+            // A tool that only reads gets a temporary copy of an old folder, which it may migrate.
             if mode == OpenMode::ReadWrite
                 || matches!(&backend, Self::Embedded(store) if store.is_copy())
             {

@@ -181,6 +181,11 @@ impl State {
         !self.on_tikv || self.membership.borrow().as_ref().is_some_and(Membership::runs_jobs)
     }
 
+    /// The live front ends, this one included.
+    pub fn front_ends(&self) -> usize {
+        1 + self.membership.borrow().as_ref().map_or(0, |membership| membership.others.len())
+    }
+
     pub fn has_other_front_ends(&self) -> bool {
         self.on_tikv
             && self

@@ -6,8 +6,8 @@ use super::help;
 use super::prelude::*;
 use super::server::ADMIN;
 use crate::observe::diagnostics::Spikes;
+use rutile_commands::Histogram;
 use rutile_commands::command::SessionFn;
-use rutile_commands::executor::cumulative;
 
 pub const FAMILY: Family =
     Family { group: "server", categories: Categories::empty(), commands: COMMANDS };
@@ -166,17 +166,20 @@ fn histogram(_: &mut Session, context: Context, args: &mut Args) -> Result<Reply
         asked.is_empty()
             || forms.any(|form| asked.iter().any(|word| word.eq_ignore_ascii_case(form.as_bytes())))
     };
-    let histograms =
-        context.state().statistics.latencies().into_iter().filter(|(name, _)| is_asked(name));
-    Ok(Reply::map(histograms.map(|(name, buckets)| {
-        let used = cumulative(&buckets).zip(buckets).filter(|(_, count)| *count > 0);
-        let calls = Reply::from(buckets.iter().sum::<u64>());
-        (
-            name,
-            Reply::map([
-                ("calls", calls),
-                ("histogram_usec", Reply::map(used.map(|(total, _)| total))),
-            ]),
-        )
+    let histograms = context.state().statistics.latencies().filter(|(name, _)| is_asked(name));
+    Ok(Reply::map(histograms.map(|(name, nanoseconds)| {
+        let calls = Reply::from(nanoseconds.count());
+        (name, Reply::map([("calls", calls), ("histogram_usec", buckets(&nanoseconds))]))
     })))
+}
+
+/// Microseconds, each with the number of calls that took no longer. As in Redis, the bounds double from
+/// 1,024 nanoseconds on, and those that add no call are left out.
+fn buckets(nanoseconds: &Histogram) -> Reply {
+    let bounds = (10..u64::BITS).map(|power| nanoseconds.round_up(1 << power));
+    let mut counted = 0;
+    let used = nanoseconds
+        .cumulative(bounds)
+        .filter(|(_, total)| *total > std::mem::replace(&mut counted, *total));
+    Reply::map(used.map(|(bound, total)| (bound / 1000, total)))
 }

@@ -77,6 +77,11 @@ fn info(call: &mut Call, args: &mut Args) -> Result<Reply> {
         let is_usual = |title| !matches!(title, "Commandstats" | "Latencystats");
         sections.retain(|section| is_usual(section.title) || is_asked(section.title));
     }
+    if ["all", "everything", "latencystats"].into_iter().any(is_asked)
+        && let Some(section) = sections.iter_mut().find(|section| section.title == "Latencystats")
+    {
+        section.fields = crate::observe::info::latency_fields(call.context.state());
+    }
     if everything || is_asked("zset") {
         sections.push(TrimState::read(call.context.state(), call.txn)?.info());
     }

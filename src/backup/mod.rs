@@ -25,7 +25,7 @@ mod verify;
 
 pub use self::job::Job;
 pub use self::restore::{list_backups, parse_moment, restore};
-pub use self::status::{METRICS, Status};
+pub use self::status::Status;
 pub use self::verify::verify_backups;
 
 /// A moment in Unix milliseconds, as `--to` takes it.

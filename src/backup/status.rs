@@ -3,21 +3,7 @@
 use parking_lot::Mutex;
 use rutile_data::backup::Progress;
 
-/// The fields of INFO that are metrics too: the field, the metric's name and its description.
-pub const METRICS: &[(&str, &str, &str)] = &[
-    (
-        "backup_age_seconds",
-        "backup_age_seconds",
-        "How far the latest moment that can be restored lies back, or -1 if there is none.",
-    ),
-    ("backup_last_time", "backup_timestamp_seconds", "That moment, or 0."),
-    (
-        "backup_last_snapshot_time",
-        "backup_snapshot_timestamp_seconds",
-        "When the newest snapshot in the backup was taken, or 0.",
-    ),
-    ("backup_failing", "backup_failing", "1 while this front end's attempts to back up fail."),
-];
+use crate::observe::metrics::Page;
 
 #[derive(Clone, Default)]
 pub(super) struct Report {
@@ -30,6 +16,20 @@ pub(super) struct Report {
     pub snapshot_failure: Option<String>,
 }
 
+impl Report {
+    fn failure(&self) -> Option<&str> {
+        self.log_failure.as_deref().or(self.snapshot_failure.as_deref())
+    }
+
+    /// How far back the latest moment that can be restored lies, or -1 if there is none.
+    fn age_seconds(&self, now_ms: u64) -> i64 {
+        match self.progress.restorable_ms {
+            0 => -1,
+            restorable_ms => (now_ms.saturating_sub(restorable_ms) / 1000) as i64,
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Status(pub(super) Mutex<Report>);
 
@@ -39,7 +39,7 @@ impl Status {
         if !report.is_on {
             return vec![("backup_status".into(), "off".into())];
         }
-        let failure = report.log_failure.or(report.snapshot_failure);
+        let failure = report.failure();
         let Progress { restorable_ms, snapshot_ms } = report.progress;
         let status = match (&failure, report.is_writer, restorable_ms) {
             (Some(_), ..) => "err",
@@ -47,13 +47,9 @@ impl Status {
             (None, true, 0) => "starting",
             (None, true, _) => "ok",
         };
-        let age = match restorable_ms {
-            0 => "-1".into(),
-            _ => (now_ms.saturating_sub(restorable_ms) / 1000).to_string(),
-        };
         let fields = [
             ("backup_status", status.into()),
-            ("backup_age_seconds", age),
+            ("backup_age_seconds", report.age_seconds(now_ms).to_string()),
             ("backup_last_time", (restorable_ms / 1000).to_string()),
             ("backup_last_snapshot_time", (snapshot_ms / 1000).to_string()),
             ("backup_snapshot_in_progress", u8::from(report.is_taking_snapshot).to_string()),
@@ -61,5 +57,32 @@ impl Status {
             ("backup_last_error", failure.unwrap_or_default().replace(['\r', '\n'], " ")),
         ];
         fields.map(|(name, value)| (name.into(), value)).into()
+    }
+
+    pub fn add_metrics(&self, page: &mut Page, now_ms: u64) {
+        let report = self.0.lock();
+        if !report.is_on {
+            return;
+        }
+        page.gauge(
+            "backup_age_seconds",
+            "The age of the latest moment that can be restored, or -1 if there is none.",
+            report.age_seconds(now_ms),
+        );
+        page.gauge(
+            "backup_timestamp_seconds",
+            "The latest moment that can be restored, or 0.",
+            report.progress.restorable_ms / 1000,
+        );
+        page.gauge(
+            "backup_snapshot_timestamp_seconds",
+            "When the newest snapshot in the backup was taken, or 0.",
+            report.progress.snapshot_ms / 1000,
+        );
+        page.gauge(
+            "backup_failing",
+            "1 while this front end's attempts to back up fail.",
+            report.failure().is_some(),
+        );
     }
 }

@@ -95,6 +95,11 @@ impl State {
         clients.iter().map(|client| client.view(now_ms)).collect()
     }
 
+    /// How many clients wait for data, for replicas or for the end of a pause, given the views of all.
+    pub fn blocked_among(&self, clients: &[ClientView]) -> usize {
+        self.waiters.count() + clients.iter().filter(|client| client.is_postponed).count()
+    }
+
     /// Closes a connection, whatever it has yet to be sent.
     pub fn kill_client(&self, id: u64) {
         if self.clients.get(id).is_some_and(|client| client.kill()) {

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use rutile_kv_tikv::Tikv;
 use rutile_kv_tikv::gc::{self, Mode, Progress, Settings, Step};
 
+use crate::observe::metrics::Page;
 use crate::state::State;
 
 /// How soon a change of the options or of the membership takes effect.
@@ -19,31 +20,6 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const STEP_INTERVAL_MS: u64 = 30_000;
 /// A warning is repeated this often for as long as the safe point stands still.
 const WARNING_INTERVAL_MS: u64 = 3_600_000;
-
-/// The fields of INFO that are metrics too: the field, the metric's name and its description.
-pub const METRICS: &[(&str, &str, &str)] = &[
-    (
-        "tikv_gc_declined",
-        "tikv_gc_declined",
-        "1 while `tikv-gc auto` leaves old versions to others, so that nobody may be collecting.",
-    ),
-    ("tikv_gc_stuck", "tikv_gc_stuck", "1 while collecting old versions fails."),
-    (
-        "tikv_gc_ranges_left",
-        "tikv_gc_ranges_left",
-        "Ranges that the current round has yet to clear.",
-    ),
-    (
-        "tikv_gc_rounds",
-        "tikv_gc_rounds_total",
-        "Rounds in which this front end moved the safe point.",
-    ),
-    (
-        "tikv_gc_safe_point_time",
-        "tikv_gc_safe_point_timestamp_seconds",
-        "The cluster's safe point, whoever moves it. 0 on front ends that do not run the jobs.",
-    ),
-];
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Status {
@@ -109,6 +85,35 @@ impl Collector {
         // Some of the text comes from the cluster, and a field must stay on one line.
         let line = |value: &dyn ToString| value.to_string().replace(char::is_control, " ");
         fields.map(|(name, value)| (name.to_owned(), line(value))).into()
+    }
+
+    pub fn add_metrics(&self, page: &mut Page) {
+        let Report { status, progress, .. } = &*self.report.lock();
+        page.gauge(
+            "tikv_gc_declined",
+            "1 while `tikv-gc auto` leaves old versions to others, so that nobody may be collecting.",
+            *status == Status::Declined,
+        );
+        page.gauge(
+            "tikv_gc_stuck",
+            "1 while collecting old versions fails.",
+            *status == Status::Stuck,
+        );
+        page.gauge(
+            "tikv_gc_ranges_left",
+            "Ranges that the current round has yet to clear.",
+            progress.ranges_left,
+        );
+        page.counter(
+            "tikv_gc_rounds_total",
+            "Rounds in which this front end moved the safe point.",
+            progress.rounds,
+        );
+        page.gauge(
+            "tikv_gc_safe_point_timestamp_seconds",
+            "The cluster's safe point, whoever moves it. 0 on front ends that do not run the jobs.",
+            progress.safe_point_ms / 1000,
+        );
     }
 }
 

@@ -6,7 +6,6 @@ use bytes::Bytes;
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 use rutile_commands::executor::Route;
-use rutile_commands::executor::{Buckets, cumulative};
 use rutile_commands::{REDIS_VERSION, Topic};
 
 use super::{InfoSection, resident_bytes};
@@ -30,7 +29,7 @@ fn milliseconds(time: Duration) -> String {
 }
 
 fn command_field(
-    (name, [calls, nanoseconds, rejected, failed]): &(&str, CommandCounts),
+    (name, CommandCounts { calls, nanoseconds, rejected, failed }): &(&str, CommandCounts),
     slow: Option<&SlowTotals>,
 ) -> (String, String) {
     let (usec, each) = (nanoseconds / 1000, *nanoseconds as f64 / 1000.0 / (*calls).max(1) as f64);
@@ -50,15 +49,16 @@ fn error_field((code, count): (&Bytes, &u64)) -> (String, String) {
     (format!("errorstat_{code}"), format!("count={count}"))
 }
 
-/// Each percentile is given as the upper bound of the bucket in which it lies.
-fn latency_field((name, buckets): &(&str, Buckets), percents: &[f64]) -> (String, String) {
-    let calls = buckets.iter().sum::<u64>() as f64;
-    let percentiles = percents.iter().map(|percent| {
-        let bound = cumulative(buckets)
-            .find(|(_, count)| *count > 0 && *count as f64 * 100.0 >= calls * percent);
-        format!("p{percent}={}.000", bound.unwrap_or_default().0)
+/// The fields of the section Latencystats, which take too long to work out for every INFO.
+pub fn latency_fields(state: &State) -> Vec<(String, String)> {
+    let percents = state.config.read().latency_percentiles.clone();
+    let fields = state.statistics.latencies().map(|(name, nanoseconds)| {
+        let percentiles = percents.iter().map(|&percent| {
+            format!("p{percent}={:.3}", nanoseconds.percentile(percent) as f64 / 1000.0)
+        });
+        (format!("latency_percentiles_usec_{name}"), Vec::from_iter(percentiles).join(","))
     });
-    (format!("latency_percentiles_usec_{name}"), Vec::from_iter(percentiles).join(","))
+    fields.collect()
 }
 
 fn human(bytes: u64) -> String {
@@ -120,7 +120,6 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
     let uptime = state.started.elapsed().as_secs();
     let resident = resident_bytes();
     let [trackers, tracked_keys, tracked_items, tracked_prefixes] = state.trackers.counts();
-    let others = state.membership.borrow().as_ref().map_or(0, |membership| membership.others.len());
     let usage = getrusage(UsageWho::RUSAGE_SELF).ok();
     let seconds = usage.map_or([0; 2], |usage| {
         [usage.system_time(), usage.user_time()].map(|time| time.num_microseconds())
@@ -141,7 +140,6 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
     let kbps = bytes_per_second.map(|rate| format!("{:.2}", rate / 1024.0));
     let slow_by_command = state.diagnostics.slow_totals();
     let slow = slow_by_command.values().copied().fold(SlowTotals::default(), SlowTotals::plus);
-    let percents = state.config.read().latency_percentiles.clone();
     let mut persistence = state.transfers.saves.lock().section(total(Count::Changes));
     let loaded = section!("",
         "rdb_last_load_keys_expired": read(&counters.loaded_expired_keys),
@@ -170,7 +168,7 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
         ),
         section!("Clients",
             "connected_clients": clients.len(),
-            "blocked_clients": state.waiters.count() + clients_that(|client| client.is_postponed),
+            "blocked_clients": state.blocked_among(&clients),
             "total_blocking_keys": state.waiters.key_counts().0,
             "total_blocking_keys_on_nokey": state.waiters.key_counts().1,
             "maxclients": max_clients,
@@ -249,8 +247,8 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
             "acl_access_denied_key": total(Count::DeniedKeys),
             "acl_access_denied_channel": total(Count::DeniedChannels),
         ),
-        // INFO replaces it with what the store says.
-        section!("Replication", "connected_slaves": state.master.known_replicas(), "replica_lag_bytes": state.master.lag_bytes()),
+        // INFO fills it with what the store says.
+        section!("Replication",),
         section!("CPU", "used_cpu_sys": system, "used_cpu_user": user),
         section!("Hotkeys", "hotkeys-tracking-active": u8::from(state.hot_keys.is_active())),
         section!("Modules",),
@@ -265,19 +263,11 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
             title: "Errorstats",
             fields: state.statistics.errors().iter().map(error_field).collect(),
         },
-        InfoSection {
-            title: "Latencystats",
-            fields: state
-                .statistics
-                .latencies()
-                .iter()
-                .map(|it| latency_field(it, &percents))
-                .collect(),
-        },
+        section!("Latencystats",),
         section!("Cluster", "cluster_enabled": u8::from(state.is_cluster())),
         section!("Storage",
             "storage_backend": if state.on_tikv { "tikv" } else { "embedded" },
-            "front_ends": 1 + others,
+            "front_ends": state.front_ends(),
             "runs_background_jobs": u8::from(state.runs_jobs()),
             "incoming_links": read(&counters.incoming_peer_connections),
             "total_wake_ups_received": read(&counters.wake_ups),
@@ -309,8 +299,10 @@ pub fn sections(state: &State) -> Vec<InfoSection> {
     }
     if let Some(storage) = sections.last_mut().filter(|_| state.on_tikv) {
         storage.fields.extend(state.gc.info());
-        let counters = state.tikv_counters.iter().flat_map(|read| read().fields());
-        storage.fields.extend(counters.map(|(name, count)| (name.into(), count.to_string())));
+        let counters = state.tikv_counters.iter().flat_map(|read| read().counters());
+        storage
+            .fields
+            .extend(counters.map(|(name, _, count)| (format!("tikv_{name}"), count.to_string())));
     }
     sections
 }

@@ -6,6 +6,7 @@ pub mod acl_log;
 pub mod diagnostics;
 pub mod hot_keys;
 pub mod info;
+mod latencies;
 pub mod log;
 pub mod metrics;
 pub mod notes;

@@ -13,6 +13,7 @@ use super::export::Export;
 use super::snapshot_file::{self, Owner};
 use crate::client::MAX_WAIT_TIME;
 use crate::observe::InfoSection;
+use crate::observe::metrics::Page;
 use crate::observe::statistics::Count;
 use crate::state::Services;
 use crate::{backend, folder};
@@ -51,6 +52,19 @@ pub struct Saves {
 impl Saves {
     pub fn has_failed(&self) -> bool {
         self.failure.is_some()
+    }
+
+    pub fn add_metrics(&self, page: &mut Page) {
+        page.gauge(
+            "last_save_timestamp_seconds",
+            "When this front end last saved a snapshot, or else started.",
+            self.last_end,
+        );
+        page.gauge(
+            "last_save_failed",
+            "1 if this front end's latest snapshot was not written.",
+            self.has_failed(),
+        );
     }
 
     /// `changes` counts all that this front end has made.

@@ -17,7 +17,8 @@ pub mod executor;
 pub mod families;
 mod geohash;
 #[doc(hidden)]
-pub mod hyperloglog;
+pub mod histogram;
+mod hyperloglog;
 mod intake;
 mod keys;
 pub mod limit;
@@ -40,6 +41,7 @@ pub use call::Call;
 pub use command::{Command, Flags, Handler};
 pub use context::{AnyServer, CommandSettings, Context, ReplicaOptions, SharedCommandState};
 pub use error::{Error, Result, Wait};
+pub use histogram::Histogram;
 pub use intake::{Intake, Request};
 pub use observe::count_late_failure;
 use observe::{count_refusal, note_control};

@@ -21,16 +21,9 @@ macro_rules! counters {
         }
 
         impl Stats {
-            /// For each counter: its name as a field of a report, its name as a metric, and its meaning.
-            pub const METRICS: &[(&str, &str, &str)] = &[$((
-                concat!("tikv_", stringify!($name)),
-                concat!("tikv_", stringify!($name), "_total"),
-                $meaning,
-            ),)*];
-
-            /// Each counter's field and value.
-            pub fn fields(&self) -> Vec<(&'static str, u64)> {
-                vec![$((concat!("tikv_", stringify!($name)), self.$name),)*]
+            /// Each counter's name, meaning and value.
+            pub fn counters(&self) -> Vec<(&'static str, &'static str, u64)> {
+                vec![$((stringify!($name), $meaning, self.$name),)*]
             }
         }
 

@@ -30,6 +30,8 @@ const REMOTE_INTERVAL: Duration = Duration::from_millis(500);
 const SPREAD_INTERVAL: Duration = Duration::from_secs(5);
 const SPREAD_INTERVAL_OVER_LIMIT: Duration = Duration::from_secs(1);
 const ERROR_PAUSE: Duration = Duration::from_secs(1);
+/// A full cache evicts all the time, so the log mentions it again only after a break of this length.
+const LOGGED_BREAK: Duration = Duration::from_secs(600);
 /// The most keys that one commit is meant to evict.
 const ROUND_KEYS: u64 = 512;
 /// A smaller sample would often hold no cold key.
@@ -50,6 +52,7 @@ struct Status {
     next_measurement: Option<Instant>,
     over_limit_since: Option<Instant>,
     time_over_limit: Duration,
+    last_eviction: Option<Instant>,
 }
 
 impl Evictor {
@@ -116,7 +119,7 @@ pub async fn measure(state: &Arc<State>, executor: &Executor) -> Result<(), Stri
         limit,
         bytes: total_bytes(&counts),
         growth,
-        front_ends: 1 + state.membership.borrow().as_ref().map_or(0, |all| all.others.len()),
+        front_ends: state.front_ends(),
         evicts: scope.is_some(),
         has_evictable_keys: scope
             .is_some_and(|scope| counts.iter().any(|(_, db)| scope.count(db) > 0)),
@@ -248,8 +251,22 @@ async fn step(
     });
     let evicted = evicting.await?;
     limit.forget(&evicted);
+    if !evicted.is_empty() {
+        log_start(state, options);
+    }
     update(state, |status| {
         status.budget.iter_mut().for_each(|budget| budget.note_eviction(limit.growth()))
     });
     Ok(Step::Evicted)
+}
+
+/// Hears that keys have been evicted, and logs it if they are the first in a while.
+fn log_start(state: &State, options: EvictionOptions) {
+    let previous = state.evictor.status.lock().last_eviction.replace(Instant::now());
+    if previous.is_none_or(|at| at.elapsed() >= LOGGED_BREAK) {
+        let (limit, policy) = (options.limit(state.config.read().memory), options.policy_name());
+        tracing::info!(
+            "the data has reached its limit of {limit} bytes: evicting keys by {policy}"
+        );
+    }
 }

@@ -3,12 +3,13 @@
 
 use std::sync::Arc;
 
-use crate::observe::InfoSection;
 use rutile_data::trimming::{self, Finished, Pass, Status, Threshold};
 use rutile_data::{Result, Txn};
 
 use super::schedule::Schedule;
 use crate::config::store_wide::StoreWideOptions;
+use crate::observe::InfoSection;
+use crate::observe::metrics::Page;
 use crate::state::State;
 
 /// The pass whose turn it is.
@@ -110,13 +111,32 @@ impl TrimState {
         self.status.write(txn)
     }
 
+    /// How long the current pass has run, or 0 if there is none.
+    fn seconds_spent(&self) -> u64 {
+        self.task().map_or(0, |task| self.now_ms.saturating_sub(task.pass.started_ms) / 1000)
+    }
+
+    pub fn add_metrics(&self, page: &mut Page) {
+        let removed = self.task().map_or(0, |task| task.pass.removed);
+        let Finished { pass: last, at_ms, .. } = self.status.last.unwrap_or_default();
+        for (name, help, value) in [
+            ("trim_pass_seconds", "How long the current pass has run.", self.seconds_spent()),
+            ("trim_pass_removed_members", "Members that the current pass has removed.", removed),
+            ("trim_last_pass_timestamp_seconds", "When the last whole pass ended.", at_ms / 1000),
+            ("trim_last_pass_examined_sets", "Sorted sets that it examined.", last.mark.examined),
+            ("trim_last_pass_trimmed_sets", "Sorted sets that it trimmed.", last.trimmed),
+            ("trim_last_pass_removed_members", "Members that it removed.", last.removed),
+        ] {
+            page.gauge(name, help, value);
+        }
+    }
+
     pub fn info(&self) -> InfoSection {
         let (task, last) = (self.task(), self.status.last.unwrap_or_default());
         let kind =
             task.map_or("NO_TASK", |t| if t.is_manual { "MANUAL_TASK" } else { "CRON_TASK" });
         let current = task.map(|task| task.pass).unwrap_or_default();
         let seconds_between = |start_ms: u64, end_ms: u64| end_ms.saturating_sub(start_ms) / 1000;
-        let spent = task.map_or(0, |_| seconds_between(current.started_ms, self.now_ms));
         let waiting = self.status.scheduled.map(|pass| pass.mark.cursor);
         let cursor = task.map(|_| current.mark.cursor).or(self.status.stopped_cursor).or(waiting);
         let fields: [(&str, &dyn ToString); _] = [
@@ -128,7 +148,7 @@ impl TrimState {
             ("last_compact_zset_db", if last.reclaimed { &"yes" } else { &"no" }),
             ("current_task_type", &kind),
             ("current_task_start_time", &(current.started_ms / 1000)),
-            ("current_task_spend_time", &spent),
+            ("current_task_spend_time", &self.seconds_spent()),
             ("current_cursor", &cursor.unwrap_or(0)),
             ("current_all_keys_num", &current.mark.examined),
             ("current_del_keys_num", &current.trimmed),

@@ -6,6 +6,7 @@ mod sizes;
 use anyhow::{Result, ensure};
 use libtest_mimic::Trial;
 
+use crate::safety::site::Site;
 use crate::support::backend::{Backend, Deployment, Time, wait_for_links};
 use crate::support::client::{Client, Command, words};
 use crate::support::{trial, wait_for};
@@ -15,8 +16,10 @@ type Test = (&'static str, fn(&mut dyn Deployment) -> Result<()>);
 const VALUE_BYTES: usize = 1000;
 
 pub fn trials() -> Vec<Trial> {
-    let mut trials =
-        vec![trial("eviction::tikv::a_spread_database_stays_within_its_limit", policies::spread)];
+    let mut trials = vec![
+        trial("eviction::tikv::a_spread_database_stays_within_its_limit", policies::spread),
+        trial("eviction::embedded::the_log_says_once_that_it_has_begun", is_logged_once),
+    ];
     for &backend in Backend::RUTILE {
         for (name, test) in [policies::TESTS, sizes::TESTS].concat() {
             trials.push(trial(format!("eviction::{}::{name}", backend.name()), move || {
@@ -28,6 +31,22 @@ pub fn trials() -> Vec<Trial> {
         }
     }
     trials
+}
+
+fn is_logged_once() -> Result<()> {
+    const LINE: &str = "its limit of 102400 bytes: evicting keys by allkeys-lru";
+    let site = Site::new(Backend::Embedded)?;
+    let (mut server, mut client) =
+        site.serve("--max-data-size 100kb --maxmemory-policy allkeys-lru")?;
+    fill(&mut client, "fits", 50, "")?;
+    ensure!(!server.child.log()?.contains(LINE), "it is logged below the limit");
+    for prefix in ["first", "second"] {
+        fill(&mut client, prefix, 200, "")?;
+        wait_until_within(&mut client, 100 << 10)?;
+    }
+    server.child.wait_for_log(LINE)?;
+    ensure!(server.child.log()?.matches(LINE).count() == 1, "it is logged for every round");
+    Ok(())
 }
 
 /// Runs `command` with `{}` replaced by each of `numbers`, and counts the replies that are 1.

@@ -5,6 +5,7 @@ mod connections;
 pub mod ledger;
 mod lifecycle;
 mod limits;
+pub mod metrics;
 pub mod operations;
 
 use std::net::SocketAddr;
@@ -21,10 +22,16 @@ use crate::support::client::Client;
 use crate::support::with_workers;
 
 pub fn trials() -> Vec<Trial> {
-    [lifecycle::trials(), connections::trials(), limits::trials(), operations::trials()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        lifecycle::trials(),
+        connections::trials(),
+        limits::trials(),
+        metrics::trials(),
+        operations::trials(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 /// The `rutile` of this build, or the one that `RUTILE_BIN` names.

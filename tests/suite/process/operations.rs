@@ -1,4 +1,4 @@
-//! What an operator sets up: config files, users, TLS, Unix sockets and metrics.
+//! What an operator sets up: config files, users, TLS and Unix sockets.
 
 use std::fs;
 use std::io::{Read, Write};
@@ -20,7 +20,7 @@ use tokio_rustls::rustls::{ClientConfig, ClientConnection, RootCertStore, Stream
 use super::{Rutile, spawn};
 use crate::support::child::Child;
 use crate::support::client::words;
-use crate::support::{PATIENCE, trial, wait_for};
+use crate::support::{PATIENCE, trial};
 
 pub fn trials() -> Vec<Trial> {
     vec![
@@ -33,7 +33,6 @@ pub fn trials() -> Vec<Trial> {
         ),
         trial("process::operations::tls_checks_clients", tls_checks_clients),
         trial("process::operations::a_unix_socket_outlives_a_kill", a_unix_socket_outlives_a_kill),
-        trial("process::operations::metrics_are_served", metrics_are_served),
     ]
 }
 
@@ -244,35 +243,6 @@ fn a_unix_socket_outlives_a_kill() -> Result<()> {
             exchange(UnixStream::connect(&path)?, "INCR n\r\nQUIT\r\n")?
                 == format!(":{count}\r\n+OK\r\n")
         );
-    }
-    Ok(())
-}
-
-fn metrics_are_served() -> Result<()> {
-    let (folder, port) = (TempDir::new()?, free_port()?);
-    let server = Rutile::start(folder.path(), &["--metrics-port", &port.to_string()])?;
-    let get = |path: &str| {
-        exchange(connect(port)?, &format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n"))
-    };
-    server.connect()?.pipeline(&["SET a 1", "SET b 2", "LPUSH a x"].map(words))?;
-    let page = wait_for("the keys to be counted", || {
-        Ok(Some(get("/metrics")?).filter(|page| page.contains("rutile_keys{db=\"0\"} 2\n")))
-    })?;
-    for line in [
-        "\nrutile_commands_total{command=\"set\"} 2\n",
-        "\nrutile_command_errors_total{command=\"lpush\"} 1\n",
-        "\nrutile_command_duration_seconds_bucket{command=\"set\",le=\"+Inf\"} 2\n",
-        "\nrutile_commit_conflicts_total 0\n",
-        "\nrutile_commit_duration_seconds_count ",
-        "\nrutile_group_units_sum 3\n",
-        "\nrutile_sweeper_backlog_seconds 0\n",
-        "\nrutile_disk_free_bytes ",
-        "\nrutile_trim_last_pass_trimmed_sets 0\n",
-    ] {
-        ensure!(page.contains(line), "no {line:?} in {page}");
-    }
-    for (path, status) in [("/healthz", 200), ("/readyz", 200), ("/other", 404)] {
-        ensure!(get(path)?.starts_with(&format!("HTTP/1.1 {status}")), "{path}");
     }
     Ok(())
 }

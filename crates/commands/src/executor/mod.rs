@@ -45,7 +45,7 @@ pub use self::pacing::Pacing;
 use self::prefetch::ReadTime;
 pub use self::route::Route;
 use self::stalls::{MAX_STALLED_WORKERS, Stalls};
-pub use self::stats::{Buckets, ExecutorStats, Histogram, cumulative};
+pub use self::stats::{CommitHistograms, ExecutorStats};
 use self::turns::Turns;
 use crate::scripting::{STACK_BYTES, scripts};
 use crate::{AnyServer, Call, Session, SharedCommandState};

@@ -9,6 +9,8 @@ use crate::encoding::catalog::Db;
 
 /// Further notes of one client batch are dropped, so that a script's loop cannot fill the memory.
 const MAX_NOTES: usize = 200_000;
+/// This many runs of one request keep their own times, for the percentiles.
+const MAX_SEPARATE_RUNS: usize = 128;
 
 /// Something about a client's command that a log or a monitor is to show.
 pub struct Note {
@@ -86,11 +88,16 @@ pub struct Stats {
 }
 
 impl Stats {
-    /// Runs that ended alike are merged, so a script's loop takes no more memory than one round of
-    /// it.
+    /// Once a request has many runs, those that ended alike are merged, so that a script's loop cannot
+    /// fill the memory.
     pub fn add(&mut self, usage: Usage) {
-        let mut unsaved = self.usages.iter_mut().skip(self.saved.1);
-        match unsaved.find(|like| like.command == usage.command && like.error == usage.error) {
+        let unsaved = self.usages.get_mut(self.saved.1..).unwrap_or_default();
+        if unsaved.len() < MAX_SEPARATE_RUNS {
+            return self.usages.push(usage);
+        }
+        let is_like =
+            |like: &&mut Usage| like.command == usage.command && like.error == usage.error;
+        match unsaved.iter_mut().rfind(is_like) {
             None => self.usages.push(usage),
             Some(like) => {
                 like.calls += usage.calls;
