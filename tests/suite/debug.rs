@@ -1,13 +1,12 @@
 //! DEBUG's effects that a transcript cannot show.
 
-use std::time::Duration;
-
 use anyhow::{Result, ensure};
 use libtest_mimic::Trial;
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use crate::process::Rutile;
+use crate::process::operations::free_port;
+use crate::process::{Rutile, metrics};
 use crate::support::client::words;
 use crate::support::{trial, wait_for};
 
@@ -33,16 +32,20 @@ fn reload_saves_and_log_logs() -> Result<()> {
 }
 
 fn a_sleep_holds_up_clients_but_no_stop() -> Result<()> {
-    let folder = TempDir::new()?;
-    let mut server = Rutile::start(folder.path(), &ENABLED)?;
+    let (folder, port) = (TempDir::new()?, free_port()?);
+    let metrics_port = ["--metrics-port", &port.to_string()];
+    let mut server = Rutile::start(folder.path(), &[ENABLED, metrics_port].concat())?;
     let (mut sleeper, mut other) = (server.connect()?, server.connect()?);
     sleeper.send(&[words("DEBUG SLEEP 3600")])?;
-    wait_for("a PING that gets no answer", || {
-        other.send(&[words("PING")])?;
-        match other.is_quiet_for(Duration::from_millis(50))? {
-            true => Ok(Some(())),
-            false => other.read().map(|_| None),
+    other.send(&[words("PING")])?;
+    wait_for("a PING that is held up", || {
+        // One that has come before the sleep is answered.
+        if other.has_input()? {
+            other.read()?;
+            other.send(&[words("PING")])?;
         }
+        // INFO would be held up too.
+        Ok((metrics::sample(port, "rutile_blocked_clients")? == Some(1.0)).then_some(()))
     })?;
     server.child.signal(Signal::TERM)?;
     ensure!(server.child.wait_for_exit()?.success());

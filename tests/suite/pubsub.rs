@@ -49,16 +49,24 @@ fn each_publisher_is_heard_once_and_in_order(database: &dyn Deployment) -> Resul
         }
         Ok(())
     })?;
+    // A front end's messages arrive in order, so none can follow its marker.
+    for n in 0..2 {
+        database.connect(n)?.run("PUBLISH marker end")?;
+    }
     let mut counted = 0;
     for (n, subscriber) in subscribers.iter_mut().enumerate() {
-        let mut next = [0; PUBLISHERS];
-        while next != [3 * ROUNDS; PUBLISHERS] {
+        let (mut next, mut markers) = ([0; PUBLISHERS], 0);
+        while markers < 2 {
             let message = subscriber.read()?;
+            if message.items()?[2] == Reply::bulk("marker") {
+                markers += 1;
+                continue;
+            }
             let due = &mut next[message.items()?[2].integer()? as usize];
             ensure!(message.items()?[3].integer()? == *due, "{message} came in place of {due}");
             *due += 1;
         }
-        ensure!(subscriber.is_quiet_for(Duration::from_millis(50))?, "a message too many");
+        ensure!(next == [3 * ROUNDS; PUBLISHERS], "the publishers were heard {next:?} times");
         if n < database.addresses().len() {
             let info = database.connect(n)?.run("INFO commandstats")?;
             let calls = str::from_utf8(info.bytes()?)?.split("cmdstat_incr:calls=").nth(1);

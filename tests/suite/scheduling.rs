@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use libtest_mimic::Trial;
@@ -12,7 +11,7 @@ use crate::support::backend::{Backend, Deployment, Time};
 use crate::support::client::{Client, Command, words};
 use crate::support::planted::{self, Bug, Gate};
 use crate::support::reply::Reply;
-use crate::support::{PATIENCE, in_parallel, trial, wait_for};
+use crate::support::{in_parallel, trial, wait_for};
 
 type Test = fn(Backend) -> Result<()>;
 
@@ -27,7 +26,6 @@ const TESTS: &[(&str, Test)] = &[
 
 /// Turns of an empty Lua loop that take about 0.2 s in a debug build.
 const SLOW_TURNS: u64 = 40_000_000;
-const MOMENT: Duration = Duration::from_millis(1);
 
 pub fn trials() -> Vec<Trial> {
     let name = "scheduling::embedded::a_stall_on_a_lent_thread_holds_up_no_reader";
@@ -74,11 +72,19 @@ fn under_load(
     .map(drop)
 }
 
+/// Sends EVAL or FCALL, and waits until the server has taken it up.
+fn start_script(client: &mut Client, observer: &mut Client, command: Command) -> Result<()> {
+    let id = client.run("CLIENT ID")?.integer()?;
+    let name = str::from_utf8(&command[0])?.to_lowercase();
+    client.send(&[command])?;
+    observer.wait_for_client(id, &format!("cmd={name}"))
+}
+
 /// Repeats `kill` until the client's script has ended, and returns the script's reply.
 fn stop(script: &mut Client, killer: &mut Client, kill: &str) -> Result<Reply> {
     wait_for("the script to end", || {
         killer.call(words(kill))?;
-        Ok((!script.is_quiet_for(MOMENT)?).then_some(()))
+        Ok(script.has_input()?.then_some(()))
     })?;
     script.read()
 }
@@ -184,13 +190,13 @@ fn a_reading_script_holds_up_no_writer(backend: Backend) -> Result<()> {
     for (command, kill) in
         [(eval(BODY, "1 stock"), "SCRIPT KILL"), (words("FCALL spin 1 stock"), "FUNCTION KILL")]
     {
-        slow.send(&[command])?;
-        ensure!(slow.is_quiet_for(Duration::from_millis(100))?, "got {}", slow.read()?);
+        start_script(&mut slow, &mut observer, command)?;
         for _ in 0..20 {
             for writer in &mut writers {
                 writer.run("INCR stock")?;
             }
         }
+        ensure!(!slow.has_input()?, "got {}", slow.read()?);
         let reply = stop(&mut slow, &mut observer, kill)?;
         ensure!(reply.to_string().contains("killed by user"), "got {reply}");
     }
@@ -265,14 +271,13 @@ fn replies_of_others(backend: Backend) -> Result<()> {
     innocent.run("SETRANGE large 1048575 x")?;
     wait_for("the script to outlast the replies", || {
         let mut others = (0..16).map(|_| database.connect(0)).collect::<Result<Vec<_>>>()?;
-        innocent.send(&[eval(SCRIPT, &format!("1 rounds {turns}"))])?;
+        start_script(&mut innocent, &mut others[0], eval(SCRIPT, &format!("1 rounds {turns}")))?;
         turns *= 2;
-        innocent.is_quiet_for(Duration::from_millis(20))?;
         for other in &mut others {
             other.send(&[words("MGET large large large large")])?;
-            ensure!(!other.is_quiet_for(PATIENCE)?, "MGET has no reply");
+            wait_for("MGET's reply", || Ok(other.has_input()?.then_some(())))?;
         }
-        let has_outlasted = innocent.is_quiet_for(MOMENT)?;
+        let has_outlasted = !innocent.has_input()?;
         let reply = innocent.read()?;
         ensure!(reply == Reply::bulk("done"), "the script gave {reply}");
         for other in &mut others {
@@ -300,7 +305,7 @@ fn the_memory_of_all_commands_is_bounded(backend: Backend) -> Result<()> {
     let is_refusal = |reply: &Reply| reply.to_string().contains("command-memory-total");
     wait_for("two scripts to be refused", || {
         for n in (0..running.len()).rev() {
-            if !running[n].is_quiet_for(MOMENT)? {
+            if running[n].has_input()? {
                 let reply = running.remove(n).read()?;
                 ensure!(is_refusal(&reply), "got {reply}");
             }

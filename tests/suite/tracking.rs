@@ -96,11 +96,13 @@ impl Cache {
         Ok(())
     }
 
-    /// Fetches until the entry stays, as the invalidation of an earlier write may be on its way.
+    /// Fetches until the entry outlasts a PING. Call `wait_for_links` first, so that no invalidation is
+    /// still on its way from another front end.
     fn hold(&mut self, command: &str, key: &str) -> Result<()> {
         wait_for("an entry to stay in the cache", || {
             self.fetch(command, key)?;
-            Ok(self.client.is_quiet_for(Duration::from_millis(50))?.then_some(()))
+            self.run("PING")?;
+            Ok(self.entries.contains_key(key).then_some(()))
         })
     }
 
@@ -178,6 +180,7 @@ fn expiry_is_announced_without_a_reader(database: &dyn Deployment) -> Result<()>
     writer.run("SET session ann PX 500")?;
     writer.run("HSET cart apples 1 pears 2")?;
     writer.run("HPEXPIRE cart 500 FIELDS 1 apples")?;
+    wait_for_links(&database.addresses())?;
     // Either front end may be the one that sweeps.
     let mut caches =
         [Cache::new(database.connect(0)?, "ON")?, Cache::new(database.connect(1)?, "ON")?];

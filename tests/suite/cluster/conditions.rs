@@ -63,7 +63,7 @@ fn a_store_freezes() -> Result<()> {
     client.send(&[words("INCR count")])?;
     wait_for("the reply", || {
         simulator.finish_elections();
-        Ok((!client.is_quiet_for(Duration::from_millis(10))?).then_some(()))
+        Ok(client.has_input()?.then_some(()))
     })?;
     (1..=3).for_each(|store| simulator.revive_store(store));
     ensure!(client.read()?.integer()? == 2);

@@ -119,9 +119,15 @@ fn killed_mid_commit() -> Result<()> {
         let mut client = victim.connect()?;
         client.send(&[words(&format!("MSET {} 1", names.join(" 1 ")))])?;
         gate.blocking_reached();
-        let is_acknowledged = !client.is_quiet_for(Duration::from_millis(200))?;
+        let is_decided_by_prewrites = keys == 2 && method == Method::Commit;
+        if is_decided_by_prewrites {
+            wait_for("the reply", || Ok(client.has_input()?.then_some(())))?;
+        }
+        // The server gets a turn at its sockets, in which it would send a reply that came too early.
+        victim.connect()?.run("PING")?;
         victim.child.signal(Signal::KILL)?;
         victim.child.wait_for_exit()?;
+        let is_acknowledged = client.read_or_close()?.is_some();
         simulator.advance_clock(Duration::from_secs(5));
 
         let found = survivor.run(&format!("EXISTS {}", names.join(" ")))?.integer()?;

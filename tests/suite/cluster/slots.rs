@@ -104,7 +104,7 @@ fn a_silent_region() -> Result<()> {
         expect(&mut client, &format!("GET {name}"), "\"1\"")?;
     }
     for stuck in &mut waiting {
-        ensure!(stuck.is_quiet_for(Duration::from_millis(1))?, "got {}", stuck.read()?);
+        ensure!(!stuck.has_input()?, "got {}", stuck.read()?);
     }
     simulator.clear_hook();
     gate.open();

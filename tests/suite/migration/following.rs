@@ -27,9 +27,23 @@ fn follow(running: &Running, master: &Master, keys: &[(&str, Option<u64>)]) -> R
     link.apply(&["SELECT 0"]).map(|()| link)
 }
 
+/// Gives the sweeper some garbage, and waits until it has removed that with all else that it finds due.
+fn let_the_sweeper_work(place: &Place, running: &Running, link: &mut Link) -> Result<()> {
+    let mut client = running.first()?;
+    // While it is paused it reports the garbage, and leaves it.
+    client.run("DEBUG SET-ACTIVE-EXPIRE 0")?;
+    link.apply(&[&format!("RPUSH garbage {}", "x".repeat(2000))])?;
+    link.apply(&["DEL garbage"])?;
+    place.clock.advance(Duration::from_secs(2));
+    wait_for("a backlog", || Ok((client.info("sweeper_backlog_seconds")? > 0).then_some(())))?;
+    client.run("DEBUG SET-ACTIVE-EXPIRE 1")?;
+    await_info(&mut client, "sweeper_backlog_seconds", "0")
+}
+
 fn only_the_master_ends_a_life(backend: Backend) -> Result<()> {
     let (place, master) = (Place::with_manual_clock(backend)?, Master::start()?);
-    let (running, past) = (place.serve(&[])?, place.clock.now_ms() - 5000);
+    let (running, past) =
+        (place.serve(&["--enable-debug-command", "yes"])?, place.clock.now_ms() - 5000);
     let mut link = follow(&running, &master, &[("loaded", Some(past)), ("doomed", Some(past))])?;
     let big = format!("HSET big old 1 new 2 filler {}", "x".repeat(2000));
     link.apply(&[
@@ -55,7 +69,7 @@ fn only_the_master_ends_a_life(backend: Backend) -> Result<()> {
         &mut client,
         &["WATCH loaded counter small", "UNWATCH", "HRANDFIELD big 5"].map(words),
     )?;
-    std::thread::sleep(Duration::from_secs(1));
+    let_the_sweeper_work(&place, &running, &mut link)?;
     link.apply(&["PERSIST loaded", "INCR counter", "PEXPIREAT counter 8000000000000"])?;
     link.apply(&["HPERSIST small FIELDS 1 old", "HPERSIST big FIELDS 1 old"])?;
     expect(&mut client, "MGET loaded counter", "1) \"loaded\"\n2) \"2\"")?;

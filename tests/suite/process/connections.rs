@@ -1,7 +1,5 @@
 //! Clients that use their sockets in awkward but legal ways.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result, ensure};
 use libtest_mimic::Trial;
 use tempfile::TempDir;
@@ -50,11 +48,13 @@ fn announced_lengths_reserve_no_memory(server: &Rutile) -> Result<()> {
         ensure!(client.read()?.is_status("PONG"), "no PONG");
         clients.push(client);
     }
-    for client in &mut clients {
-        ensure!(client.is_quiet_for(Duration::from_millis(20))?, "a legal length was refused");
-    }
     let growth = reserved_mib(server)?.saturating_sub(before);
     ensure!(growth < 400, "announcing 2 GiB and 8 billion arguments reserved {growth} MiB");
+    for client in &mut clients {
+        client.finish_sending()?;
+        let reply = client.read_or_close()?;
+        ensure!(reply.is_none(), "a legal length was answered with {reply:?}");
+    }
     Ok(())
 }
 
@@ -91,14 +91,18 @@ fn half_closed_client_gets_its_replies(server: &Rutile) -> Result<()> {
 }
 
 fn commands_may_arrive_byte_by_byte(server: &Rutile) -> Result<()> {
-    let mut client = server.connect()?;
+    let (mut client, mut observer) = (server.connect()?, server.connect()?);
+    let id = client.run("CLIENT ID")?.integer()?;
+    let mut sent = encode(&[words("CLIENT ID")]).len();
     for (bytes, expected) in [
         (encode(&[words("APPEND key a\r\nb")]), Reply::Integer(4)),
         (b"GET \"key\"\r\n".to_vec(), Reply::bulk("a\r\nb")),
     ] {
         for byte in bytes {
-            ensure!(client.is_quiet_for(Duration::from_millis(1))?, "a reply to half a command");
+            observer.wait_for_client(id, &format!("tot-net-in={sent}"))?;
+            ensure!(!client.has_input()?, "a reply to half a command");
             client.send_raw(&[byte])?;
+            sent += 1;
         }
         let reply = client.read()?;
         ensure!(reply == expected, "got {reply}, not {expected}");
@@ -127,10 +131,15 @@ fn unread_replies_are_bounded(server: &Rutile) -> Result<()> {
     let mut served = || other.run("INCRBY served 0")?.integer();
     // It is served until 64 MiB are waiting, and then not until it reads.
     wait_for("the limit", || Ok((served()? >= 64).then_some(())))?;
-    std::thread::sleep(Duration::from_millis(500));
-    let (count, peak) = (served()?, server.mebibytes("VmHWM")?);
-    ensure!(count < 100 && peak < 500, "{count} replies of 1 MB were made, in {peak} MiB");
-    (0..400).try_for_each(|_| deaf.read().map(drop))
+    // Making a reply is quicker than taking one, so without the bound the server would pull ahead.
+    for taken in 0..200 {
+        let unread = served()? - taken;
+        ensure!(unread < 100, "{unread} replies of 1 MB are waiting");
+        (0..2).try_for_each(|_| deaf.read().map(drop))?;
+    }
+    let peak = server.mebibytes("VmHWM")?;
+    ensure!(peak < 500, "it has needed {peak} MiB");
+    Ok(())
 }
 
 fn slow_clients_stall_no_other(server: &Rutile) -> Result<()> {

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::patience;
 use super::reply::Reply;
+use super::{patience, wait_for};
 
 pub type Command = Vec<Vec<u8>>;
 
@@ -75,12 +75,20 @@ impl Client {
         self.read_or_close()?.context("the server closed the connection")
     }
 
-    /// Whether the server neither sends nor closes for this long.
-    pub fn is_quiet_for(&mut self, time: Duration) -> Result<bool> {
-        self.socket.get_ref().set_read_timeout(Some(time))?;
-        let quiet = self.socket.fill_buf().is_err_and(|e| e.kind() == ErrorKind::WouldBlock);
-        self.socket.get_ref().set_read_timeout(Some(patience()))?;
-        Ok(quiet)
+    /// Whether the server has sent something, or has closed. It does not wait.
+    pub fn has_input(&mut self) -> Result<bool> {
+        self.socket.get_ref().set_nonblocking(true)?;
+        let is_quiet = self.socket.fill_buf().is_err_and(|e| e.kind() == ErrorKind::WouldBlock);
+        self.socket.get_ref().set_nonblocking(false)?;
+        Ok(!is_quiet)
+    }
+
+    /// Waits until CLIENT LIST shows `field`, such as `cmd=eval`, for the client with this id.
+    pub fn wait_for_client(&mut self, id: i64, field: &str) -> Result<()> {
+        wait_for(field, || {
+            let line = self.run(&format!("CLIENT LIST ID {id}"))?;
+            Ok(str::from_utf8(line.bytes()?)?.split(' ').any(|it| it == field).then_some(()))
+        })
     }
 
     /// Waits longer for replies than usual, for a request that is a great deal of work.

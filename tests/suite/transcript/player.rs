@@ -1,6 +1,7 @@
 //! Plays a script against a fresh database and notes where the replies differ.
 
 use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -12,10 +13,8 @@ use super::words::{Variables, Word, expand};
 use crate::support::backend::{Backend, Deployment, Time, wait_for_links};
 use crate::support::client::Client;
 use crate::support::reply::Reply;
-use crate::support::{PATIENCE, text};
+use crate::support::{PATIENCE, text, wait_for};
 
-/// How long `@quiet` listens. Too short a time can only miss a fault, never invent one.
-const QUIET_TIME: Duration = Duration::from_millis(50);
 const POLL_TIME: Duration = Duration::from_millis(10);
 
 pub struct Mismatch {
@@ -72,6 +71,7 @@ impl Player {
             Kind::Options(options) => self.options.clone_from(options),
             Kind::OneFrontEnd => self.spreads_clients = false,
             Kind::Linked => wait_for_links(&self.deployment()?.addresses())?,
+            Kind::Blocked(count) => wait_for_blocked(&self.deployment()?.addresses(), *count)?,
             Kind::Restart => {
                 self.clients.clear();
                 let options = self.options.clone();
@@ -139,6 +139,14 @@ impl Player {
     }
 }
 
+fn wait_for_blocked(addresses: &[SocketAddr], count: u64) -> Result<()> {
+    let mut clients = addresses.iter().copied().map(Client::connect).collect::<Result<Vec<_>>>()?;
+    wait_for(&format!("{count} blocked clients"), || {
+        let counts = clients.iter_mut().map(|client| client.info_in("clients", "blocked_clients"));
+        Ok((counts.sum::<Result<u64>>()? == count).then_some(()))
+    })
+}
+
 enum Outcome {
     Nothing,
     One(Reply),
@@ -163,8 +171,7 @@ fn act(client: &mut Client, action: &Action, variables: &Variables) -> Result<Ou
         Action::Walk { scan, on_page } => {
             return walk(client, scan, on_page, variables).map(Outcome::One);
         }
-        Action::Quiet if client.is_quiet_for(QUIET_TIME)? => return Ok(Outcome::Nothing),
-        Action::Quiet | Action::Read => {}
+        Action::Read => {}
         Action::Close => return Ok(Outcome::Disconnected),
     }
     if matches!(action, Action::Send(_) | Action::SendRaw(_)) {

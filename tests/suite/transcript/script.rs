@@ -33,6 +33,8 @@ pub enum Kind {
     OneFrontEnd,
     /// Waits until the front ends hear each other.
     Linked,
+    /// Waits until this many clients are blocked, on all front ends together.
+    Blocked(u64),
     Exchange {
         client: String,
         action: Action,
@@ -49,7 +51,6 @@ pub enum Action {
     Raw(Word),
     SendRaw(Word),
     Read,
-    Quiet,
     Close,
 }
 
@@ -115,6 +116,7 @@ fn directive(line: &str, rutile_only: &mut bool) -> Result<Kind> {
         }
         ("@one-front-end", "") => Kind::OneFrontEnd,
         ("@linked", "") => Kind::Linked,
+        ("@blocked", count) => Kind::Blocked(count.parse().context("expected a number")?),
         ("@restart", "") => Kind::Restart,
         ("@rutile-only", reason) if !*rutile_only => {
             ensure!(!reason.is_empty(), "@rutile-only needs a reason");
@@ -163,7 +165,6 @@ fn action(words: &[Word]) -> Result<Action> {
         ("@raw", [bytes]) => Action::Raw(bytes.clone()),
         ("@send-raw", [bytes]) => Action::SendRaw(bytes.clone()),
         ("@read", []) => Action::Read,
-        ("@quiet", []) => Action::Quiet,
         ("@close", []) => Action::Close,
         _ => bail!("unknown action {verb}, or wrong arguments for it"),
     })

@@ -4,13 +4,30 @@ use std::time::Duration;
 
 use rutile_tikv_proto::kvrpcpb::PessimisticRollbackRequest;
 use tikv_sim::{Config, Faults, Gate, Health, Method, Verdict};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tonic::Code;
 
 use crate::raw::{Raw, simulated, simulated_with};
 
-/// How long to watch for something that must never happen.
-const A_WHILE: Duration = Duration::from_millis(50);
+const DELAY: Duration = Duration::from_millis(50);
+
+/// Drives `call` until `later` has finished, and fails if the call ends first.
+async fn assert_outlasts(call: impl Future, later: impl Future) {
+    tokio::select! {
+        biased;
+        _ = call => panic!("the call has ended"),
+        _ = later => {}
+    }
+}
+
+async fn until(condition: impl Fn() -> bool) {
+    let poll = async {
+        while !condition() {
+            sleep(Duration::from_millis(1)).await;
+        }
+    };
+    timeout(Duration::from_secs(60), poll).await.unwrap();
+}
 
 #[tokio::test]
 async fn a_verdict_decides_what_is_applied_and_what_is_heard() {
@@ -18,8 +35,8 @@ async fn a_verdict_decides_what_is_applied_and_what_is_heard() {
     let route = db.route("").await;
     let cases = [
         (Verdict::Pass, "committed", "1"),
-        (Verdict::Delay(A_WHILE), "committed", "1"),
-        (Verdict::DelayReply(A_WHILE), "committed", "1"),
+        (Verdict::Delay(DELAY), "committed", "1"),
+        (Verdict::DelayReply(DELAY), "committed", "1"),
         (Verdict::DropRequest, "lost", "(none)"),
         (Verdict::DropReply, "lost", "1"),
         (Verdict::busy(), "busy", "(none)"),
@@ -119,17 +136,35 @@ async fn a_hook_can_kill_one_client_in_the_middle_of_a_call() {
 async fn a_loss_can_be_silent() {
     let (sim, db) = simulated().await;
     let route = db.route("k").await;
-    sim.set_faults(Faults { lost_request: 1.0, silence: Duration::MAX, ..Faults::default() });
-    assert!(timeout(A_WHILE, db.send_via(&route, db.get("k", 1))).await.is_err());
-    assert!(timeout(A_WHILE, db.timestamps(&[1])).await.is_err());
+    let silent = Faults { silence: Duration::MAX, ..Faults::default() };
+    sim.set_faults(Faults { lost_request: 1.0, ..silent });
+    let lost = async {
+        tokio::select! {
+            _ = db.send_via(&route, db.get("k", 1)) => {}
+            _ = db.timestamps(&[1]) => {}
+        }
+    };
+    // Later calls to both servers are answered, while the lost ones get not even an error.
+    let later = async {
+        until(|| sim.counts().faults >= 2).await;
+        sim.set_faults(silent);
+        db.read("k").await
+    };
+    assert_outlasts(lost, later).await;
 }
 
 #[tokio::test]
 async fn a_frozen_pd_answers_late_and_a_dead_one_never() {
     let (sim, db) = simulated().await;
+    let route = db.route("k").await;
     sim.set_pd(Health::Frozen);
+    sim.reset_counts();
     let mut waiting = Box::pin(db.ts());
-    assert!(timeout(A_WHILE, &mut waiting).await.is_err());
+    let later = async {
+        until(|| sim.counts().total() > 0).await;
+        db.send_via(&route, db.get("k", 1)).await.unwrap()
+    };
+    assert_outlasts(&mut waiting, later).await;
     sim.set_pd(Health::Up);
     let before = waiting.await;
 
