@@ -9,10 +9,11 @@ use rutile_commands::Histogram;
 /// A thread lists this many entries before it takes the shared lock.
 const MAX_PENDING: usize = 512;
 
-/// Runs of one command that each took the same time.
+/// Runs of one command, which count with their mean time.
 pub struct Runs {
     /// The command's number.
     pub command: u16,
+    /// Of all together.
     pub nanoseconds: u64,
     pub count: u64,
 }
@@ -35,13 +36,19 @@ impl Latencies {
 
     pub fn flush(&self, pending: &mut Pending) {
         let mut histograms = self.0.lock();
-        for Runs { command, nanoseconds, count } in pending.0.drain(..) {
-            let index = usize::from(command);
+        for of_command in pending.0.chunk_by(|a, b| a.command == b.command) {
+            let index = usize::from(of_command[0].command);
             if index >= histograms.len() {
                 histograms.resize(index + 1, None);
             }
-            histograms[index].get_or_insert_default().record(nanoseconds, count);
+            let histogram = histograms[index].get_or_insert_default();
+            for &Runs { nanoseconds, count, .. } in of_command {
+                // Nearly all runs come singly, and are spared the division.
+                let mean = if count > 1 { nanoseconds / count } else { nanoseconds };
+                histogram.record(mean, count);
+            }
         }
+        pending.0.clear();
     }
 
     /// A copy, so that no thread waits while it is read.

@@ -172,8 +172,7 @@ impl Statistics {
             if let Some(command) = usage.command {
                 commands.counts[usize::from(command)] +=
                     CommandCounts { calls, nanoseconds, rejected, failed };
-                // Runs that were merged count with their mean.
-                if tracks_latency && let Some(nanoseconds) = nanoseconds.checked_div(calls) {
+                if tracks_latency && calls > 0 {
                     let runs = Runs { command, nanoseconds, count: calls };
                     self.latencies.record(&mut commands.latencies, runs);
                 }
