@@ -20,6 +20,8 @@ const BUDGET: u64 = 20_000;
 pub const KEYS: &[&str] = &[
     "text",
     "chunks",
+    "bloom",
+    "long-bloom",
     "list",
     "long-list",
     "set",
@@ -31,6 +33,8 @@ pub const KEYS: &[&str] = &[
     "stream",
     "array",
     "long-array",
+    "json",
+    "long-json",
 ];
 
 static SERVER: LazyLock<(Arc<SharedCommandState>, Box<AnyServer>)> = LazyLock::new(|| {
@@ -62,6 +66,8 @@ static FILLED: LazyLock<BTreeMap<Key, Bytes>> = LazyLock::new(|| {
         );
         lines.push(format!("HEXPIRE {prefix}hash 100 FIELDS 2 1 99"));
     }
+    lines.push("BF.INSERT bloom CAPACITY 2 ITEMS a b c".into());
+    lines.push("BF.INSERT long-bloom CAPACITY 2000 ITEMS a b c".into());
     lines.extend((1..=210).map(|n| format!("XADD stream {n}-1 f v")));
     lines.extend(
         ["XGROUP CREATE stream group 0", "XREADGROUP GROUP group ann COUNT 70 STREAMS stream >"]
@@ -69,6 +75,13 @@ static FILLED: LazyLock<BTreeMap<Key, Bytes>> = LazyLock::new(|| {
     );
     lines.push("ARMSET array 0 a 2 1.5 99 last".into());
     lines.push(format!("ARSET long-array 0 {} {long}", each(60, &|n| format!("{n:050}"))));
+    let document = r#"{"a":[1,2.5,"x",{"a":null,"b":[0.5,1.5]}],"b":true,"c":"text","d":7}"#;
+    let fields = each(60, &|n| format!(r#""{n}":"{n:050}","#)).replace(' ', "");
+    lines.push(format!("JSON.SET json $ {document}"));
+    lines.push(format!(
+        r#"JSON.SET long-json $ {{{fields}"a":[{}1],"c":"{long}{long}"}}"#,
+        format!("{document},").repeat(40)
+    ));
     let empty = empty_store();
     let snapshot = Memory { records: &empty, damage: RefCell::default() };
     let mut database = Database::over(&snapshot).expect("an empty database");

@@ -179,7 +179,7 @@ fn is_newer(command: &Command) -> bool {
 
 /// Follows `source` from a snapshot that it takes in the middle of `commands`, and compares with
 /// `witness`, a replica of its own kind. Masters keep some changes to consumer groups to themselves.
-fn follow_beside(
+pub fn follow_beside(
     backend: Backend,
     (source, witness): (&Redis, &Redis),
     commands: &[Command],
@@ -206,7 +206,7 @@ fn follow_beside(
     Ok(())
 }
 
-const QUICK_SYNC: [&str; 2] = ["--repl-diskless-sync-delay", "0"];
+pub const QUICK_SYNC: [&str; 2] = ["--repl-diskless-sync-delay", "0"];
 
 /// Most of the usual commands are left out here, so that the newer ones meet each other.
 fn newer_writes(backend: Backend) -> Result<()> {

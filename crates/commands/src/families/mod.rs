@@ -4,6 +4,7 @@ mod array;
 mod bitfield;
 mod bitmap;
 mod blocking;
+pub mod bloom;
 pub mod capped;
 mod comparison;
 pub mod database;
@@ -19,6 +20,7 @@ mod hash_variants;
 mod hyperloglog;
 mod increx;
 mod introspection;
+mod json;
 mod keys;
 mod lcs;
 mod list;
@@ -48,6 +50,7 @@ pub const FAMILIES: &[Family] = &[
     string::FAMILY,
     bitmap::FAMILY,
     hyperloglog::FAMILY,
+    bloom::FAMILY,
     list::FAMILY,
     list_pop::FAMILY,
     blocking::LISTS,
@@ -56,6 +59,7 @@ pub const FAMILIES: &[Family] = &[
     hash::FAMILY,
     hash_expiry::FAMILY,
     hash_variants::FAMILY,
+    json::FAMILY,
     sorted_set::FAMILY,
     sorted_set_algebra::FAMILY,
     sorted_set_pop::FAMILY,

@@ -313,17 +313,21 @@ pub fn field_expiries(object: Id) -> Key {
     object_part(object, b'X')
 }
 
+pub fn bit_pages(object: Id) -> Key {
+    object_part(object, b'B')
+}
+
 /// What the keys of one tree's pages start with.
-pub fn pages(object: Id, tree: u8) -> Key {
+pub fn pages(object: Id, tree: u64) -> Key {
     let mut key = object_part(object, b'P');
-    key.byte(tree);
+    key.number(tree);
     key
 }
 
-pub fn page(object: Id, tree: u8, page: u64) -> Key {
+pub fn page(object: Id, tree: u64, page: u64) -> Key {
     let mut key = Key::new();
     put_object_part(object, b'P', &mut key);
-    key.byte(tree);
+    key.number(tree);
     key.number(page);
     key
 }
