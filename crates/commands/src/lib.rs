@@ -16,6 +16,7 @@ mod error;
 pub mod executor;
 pub mod families;
 mod geohash;
+mod histogram;
 #[doc(hidden)]
 pub mod hyperloglog;
 mod intake;
@@ -43,6 +44,7 @@ pub use command::{Command, Flags, Handler};
 pub use context::{AnyServer, CommandSettings, Context, ReplicaOptions, SharedCommandState};
 pub use error::{Error, Result, Wait};
 pub use families::bloom::BloomDefaults;
+pub use histogram::Histogram;
 pub use intake::{Intake, Request};
 pub use observe::count_late_failure;
 use observe::{count_refusal, note_control};

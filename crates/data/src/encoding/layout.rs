@@ -317,6 +317,13 @@ pub fn bit_pages(object: Id) -> Key {
     object_part(object, b'B')
 }
 
+/// What the keys of one tree's pages start with.
+pub fn pages(object: Id, tree: u64) -> Key {
+    let mut key = object_part(object, b'P');
+    key.number(tree);
+    key
+}
+
 pub fn page(object: Id, tree: u64, page: u64) -> Key {
     let mut key = Key::new();
     put_object_part(object, b'P', &mut key);
