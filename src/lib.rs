@@ -7,6 +7,7 @@ mod admin;
 mod backend;
 mod backup;
 mod check;
+mod check_config;
 mod client;
 mod cluster;
 mod compare;
@@ -28,13 +29,13 @@ mod transfer;
 
 pub use backup::{list_backups, parse_moment, restore, verify_backups};
 pub use check::check;
+pub use check_config::check_config;
 pub use compare::{Comparison, compare};
-pub use config::{Config, ConfigError};
+pub use config::{Config, ConfigError, OptionInfo, OptionValues, closest_name};
 pub use folder::restrict_umask;
 pub use observe::log::start as start_log;
 pub use rutile_kv::Clock;
 pub use server::{Server, Signal};
 #[doc(hidden)]
 pub use state::detached;
-pub use transfer::import_request::ImportRequest;
-pub use transfer::tool::{export, import, import_all, salvage};
+pub use transfer::tool::{ImportRequest, export, import, import_all, salvage};

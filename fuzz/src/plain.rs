@@ -43,13 +43,11 @@ pub fn config(input: &[u8]) {
 }
 
 pub fn config_seeds() -> Vec<Vec<u8>> {
-    let help = Config::help();
-    let defaults = help.lines().filter_map(|line| line.strip_prefix("  --")?.strip_suffix(')'));
     let mut seeds = owned(&[
         b"\xef\xbb\xbf# comment\r\nPort : 7000\r\ndir \"a b\"\r\ncache-size 1GB\r\nsave 900 1\r\n",
         b"user ann on >secret ~a* %R~b &c +@read -get +config|get (~x +set)\nzset-auto-del-cron 22-02\n",
     ]);
-    seeds.extend(defaults.map(|line| line.replace(" (default ", " ").into()));
+    seeds.extend(Config::options().iter().map(|it| format!("{} {:?}", it.name, it.default).into()));
     seeds
 }
 

@@ -91,6 +91,13 @@ impl Config {
     }
 }
 
+fn target(text: &str) -> Parsed<String> {
+    match text.split_once("://") {
+        None | Some(("s3", _)) => path(text),
+        Some(_) => Err("it is neither a folder nor an s3:// URL".into()),
+    }
+}
+
 /// CONFIG GET and the log show it, so it must hold no password.
 fn endpoint(text: &str) -> Parsed<String> {
     let rest = text.strip_prefix("https://").or(text.strip_prefix("http://"));
@@ -103,7 +110,7 @@ fn endpoint(text: &str) -> Parsed<String> {
 }
 
 pub const OPTIONS: &[OptionSpec] = &[
-    plain!("backup-dir", backups.target, path, "A folder or `s3://bucket/prefix` for [continuous backups](backups.md). With none there are none."),
+    plain!("backup-dir", backups.target, target, "A folder or `s3://bucket/prefix` for [continuous backups](backups.md). With none there are none."),
     plain!("backup-interval", backups.interval, |text| Span::parse(text, MAX_INTERVAL_MS), "How often new writes are added to the backup.").live(),
     plain!("backup-snapshot-interval", backups.snapshot_interval, |text| Span::parse(text, MAX_SPAN_MS), "How often the backup gets a new snapshot, if anything has changed.").live(),
     plain!("backup-retention", backups.retention, |text| Span::parse(text, MAX_SPAN_MS), "How far back a restore can go. What only older moments need is deleted."),

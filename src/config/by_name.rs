@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::Path;
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use bytes::Bytes;
 use rutile_commands::acl::without_password;
 use rutile_kv_embedded::Fsync;
 
 use super::options::{self, OptionSpec};
-use super::{Config, ConfigError, file, inert};
+use super::{Config, ConfigError, file, inert, names};
 
 /// Other names that files use for an option.
-const ALIASES: &[(&str, &str)] = &[
+pub(super) const ALIASES: &[(&str, &str)] = &[
     ("db-path", "dir"),
     ("primaryauth", "masterauth"),
     ("primaryuser", "masteruser"),
@@ -21,7 +21,7 @@ const ALIASES: &[(&str, &str)] = &[
     ("commandlog-slow-execution-max-len", "slowlog-max-len"),
 ];
 
-fn find(name: &str) -> Option<&'static OptionSpec> {
+pub(super) fn find(name: &str) -> Option<&'static OptionSpec> {
     let name = name.to_ascii_lowercase().replace("slave", "replica");
     let name = ALIASES.iter().find(|(alias, _)| *alias == name).map_or(&*name, |(_, name)| name);
     options::all().find(|option| option.name == name)
@@ -43,8 +43,9 @@ fn split_argument(text: &str) -> Result<(&str, Vec<String>), ConfigError> {
 impl Config {
     /// Reads `[CONFIG_FILE] [--name value]...`, without the program's name. Later settings win.
     pub fn from_args(args: impl IntoIterator<Item: Into<OsString>>) -> Result<Self, ConfigError> {
+        // No message here repeats a value, which may be a password.
         let text = |arg: OsString| {
-            arg.into_string().map_err(|arg| ConfigError::Other(format!("{arg:?} is not UTF-8")))
+            arg.into_string().map_err(|_| ConfigError::Other("an argument is not UTF-8".into()))
         };
         let args = args.into_iter().map(|arg| text(arg.into())).collect::<Result<Vec<_>, _>>()?;
         let mut args = args.into_iter().peekable();
@@ -55,12 +56,29 @@ impl Config {
             problems.push(ConfigError::Other(format!("{error:#}")));
         }
         while let Some(arg) = args.next() {
-            let option = arg.strip_prefix("--").unwrap_or(&arg);
+            let option = match arg.strip_prefix("--") {
+                Some(option) => option,
+                // As in Redis, the first option after the file needs no dashes.
+                None if find(&arg).is_some() => &arg,
+                None => {
+                    let problem = "only options, as `--name value`, may follow the config file";
+                    problems.push(ConfigError::Other(problem.into()));
+                    break;
+                }
+            };
             let (name, joined) = split_argument(option)?;
             let values = joined
                 .into_iter()
                 .chain(std::iter::from_fn(|| args.next_if(|arg| !arg.starts_with("--"))));
-            problems.extend(config.set_words(name, &values.collect::<Vec<_>>()).err());
+            let values: Vec<_> = values.collect();
+            if values.is_empty() && names::is_secret(name) {
+                problems.push(ConfigError::Other(format!(
+                    "a value is missing after --{name}. Write one that starts with `--` as --{name}=VALUE"
+                )));
+                // The next argument may be the password, and would be named as an unknown option.
+                break;
+            }
+            problems.extend(config.set_words(name, &values).err());
         }
         match problems.len() {
             0 => config.check_tikv().and_then(|()| config.check_caps()).map(|()| config),
@@ -74,7 +92,10 @@ impl Config {
     fn read_file(&mut self, path: &Path) -> anyhow::Result<()> {
         self.file = Some(std::path::absolute(path)?);
         let fsync = self.fsync;
-        file::read(path, &mut |name, values| Ok(self.set_words(name, values)?))?;
+        file::read(path, &mut |name, values| match self.set_words(name, values) {
+            Err(ConfigError::Unknown(_)) => bail!(names::unknown(name, &["include"])),
+            outcome => Ok(outcome?),
+        })?;
         // Every stock file has `appendfsync everysec`, which to Redis means nothing without its log.
         if self.snapshots.append_only == Some(false) && self.fsync != fsync {
             self.fsync = fsync;

@@ -143,6 +143,11 @@ fn all_defaults() -> impl Iterator<Item = (&'static str, &'static str)> {
     WITHOUT_EFFECT.iter().flat_map(|(_, group)| defaults(group))
 }
 
+/// The options without effect and those that are refused.
+pub fn names<'a>() -> impl Iterator<Item = &'a str> {
+    all_defaults().map(|(name, _)| name).chain(REFUSED.iter().map(|(name, ..)| *name))
+}
+
 pub fn is_passed_over(name: &str) -> bool {
     let name = canonical(name);
     let matches = |pattern: &str| rutile_data::glob::matches(pattern.as_bytes(), name.as_bytes());

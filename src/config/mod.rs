@@ -8,6 +8,7 @@ pub(crate) mod gc;
 mod inert;
 pub(crate) mod limits;
 mod master;
+mod names;
 mod options;
 mod output_limits;
 mod process;
@@ -35,6 +36,7 @@ use tracing::level_filters::LevelFilter;
 use self::access::UserOptions;
 pub use self::access::{DiagnosticsOptions, Permission, UNKNOWN_PASSWORD};
 use self::inert::Inert;
+pub use self::names::{OptionInfo, OptionValues, closest_name};
 use self::options::TIKV_TLS_OPTIONS;
 pub use self::output_limits::OutputLimit;
 use self::output_limits::OutputLimits;
@@ -43,16 +45,6 @@ pub use self::tls::{ClientCertificates, Tls};
 use self::values::Bind;
 use crate::descriptors::Descriptors;
 
-const USAGE: &str = "\
-Usage: rutile [CONFIG_FILE] [--name value]...
-       rutile import FILE.rdb|AOF... [--replace | --merge] [--map-db FROM:TO]...
-                     [--skip-bad-keys] [--skip-clashes] [CONFIG_FILE] [--name value]...
-       rutile compare URL URL [CONFIG_FILE] [--name value]...
-       rutile export FILE.rdb [--salvage] [CONFIG_FILE] [--name value]...
-       rutile restore FOLDER|s3://BUCKET/PREFIX [--to TIME] [--replace] [CONFIG_FILE] [--name value]...
-       rutile restore FOLDER|s3://BUCKET/PREFIX --list|--verify [CONFIG_FILE] [--name value]...
-       rutile check [CONFIG_FILE] [--name value]...
-";
 const DEFAULT_NAMESPACE: &str = "default";
 
 #[derive(Clone, Debug)]
@@ -126,7 +118,7 @@ pub struct Config {
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum ConfigError {
-    #[error("unknown option {0:?}; `rutile --help` lists the options")]
+    #[error("{}", names::unknown(.0, &[]))]
     Unknown(String),
     #[error("bad value for `{name}`: {reason}")]
     Invalid { name: &'static str, reason: String },
@@ -201,20 +193,6 @@ impl Default for Config {
 }
 
 impl Config {
-    /// The text of `rutile --help`.
-    pub fn help() -> String {
-        let defaults = Self::default();
-        let options = options::all().map(|option| {
-            format!(
-                "  --{} (default {:?})\n      {}\n",
-                option.name,
-                (option.get)(&defaults),
-                option.help
-            )
-        });
-        format!("{USAGE}\n{}", options.collect::<String>())
-    }
-
     pub fn log_level(&self) -> LevelFilter {
         self.log_level
     }
@@ -344,6 +322,11 @@ impl Config {
             namespace: self.namespace.clone(),
             timeout,
         })
+    }
+
+    /// The files that are given for TLS to TiKV, each with its option's name.
+    pub(crate) fn tikv_tls_files(&self) -> impl Iterator<Item = (&str, &String)> {
+        TIKV_TLS_OPTIONS.into_iter().zip(&self.tikv_tls).filter(|(_, path)| !path.is_empty())
     }
 
     /// Refuses settings that would otherwise quietly mean plain text, or another database.

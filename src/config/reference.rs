@@ -12,6 +12,7 @@ rutile [CONFIG_FILE] [--name value]...
 
 The file is read first and the command line after it, and a later setting wins. `--name=value` works too. An unknown
 option or a bad value stops the server from starting, and the message names every bad line.
+[`rutile check-config`](command-line.md#checking-a-config-file) does the same without starting.
 
 The file has one option on each line, in Redis's syntax. A line that starts with `#` is a comment, and a value with spaces
 is quoted. `include PATH` reads other files, and takes wildcards. Pika's `name : value` lines work too, and its `db-path`

@@ -8,7 +8,6 @@ mod compression;
 pub mod export;
 pub mod first_load;
 pub mod functions;
-pub mod import_request;
 mod load;
 mod migrate;
 pub mod peer;

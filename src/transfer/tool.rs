@@ -7,18 +7,25 @@ use std::sync::atomic::AtomicBool;
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rutile_data::Layout;
-use rutile_data::transfer::{LostKey, Progress};
+use rutile_data::transfer::{ImportChoices, LostKey, Progress};
 use rutile_kv::Clock;
 use rutile_kv_embedded::OpenMode;
 
 use super::export::Export;
-use super::import_request::ImportRequest;
 use super::load::{Load, Loaded, permit};
 use super::snapshot_file;
 use super::source::Source;
 use crate::Config;
 use crate::backend::Backend;
 use crate::state::State;
+
+#[derive(Default)]
+pub struct ImportRequest {
+    pub paths: Vec<PathBuf>,
+    /// The files take the place of all that the database holds.
+    pub replaces: bool,
+    pub choices: ImportChoices,
+}
 
 /// [`import_all`] for one source, with no choice but whether it `replaces` the database's keys.
 pub fn import(config: &Config, path: &Path, replaces: bool, stop: &AtomicBool) -> Result<String> {

@@ -276,9 +276,9 @@ pub fn retention(rig: &Rig) -> Result<()> {
 fn mistakes(rig: &Rig) -> Result<()> {
     rig.fails("", &["there is no backup in it"])?;
     rig.fails("--to 2027-01-15T09:30:00", &["with its zone"])?;
-    rig.fails("--to", &["is not a time"])?;
-    rig.fails("--list --replace", &["`--list` and `--verify`"])?;
-    rig.site.refused("restore --list", &["needs a backup's folder"])?;
+    rig.fails("--to", &["a value is required for '--to <TIME>'"])?;
+    rig.fails("--list --replace", &["'--list' cannot be used with '--replace'"])?;
+    rig.site.refused("restore --list", &["not provided:\n  <BACKUP>"])?;
     rig.site.refused("--backup-dir gs://bucket", &["neither a folder nor an s3:// URL"])?;
 
     // Should the refusal ever break, both addresses are this machine's.

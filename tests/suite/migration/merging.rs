@@ -91,7 +91,7 @@ fn merge(backend: Backend) -> Result<()> {
 
     let clash = "key \"k2999\" is in database 0 already";
     import(&place, "in.rdb", false, &["`--merge`"])?;
-    import(&place, "in.rdb --merge --replace", false, &["exclude each other"])?;
+    import(&place, "in.rdb --merge --replace", false, &["cannot be used with"])?;
     import(&place, "in.rdb --merge", false, &[clash])?;
     check(&place, &[("DBSIZE", "(integer) 2")])?;
     import(&place, "in.rdb --merge --map-db 0:1", true, &["imported 3001 keys"])?;

@@ -1,6 +1,7 @@
 //! Tests of the real `rutile` program: what only a process can show, such as signals, crashes,
 //! exit codes and memory.
 
+mod command_line;
 mod connections;
 pub mod ledger;
 mod lifecycle;
@@ -21,10 +22,16 @@ use crate::support::client::Client;
 use crate::support::with_workers;
 
 pub fn trials() -> Vec<Trial> {
-    [lifecycle::trials(), connections::trials(), limits::trials(), operations::trials()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        command_line::trials(),
+        lifecycle::trials(),
+        connections::trials(),
+        limits::trials(),
+        operations::trials(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 /// The `rutile` of this build, or the one that `RUTILE_BIN` names.

@@ -158,7 +158,21 @@ pub fn define(
     match user.map(|user| users.insert(Bytes::copy_from_slice(name), user)) {
         Ok(None) => Ok(()),
         Ok(Some(_)) => Err(format!("Duplicate user '{}' found", name.escape_ascii())),
-        Err(Error::Reply(text)) => Err(String::from_utf8_lossy(&text["ERR ".len()..]).into()),
+        Err(Error::Reply(text)) => {
+            Err(without_secret_rule(&String::from_utf8_lossy(&text["ERR ".len()..])))
+        }
         Err(_) => Err("the rules cannot be read".into()),
+    }
+}
+
+/// ACL SETUSER's error quotes the rule at fault. This one goes into a log, so it keeps only a rule about
+/// commands, keys or channels. Any other may be a password, or a part of one.
+fn without_secret_rule(error: &str) -> String {
+    let quoted = error.split_once("modifier '").and_then(|(_, rest)| rest.rsplit_once("': "));
+    match quoted {
+        Some((rule, cause)) if !rule.starts_with(['+', '-', '~', '%', '&']) => {
+            format!("Error in an ACL rule, which is hidden as it may hold a password: {cause}")
+        }
+        _ => error.into(),
     }
 }
