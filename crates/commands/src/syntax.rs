@@ -3,7 +3,7 @@
 //! | notation | means |
 //! |---|---|
 //! | `NX` | a keyword, which becomes the token of a value or choice that follows it |
-//! | `seconds` | a value, or a key if it is one of [`KEY_NAMES`] |
+//! | `seconds` | a value, or a key if it is one of `KEY_NAMES` |
 //! | `[a b]`, `[a \| b]` | an optional part |
 //! | `<a \| b>` | a choice |
 //! | `a b [a b ...]` | one or more times |
