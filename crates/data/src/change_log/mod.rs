@@ -1,6 +1,6 @@
 //! The change log: every commit's effects as Redis commands, in one order, for replicas and backups.
 //!
-//! While the log has a reader, each commit also stores [its effects](crate::keyspace::effects) in a
+//! While the log has a reader, each commit also stores its effects (see `keyspace::effects`) in a
 //! log of its writer's own, so writers do not meet. Whoever wants to read then *orders* what is new: it
 //! takes a snapshot, sorts the new entries of all writers by the timestamps at which they began, and
 //! stores that order as an index page. A logged commit locks its read set, so of two that conflict, the
