@@ -426,7 +426,7 @@ mod tests {
             ("pd a:1", &["--namespace", "a/b"], "letters, digits"),
             ("pd a:1,b", &[], "\"b\" is not host:port"),
             ("", &["--port"], "a value is missing"),
-            ("", &["--min-replicas-to-write", "1"], "only \"0\""),
+            ("", &["--replica-read-only", "no"], "only \"yes\""),
             ("zcap feed:* 0", &[], "line 1: bad value for `zcap`: the cap must be at least 1"),
             ("zcap feed:* 5 UNIT ms", &[], "UNIT needs MAXAGE"),
             ("zcap feed:* 5 DB 16", &[], "a `zcap` line is for database 16"),

@@ -51,7 +51,7 @@ pub struct Parameters {
 pub enum Refusal {
     /// The filter does not scale, and has reached its capacity.
     Full,
-    /// The filter would exceed [`MAX_BYTES`].
+    /// The filter would exceed `MAX_BYTES`.
     TooLarge,
     /// The capacity or the error rate has come to zero.
     Impossible,
