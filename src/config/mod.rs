@@ -9,6 +9,7 @@ pub(crate) mod gc;
 mod inert;
 pub(crate) mod limits;
 mod master;
+mod names;
 mod options;
 mod output_limits;
 mod process;
@@ -37,6 +38,7 @@ use tracing::level_filters::LevelFilter;
 use self::access::UserOptions;
 pub use self::access::{DiagnosticsOptions, Permission, UNKNOWN_PASSWORD};
 use self::inert::Inert;
+pub use self::names::{OptionInfo, OptionValues, closest_name};
 use self::options::TIKV_TLS_OPTIONS;
 pub use self::output_limits::OutputLimit;
 use self::output_limits::OutputLimits;
@@ -45,16 +47,6 @@ pub use self::tls::{ClientCertificates, Tls};
 use self::values::Bind;
 use crate::descriptors::Descriptors;
 
-const USAGE: &str = "\
-Usage: rutile [CONFIG_FILE] [--name value]...
-       rutile import FILE.rdb|AOF... [--replace | --merge] [--map-db FROM:TO]...
-                     [--skip-bad-keys] [--skip-clashes] [CONFIG_FILE] [--name value]...
-       rutile compare URL URL [CONFIG_FILE] [--name value]...
-       rutile export FILE.rdb [--salvage] [CONFIG_FILE] [--name value]...
-       rutile restore FOLDER|s3://BUCKET/PREFIX [--to TIME] [--replace] [CONFIG_FILE] [--name value]...
-       rutile restore FOLDER|s3://BUCKET/PREFIX --list|--verify [CONFIG_FILE] [--name value]...
-       rutile check [CONFIG_FILE] [--name value]...
-";
 const DEFAULT_NAMESPACE: &str = "default";
 
 #[derive(Clone, Debug)]
@@ -129,7 +121,7 @@ pub struct Config {
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum ConfigError {
-    #[error("unknown option {0:?}; `rutile --help` lists the options")]
+    #[error("{}", names::unknown(.0, &[]))]
     Unknown(String),
     #[error("bad value for `{name}`: {reason}")]
     Invalid { name: &'static str, reason: String },
@@ -205,20 +197,6 @@ impl Default for Config {
 }
 
 impl Config {
-    /// The text of `rutile --help`.
-    pub fn help() -> String {
-        let defaults = Self::default();
-        let options = options::all().map(|option| {
-            format!(
-                "  --{} (default {:?})\n      {}\n",
-                option.name,
-                (option.get)(&defaults),
-                option.help
-            )
-        });
-        format!("{USAGE}\n{}", options.collect::<String>())
-    }
-
     pub fn log_level(&self) -> LevelFilter {
         self.log_level
     }
@@ -351,6 +329,11 @@ impl Config {
         })
     }
 
+    /// The files that are given for TLS to TiKV, each with its option's name.
+    pub(crate) fn tikv_tls_files(&self) -> impl Iterator<Item = (&str, &String)> {
+        TIKV_TLS_OPTIONS.into_iter().zip(&self.tikv_tls).filter(|(_, path)| !path.is_empty())
+    }
+
     /// Refuses settings that would otherwise quietly mean plain text, or another database.
     fn check_tikv(&self) -> Result<(), ConfigError> {
         let has_tls = self.tikv_tls.iter().any(|path| !path.is_empty());
@@ -443,7 +426,7 @@ mod tests {
             ("pd a:1", &["--namespace", "a/b"], "letters, digits"),
             ("pd a:1,b", &[], "\"b\" is not host:port"),
             ("", &["--port"], "a value is missing"),
-            ("", &["--min-replicas-to-write", "1"], "only \"0\""),
+            ("", &["--replica-read-only", "no"], "only \"yes\""),
             ("zcap feed:* 0", &[], "line 1: bad value for `zcap`: the cap must be at least 1"),
             ("zcap feed:* 5 UNIT ms", &[], "UNIT needs MAXAGE"),
             ("zcap feed:* 5 DB 16", &[], "a `zcap` line is for database 16"),

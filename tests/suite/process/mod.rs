@@ -1,6 +1,7 @@
 //! Tests of the real `rutile` program: what only a process can show, such as signals, crashes,
 //! exit codes and memory.
 
+mod command_line;
 mod connections;
 pub mod ledger;
 mod lifecycle;
@@ -23,6 +24,7 @@ use crate::support::with_workers;
 
 pub fn trials() -> Vec<Trial> {
     [
+        command_line::trials(),
         lifecycle::trials(),
         connections::trials(),
         limits::trials(),
