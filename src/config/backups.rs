@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::Config;
 use super::options::{MAX_SIZE, OptionSpec, plain};
-use super::values::{Choices, Parsed, choice, name_of, path, size, text};
+use super::values::{Choices, Parsed, choice, name_of, path, size};
 
 #[derive(Clone, Debug)]
 pub struct BackupOptions {
@@ -91,9 +91,26 @@ impl Config {
     }
 }
 
+fn is_plain(name: &str) -> bool {
+    name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
+}
+
+/// Splits what follows `s3://`.
+pub fn bucket_and_prefix(place: &str) -> Parsed<(&str, object_store::path::Path)> {
+    let (bucket, prefix) = place.split_once('/').unwrap_or((place, ""));
+    let prefix = object_store::path::Path::parse(prefix).ok();
+    let prefix = prefix.filter(|_| !bucket.is_empty() && is_plain(bucket));
+    Ok((bucket, prefix.ok_or("an S3 URL is s3://bucket or s3://bucket/prefix")?))
+}
+
+fn region(text: &str) -> Parsed<String> {
+    is_plain(text).then(|| text.into()).ok_or("it must be a name such as eu-west-1".into())
+}
+
 fn target(text: &str) -> Parsed<String> {
     match text.split_once("://") {
-        None | Some(("s3", _)) => path(text),
+        None => path(text),
+        Some(("s3", place)) => bucket_and_prefix(place).map(|_| text.into()),
         Some(_) => Err("it is neither a folder nor an s3:// URL".into()),
     }
 }
@@ -116,7 +133,7 @@ pub const OPTIONS: &[OptionSpec] = &[
     plain!("backup-retention", backups.retention, |text| Span::parse(text, MAX_SPAN_MS), "How far back a restore can go. What only older moments need is deleted."),
     plain!("backup-backlog-size", backups.backlog_bytes, |text| size(text, 1..=MAX_SIZE), "How much of the change log the store keeps while the backup is behind. Beyond that the backup starts afresh, with a snapshot.").live(),
     plain!("backup-s3-endpoint", backups.s3.endpoint, endpoint, "The URL of an S3 server other than Amazon's."),
-    plain!("backup-s3-region", backups.s3.region, text, "The bucket's region. Without it, that is `AWS_REGION` or else `us-east-1`."),
+    plain!("backup-s3-region", backups.s3.region, region, "The bucket's region. Without it, that is `AWS_REGION` or else `us-east-1`."),
     OptionSpec::new(
         "backup-s3-credentials",
         "With `keys`, S3 needs `AWS_ACCESS_KEY_ID` and `AWS_SECRET_ACCESS_KEY`. With `instance` and no keys, the role of the machine, container or pod is used.",

@@ -59,7 +59,14 @@ impl Config {
             let option = match arg.strip_prefix("--") {
                 Some(option) => option,
                 // As in Redis, the first option after the file needs no dashes.
-                None if find(&arg).is_some() => &arg,
+                None if Self::option_values(
+                    arg.split([' ', '=']).next().unwrap_or_default(),
+                    &[],
+                )
+                .is_ok() =>
+                {
+                    &arg
+                }
                 None => {
                     let problem = "only options, as `--name value`, may follow the config file";
                     problems.push(ConfigError::Other(problem.into()));

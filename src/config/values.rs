@@ -103,6 +103,11 @@ pub fn identifier(text: &str) -> Parsed<String> {
         .ok_or(format!("it must be 1 to {MAX_IDENTIFIER_BYTES} letters, digits, `.`, `_` or `-`"))
 }
 
+/// An address with a login is refused without being quoted, since that may hold a password.
+fn without_login(text: &str) -> Parsed<&str> {
+    if text.contains('@') { Err("an address takes no user or password".into()) } else { Ok(text) }
+}
+
 /// Addresses with commas or spaces between them. PD's own tools print them as URLs.
 pub fn endpoints(text: &str) -> Parsed<Vec<String>> {
     let endpoint = |word: &str| {
@@ -112,7 +117,7 @@ pub fn endpoints(text: &str) -> Parsed<Vec<String>> {
         });
         is_valid.then(|| bare.into()).ok_or_else(|| format!("{word:?} is not host:port"))
     };
-    text.split([',', ' ']).filter(|word| !word.is_empty()).map(endpoint).collect()
+    without_login(text)?.split([',', ' ']).filter(|word| !word.is_empty()).map(endpoint).collect()
 }
 
 /// An address to listen on.
@@ -130,7 +135,7 @@ impl Bind {
     ];
 
     pub fn parse(word: &str) -> Parsed<Self> {
-        let ip = match word.trim_start_matches('-') {
+        let ip = match without_login(word)?.trim_start_matches('-') {
             "*" => Ipv4Addr::UNSPECIFIED.into(),
             "::*" => Ipv6Addr::UNSPECIFIED.into(),
             "localhost" => Ipv4Addr::LOCALHOST.into(),

@@ -11,7 +11,7 @@ use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig};
 use tokio::runtime::{Builder, Runtime};
 
 use super::{File, IsCancelled, Target};
-use crate::config::backups::{Credentials, S3Options};
+use crate::config::backups::{Credentials, S3Options, bucket_and_prefix};
 use crate::net::tls::default_provider;
 
 /// A request that fails is repeated a few times at once. Longer outages are for the caller to wait out.
@@ -32,12 +32,7 @@ pub struct Bucket {
 impl Bucket {
     /// `path` is `bucket` or `bucket/prefix`. Keys come from AWS's usual environment variables.
     pub fn open(path: &str, options: &S3Options, is_cancelled: IsCancelled) -> Result<Self> {
-        let (bucket, prefix) = path.split_once('/').unwrap_or((path, ""));
-        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
-        ensure!(
-            !bucket.is_empty() && bucket.bytes().all(is_plain),
-            "an S3 URL is s3://bucket or s3://bucket/prefix"
-        );
+        let (bucket, prefix) = bucket_and_prefix(path).map_err(anyhow::Error::msg)?;
         let retry = RetryConfig {
             max_retries: MAX_RETRIES,
             retry_timeout: RETRY_TIME,
@@ -67,7 +62,6 @@ impl Bucket {
              `backup-s3-credentials instance`"
         );
         if !options.region.is_empty() {
-            ensure!(options.region.bytes().all(is_plain), "`backup-s3-region` is malformed");
             builder = builder.with_region(&options.region);
         }
         if !options.endpoint.is_empty() {
@@ -80,7 +74,7 @@ impl Bucket {
         let _ = default_provider().install_default();
         Ok(Self {
             client: builder.build()?,
-            prefix: Path::parse(prefix).context("the S3 URL's prefix is malformed")?,
+            prefix,
             runtime: Some(Builder::new_current_thread().enable_all().build()?),
             is_cancelled,
         })

@@ -208,7 +208,8 @@ fn no_error_repeats_a_password() -> Result<()> {
     let (folder, unused) = (TempDir::new()?, TcpListener::bind("127.0.0.1:0")?);
     let (folder, address) = (folder.path(), unused.local_addr()?);
     drop(unused);
-    let lines = "requirepass=sesame\nrequirepasssesame\nmasterauth open sesame\nuser a on >open sesame\n\
+    let lines = "pd https://a:sesame@pd:1\nbackup-dir s3://a:sesame@b\n\
+        requirepass=sesame\nrequirepasssesame\nmasterauth open sesame\nuser a on >open sesame\n\
         user b on #sesame\ntls-key-file-pass sesame\nrequirepas sesame\nrequirepass \"sesame";
     fs::write(folder.join("bad.conf"), lines)?;
     fs::write(folder.join("good.conf"), "port 0")?;
@@ -234,9 +235,10 @@ fn no_error_repeats_a_password() -> Result<()> {
         ("restore s3://key:sesame@bucket", "an S3 URL is"),
         ("restore backups --to=URL", "is not a time"),
         ("check masterauth sesame", "unexpected argument"),
-        ("check-config --pd 127.0.0.1:1,URL/0", "is not host:port"),
-        ("check-config --bind URL", "is not an IP address"),
-        ("check-config bad.conf", "line 8"),
+        ("check-config --pd 127.0.0.1:1,URL/0", "takes no user or password"),
+        ("check-config --bind URL", "takes no user or password"),
+        ("check-config bad.conf", "line 10"),
+        ("check-config bad.conf", "an S3 URL is"),
         ("good.conf sesame", "only options"),
         ("-asesame", "unexpected argument '-a'"),
         ("--port 0 --requirepass --sesame", "--requirepass=VALUE"),

@@ -11,6 +11,9 @@ use crate::encoding::catalog::Db;
 const MAX_NOTES: usize = 200_000;
 /// This many runs of one request keep their own times, for the percentiles.
 const MAX_SEPARATE_RUNS: usize = 128;
+const MAX_BATCH_RUNS: usize = 4096;
+/// A connection keeps room for this many between its batches.
+const KEPT_RUNS: usize = 256;
 
 /// Something about a client's command that a log or a monitor is to show.
 pub struct Note {
@@ -88,11 +91,12 @@ pub struct Stats {
 }
 
 impl Stats {
-    /// Once a request has many runs, those that ended alike are merged, so that a script's loop cannot
+    /// Once a request or its batch has many runs, those that ended alike are merged, so that a script's loop cannot
     /// fill the memory.
     pub fn add(&mut self, usage: Usage) {
+        let has_room = self.usages.len() < MAX_BATCH_RUNS;
         let unsaved = self.usages.get_mut(self.saved.1..).unwrap_or_default();
-        if unsaved.len() < MAX_SEPARATE_RUNS {
+        if has_room && unsaved.len() < MAX_SEPARATE_RUNS {
             return self.usages.push(usage);
         }
         let is_like =
@@ -122,10 +126,11 @@ impl Stats {
         &self.usages
     }
 
-    /// Keeps its memory, so that a connection's next command allocates none.
+    /// Keeps some of its memory, so that a connection's next command allocates none.
     pub(crate) fn clear(&mut self) {
         self.saved = Default::default();
         self.roll_back();
+        self.usages.shrink_to(KEPT_RUNS);
     }
 
     pub(crate) fn savepoint(&mut self) {
