@@ -79,7 +79,8 @@ impl Shard {
     /// Replaces its keys with those of that snapshot, which are in `slots`.
     pub fn switch_to_incoming(&mut self, txn: &mut Txn, slots: &SlotSet) -> Result<()> {
         self.flush(txn)?;
-        self.aside.clone_from(slots);
+        // With the empty slots in between, a step can move a whole run of slots.
+        self.aside = slots | &self.held;
         let catalog = txn.edit_catalog()?;
         let keyspace = catalog.binding(self.incoming_db()).keyspace;
         catalog.unbind(self.incoming_db());
