@@ -103,6 +103,11 @@ impl Server {
             .then(|| listener::bind_all(&config, config.metrics_port))
             .transpose()?;
         drop(context);
+        let source = metrics::Source::default();
+        for socket in for_metrics.into_iter().flatten() {
+            tracing::info!("serving metrics on {}", socket.local_addr()?);
+            runtime.spawn(metrics::serve(socket, source.clone()));
+        }
         let address =
             sockets.iter().find_map(ListeningSocket::address).unwrap_or(([0; 4], 0).into());
         let (backend, layout) = Backend::open_unless(&config, &clock, stop)?;
@@ -175,13 +180,10 @@ impl Server {
         runtime.spawn(tls::reload_regularly(state.clone()));
         runtime.spawn(users::poll_for_changes(state.clone(), executor.clone()));
         runtime.spawn(tracking::watch_for_silent_changes(state.clone(), executor.clone()));
-        if let Some(sockets) = for_metrics {
+        if state.config.read().metrics_port != 0 {
             let stored = metrics::Stored::default();
             runtime.spawn(stored.clone().follow(state.clone(), executor.clone()));
-            for socket in sockets {
-                tracing::info!("serving metrics on {}", socket.local_addr()?);
-                runtime.spawn(metrics::serve(socket, state.clone(), stored.clone()));
-            }
+            source.get_or_init(|| (state.clone(), stored));
         }
         tasks.spawn_on(sweeper::run(state.clone(), executor.clone()), runtime.handle());
         tasks.spawn_on(purger::run(state.clone(), executor.clone()), runtime.handle());

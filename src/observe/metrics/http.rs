@@ -4,8 +4,8 @@
 //! that idle connections cannot keep a health check waiting.
 
 use std::convert::Infallible;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use hyper::header::{CONTENT_TYPE, HeaderValue};
@@ -26,18 +26,22 @@ const MAX_CONNECTIONS: usize = 32;
 const CONNECTION_TIME: Duration = Duration::from_secs(10);
 const MAX_REQUEST_BYTES: usize = 64 << 10;
 
+/// What the answers come from. It is empty during a start, which may load or migrate data for long, and
+/// must not be taken for a hang meanwhile.
+pub type Source = Arc<OnceLock<(Arc<State>, Stored)>>;
+
 struct Connection {
     task: JoinHandle<()>,
     has_asked: Arc<AtomicBool>,
 }
 
 impl Connection {
-    fn start(stream: TcpStream, state: Arc<State>, stored: Stored) -> Self {
+    fn start(stream: TcpStream, source: Source) -> Self {
         let has_asked = Arc::new(AtomicBool::new(false));
         let flag = has_asked.clone();
         let service = service_fn(move |request| {
             flag.store(true, Relaxed);
-            std::future::ready(Ok::<_, Infallible>(answer(request.uri().path(), &state, &stored)))
+            std::future::ready(Ok::<_, Infallible>(answer(request.uri().path(), &source)))
         });
         let exchange = http1::Builder::new()
             .keep_alive(false)
@@ -55,7 +59,7 @@ impl Connection {
     }
 }
 
-pub async fn serve(listener: TcpListener, state: Arc<State>, stored: Stored) {
+pub async fn serve(listener: TcpListener, source: Source) {
     // Oldest first.
     let mut connections: Vec<Connection> = Vec::new();
     loop {
@@ -68,7 +72,7 @@ pub async fn serve(listener: TcpListener, state: Arc<State>, stored: Stored) {
             let index = least_deserving(connections.iter().map(|it| it.has_asked.load(Relaxed)));
             connections.remove(index).close().await;
         }
-        connections.push(Connection::start(stream, state.clone(), stored.clone()));
+        connections.push(Connection::start(stream, source.clone()));
         // A request that has already arrived is read before a burst of connections can displace it.
         tokio::task::yield_now().await;
     }
@@ -81,15 +85,16 @@ fn least_deserving(have_asked: impl Iterator<Item = bool>) -> usize {
     have_asked.take(MAX_CONNECTIONS / 2).position(|has_asked| !has_asked).unwrap_or(0)
 }
 
-fn answer(path: &str, state: &State, stored: &Stored) -> Response<String> {
-    let (status, body) = match path {
-        "/metrics" => match gather(state, stored).encode() {
+fn answer(path: &str, source: &Source) -> Response<String> {
+    let (status, body) = match (path, source.get()) {
+        ("/metrics" | "/readyz", None) => (StatusCode::SERVICE_UNAVAILABLE, "starting\n".into()),
+        ("/metrics", Some((state, stored))) => match gather(state, stored).encode() {
             Ok(text) => (StatusCode::OK, text),
             Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")),
         },
-        "/healthz" => (StatusCode::OK, "alive\n".into()),
-        "/readyz" if stored.is_ready() => (StatusCode::OK, "ready\n".into()),
-        "/readyz" => (
+        ("/healthz", _) => (StatusCode::OK, "alive\n".into()),
+        ("/readyz", Some((_, stored))) if stored.is_ready() => (StatusCode::OK, "ready\n".into()),
+        ("/readyz", _) => (
             StatusCode::SERVICE_UNAVAILABLE,
             "stopping, the store does not answer, or the master is down\n".into(),
         ),

@@ -5,7 +5,7 @@ mod http;
 mod page;
 mod stored;
 
-pub use self::http::serve;
+pub use self::http::{Source, serve};
 use self::page::Buckets;
 pub use self::page::Page;
 pub use self::stored::Stored;

@@ -13,12 +13,14 @@ use super::Rutile;
 use super::operations::{connect, exchange, free_port};
 use crate::safety::site::Site;
 use crate::support::backend::Backend;
+use crate::support::child::Child;
 use crate::support::client::words;
 use crate::support::{trial, wait_for};
 
 pub fn trials() -> Vec<Trial> {
     vec![
         trial("process::metrics::commands_and_keys_are_counted", commands_and_keys_are_counted),
+        trial("process::metrics::a_long_start_is_alive_and_not_ready", alive_while_starting),
         trial("process::metrics::idle_connections_delay_no_check", idle_connections),
         trial("process::metrics::every_metric_that_is_named_exists", every_named_metric_exists),
         trial("process::metrics::all_reports_agree_on_a_latency", all_reports_agree_on_a_latency),
@@ -68,6 +70,21 @@ fn commands_and_keys_are_counted() -> Result<()> {
     }
     for (path, status) in [("/healthz", 200), ("/readyz", 200), ("/other", 404)] {
         ensure!(get(port, path)?.starts_with(&format!("HTTP/1.1 {status}")), "{path}");
+    }
+    Ok(())
+}
+
+/// The start waits for a PD that never answers.
+fn alive_while_starting() -> Result<()> {
+    let (site, port) = (Site::new(Backend::Embedded)?, free_port()?);
+    let silent = std::net::TcpListener::bind("127.0.0.1:0")?;
+    let line = format!("--metrics-port {port} --pd {}", silent.local_addr()?);
+    let mut child = Child::spawn(&mut site.command(&line))?;
+    child.wait_for_log("serving metrics")?;
+    ensure!(get(port, "/healthz")?.ends_with("alive\n"));
+    for path in ["/readyz", "/metrics"] {
+        let answer = get(port, path)?;
+        ensure!(answer.starts_with("HTTP/1.1 503") && answer.ends_with("starting\n"), "{answer}");
     }
     Ok(())
 }
