@@ -55,9 +55,11 @@ impl Backend {
                 Some(options) => Self::Tikv(Tikv::connect(options, clock.clone())?.into()),
             };
             // A tool that only reads gets a temporary copy of an old folder, which it may migrate.
-            if mode == OpenMode::ReadWrite
-                || matches!(&backend, Self::Embedded(store) if store.is_copy())
-            {
+            let is_copy = matches!(&backend, Self::Embedded(store) if store.is_copy());
+            if is_copy {
+                tracing::info!("working on a temporary copy, and leaving {place} as it is");
+            }
+            if mode == OpenMode::ReadWrite || is_copy {
                 migration::run(&*backend.store(), stop)?;
             }
             let layout = Layout::open_or_initialize(&*backend.store())?;

@@ -125,6 +125,10 @@ mod tests {
             let least = name.split('|').count()
                 + usize::from(matches!(command.handler, Handler::Container))
                 + arguments.iter().map(least_words).sum::<usize>();
+            // A module may declare no arity, and check the arguments itself.
+            if command.arity == -1 && command.flags.contains(rutile_commands::Flags::MODULE) {
+                continue;
+            }
             assert_eq!(least, command.arity.unsigned_abs() as usize, "arity of {name}");
         }
     }

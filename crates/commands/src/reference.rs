@@ -32,6 +32,9 @@ pub fn reference() -> String {
 }
 
 fn title(group: &str) -> String {
+    if group == "json" {
+        return "JSON".into();
+    }
     let mut letters = group.chars().map(|letter| if letter == '-' { ' ' } else { letter });
     letters.next().map(|first| first.to_ascii_uppercase()).into_iter().chain(letters).collect()
 }

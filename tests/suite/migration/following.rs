@@ -116,7 +116,7 @@ fn a_command_that_fails_stops_the_following(backend: Backend) -> Result<()> {
     let mut client = running.last()?;
     for (bad, cause) in [
         ("LPUSH before x", "LPUSH \"before\" failed: WRONGTYPE"),
-        ("JSON.SET doc $ 1", "JSON.SET is not a command that Rutile can apply"),
+        ("CF.ADD filter a", "CF.ADD is not a command that Rutile can apply"),
         ("CONFIG SET maxclients 1", "CONFIG is not a command"),
         ("SELECT 16", "SELECT failed: ERR DB index is out of range"),
     ] {

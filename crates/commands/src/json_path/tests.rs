@@ -58,7 +58,10 @@ fn a_path_has_parts_up_to_the_limit() {
 
 #[test]
 fn a_path_that_multiplies_its_work_is_refused_unless_it_is_a_masters() {
-    assert_eq!(count(&nested(60), "$..*..*..*", false), Ok(60 * 59 * 58 / 6));
+    assert_eq!(count(&nested(18), "$..*..*..*", false), Ok(18 * 17 * 16 / 6));
+    // These are within the steps, but would change each of 58 values hundreds of times.
+    assert_refused(&nested(60), "$..*..*..*", "too costly");
+    assert_eq!(count(&nested(60), "$..*..*..*", true), Ok(60 * 59 * 58 / 6));
     assert_refused(&nested(127), "$..*..*..*..*..*..*", "too costly");
     assert_refused(&nested(40), &format!("${}.a", "[0,0]".repeat(39)), "too costly");
     assert_refused(&nested(127), "$..[?@..[?@..[?@..[?@..[?@..a]]]]]", "too costly");

@@ -52,9 +52,7 @@ pub fn run(store: &dyn Store, stop: &AtomicBool) -> std::result::Result<(), Migr
     let format = Format::read(&*store.snapshot().map_err(FormatError::from)?)?;
     let Some(format) = format.filter(Format::is_outdated) else { return Ok(()) };
     format.check_features()?;
-    tracing::info!(
-        "migrating the data to format {FORMAT_VERSION}, which earlier releases cannot read"
-    );
+    tracing::info!("migrating to format {FORMAT_VERSION}");
     let (mut logged_at, mut unknown_outcomes) = (Instant::now(), 0);
     while !stop.load(Ordering::Relaxed) {
         let progress = match retry::transact(store, step) {
