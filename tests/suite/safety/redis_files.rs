@@ -197,7 +197,7 @@ fn a_part_of_them_is_refused(site: &Site) -> Result<()> {
     for (last, cause) in [
         (whole[..whole.len() - 3].to_vec(), "ends early"),
         ([&whole[..], &[0; 50]].concat(), "damaged"),
-        ([whole.clone(), commands(&["JSON.SET a $ 1"])].concat(), "JSON.SET"),
+        ([whole.clone(), commands(&["CF.ADD a 1"])].concat(), "CF.ADD"),
     ] {
         site.write(LAST, last)?;
         site.refused("import appendonlydir", &["incr.aof", "after offset", cause])?;

@@ -17,6 +17,7 @@ pub enum Filter {
     At(usize),
     Get(Vec<u8>),
     Grep(String),
+    Has(Vec<u8>),
     Fields(Vec<Vec<u8>>),
     Save(String),
 }
@@ -36,6 +37,7 @@ impl Filter {
             ("at", [position]) => Filter::At(position.number()?),
             ("get", [name]) => Filter::Get(bytes(name)?),
             ("grep", [start]) => Filter::Grep(String::from_utf8(bytes(start)?)?),
+            ("has", [word]) => Filter::Has(bytes(word)?),
             ("fields", names) => Filter::Fields(names.iter().map(bytes).collect::<Result<_>>()?),
             ("save", [name]) => Filter::Save(String::from_utf8(bytes(name)?)?),
             (name, _) => bail!("unknown filter {name}, or wrong arguments for it"),
@@ -81,6 +83,10 @@ impl Filter {
                 let text = String::from_utf8_lossy(reply.bytes()?);
                 let lines = text.split("\r\n").filter(|line| line.starts_with(start));
                 Reply::Array(lines.map(Reply::bulk).collect())
+            }
+            Filter::Has(word) => {
+                let mut words = reply.bytes()?.split(u8::is_ascii_whitespace);
+                Reply::bulk(if words.any(|own| own == word) { "yes" } else { "no" })
             }
             Filter::Fields(names) => {
                 let is_wanted = |field: &&str| {
