@@ -59,6 +59,7 @@ fn a_lost_master_without_slots_is_kept_only_for_its_keys() {
     let mut cluster = streaming(&with(false));
     assert_eq!(members(&cluster.under(&with(true)).unwrap()).len(), 2);
     cluster.shards[2].aside.insert(7);
+    assert!(cluster.leaver(&[]).is_none());
     assert_eq!(members(&cluster.under(&with(true)).unwrap()).len(), 3);
 }
 

@@ -57,7 +57,9 @@ impl Cluster {
     /// A shard that is not among `masters`, and whose slots all belong to masters that are streaming,
     /// with the shards of those.
     pub fn leaver(&self, masters: &[Node]) -> Option<(&Shard, Vec<&Shard>)> {
-        let mut gone = self.members().filter(|it| masters.iter().all(|node| node.id != it.node_id));
+        let is_gone = |shard: &&Shard| masters.iter().all(|node| node.id != shard.node_id);
+        // One that holds no slot has no heirs to vouch for it, and is left to `under`.
+        let mut gone = self.members().filter(|shard| !shard.held.is_empty()).filter(is_gone);
         gone.find_map(|shard| {
             let (mut heirs, mut covered) = (Vec::new(), SlotSet::new());
             for master in masters.iter().filter(|master| !master.slots.is_disjoint(&shard.held)) {
