@@ -52,11 +52,26 @@ pub struct Search<'a, 't> {
 /// The limit on a command that searches several documents, which gets [`BASE_STEPS`] only once.
 pub struct Allowance {
     max_work: u64,
+    patterns: Patterns,
 }
 
 impl Allowance {
     pub fn new(txn: &Txn) -> Self {
-        Self { max_work: txn.work() + BASE_STEPS / STEPS_PER_WORK }
+        Self { max_work: txn.work() + BASE_STEPS / STEPS_PER_WORK, patterns: Patterns::default() }
+    }
+
+    /// [`Search::values`], compiling each regular expression only once for all documents.
+    pub fn values(
+        &mut self,
+        txn: &mut Txn,
+        document: &Document,
+        query: &Query,
+    ) -> Result<Vec<Match>> {
+        let patterns = std::mem::take(&mut self.patterns);
+        let mut search = Search { patterns, ..Search::new(txn, document) };
+        let matches = search.values(query);
+        self.patterns = search.patterns;
+        matches
     }
 
     /// Call it after each search, with the bytes of the document and of the arguments for it.
