@@ -351,6 +351,7 @@ impl Worker {
     }
 
     fn start_chain(&mut self, newest: Option<ChainId>) -> Result<(ChainId, Head)> {
+        self.target.create()?;
         let (_, tip) = self.services.change_log().start(READER, self.retention())?;
         let chain = ChainId {
             number: newest.map_or(1, |newest| newest.number + 1),

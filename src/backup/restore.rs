@@ -70,6 +70,13 @@ pub fn restore(
         let (source, mut survey) = Source::open(place, config, stop)?;
         if let Some(plan) = survey.plan(moment) {
             survey.faults().for_each(|fault| tracing::warn!("{fault}, but is not needed"));
+            if moment.is_some_and(|moment| survey.is_ambiguous(moment)) {
+                tracing::warn!(
+                    "the clock was set back, and has shown that moment twice. This is the later one; \
+                     for the earlier, restore from a copy of the backups without {} and what follows it",
+                    plan.chain.folder()
+                );
+            }
             match catch_fault(carry_out(config, &source, &plan, moment, replaces))? {
                 Ok(summary) => return Ok(summary),
                 Err(fault) => {

@@ -88,6 +88,13 @@ impl Survey {
         spans.filter(|(first, last)| first <= last).collect()
     }
 
+    /// Whether the clock has shown `moment` twice, since it was set back.
+    pub fn is_ambiguous(&self, moment: u64) -> bool {
+        let has_it =
+            |chain: &&Chain| chain.spans().iter().any(|it| (it.0..=it.1).contains(&moment));
+        self.chains.iter().filter(has_it).count() > 1
+    }
+
     /// Each chain, with the last moment that it can stand for. A chain that was written under a clock
     /// that was ahead claims moments that belong to later ones.
     fn in_their_times(&self) -> impl DoubleEndedIterator<Item = (&Chain, u64)> {
@@ -291,6 +298,7 @@ mod tests {
         assert_eq!(both.spans(), [(0, 200), (200, 250)]);
         assert_eq!(way(&both, Some(199)), Some((0, vec![40])));
         assert_eq!(way(&both, Some(251)), None);
+        assert!(both.is_ambiguous(220) && !both.is_ambiguous(199));
     }
 
     #[test]

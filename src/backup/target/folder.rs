@@ -25,7 +25,8 @@ pub struct Folder {
 impl Folder {
     fn write(&self, path: &Path, contents: &[u8]) -> io::Result<()> {
         let parent = path.parent().unwrap_or(&self.root);
-        create_durably(parent)?;
+        // The root is not made again if it goes, as it does with its disk.
+        create_durably(parent, Some(&self.root))?;
         let disk = rustix::fs::statvfs(parent)?;
         let needed = self.min_free_bytes.saturating_add(contents.len() as u64);
         // Some network file systems report no size at all.
@@ -91,6 +92,10 @@ impl Target for Folder {
         Ok(())
     }
 
+    fn create(&self) -> Result<()> {
+        create_durably(&self.root, None).with_context(|| format!("cannot create {:?}", self.root))
+    }
+
     fn is_absent(&self) -> bool {
         !self.root.exists()
     }
@@ -108,12 +113,15 @@ impl Target for Folder {
     }
 }
 
-/// Creates a folder and its parents, for their owner alone, so that a power cut keeps them.
-fn create_durably(folder: &Path) -> io::Result<()> {
-    let Some(parent) = folder.parent().filter(|_| !folder.is_dir()) else { return Ok(()) };
-    create_durably(parent)?;
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-    sync(parent)
+/// Creates a folder and its parents below `top`, for their owner alone, so that a power cut keeps them.
+fn create_durably(folder: &Path, top: Option<&Path>) -> io::Result<()> {
+    let is_needed = Some(folder) != top && !folder.is_dir();
+    let Some(parent) = folder.parent().filter(|_| is_needed) else { return Ok(()) };
+    create_durably(parent, top)?;
+    match DirBuilder::new().mode(0o700).create(folder) {
+        Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
+        _ => sync(parent),
+    }
 }
 
 fn sync(folder: &Path) -> io::Result<()> {

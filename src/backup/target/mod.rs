@@ -34,6 +34,11 @@ pub trait Target: Send + Sync {
     /// Files that are missing are passed over.
     fn delete(&self, names: &[String]) -> Result<()>;
 
+    /// Makes the place itself, which no other call does.
+    fn create(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Whether the place itself is absent, as a folder is while its disk is not mounted.
     fn is_absent(&self) -> bool {
         false
