@@ -248,8 +248,9 @@ pub fn retention(rig: &Rig) -> Result<()> {
         let (is_whole, listing) = rig.tool(&rig.site, "--list")?;
         Ok(is_whole && start(&listing)? > begun)
     })?;
-    let (expected, end) = (read(&mut client)?, now_ms(&mut client)?);
+    let expected = read(&mut client)?;
     stop(server)?;
+    let end = std::time::UNIX_EPOCH.elapsed()?.as_millis() as u64;
 
     let report = rig.succeeds("--verify")?;
     ensure!(start(&report)? <= end - 900, "moments within the retention have gone: {report}");

@@ -71,6 +71,8 @@ fn busy_writer(servers: &[Rutile]) -> Result<usize> {
     let mut clients = servers.iter().map(Rutile::connect).collect::<Result<Vec<_>>>()?;
     wait_for("a snapshot", || {
         for (index, client) in clients.iter_mut().enumerate() {
+            // A snapshot is due only after a write.
+            client.run("INCR changes")?;
             if client.info_in("persistence", "backup_snapshot_in_progress")? == 1 {
                 return Ok(Some(index));
             }

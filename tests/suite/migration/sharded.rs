@@ -263,6 +263,7 @@ fn shard_is_lost(backend: Backend) -> Result<()> {
     let lost = nodes.pop().context("no node")?.id;
     nodes.iter().try_for_each(|node| node.run(&format!("CLUSTER FORGET {lost}")).map(drop))?;
     nodes[1].run("CLUSTER ADDSLOTSRANGE 10923 16383")?;
+    nodes.iter().try_for_each(|node| node.await_text("CLUSTER INFO", "cluster_state:ok"))?;
     await_info(&mut client, "master_link_stopped", "1")?;
     ensure!(info(&mut client, "master_link_error")?.contains("new masters of its slots have 0"));
     let keys = format!("keys={},", before.integer()?);

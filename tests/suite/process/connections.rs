@@ -127,6 +127,7 @@ fn client_that_never_reads_stalls_no_other(server: &Rutile) -> Result<()> {
 fn unread_replies_are_bounded(server: &Rutile) -> Result<()> {
     let (mut deaf, mut other) = (server.connect()?, server.connect()?);
     other.run("SETRANGE large 1000000 x")?;
+    deaf.fix_receive_buffer()?;
     deaf.send(&vec![[words("GET large"), words("INCR served")]; 2000].concat())?;
     let mut served = || other.run("INCRBY served 0")?.integer();
     // It is served until 64 MiB are waiting, and then not until it reads.

@@ -192,6 +192,7 @@ fn one_run(backend: Backend, kind: Kind, seed: u64) -> Result<()> {
         })?;
         if stage % 5 == 3 {
             wait_until("an eviction", || {
+                master.client()?.run(&format!("APPEND ballast {}", "v".repeat(2000)))?;
                 let counts =
                     master.servers.iter().map(|it| it.connect()?.info_in("stats", "evicted_keys"));
                 Ok(counts.sum::<Result<u64>>()? > 0)

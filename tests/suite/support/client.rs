@@ -53,6 +53,11 @@ impl Client {
         self.socket.get_mut().write_all(bytes).context("sending")
     }
 
+    /// Keeps the system from growing the socket's buffer, which would hide what the server holds back.
+    pub fn fix_receive_buffer(&self) -> Result<()> {
+        Ok(socket2::SockRef::from(self.socket.get_ref()).set_recv_buffer_size(1 << 20)?)
+    }
+
     pub fn send(&mut self, commands: &[Command]) -> Result<()> {
         self.send_raw(&encode(commands))
     }
