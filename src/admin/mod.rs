@@ -125,11 +125,9 @@ mod tests {
             let least = name.split('|').count()
                 + usize::from(matches!(command.handler, Handler::Container))
                 + arguments.iter().map(least_words).sum::<usize>();
-            // A module may declare no arity, and check the arguments itself.
-            if command.arity == -1 && command.flags.contains(rutile_commands::Flags::MODULE) {
-                continue;
-            }
-            assert_eq!(least, command.arity.unsigned_abs() as usize, "arity of {name}");
+            // As in their modules, these two declare one word too few, and their handlers check that.
+            let declared = least - usize::from(["bf.debug", "json.arrappend"].contains(&name));
+            assert_eq!(declared, command.arity.unsigned_abs() as usize, "arity of {name}");
         }
     }
 }

@@ -16,7 +16,7 @@ pub const FAMILY: Family =
 const fn replicaof_named(name: &'static str, summary: &'static str) -> Command {
     Command::new(name, -3, Handler::Write(replicaof))
         .flags(ADMIN.union(Flags::STALE))
-        .about("host port [REPLACE] | NO ONE [FORCE]", summary)
+        .about("<host port [REPLACE] | NO ONE [FORCE]>", summary)
 }
 
 const COMMANDS: &[Command] = &[
