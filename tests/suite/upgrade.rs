@@ -25,6 +25,18 @@ use crate::support::{PATIENCE, is_recording, trial, wait_for, with_workers};
 
 const FOLDER: &str = "folder.tar.gz";
 const DUMP: &str = "tikv.resp";
+/// Each type, with the first format that has it.
+const TYPES: [(&str, &str); 9] = [
+    ("string", "1"),
+    ("list", "1"),
+    ("set", "1"),
+    ("zset", "1"),
+    ("hash", "1"),
+    ("stream", "1"),
+    ("array", "2"),
+    ("ReJSON-RL", "2"),
+    ("MBbloom--", "2"),
+];
 /// What is stored beside the keys.
 const QUESTIONS: &[&str] = &[
     "ZCAP LIST",
@@ -191,7 +203,11 @@ fn size_of_deleted(server: &Server, key: &str) -> Result<u64> {
 fn opens_whole(fixture: &Path, options: &[&str]) -> Result<()> {
     let new_folder = TempDir::new()?;
     let (new, old) = (fill(fixture, &in_folder(&new_folder)?)?, serve(options)?);
-    compare(&read(&new)?, &read(&old)?)?;
+    let contents = read(&old)?;
+    compare(&read(&new)?, &contents)?;
+    for (kind, _) in TYPES.iter().filter(|(_, since)| fixture >= fixture.with_file_name(since)) {
+        ensure!(contents.values().any(|it| it[0].is_status(kind)), "no key has the type {kind}");
+    }
     // It can be written to as well.
     let changes = [
         "LTRIM deep-list 5 90",
@@ -201,6 +217,11 @@ fn opens_whole(fixture: &Path, options: &[&str]) -> Result<()> {
         "XADD large-stream * d e",
         "ZADD feed:1 0 z",
         "APPEND chunked f",
+        "RPOP buffered-list 5",
+        "ARSET large-array 7 g",
+        "JSON.SET large-json $ {} NX",
+        "JSON.SET large-json $.h 1",
+        "BF.ADD large-bloom i",
     ];
     for server in [&new, &old] {
         run_all(&mut Client::connect(server.address())?, &changes.map(words))?;
