@@ -129,3 +129,10 @@ fn close_all(path: &Path) -> io::Result<()> {
     // The store is running, and may have deleted a file meanwhile.
     closed.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
+
+/// Gives a finished file its name, so that a power cut leaves either the old file or all of the new.
+pub fn persist(file: tempfile::NamedTempFile, path: &Path) -> io::Result<()> {
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    File::open(std::path::absolute(path)?.parent().unwrap_or(path))?.sync_all()
+}

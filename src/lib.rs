@@ -38,4 +38,4 @@ pub use rutile_kv::Clock;
 pub use server::{Server, Signal};
 #[doc(hidden)]
 pub use state::detached;
-pub use transfer::tool::{ImportRequest, export, import, import_all, salvage};
+pub use transfer::tool::{ImportRequest, export, import, salvage};

@@ -45,7 +45,7 @@ fn run(invocation: &Invocation) -> Result<ExitCode> {
         Some(Command::Import(import)) => {
             let request = import.request()?;
             prepare_tool(&config)?;
-            print(&rutiledb::import_all(&config, &request, &STOP, &print)?);
+            print(&rutiledb::import(&config, &request, &STOP, &print)?);
         }
         Some(Command::Export { path, salvage, .. }) => {
             prepare_tool(&config)?;

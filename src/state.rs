@@ -254,5 +254,5 @@ pub fn read(counter: &AtomicU64) -> u64 {
 
 /// 40 hexadecimal digits, as Redis has for a run or a replication stream.
 pub fn random_id() -> String {
-    rand::random::<[u8; 20]>().map(|byte| format!("{byte:02x}")).concat()
+    data_encoding::HEXLOWER.encode(&rand::random::<[u8; 20]>())
 }

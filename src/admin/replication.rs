@@ -1,6 +1,7 @@
 //! Replication from a Redis master. These commands only read and change the stored replication
 //! state, so they act on every front end at once. The one that runs the background jobs replicates.
 
+use rutile_commands::args::int;
 use rutile_data::replication::{Master, Phase, Position, ReplicationState, Start};
 use rutile_data::shards::Shard;
 use rutile_data::{Origin, Txn};
@@ -8,7 +9,6 @@ use rutile_data::{Origin, Txn};
 use super::prelude::*;
 use super::snapshot::ADMIN;
 use crate::observe::InfoSection;
-use rutile_commands::args::int;
 
 pub const FAMILY: Family =
     Family { group: "server", categories: Categories::empty(), commands: COMMANDS };
@@ -32,7 +32,7 @@ const COMMANDS: &[Command] = &[
 ];
 
 /// The longest name in DNS.
-const MAX_HOST_BYTES: usize = 253;
+pub const MAX_HOST_BYTES: usize = 253;
 
 /// This refusal undoes a whole MULTI/EXEC, since the one that a Sentinel sends goes on to close all
 /// clients.
@@ -59,11 +59,19 @@ fn replicaof(call: &mut Call, args: &mut Args) -> Result<Reply> {
         return Err(Error::other("Invalid master host"));
     }
     let (user, password) = call.context.state().master_login()?;
-    let master = Master { host: String::from_utf8_lossy(host).into_owned(), port, user, password };
+    let host = String::from_utf8_lossy(host);
+    let master = Master { host: host.to_string(), port, user, password };
     match ReplicationState::start(call.txn, master, replaces)? {
         Start::Started => Ok(Reply::OK),
         Start::Already => Ok(Reply::status("OK Already connected to specified master")),
-        Start::Refused => Err(Error::Txn(WOULD_DISCARD)),
+        Start::Refused => {
+            // A Sentinel shows the error to nobody.
+            tracing::warn!(
+                "refusing to follow {host}:{port}, as this database has writes of its own. \
+                 If a Sentinel has failed over to it, there are now two masters"
+            );
+            Err(Error::Txn(WOULD_DISCARD))
+        }
     }
 }
 

@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
-use super::prelude::*;
 use rutile_commands::args::int;
 use rutile_commands::session::Muting;
 use rutile_data::change_log::{HistoryId, Position};
+
+use super::prelude::*;
+use super::replication::MAX_HOST_BYTES;
 
 pub const FAMILY: Family =
     Family { group: "server", categories: Categories::empty(), commands: COMMANDS };
 
 pub const ADMIN: Flags = Flags::ADMIN.union(Flags::NOSCRIPT).union(Flags::NO_ASYNC_LOADING);
-const MAX_HOST_BYTES: usize = 253;
 /// The first version of Valkey whose files can say when a hash's fields expire.
 const VALKEY_WITH_FIELD_EXPIRY: u32 = 9;
 const NO_STREAM: &str = "The connection closes after the file, unless the client has introduced itself as a [replica](replicas.md#the-protocol). The file holds the users only for a caller who may run ACL LIST.";

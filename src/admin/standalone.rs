@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::prelude::*;
 use rutile_commands::REDIS_VERSION;
-use rutile_commands::args::int;
+
+use super::prelude::*;
 
 pub const FAMILY: Family =
     Family { group: "server", categories: Categories::empty(), commands: COMMANDS };
@@ -25,13 +25,7 @@ const COMMANDS: &[Command] = &[
 
 /// Parses a timeout in milliseconds.
 pub fn milliseconds(context: Context, text: &[u8]) -> Result<Duration> {
-    match int(text).map_err(|_| Error::other("timeout is not an integer or out of range"))? {
-        ..0 => Err(Error::other("timeout is negative")),
-        ms if ms > i64::MAX - context.state().clock.now().as_millis() as i64 => {
-            Err(Error::other("timeout is out of range"))
-        }
-        ms => Ok(Duration::from_millis(ms as u64)),
-    }
+    rutile_commands::args::timeout(text, context.state().clock.now().as_millis() as i64)
 }
 
 fn or_for_ever(timeout: Duration) -> Duration {

@@ -1,7 +1,6 @@
 //! A blocking connection to one server.
 
 use std::io::{BufReader, ErrorKind, Write};
-use std::net::{TcpStream, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,8 +9,7 @@ use bytes::Bytes;
 use rutile_resp::Reply;
 use tokio_rustls::rustls::ClientConfig;
 
-use super::url::Address;
-use crate::transfer::peer::{self, Peer};
+use crate::transfer::peer::{self, Address, Peer};
 
 const CONNECT_TIME: Duration = Duration::from_secs(5);
 const ANSWER_TIME: Duration = Duration::from_secs(60);
@@ -35,11 +33,7 @@ impl Connection {
         tls: Option<&Arc<ClientConfig>>,
         credentials: &[Vec<u8>],
     ) -> Result<Self> {
-        let mut connected = Err(ErrorKind::AddrNotAvailable.into());
-        for address in (&**host, *port).to_socket_addrs()? {
-            connected = connected.or_else(|_| TcpStream::connect_timeout(&address, CONNECT_TIME));
-        }
-        let socket = connected?;
+        let socket = peer::dial((host, *port), None, CONNECT_TIME)?;
         socket.set_nodelay(true)?;
         socket.set_read_timeout(Some(ANSWER_TIME))?;
         socket.set_write_timeout(Some(ANSWER_TIME))?;
@@ -67,8 +61,8 @@ impl Connection {
         Ok(connection)
     }
 
-    pub fn queue(&mut self, command: &[Bytes]) -> Result<()> {
-        Ok(peer::send(&mut self.output, &Vec::from_iter(command.iter().map(|word| &word[..])))?)
+    pub fn queue(&mut self, command: &[Bytes]) {
+        rutile_resp::encode_command(command, &mut self.output);
     }
 
     pub fn queued_bytes(&self) -> usize {
@@ -90,7 +84,7 @@ impl Connection {
     }
 
     pub fn call(&mut self, command: &[Bytes]) -> Result<Reply> {
-        self.queue(command)?;
+        self.queue(command);
         self.reply()
     }
 

@@ -11,11 +11,12 @@ use rutile_resp::Reply;
 use tokio_rustls::rustls::ClientConfig;
 
 use super::connection::{Command, Connection, unexpected, word};
-use super::url::{Address, Url};
+use super::url::Url;
 use crate::Config;
 use crate::net::tls;
 use crate::transfer::cluster_nodes::ClusterView;
 use crate::transfer::peer;
+use crate::transfer::peer::Address;
 
 /// SCAN's COUNT, and how many keys are read side by side.
 pub const KEYS_PER_PAGE: usize = 256;
@@ -163,7 +164,7 @@ impl Side {
             self.on(node, |node| {
                 let mut answered = 0;
                 for (sent, at) in indexes.iter().enumerate() {
-                    node.queue(&commands[*at].1)?;
+                    node.queue(&commands[*at].1);
                     if node.queued_bytes() < MAX_PIPELINE_BYTES && sent + 1 < indexes.len() {
                         continue;
                     }

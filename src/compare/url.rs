@@ -4,12 +4,12 @@ use anyhow::{Context, Result, ensure};
 use hyper::Uri;
 use percent_encoding::percent_decode_str;
 
+use crate::transfer::peer::Address;
+
 const DEFAULT_PORT: u16 = 6379;
 /// As for `redis-cli`, this holds the password where a URL has none. Unlike a URL, other users of the
 /// machine cannot see it.
 const PASSWORD_VARIABLE: &str = "REDISCLI_AUTH";
-
-pub type Address = (String, u16);
 
 pub struct Url {
     pub address: Address,

@@ -6,7 +6,9 @@ use anyhow::{Context, anyhow, ensure};
 use rutile_commands::acl::{ConfiguredUsers, Users, stored};
 
 use super::options::{OptionSpec, plain, switch};
-use super::values::{Choices, Parsed, YES_NO, choice, integer, name_of, path, port, size, yes_no};
+use super::values::{
+    Choices, MAX_INTEGER, Parsed, YES_NO, choice, integer, name_of, path, port, size, yes_no,
+};
 use super::{Config, file};
 
 /// The most entries that a log may be told to keep.
@@ -207,7 +209,7 @@ pub const OPTIONS: &[OptionSpec] = &[
     plain!(
         "slowlog-entry-max-argc",
         diagnostics.slow_words,
-        |text| integer(text, 2..=i32::MAX as u64),
+        |text| integer(text, 2..=MAX_INTEGER),
         "How many words of a command SLOWLOG keeps."
     )
     .live(),

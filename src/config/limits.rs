@@ -4,7 +4,7 @@ use rutile_commands::limit::{FrequencyOptions, POLICIES, Policy};
 
 use super::Config;
 use super::options::{MAX_SIZE, OptionSpec, plain};
-use super::values::{Parsed, choice, integer, name_of, size};
+use super::values::{MAX_INTEGER, Parsed, choice, integer, name_of, size};
 
 /// However low `maxmemory` is, it shrinks no cache or table below this.
 const MIN_SHARE_BYTES: u64 = 1 << 20;
@@ -116,7 +116,7 @@ fn client_memory(text: &str) -> Parsed<ClientMemory> {
 }
 
 fn non_negative(text: &str) -> Parsed<u32> {
-    integer(text, 0..=i32::MAX as u64)
+    integer(text, 0..=MAX_INTEGER)
 }
 
 pub const OPTIONS: &[OptionSpec] = &[

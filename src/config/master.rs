@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::options::{OptionSpec, plain};
-use super::values::{integer, size};
+use super::values::{MAX_INTEGER, integer, size};
 
 #[derive(Clone, Copy, Debug)]
 pub struct MasterOptions {
@@ -37,8 +37,6 @@ impl MasterOptions {
         if self.max_lag_seconds == 0 { 0 } else { self.min_replicas }
     }
 }
-
-const MAX_INTEGER: u64 = i32::MAX as u64;
 
 pub const OPTIONS: &[OptionSpec] = &[
     plain!("repl-backlog-size", master.backlog_bytes, |text| size(text, 1..=i64::MAX as u64), "How much of the stream is kept in the store, so that a replica that comes back needs no new snapshot.").live(),

@@ -10,8 +10,8 @@ use tracing::level_filters::LevelFilter;
 
 use super::trimming::{Window, at_least, float_within};
 use super::values::{
-    Bind, Choices, Parsed, YES_NO, choice, endpoints, identifier, integer, name_of, path, size,
-    yes_no,
+    Bind, Choices, MAX_INTEGER, Parsed, YES_NO, choice, endpoints, identifier, integer, name_of,
+    path, size, yes_no,
 };
 use super::{Config, ConfigError};
 
@@ -304,7 +304,7 @@ const OPTIONS: &[OptionSpec] = &[
         "timeout",
         "A connection that is idle for more seconds than this is closed, unless it is blocked or subscribed. With 0 none is.",
         |config| config.idle_seconds.to_string(),
-        |config, text| integer(text, 0..=i32::MAX as u64).map(|n| config.idle_seconds = n),
+        |config, text| integer(text, 0..=MAX_INTEGER).map(|n| config.idle_seconds = n),
     )
     .live(),
     OptionSpec::new(

@@ -1,7 +1,7 @@
 //! The options about the process and its sockets.
 
 use super::options::{OptionSpec, plain};
-use super::values::{Choices, choice, integer, name_of, path};
+use super::values::{Choices, MAX_INTEGER, choice, integer, name_of, path};
 
 #[derive(Clone, Debug)]
 pub struct ProcessOptions {
@@ -32,7 +32,7 @@ const MAX_KEEPALIVE_SECONDS: u64 = 32_767;
 
 pub const OPTIONS: &[OptionSpec] = &[
     plain!("tcp-keepalive", process.keepalive_seconds, |text| integer(text, 0..=MAX_KEEPALIVE_SECONDS), "A new connection is probed when it has been silent for this many seconds, and closed if it is dead after as many again. 0 is off.").live(),
-    plain!("tcp-backlog", process.backlog, |text| integer(text, 0..=i32::MAX as u64), "How many connections may wait to be accepted."),
+    plain!("tcp-backlog", process.backlog, |text| integer(text, 0..=MAX_INTEGER), "How many connections may wait to be accepted."),
     plain!("logfile", process.log_file, path, "A file to append the log to, in place of standard error. It may be rotated at any time."),
     plain!("pidfile", process.pid_file, path, "A file that holds the process's id while the server runs."),
     OptionSpec::new(

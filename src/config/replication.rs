@@ -6,7 +6,7 @@ use std::time::Duration;
 use rutile_commands::ReplicaOptions;
 
 use super::options::{OptionSpec, plain, switch};
-use super::values::{self, integer, port};
+use super::values::{self, MAX_INTEGER, integer, port};
 
 #[derive(Clone)]
 pub struct Replication {
@@ -45,8 +45,6 @@ impl Default for Replication {
         }
     }
 }
-
-const MAX_INTEGER: u64 = i32::MAX as u64;
 
 pub const OPTIONS: &[OptionSpec] = &[
     OptionSpec::new(

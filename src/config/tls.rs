@@ -1,7 +1,7 @@
 //! The options for TLS to clients, to a master and to the target of MIGRATE.
 
 use super::options::{OptionSpec, plain, switch};
-use super::values::{Choices, Parsed, choice, integer, name_of, path, port};
+use super::values::{Choices, MAX_INTEGER, Parsed, choice, integer, name_of, path, port};
 use crate::net::ciphers;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -112,5 +112,5 @@ pub const OPTIONS: &[OptionSpec] = &[
     switch!("tls-prefer-server-ciphers", tls.prefers_own_ciphers, "With `yes`, the order of those lists counts, and not the client's.").live(),
     switch!("tls-session-caching", tls.caches_sessions, "Whether clients may resume TLS sessions.").live(),
     plain!("tls-session-cache-size", tls.max_cached_sessions, |text| integer(text, 0..=MAX_CACHED_SESSIONS), "How many sessions are kept for that. 0 is the most, 1,048,576.").live(),
-    plain!("tls-auto-reload-interval", tls.reload_seconds, |text| integer(text, 0..=i32::MAX as u64), "The seconds after which the certificates are read again. With 0, only SIGHUP and CONFIG SET do that.").live(),
+    plain!("tls-auto-reload-interval", tls.reload_seconds, |text| integer(text, 0..=MAX_INTEGER), "The seconds after which the certificates are read again. With 0, only SIGHUP and CONFIG SET do that.").live(),
 ];

@@ -4,6 +4,9 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::RangeInclusive;
 
+/// The limit of most of Redis's integer options.
+pub const MAX_INTEGER: u64 = i32::MAX as u64;
+
 pub type Parsed<T> = Result<T, String>;
 pub type Choices<'a, T> = &'a [(&'static str, T)];
 

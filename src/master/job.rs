@@ -211,10 +211,6 @@ fn drop_the_lost(state: &State, plan: &Plan, view: &View) {
 
 fn publish(state: &State, view: View) {
     let max_lag = state.config.read().master.max_lag_seconds;
-    let good =
-        view.replicas().filter(|it| it.is_online && it.lag_seconds(view.now_ms) <= max_lag).count();
-    // A follower refuses writes with READONLY, whatever its own replicas do.
-    let count = if state.was_replica() { u64::MAX } else { good as u64 };
-    state.shared.good_replicas.store(count, Relaxed);
+    state.shared.good_replicas.store(view.log.good_replicas(view.now_ms, max_lag), Relaxed);
     state.master.view.send_replace(view);
 }

@@ -28,10 +28,7 @@ pub fn info(state: &State, txn: &mut Txn, following: Option<InfoSection>) -> Res
     let mut add = |name: &str, value: &dyn ToString| fields.push((name.into(), value.to_string()));
     add("connected_slaves", &log.replicas(now).count());
     if options.required_replicas() > 0 {
-        let good = log
-            .replicas(now)
-            .filter(|it| it.is_online && it.lag_seconds(now) <= options.max_lag_seconds);
-        add("min_slaves_good_slaves", &good.count());
+        add("min_slaves_good_slaves", &log.good_replicas(now, options.max_lag_seconds));
     }
     for (index, replica) in log.replicas(now).enumerate() {
         let (ip, port, lag) = (&replica.ip, replica.port, replica.lag_seconds(now));

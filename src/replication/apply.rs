@@ -75,7 +75,7 @@ pub fn apply(
 
 pub fn check_room(fence: &Fence) -> Result<()> {
     match fence.services.store.is_full() {
-        true => Err(Halt::Lost("free disk space is below `min-free-space`".into())),
+        true => Err(Halt::Lost(rutile_kv::DISK_IS_FULL.into())),
         false => Ok(()),
     }
 }

@@ -107,9 +107,7 @@ impl Keyring {
             let mut file =
                 tempfile::Builder::new().prefix(folder::TEMP_PREFIX).tempfile_in(&config.dir)?;
             file.write_all(key)?;
-            file.as_file().sync_all()?;
-            file.persist(config.dir.join(folder::MASTER_KEY))?;
-            fs::File::open(&config.dir)?.sync_all()
+            folder::persist(file, &config.dir.join(folder::MASTER_KEY))
         };
         if let Err(error) = write() {
             tracing::warn!(

@@ -13,7 +13,7 @@ mod keyring;
 mod session;
 mod wire;
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
@@ -38,13 +38,12 @@ const MAX_RETRY_PAUSE: Duration = Duration::from_secs(60);
 #[derive(Default)]
 pub struct Replica {
     pub keyring: Keyring,
-    was_replica: AtomicBool,
 }
 
 impl State {
     /// Whether the database followed a master a moment ago.
     pub fn was_replica(&self) -> bool {
-        self.replica.was_replica.load(Relaxed)
+        self.shared.was_replica.load(Relaxed)
     }
 
     /// `masteruser`, and `masterauth` in the form in which it may be stored.
@@ -105,7 +104,7 @@ pub async fn start_as_configured(
     });
     let is_replica =
         updating.await.map_err(anyhow::Error::msg).context("cannot read the link to the master")?;
-    state.replica.was_replica.store(is_replica, Relaxed);
+    state.shared.was_replica.store(is_replica, Relaxed);
 
     let options = state.config.read().replication.clone();
     let Some((host, port)) = options.master else { return Ok(()) };
@@ -119,7 +118,7 @@ pub async fn start_as_configured(
         None => Ok(ReplicationState::start(txn, master.clone(), false)? != Start::Refused),
     });
     if starting.await.map_err(anyhow::Error::msg).context("cannot act on `replicaof`")? {
-        state.replica.was_replica.store(true, Relaxed);
+        state.shared.was_replica.store(true, Relaxed);
     } else {
         tracing::warn!(
             "ignoring `replicaof`, as this database has keys or a master of its own, or has been cut over; REPLICAOF overrides that"
@@ -155,7 +154,7 @@ pub async fn run(services: Services) {
             (retry_at, snapshot_pause) = (Instant::now() + pause, next);
         }
         let Ok(replication) = executor.read(ReplicationState::current).await else { continue };
-        state.replica.was_replica.store(replication.is_some(), Relaxed);
+        state.shared.was_replica.store(replication.is_some(), Relaxed);
         state
             .replica
             .keyring

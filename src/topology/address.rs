@@ -38,7 +38,7 @@ pub fn node_id(config: &Config, ip: IpAddr) -> String {
     // Containers on different machines can have the same address of their own.
     let announced = format!("{} {} {}", topology.ip, topology.port, topology.tls_port);
     let digest = Sha256::new().chain_update(place).chain_update(announced).finalize();
-    digest[..ID_BYTES].iter().map(|byte| format!("{byte:02x}")).collect()
+    data_encoding::HEXLOWER.encode(&digest[..ID_BYTES])
 }
 
 pub fn endpoint(config: &Config, id: String, ip: IpAddr, link_port: u16) -> Endpoint {

@@ -87,6 +87,18 @@ impl Scratch {
         Ok(Self { state, layout: Layout::open_or_initialize(&*store)?, store, _place: place })
     }
 
+    /// Nothing else uses the store, so there is no conflict to retry.
+    pub fn transact(&self, work: impl FnOnce(&mut Txn) -> Result<()>) -> Result<()> {
+        ensure!(!self.store.is_full(), rutile_kv::DISK_IS_FULL);
+        let transaction = self.store.begin(&[])?;
+        let mut txn = Txn::new(&*transaction, self.layout, Some(0))?;
+        work(&mut txn)?;
+        if let Some(batch) = txn.finish()? {
+            transaction.commit(batch)?;
+        }
+        Ok(())
+    }
+
     fn read(&self, load: &Load, path: &Path, part: Part) -> Result<()> {
         let taken = Cell::new(0);
         let mut input = load.reader(Load::open(path)?, &taken)?;
@@ -103,30 +115,29 @@ impl Scratch {
         let mut end = taken.get() - input.buffer().len() as u64;
         let mut is_cut = None;
         while is_cut.is_none() {
-            ensure!(!self.store.is_full(), "free disk space is below `min-free-space`");
-            let transaction = self.store.begin(&[])?;
-            let mut txn = Txn::new(&*transaction, self.layout, Some(0))?;
-            while txn.work() < MAX_BATCH_WORK && is_cut.is_none() {
-                match next_command(&mut input) {
-                    Ok(Some(words)) => {
-                        let (txn, session) = (&mut txn, &mut session);
-                        self.state
-                            .with_context(|context| {
-                                apply(&mut Call { txn, session, context }, &mut replay, words)
-                            })
-                            .with_context(|| format!("after offset {end}"))?;
-                        if !replay.is_in_multi() {
-                            end = taken.get() - input.buffer().len() as u64;
+            self.transact(|txn| {
+                while txn.work() < MAX_BATCH_WORK && is_cut.is_none() {
+                    match next_command(&mut input) {
+                        Ok(Some(words)) => {
+                            let (txn, session) = (&mut *txn, &mut session);
+                            self.state
+                                .with_context(|context| {
+                                    apply(&mut Call { txn, session, context }, &mut replay, words)
+                                })
+                                .with_context(|| format!("after offset {end}"))?;
+                            if !replay.is_in_multi() {
+                                end = taken.get() - input.buffer().len() as u64;
+                            }
                         }
+                        Ok(None) => is_cut = Some(replay.is_in_multi()),
+                        Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
+                            is_cut = Some(true)
+                        }
+                        Err(error) => bail!("after offset {end}: {error}"),
                     }
-                    Ok(None) => is_cut = Some(replay.is_in_multi()),
-                    Err(error) if error.kind() == ErrorKind::UnexpectedEof => is_cut = Some(true),
-                    Err(error) => bail!("after offset {end}: {error}"),
                 }
-            }
-            if let Some(batch) = txn.finish()? {
-                transaction.commit(batch)?;
-            }
+                Ok(())
+            })?;
         }
         if is_cut == Some(true) {
             ensure!(

@@ -1,6 +1,6 @@
 //! Writes one snapshot of the store as an RDB file, while clients go on.
 
-use std::fs::{self, File};
+use std::fs::{self};
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
@@ -98,9 +98,7 @@ impl<'a> Export<'a> {
         let mut file =
             tempfile::Builder::new().prefix(TEMP_PREFIX).suffix(".rdb").tempfile_in(folder)?;
         let progress = self.write(Scope::All, file.as_file_mut(), report)?;
-        file.as_file().sync_all()?;
-        file.persist(&path).map_err(io::Error::from)?;
-        File::open(folder)?.sync_all()?;
+        crate::folder::persist(file, &path)?;
         Ok(progress)
     }
 }

@@ -88,7 +88,7 @@ impl<'a> Load<'a> {
     ) -> Result<Loaded> {
         for name in self.state.config.read().disarming_options() {
             if import.leave_out_option(name) {
-                tracing::warn!("leaving out the file's `{name}`, in favour of this server's own");
+                tracing::warn!("leaving out the saved `{name}`, in favour of this server's own");
             }
         }
         let expired_keys = import.expired_keys;

@@ -1,7 +1,7 @@
 //! The little that it takes to be another server's client, on a thread that may block.
 
 use std::io::{self, BufRead, ErrorKind, Read, Write};
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,6 +20,9 @@ const MAX_DEPTH: usize = 8;
 /// The most memory that one reply may take: two of the longest strings, as a field and its value are.
 const MAX_REPLY_BYTES: usize = 2 * MAX_BULK_BYTES + (1 << 20);
 
+/// A host and a port.
+pub type Address = (String, u16);
+
 /// A connection to another server. What is written must be flushed.
 pub enum Peer {
     Plain(TcpStream),
@@ -35,19 +38,8 @@ impl Peer {
         timeout: Duration,
     ) -> io::Result<Self> {
         let source = state.config.read().replication.source_address;
-        let open = |address: SocketAddr| {
-            let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-            source.map(|ip| socket.bind(&SocketAddr::new(ip, 0).into())).transpose()?;
-            socket.connect_timeout(&address.into(), timeout).map(|()| TcpStream::from(socket))
-        };
-        let mut connected = Err(ErrorKind::AddrNotAvailable.into());
-        for address in (host, port).to_socket_addrs()? {
-            connected = connected.or_else(|_| open(address));
-        }
-        let socket = connected?;
+        let socket = dial((host, port), source, timeout)?;
         tune((&socket).into(), state)?;
-        socket.set_read_timeout(Some(timeout))?;
-        socket.set_write_timeout(Some(timeout))?;
         if !uses_tls {
             return Ok(Self::Plain(socket));
         }
@@ -77,6 +69,28 @@ impl Peer {
             Self::Tls(stream) => stream.sock.set_read_timeout(Some(timeout)),
         }
     }
+}
+
+/// Connects to the first of a host's addresses that answers, from `source` if there is one. `timeout`
+/// holds for each try, and then for each read and write.
+pub fn dial(
+    target: (&str, u16),
+    source: Option<IpAddr>,
+    timeout: Duration,
+) -> io::Result<TcpStream> {
+    let open = |address: SocketAddr| {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        source.map(|ip| socket.bind(&SocketAddr::new(ip, 0).into())).transpose()?;
+        socket.connect_timeout(&address.into(), timeout).map(|()| TcpStream::from(socket))
+    };
+    let mut connected = Err(ErrorKind::AddrNotAvailable.into());
+    for address in target.to_socket_addrs()? {
+        connected = connected.or_else(|_| open(address));
+    }
+    let socket = connected?;
+    socket.set_read_timeout(Some(timeout))?;
+    socket.set_write_timeout(Some(timeout))?;
+    Ok(socket)
 }
 
 impl Read for Peer {

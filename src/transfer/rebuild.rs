@@ -7,12 +7,12 @@ use std::io::{self, BufRead};
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use bytes::Bytes;
 use rutile_commands::{Call, Replay, Session};
 use rutile_data::transfer::{Import, ImportChoices, ImportOptions, Progress};
 use rutile_data::{Txn, change_log};
-use rutile_kv::{Clock, Store};
+use rutile_kv::Clock;
 
 use super::aof::{self, MAX_BATCH_WORK, Scratch};
 use super::functions;
@@ -103,16 +103,8 @@ impl Rebuild<'_> {
     }
 
     fn transact(&self, work: impl FnOnce(&mut Txn) -> Result<()>) -> Result<()> {
-        let Scratch { store, layout, .. } = self.scratch;
         permit(self.load.stop)?;
-        ensure!(!store.is_full(), "free disk space is below `min-free-space`");
-        let transaction = store.begin(&[])?;
-        let mut txn = Txn::new(&*transaction, *layout, Some(0))?;
-        work(&mut txn)?;
-        if let Some(batch) = txn.finish()? {
-            transaction.commit(batch)?;
-        }
-        Ok(())
+        self.scratch.transact(work)
     }
 }
 

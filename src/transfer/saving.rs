@@ -289,7 +289,7 @@ impl Services {
     /// A file in `dir` shares its disk with the store, which a full disk would stop.
     fn check_room(&self) -> io::Result<()> {
         match self.store.is_full() {
-            true => Err(io::Error::other("free disk space is below `min-free-space`")),
+            true => Err(io::Error::other(rutile_kv::DISK_IS_FULL)),
             false => Ok(()),
         }
     }

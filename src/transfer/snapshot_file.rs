@@ -100,7 +100,7 @@ pub fn keep_if_backup(path: &Path, store: &dyn Store, layout: Layout) -> Result<
     if matches!(owner(path, store, layout)?, Owner::Backup | Owner::Unnamed) {
         let path = fs::canonicalize(path)?;
         let digest = fingerprint(&File::open(&path)?)?;
-        let suffix: String = digest[..4].iter().map(|byte| format!("{byte:02x}")).collect();
+        let suffix = data_encoding::HEXLOWER.encode(&digest[..4]);
         let kept = kept_path(&path, &suffix);
         if !kept.try_exists()? {
             fs::hard_link(&path, &kept).or_else(|_| fs::copy(&path, &kept).map(drop))?;

@@ -27,15 +27,9 @@ pub struct ImportRequest {
     pub choices: ImportChoices,
 }
 
-/// [`import_all`] for one source, with no choice but whether it `replaces` the database's keys.
-pub fn import(config: &Config, path: &Path, replaces: bool, stop: &AtomicBool) -> Result<String> {
-    let request = ImportRequest { paths: vec![path.into()], replaces, ..ImportRequest::default() };
-    import_all(config, &request, stop, &|_| {})
-}
-
 /// Loads RDB files and append-only files, and returns a line about it. `on_skip` gets a line for each
 /// key that is left out by choice. Setting `stop` makes it give up.
-pub fn import_all(
+pub fn import(
     config: &Config,
     ImportRequest { paths, replaces, choices }: &ImportRequest,
     stop: &AtomicBool,

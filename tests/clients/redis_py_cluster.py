@@ -11,7 +11,7 @@ import itertools
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -98,6 +98,14 @@ def use_every_master(client: RedisCluster) -> None:
     check_keys(client, [])
 
 
+def free_ports() -> Iterator[int]:
+    """Ports below those that the system picks, so that nothing takes one before its server does."""
+    for port in range(10_000, 32_000):
+        with suppress(OSError):
+            socket.create_server((HOST, port)).close()
+            yield port
+
+
 def one_shard(protocol: int) -> None:
     with rutile(*CLUSTER) as server:
         client = RedisCluster(HOST, server.port, protocol=protocol, decode_responses=True)
@@ -118,6 +126,11 @@ def three_shards(protocol: int) -> None:
         servers[2].process.popen.kill()
         write(client, names("after"))
         assert len(client.get_primaries()) == 2
+        survivors = [Redis(HOST, it.port, password="secret") for it in servers[:2]]
+        wait_until(
+            "both survivors to share out the slots",
+            lambda: all(len(it.execute_command("CLUSTER", "SLOTS")) == 2 for it in survivors),
+        )
         keys = names("before") + names("after")
         check_keys(client, keys)
 
@@ -137,10 +150,9 @@ def tls_ports(protocol: int) -> None:
     files = {"cert": "plain.crt", "key": "test.key", "ca-cert": "authority.crt"}
     options = [f"--tls-{kind}-file={CERTIFICATES / name}" for kind, name in files.items()]
     with front_ends(*CLUSTER, *options, "--tls-auth-clients", "no") as start:
-        ports = []
+        ports, free = [], free_ports()
         for _ in range(2):
-            with socket.create_server((HOST, 0)) as one, socket.create_server((HOST, 0)) as other:
-                plain, secure = one.getsockname()[1], other.getsockname()[1]
+            plain, secure = next(free), next(free)
             start(f"--port={plain}", f"--tls-port={secure}")
             ports.append((plain, secure))
         for own, ssl in zip(zip(*ports, strict=True), (False, True), strict=True):

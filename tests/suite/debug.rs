@@ -5,9 +5,9 @@ use libtest_mimic::Trial;
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use crate::process::operations::free_port;
 use crate::process::{Rutile, metrics};
 use crate::support::client::words;
+use crate::support::free_port;
 use crate::support::{trial, wait_for};
 
 const ENABLED: [&str; 2] = ["--enable-debug-command", "yes"];

@@ -80,7 +80,7 @@ pub fn admit(
         CommandSource::Client { .. } => context.lacks_replicas(),
     };
     if lacks_replicas && command.changes_keys() {
-        return Err(Error::NO_REPLICAS);
+        return Err(context.lacks_replicas_error());
     }
     let suits_subscribers =
         || command.name.ends_with("subscribe") || matches!(command.name, "ping" | "quit" | "reset");

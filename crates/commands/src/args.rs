@@ -1,6 +1,7 @@
 //! A cursor over a command's arguments.
 
 use std::ops::{Deref, RangeInclusive};
+use std::time::Duration;
 
 use bytes::Bytes;
 use rutile_resp::parse_int;
@@ -142,7 +143,18 @@ pub fn int(text: &[u8]) -> Result<i64> {
     parse_int(text).ok_or(Error::NOT_INTEGER)
 }
 
-/// An integer as a value to store.
-pub fn int_bytes(value: i64) -> Bytes {
-    Bytes::copy_from_slice(itoa::Buffer::new().format(value).as_bytes())
+/// Parses a timeout in milliseconds.
+pub fn timeout(text: &[u8], now_ms: i64) -> Result<Duration> {
+    let ms =
+        parse_int(text).ok_or(Error::fixed("ERR timeout is not an integer or out of range"))?;
+    checked_timeout(ms.into(), now_ms)
+}
+
+/// As in Redis, a timeout must end at a time that fits into 63 bits.
+pub fn checked_timeout(ms: i128, now_ms: i64) -> Result<Duration> {
+    match ms {
+        ..0 => Err(Error::other("timeout is negative")),
+        ms if ms > i128::from(i64::MAX - now_ms) => Err(Error::other("timeout is out of range")),
+        ms => Ok(Duration::from_millis(ms as u64)),
+    }
 }

@@ -249,6 +249,11 @@ impl Command {
         !self.keys.is_empty() && !self.flags.contains(Flags::PUBSUB)
     }
 
+    pub fn keys_in<'a>(&'a self, words: &'a [Bytes]) -> impl Iterator<Item = &'a Bytes> {
+        let runs = if self.has_keys() { self.keys } else { &[] };
+        runs.iter().flat_map(|keys| keys.find(words))
+    }
+
     pub const fn with_variant(self, variant: VariantFn) -> Self {
         Self { variant: Some(variant), ..self }
     }

@@ -1,7 +1,7 @@
 //! What commands know of the server that runs them.
 
 use std::any::Any;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -67,6 +67,8 @@ pub struct SharedCommandState {
     pub noted_from_nanos: AtomicU64,
     /// How many replicas are keeping up, through any front end.
     pub good_replicas: AtomicU64,
+    /// Whether the database followed a master a moment ago. Only a transaction knows for certain.
+    pub was_replica: AtomicBool,
     /// Weak, so that the store closes with the executor.
     store: Weak<dyn Store>,
 }
@@ -87,6 +89,11 @@ impl Context<'_> {
         let least = self.settings.min_replicas;
         least > 0 && self.shared.good_replicas.load(Relaxed) < least
     }
+
+    /// The error for such a command. A follower takes no writes anyway, and says that.
+    pub(crate) fn lacks_replicas_error(&self) -> Error {
+        if self.shared.was_replica.load(Relaxed) { Error::READ_ONLY } else { Error::NO_REPLICAS }
+    }
 }
 
 impl SharedCommandState {
@@ -99,6 +106,7 @@ impl SharedCommandState {
             limit: DataLimit::default(),
             noted_from_nanos: AtomicU64::default(),
             good_replicas: AtomicU64::default(),
+            was_replica: AtomicBool::default(),
             store: Arc::downgrade(store),
         }
     }

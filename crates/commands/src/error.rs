@@ -50,6 +50,9 @@ impl Error {
     pub const NO_SUCH_KEY: Self = Self::fixed("ERR no such key");
     pub const READ_ONLY: Self = Self::fixed(READ_ONLY);
     pub const NO_SUCH_DB: Self = Self::fixed("ERR DB index is out of range");
+    pub const STRING_TOO_LONG: Self =
+        Self::fixed("ERR string exceeds maximum allowed size (proto-max-bulk-len)");
+    pub const BAD_PAYLOAD: Self = Self::fixed("ERR DUMP payload version or checksum are wrong");
     pub const NO_REPLICAS: Self = Self::fixed("NOREPLICAS Not enough good replicas to write.");
     pub const FULL: Self =
         Self::fixed("OOM command not allowed when free disk space < 'min-free-space'.");
@@ -80,9 +83,13 @@ impl Error {
     pub fn subcommand_arity(command: &str) -> Self {
         let command = command.to_uppercase();
         let (container, name) = command.split_once('|').unwrap_or_default();
-        Self::other(format_args!(
-            "unknown subcommand or wrong number of arguments for '{name}'. Try {container} HELP."
-        ))
+        Self::subcommand_syntax(container, name.as_bytes())
+    }
+
+    /// Redis spells `name` in upper case, in lower case or as the client did, by the command.
+    pub fn subcommand_syntax(container: &str, name: &[u8]) -> Self {
+        let before = "unknown subcommand or wrong number of arguments for '";
+        Self::quoting(before, name, &format!("'. Try {container} HELP."))
     }
 
     pub fn expire_time(command: &str) -> Self {

@@ -157,7 +157,7 @@ impl Intake {
             && context.lacks_replicas()
             && self.queue.iter().flat_map(|it| &it.commands).any(|it| it.command.changes_keys())
         {
-            return Err(Error::NO_REPLICAS);
+            return Err(context.lacks_replicas_error());
         }
         let command =
             command.variant.and_then(|variant| variant(&words, context)).unwrap_or(command);

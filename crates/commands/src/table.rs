@@ -126,8 +126,7 @@ pub struct Invocation {
 
 impl Invocation {
     pub fn keys(&self) -> impl Iterator<Item = &Bytes> {
-        let runs = if self.command.has_keys() { self.command.keys } else { &[] };
-        runs.iter().flat_map(|keys| keys.find(&self.words))
+        self.command.keys_in(&self.words)
     }
 
     pub fn may_block(&self) -> bool {

@@ -57,7 +57,7 @@ pub fn wait_for_room(shared: &Shared, state: &mut MutexGuard<CommitState>) -> Re
     Ok(())
 }
 
-pub fn run(shared: &Shared, log: &Log) {
+pub fn run(shared: &Shared, log: &Log, min_free_bytes: u64) {
     let mut retry_at = Instant::now();
     loop {
         let interval =
@@ -74,6 +74,8 @@ pub fn run(shared: &Shared, log: &Log) {
         let reclaims = starts && std::mem::take(&mut state.reclaim_wanted);
         drop(state);
         if starts {
+            // Writers wait for this thread, so they cannot fill the disk between two looks at it.
+            crate::maintenance::note_room(shared, min_free_bytes);
             let error = checkpoint(shared, log).err().map(|error| error.to_string());
             let mut state = shared.state.lock();
             if let Some(error) = &error {

@@ -319,7 +319,7 @@ impl Embedded {
             }
             let floor = options.min_free_bytes;
             store.spawn("committer", |shared, _| committer::run(shared))?;
-            store.spawn("checkpointer", checkpoint::run)?;
+            store.spawn("checkpointer", move |shared, log| checkpoint::run(shared, log, floor))?;
             store.spawn("compactor", |shared, _| compaction::run(shared))?;
             store.spawn("maintenance", move |shared, log| maintenance::run(shared, log, floor))?;
         }

@@ -36,12 +36,17 @@ pub fn run(shared: &Shared, log: &Log, min_free_bytes: u64) {
             return;
         }
         shared.published.load().layers.active.index.sort_backlogs();
-        let full = is_full(shared, min_free_bytes);
-        match (shared.full.swap(full, Relaxed), full) {
-            (false, true) => tracing::warn!("the disk is nearly full: writes are refused"),
-            (true, false) => tracing::info!("the disk has room again"),
-            _ => {}
-        }
+        note_room(shared, min_free_bytes);
+    }
+}
+
+/// Looks at the disk, and has writes refused or taken again.
+pub fn note_room(shared: &Shared, min_free_bytes: u64) {
+    let full = is_full(shared, min_free_bytes);
+    match (shared.full.swap(full, Relaxed), full) {
+        (false, true) => tracing::warn!("the disk is nearly full: writes are refused"),
+        (true, false) => tracing::info!("the disk has room again"),
+        _ => {}
     }
 }
 

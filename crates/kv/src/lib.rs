@@ -24,6 +24,9 @@ pub use clock::Clock;
 pub use locks::LockTable;
 pub use overlay::overlay;
 
+/// Why work that adds data stops while [`Store::is_full`].
+pub const DISK_IS_FULL: &str = "free disk space is below `min-free-space`";
+
 /// A record's key: 1 to [`MAX_KEY_BYTES`] bytes. Keys that start with a zero byte are the store's.
 pub type Key = smallvec::SmallVec<[u8; 40]>;
 pub type Record = (Key, Bytes);

@@ -390,6 +390,7 @@ impl<W: Write> Writer<W> {
         self.count(number)
     }
 
+    #[cfg(test)]
     pub fn module_float(&mut self, number: f32) -> Result<()> {
         self.count(module::opcode::FLOAT)?;
         self.chunk(&number.to_le_bytes())

@@ -7,8 +7,13 @@ mod request;
 
 pub use double::{write_double, write_short_double};
 pub use inline::split_line;
-pub use reply::{Protocol, Reply};
+pub use reply::{Protocol, Reply, encode_command};
 pub use request::{MAX_BULK_BYTES, Parser, ProtocolError};
+
+/// An integer as a value to store, or as a command's argument.
+pub fn int_bytes(number: impl itoa::Integer) -> bytes::Bytes {
+    bytes::Bytes::copy_from_slice(itoa::Buffer::new().format(number).as_bytes())
+}
 
 /// Parses an integer in its one canonical spelling: no `+`, spaces, leading zeros or `-0`.
 pub fn parse_int(text: &[u8]) -> Option<i64> {

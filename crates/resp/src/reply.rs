@@ -135,6 +135,12 @@ impl Reply {
     }
 }
 
+/// A command travels as a reply would that is an array of its words.
+pub fn encode_command(words: &[impl AsRef<[u8]>], out: &mut Vec<u8>) {
+    number(b'*', words.len(), out);
+    words.iter().for_each(|word| blob(b'$', b"", word.as_ref(), out));
+}
+
 /// Line breaks become spaces, so that a client's text in an error cannot forge a reply.
 fn line(tag: u8, text: &[u8], out: &mut Vec<u8>) {
     out.push(tag);

@@ -38,11 +38,6 @@ impl Controls {
         self.world.stores.len() as u64
     }
 
-    /// The member that leads PD.
-    pub fn pd_leader(&self) -> u64 {
-        self.world.cluster.lock().pd_leader
-    }
-
     /// Has the next member lead PD, and returns it. PD's clock [jumps](Self::jump_clock) by 5 seconds.
     pub fn move_pd_leader(&self) -> u64 {
         let mut cluster = self.world.cluster.lock();

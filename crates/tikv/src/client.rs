@@ -6,11 +6,10 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use crate::error::{CommitError, Error, Result};
+use crate::error::{CommitError, Result};
 use crate::txn::{self, Cluster};
 use crate::{
     CommitOptions, Config, Mutation, PessimisticTxn, Round, SafePoints, Snapshot, Stats, Timestamp,
-    Walk,
 };
 
 /// A connection to a cluster. Clones share it, and are cheap.
@@ -90,21 +89,10 @@ impl Client {
         PessimisticTxn::begin(self.cluster.clone(), keys, deadline).await
     }
 
-    /// Lets the whole cluster drop versions that no read at or after `target` needs, or as many as
-    /// backups and other services allow. Returns the safe point that results.
-    ///
-    /// Transactions that began before the safe point are ended by force, whoever runs them. This
-    /// is a whole [round](Self::begin_round) in one call, and keeps no progress if it fails.
-    pub async fn collect_garbage(&self, target: Timestamp, deadline: Instant) -> Result<Timestamp> {
-        let mut round = self.begin_round(target, deadline).await?;
-        let patience = deadline.saturating_duration_since(Instant::now()) / 2;
-        let walk = Walk { until: deadline - patience, patience, own_prefix: Bytes::new() };
-        let unfinished = || Error::Unavailable("old locks are still being resolved".into());
-        round.advance(&walk).await?.ok_or_else(unfinished)
-    }
-
     /// Asks PD to let collection go up to `target`. From then on it is too late for anyone to
     /// [hold](Self::hold) what PD has granted, but nothing is dropped until the round is finished.
+    ///
+    /// The round ends by force the transactions that began before that point, whoever runs them.
     pub async fn begin_round(&self, target: Timestamp, deadline: Instant) -> Result<Round> {
         Round::begin(self.cluster.clone(), target, deadline).await
     }

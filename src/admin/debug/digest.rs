@@ -116,7 +116,7 @@ impl Checksum {
     }
 
     fn reply(&self) -> Reply {
-        Reply::Status(self.0.map(|byte| format!("{byte:02x}")).concat().into())
+        Reply::Status(data_encoding::HEXLOWER.encode(&self.0).into())
     }
 }
 

@@ -84,8 +84,7 @@ fn check_permission(session: &Session, context: Context) -> Result<()> {
 }
 
 fn unknown(subcommand: &[u8]) -> Error {
-    let before = "unknown subcommand or wrong number of arguments for '";
-    Error::quoting(before, subcommand, "'. Try DEBUG HELP.")
+    Error::subcommand_syntax("DEBUG", subcommand)
 }
 
 fn on_server(session: &mut Session, context: Context, args: &mut Args) -> Result<Reply> {
@@ -217,7 +216,7 @@ fn populate(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let prefix = args.optional().map_or(&b"key"[..], |prefix| prefix);
     let size = if args.is_empty() { 0 } else { args.at_least(0, Error::NOT_POSITIVE)? };
     if size > call.context.settings.max_bulk_bytes as u64 {
-        return Err(Error::other("string exceeds maximum allowed size (proto-max-bulk-len)"));
+        return Err(Error::STRING_TOO_LONG);
     } else if prefix.len() > MAX_PREFIX_BYTES {
         return Err(Error::other(format_args!("the prefix may have {MAX_PREFIX_BYTES} bytes")));
     } else if call.txn.follows_master() {

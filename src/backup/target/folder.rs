@@ -36,9 +36,7 @@ impl Folder {
         let mut file =
             tempfile::Builder::new().prefix(UNFINISHED_PREFIX).tempfile_in(&self.root)?;
         file.write_all(contents)?;
-        file.as_file().sync_all()?;
-        file.persist(path)?;
-        sync(parent)
+        crate::folder::persist(file, path)
     }
 
     fn entries(&self, folder: &str) -> Result<Vec<DirEntry>> {

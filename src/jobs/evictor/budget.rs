@@ -102,7 +102,7 @@ impl Budget {
         let slack = self.backlog + self.limit / SLACK_PARTS;
         Bounds {
             wakes_evictor: when(self.evicts, self.evicts_from).min(self.doubtful_from),
-            delays_writes: when(!self.refuses, self.evicts_from + slack),
+            delays_writes: when(!self.refuses, self.evicts_from.min(self.doubtful_from) + slack),
             refuses_writes: when(self.refuses, self.full_at),
         }
     }
@@ -140,6 +140,13 @@ mod tests {
         // Measuring again does not forgive what clients have added since.
         let budget = Budget::new(found(3 * LIMIT - 4000, -4000, 1), Some(budget));
         assert_eq!(budget.bounds().delays_writes, -4800);
+    }
+
+    #[test]
+    fn beside_other_front_ends_writes_wait_for_an_overdue_measurement() {
+        let delays_from =
+            |front_ends| Budget::new(found(2000, 0, front_ends), None).bounds().delays_writes;
+        assert_eq!([1, 2].map(delays_from), [8200, 2200]);
     }
 
     #[test]

@@ -1,7 +1,5 @@
 //! Choosing which keys of a sample to evict.
 
-use std::time::Duration;
-
 use bytes::{Buf, BufMut, Bytes};
 use rand::seq::SliceRandom;
 use rutile_commands::limit::{Heat, Order};
@@ -10,9 +8,6 @@ use rutile_data::keyspace::eviction::Candidate;
 
 use crate::cluster::requests::{self, IfDisconnected, SEND_HEAT};
 use crate::state::State;
-
-/// Without the other front ends' answers by then, this one goes by what it knows itself.
-const ANSWER_TIME: Duration = Duration::from_millis(500);
 
 /// The keys that go first, until they add up to `goal` bytes or are one in `samples` of all.
 pub async fn choose(
@@ -49,8 +44,8 @@ async fn heat_of(state: &State, sample: &[Candidate]) -> Vec<Heat> {
     let mut all: Vec<_> =
         sample.iter().map(|key| state.shared.limit.heat(key.id, now_ms)).collect();
     let ids = sample.iter().flat_map(|key| key.id.0.to_be_bytes()).collect();
-    let asking = requests::ask_all(state, vec![SEND_HEAT, ids], IfDisconnected::Skip);
-    let answers = tokio::time::timeout(ANSWER_TIME, asking).await.unwrap_or_default();
+    // A slow front end is waited for, since a key that only its clients use would otherwise seem cold.
+    let answers = requests::ask_all(state, vec![SEND_HEAT, ids], IfDisconnected::Skip).await;
     for mut answer in answers.into_iter().flatten() {
         let theirs = std::iter::from_fn(|| {
             Some(Heat { idle_ms: answer.try_get_u64().ok()?, frequency: answer.try_get_u8().ok()? })

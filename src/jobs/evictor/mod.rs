@@ -99,8 +99,10 @@ fn interval(state: &State) -> Duration {
 pub async fn measure(state: &Arc<State>, executor: &Executor) -> Result<(), String> {
     let _turn = state.evictor.measuring.lock().await;
     let (own, memory) = (Arc::clone(state), state.config.read().memory);
+    let growth_before = state.shared.limit.growth();
     let reading = executor.read(move |txn| {
-        let growth = own.shared.limit.growth();
+        // A commit that overlaps the snapshot may or may not be in it. The larger growth leaves more room.
+        let growth = growth_before.max(own.shared.limit.growth());
         let options = own.stored_options.current(txn)?.eviction;
         // A follower's data is its master's to bound.
         let applies = options.limit(memory) > 0 && !txn.follows_master();

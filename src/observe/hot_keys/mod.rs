@@ -13,7 +13,7 @@ use bytes::Bytes;
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 use parking_lot::Mutex;
-use rutile_commands::{Command, numbered_commands};
+use rutile_commands::numbered_commands;
 use rutile_data::{Note, Noted, slot_of};
 
 use self::heaviest::Heaviest;
@@ -159,7 +159,7 @@ impl Session {
         let bytes = request_bytes(words) + reply_bytes;
         let cost = Cost { nanos: time.as_nanos() as u64, bytes };
         let Report { plan, all, selected, sampled, key_bytes, .. } = &mut self.totals;
-        let keys = || keys_of(numbered_commands()[usize::from(*command)], words);
+        let keys = || numbered_commands()[usize::from(*command)].keys_in(words);
         let is_selected =
             |key: &&Bytes| plan.slots.is_empty() || plan.slots.binary_search(&slot_of(key)).is_ok();
         *all += cost;
@@ -196,11 +196,6 @@ impl Session {
         let [by_time, by_bytes] = [&self.by_time, &self.by_bytes].map(|it| it.top(REPORTED_KEYS));
         Report { by_time, by_bytes, ..self.totals.clone() }
     }
-}
-
-fn keys_of<'a>(command: &'static Command, words: &'a [Bytes]) -> impl Iterator<Item = &'a Bytes> {
-    let runs = if command.has_keys() { command.keys } else { &[] };
-    runs.iter().flat_map(|keys| keys.find(words))
 }
 
 /// The size of a request on the wire.

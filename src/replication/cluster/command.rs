@@ -1,6 +1,7 @@
 //! The commands in a shard's stream, some of which mean less here than they say.
 
 use bytes::Bytes;
+use rutile_commands::args::Word;
 use rutile_commands::{Call, Invocation, Replay};
 use rutile_data::shards::{Shard, SlotSet};
 use rutile_data::{SLOTS, Slot, slot_of};
@@ -22,11 +23,8 @@ pub enum ShardCommand {
 impl ShardCommand {
     /// `None` for a command that changes no data.
     pub fn admit(mut words: Vec<Bytes>) -> Result<Option<Self>, String> {
-        // Every name that is looked for is shorter than this.
-        let lower = |at: usize| {
-            words.get(at).filter(|word| word.len() < 16).map(|word| word.to_ascii_lowercase())
-        };
-        let (name, second) = (lower(0).unwrap_or_default(), lower(1).unwrap_or_default());
+        let word = |at: usize| Word::new(words.get(at).map_or(&[], |word| word));
+        let (name, second) = (word(0), word(1));
         let command = match (&name[..], &second[..]) {
             // Masters tell their replicas how far a migration has got, Valkey's also with SETSLOT.
             (b"select", b"0") | (b"cluster", b"syncslots" | b"setslot") => return Ok(None),

@@ -13,12 +13,10 @@ use crate::replication::session::{self, Master};
 use crate::replication::wire::Wire;
 use crate::replication::{Halt, Result};
 use crate::transfer::cluster_nodes::ClusterView;
-use crate::transfer::peer;
+use crate::transfer::peer::{self, Address};
 
 /// A node that takes longer than this to answer is passed over for another.
 const ANSWER_TIME: Duration = Duration::from_secs(3);
-
-type Address = (String, u16);
 
 /// The view of a server that is a node of a Redis Cluster, or `None` for any other.
 pub fn detect(server: &mut Master, host: &str) -> Result<Option<ClusterView>> {

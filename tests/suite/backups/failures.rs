@@ -8,11 +8,11 @@ use anyhow::{Context, Result, ensure};
 
 use super::{BOTH, EMBEDDED, Rig, Test, await_backup, moment, now_ms, read, word_after};
 use crate::migration::{await_info, contents, expect, info};
-use crate::process::operations::free_port;
 use crate::safety::site::{stop, wait_until, walk};
 use crate::support::backend::Backend;
 use crate::support::child::Child;
 use crate::support::client::Client;
+use crate::support::free_port;
 
 pub const TESTS: &[Test] = &[
     ("a_damaged_or_missing_piece_is_named_with_the_latest_whole_moment", EMBEDDED, damage),
@@ -51,8 +51,10 @@ fn damage(rig: &Rig) -> Result<()> {
     let (server, mut client) = rig.serve("")?;
     client.run("SET step 1")?;
     snapshot(&mut client)?;
-    for step in 2..=4 {
-        client.run(&format!("SET step {step}"))?;
+    // Each command gets a segment. A segment's own last millisecond is whole only once the next has come.
+    let steps = (2..=4).flat_map(|step| [format!("SET step {step}"), "INCR filler".into()]);
+    for line in steps.chain(["INCR filler".into()]) {
+        client.run(&line)?;
         await_backup(&mut client)?;
     }
     stop(server)?;
@@ -62,8 +64,10 @@ fn damage(rig: &Rig) -> Result<()> {
     };
 
     let segments = rig.pieces(".log.zst")?;
-    let [.., middle, last] = &segments[..] else { anyhow::bail!("too few segments: {segments:?}") };
-    for (piece, step) in [(middle, 2), (last, 3)] {
+    let [.., third, _, fourth, _, last] = &segments[..] else {
+        anyhow::bail!("too few segments: {segments:?}")
+    };
+    for (piece, step) in [(third, 2), (fourth, 3), (last, 4)] {
         let (sound, name) = (fs::read(piece)?, name_of(piece)?);
         fs::write(piece, flip_a_bit(&sound))?;
         let damaged = format!("{name} is damaged");
@@ -114,12 +118,16 @@ fn outage(rig: &Rig) -> Result<()> {
         ensure!(info(&mut client, "backup_last_error")?.contains("backups"), "no cause is given");
         client.run(&format!("SET small {spans}"))?;
         let during = moment(&mut client)?;
+        let offset = client.info_in("replication", "master_repl_offset")?;
         // The store trims its log about once a second, and not the writes of the last one.
         wait_until("the backup to age", || {
             if overflows {
                 client.run(&format!("SET large {}", "x".repeat(10_000)))?;
             }
-            Ok(client.info_in("persistence", "backup_age_seconds")? > 3)
+            let is_trimmed =
+                client.info_in("replication", "repl_backlog_first_byte_offset")? > offset + 1;
+            Ok(client.info_in("persistence", "backup_age_seconds")? > 3
+                && (is_trimmed || !overflows))
         })?;
         point_at("up")?;
         await_backup(&mut client)?;

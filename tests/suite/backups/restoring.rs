@@ -10,10 +10,11 @@ use rand::{Rng, SeedableRng};
 use super::{BOTH, EMBEDDED, Rig, TIKV, Test, await_backup, moment, now_ms, read, word_after};
 use crate::migration::{await_info, contents, expect, info};
 use crate::process::Rutile;
-use crate::process::operations::{connect, exchange, free_port};
+use crate::process::operations::{connect, exchange};
 use crate::safety::site::{stop, wait_until};
 use crate::support::backend::Backend;
 use crate::support::client::{Client, Command, words};
+use crate::support::free_port;
 use crate::support::reply::Reply;
 use crate::support::{scaled, wait_for};
 
@@ -201,7 +202,7 @@ fn prolonged(rig: &Rig) -> Result<()> {
     client.run("MSET kept 1 lapsed 1")?;
     stop(server)?;
     let (server, mut client) = rig.serve("--backup-snapshot-interval 10ms")?;
-    let expiry = now_ms(&mut client)? + 6000;
+    let expiry = now_ms(&mut client)? + 10_000;
     client
         .transaction(&["kept", "lapsed"].map(|key| words(&format!("PEXPIREAT {key} {expiry}"))))?;
     let second = now_ms(&mut client)? / 1000;

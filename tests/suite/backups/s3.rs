@@ -9,10 +9,11 @@ use tempfile::TempDir;
 
 use super::{BOTH, EMBEDDED, Rig, Test, await_backup, failures, read, restoring};
 use crate::migration::contents;
-use crate::process::operations::{connect, exchange, free_port};
+use crate::process::operations::{connect, exchange};
 use crate::safety::site::{stop, wait_until};
 use crate::support::backend::Backend;
 use crate::support::child::Child;
+use crate::support::free_port;
 
 pub const TESTS: &[Test] = &[
     ("a_restore_to_just_before_a_flush_is_exact_after_kills", BOTH, restoring::before_a_flush),

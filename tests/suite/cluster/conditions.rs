@@ -1,7 +1,7 @@
 //! What clients see of a cluster's conditions: PD's clock, frozen stores, full disks, shared keys.
 
 use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -12,6 +12,7 @@ use tikv_sim::{Config, Health};
 
 use super::{Test, expect, serve};
 use crate::support::client::{Client, words};
+use crate::support::free_port;
 use crate::support::tikv::Cluster;
 use crate::support::{in_parallel, wait_for};
 
@@ -114,7 +115,7 @@ fn api_version_2_is_named() -> Result<()> {
 
 fn the_clients_counters_are_shown() -> Result<()> {
     let cluster = Cluster::any()?;
-    let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+    let port = free_port()?;
     let (_server, mut client) = serve(&cluster, &["--metrics-port", &port.to_string()])?;
     let before = client.info("tikv_store_requests")?;
     client.run("SET key 1")?;

@@ -9,6 +9,7 @@ use anyhow::{Result, ensure};
 
 use super::{Test, serve};
 use crate::support::client::Client;
+use crate::support::free_port;
 use crate::support::reply::Reply;
 use crate::support::tikv::Cluster;
 use crate::support::{PATIENCE, wait_for};
@@ -51,7 +52,7 @@ fn relay(target: SocketAddr) -> Result<(SocketAddr, Receiver<TcpStream>)> {
 }
 
 fn a_gap_closes_the_subscribers() -> Result<()> {
-    let (cluster, link) = (Cluster::any()?, TcpListener::bind("127.0.0.1:0")?.local_addr()?);
+    let (cluster, link) = (Cluster::any()?, SocketAddr::from(([127, 0, 0, 1], free_port()?)));
     let (address, connections) = relay(link)?;
     let options = ["--link-port", &link.port().to_string(), "--link-address", &address.to_string()];
     let (_one, mut publisher) = serve(&cluster, &options)?;

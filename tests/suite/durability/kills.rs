@@ -124,7 +124,7 @@ fn an_import_is_whole_or_nothing() -> Result<()> {
     rutiledb::export(&config, &file, &AtomicBool::new(false))?;
 
     let (mut whole_time, mut interrupted) = (None::<Duration>, 0);
-    for _ in 0..=scaled(3, 30) {
+    for round in 0..=scaled(3, 30) + 10 {
         let folder = TempDir::new()?;
         Rutile::start(folder.path(), &["--memtable-size", "1mb"])?
             .connect()?
@@ -149,6 +149,12 @@ fn an_import_is_whole_or_nothing() -> Result<()> {
             "the old key and all keys: {found:?}"
         );
         interrupted += found.0;
+        match round >= scaled(3, 30) {
+            true if interrupted > 0 => break,
+            // The first import may have been slow.
+            true => whole_time = whole_time.map(|time| time / 2),
+            false => {}
+        }
     }
     ensure!(interrupted > 0, "every import had finished before its kill");
     Ok(())

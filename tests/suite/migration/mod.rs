@@ -93,7 +93,9 @@ impl Place {
     }
 
     fn import(&self, file: &Path, replaces: bool) -> Result<String> {
-        rutiledb::import(&self.config(&[])?, file, replaces, &AtomicBool::new(false))
+        let request =
+            rutiledb::ImportRequest { paths: vec![file.into()], replaces, ..Default::default() };
+        rutiledb::import(&self.config(&[])?, &request, &AtomicBool::new(false), &|_| {})
     }
 }
 

@@ -1,6 +1,6 @@
 //! A real Redis Cluster on loopback, which a test can reshard, and a client that follows redirections.
 
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::net::SocketAddr;
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
@@ -9,6 +9,7 @@ use rutile_data::slot_of;
 use super::info;
 use crate::support::backend::Deployment;
 use crate::support::client::{Client, Command, words};
+use crate::support::free_port;
 use crate::support::redis::Redis;
 use crate::support::reply::Reply;
 use crate::support::wait_for;
@@ -40,7 +41,7 @@ impl Node {
 
     /// A new master without slots, which joins the cluster of `peer`.
     pub fn start(peer: Option<&Node>) -> Result<Node> {
-        let bus_port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
+        let bus_port = free_port()?;
         let options = format!(
             "--cluster-enabled yes --cluster-port {bus_port} --requirepass {PASSWORD} \
              --masterauth {PASSWORD} --repl-diskless-sync-delay 0 --repl-backlog-size 64mb \

@@ -10,11 +10,12 @@ use libtest_mimic::Trial;
 use serde_json::Value;
 
 use super::Rutile;
-use super::operations::{connect, exchange, free_port};
+use super::operations::{connect, exchange};
 use crate::safety::site::Site;
 use crate::support::backend::Backend;
 use crate::support::child::Child;
 use crate::support::client::words;
+use crate::support::free_port;
 use crate::support::{trial, wait_for};
 
 pub fn trials() -> Vec<Trial> {

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -20,6 +20,7 @@ use tokio_rustls::rustls::{ClientConfig, ClientConnection, RootCertStore, Stream
 use super::{Rutile, spawn};
 use crate::support::child::Child;
 use crate::support::client::words;
+use crate::support::free_port;
 use crate::support::{PATIENCE, trial};
 
 pub fn trials() -> Vec<Trial> {
@@ -43,10 +44,6 @@ fn with_file(folder: &Path) -> Result<Child> {
         "--port",
         "0",
     ]))
-}
-
-pub fn free_port() -> Result<u16> {
-    Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
 }
 
 pub fn exchange(mut stream: impl Read + Write, request: &str) -> Result<String> {

@@ -74,7 +74,9 @@ fn write(
     commands: &mut impl Iterator<Item = Command>,
     done: &AtomicUsize,
 ) -> Result<()> {
-    let mut client = Client::connect(address)?;
+    let connect =
+        || crate::support::wait_for("the front end", || Ok(Client::connect(address).ok()));
+    let mut client = connect()?;
     for _ in 0..batches {
         let n = done.fetch_add(1, SeqCst);
         let batch = [commands.by_ref().take(25).collect(), extras(writer, n)].concat();
@@ -83,8 +85,7 @@ fn write(
             _ => client.pipeline(&batch).map(drop),
         };
         if sent.is_err() {
-            client =
-                crate::support::wait_for("the front end", || Ok(Client::connect(address).ok()))?;
+            client = connect()?;
         }
     }
     Ok(())
@@ -184,7 +185,7 @@ fn one_run(backend: Backend, kind: Kind, seed: u64) -> Result<()> {
                     let mut client = master.client()?;
                     client.run("CONFIG SET maxmemory-policy allkeys-random max-data-size 200kb")?;
                 }
-                _ => drop(master.client()?.run("FLUSHALL")?),
+                _ => run_all(&mut master.client()?, &["FLUSHALL", "SET flushed 1"].map(words))?,
             }
             writers
                 .into_iter()
@@ -236,6 +237,13 @@ pub fn packing(backend: Backend) -> Result<()> {
     expect(&mut replica, "JSON.GET doc $[*][0]", r#""[0,1.6,1.599609375]""#)
 }
 
+/// Fails if a write is taken.
+fn is_refused_with(client: &mut Client, code: &str) -> Result<bool> {
+    let reply = client.call(words("SET early 1"))?;
+    ensure!(reply.is_error(), "a write was taken without replicas");
+    Ok(reply.to_string().contains(code))
+}
+
 /// The steps of `docs/migration.md`, there and back.
 pub fn rollback(backend: Backend) -> Result<()> {
     let redis = Redis::start(&["--repl-diskless-sync-delay", "0"].map(String::from))?;
@@ -248,7 +256,12 @@ pub fn rollback(backend: Backend) -> Result<()> {
     wait_until("the offsets to meet", || {
         Ok(info(&mut client, "slave_repl_offset")? == info(&mut old, "master_repl_offset")?)
     })?;
+    // A follower's rule holds from the moment of the cut-over.
+    client.run("CONFIG SET min-replicas-to-write 1")?;
+    wait_until("READONLY", || is_refused_with(&mut client, "READONLY"))?;
     client.run("REPLICAOF NO ONE")?;
+    wait_until("NOREPLICAS", || is_refused_with(&mut client, "NOREPLICAS"))?;
+    client.run("CONFIG SET min-replicas-to-write 0")?;
     populate_newer(&mut client)?;
 
     master.attach(&mut old)?;

@@ -6,14 +6,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use super::site::{Site, contains, logged, option, stop, wait_until, walk};
+use super::site::{Site, contains, option, stop, wait_until, walk};
 use super::{BOTH, EMBEDDED, Test};
 use crate::migration::master::{Link, Master, file_of};
 use crate::migration::{await_info, expect, info};
-use crate::process::operations::{connect, exchange, free_port};
+use crate::process::operations::{connect, exchange};
 use crate::support::backend::Deployment;
 use crate::support::child::Child;
 use crate::support::client::{Client, words};
+use crate::support::free_port;
 use crate::support::redis::{self, Redis};
 
 pub const TESTS: &[Test] = &[
@@ -153,7 +154,7 @@ fn get(port: u16, path: &str) -> Result<String> {
 
 fn a_stopped_follower_is_down(site: &Site) -> Result<()> {
     let (master, port) = (Master::start()?, free_port()?);
-    let (server, mut client) =
+    let (mut server, mut client) =
         site.serve(&format!("--metrics-port {port} --hide-user-data-from-log yes"))?;
     client.run(&replicaof(&master)?)?;
     let mut link = sync(&master, &KEYS)?;
@@ -170,7 +171,7 @@ fn a_stopped_follower_is_down(site: &Site) -> Result<()> {
         Ok(get(port, "/metrics")?.contains("\nrutile_master_link_stopped 1\n"))
     })?;
     ensure!(get(port, "/readyz")?.starts_with("HTTP/1.1 503"));
-    logged(&server.child, "stopped following")?;
+    server.child.wait_for_log("stopped following")?;
     ensure!(!server.child.log()?.contains("private"));
 
     client.run("REPLICAOF NO ONE")?;
@@ -279,11 +280,12 @@ fn watched(site: &Site, client: &mut Client) -> Result<(Redis, Child, Client)> {
 }
 
 fn a_sentinel_cannot_undo_a_cut_over(site: &Site) -> Result<()> {
-    let (_server, mut client) = site.serve("")?;
+    let (mut server, mut client) = site.serve("")?;
     let (_master, sentinel, _control) = watched(site, &mut client)?;
     client.pipeline(&["REPLICAOF NO ONE", "SET order:1 paid"].map(words))?;
     // The second attempt shows that the first has had its answer.
     wait_until("two attempts", || Ok(sentinel.log()?.matches("+convert-to-slave").count() >= 2))?;
+    server.child.wait_for_log("refusing to follow 127.0.0.1")?;
     // This is the same connection, which a Sentinel's transaction would have closed.
     expect(&mut client, "GET order:1", "\"paid\"")?;
     expect(&mut client, "SET order:2 paid", "OK")

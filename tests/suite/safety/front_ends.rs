@@ -11,8 +11,8 @@ use super::site::{Site, admits, closed, contains, login, needs_password, option,
 use super::users::remove_password;
 use super::{TIKV, Test};
 use crate::migration::expect;
-use crate::process::operations::free_port;
 use crate::support::client::words;
+use crate::support::free_port;
 
 pub const TESTS: &[Test] = &[
     ("none_opens_another", TIKV, none_opens_another),

@@ -1,7 +1,7 @@
 //! Collecting old versions on a TiKV cluster that others may share.
 
 use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -16,6 +16,7 @@ use tikv_sim::{Config, Controls, LockKind, Method, PdVersion, PlantedLock, Verdi
 use crate::process::Rutile;
 use crate::support::backend::check;
 use crate::support::client::{Client, words};
+use crate::support::free_port;
 use crate::support::tikv::Cluster;
 use crate::support::{in_parallel, trial, wait_for};
 
@@ -158,7 +159,7 @@ fn declining_is_shown(pd: PdVersion) -> Result<()> {
     let yesterday = site.minutes_ago(DAY_MINUTES);
     site.sim.plant_commit(TABLE, 5);
     site.sim.collect_garbage(yesterday);
-    let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+    let port = free_port()?;
     let metrics = ["--metrics-port", &port.to_string()];
     let server = Rutile::start(folder.path(), &[&site.cluster.options()[..], &metrics].concat())?;
     let page = wait_for("the metric", || {

@@ -14,10 +14,11 @@ use tokio_rustls::rustls::{
 use super::site::{Site, wait_until};
 use super::{EMBEDDED, Test};
 use crate::migration::{await_info, expect, info};
-use crate::process::operations::{connect, free_port};
+use crate::process::operations::connect;
 use crate::process::{Rutile, program};
 use crate::support::backend::Deployment;
 use crate::support::child::Child;
+use crate::support::free_port;
 use crate::support::redis::Redis;
 
 pub const TESTS: &[Test] = &[

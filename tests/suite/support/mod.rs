@@ -10,8 +10,10 @@ pub mod text;
 pub mod tikv;
 
 use std::env;
+use std::net::TcpListener;
 use std::ops::Range;
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -97,4 +99,15 @@ pub fn with_workers<'a>(options: &[&'a str]) -> Vec<&'a str> {
 /// The size of a test: `full` if `FULL=1` is set, and otherwise one that keeps the suite quick.
 pub fn scaled(quick: usize, full: usize) -> usize {
     if env::var_os("FULL").is_some_and(|value| value == "1") { full } else { quick }
+}
+
+/// A port for a server to bind later. It lies below those that the system picks for port 0 and for
+/// outgoing connections, so nothing takes it meanwhile.
+pub fn free_port() -> Result<u16> {
+    const PORTS: Range<u32> = 10_000..32_000;
+    static NEXT: LazyLock<AtomicU32> =
+        LazyLock::new(|| AtomicU32::new(rand::random::<u16>().into()));
+    let next = |_| (PORTS.start + NEXT.fetch_add(1, Relaxed) % PORTS.len() as u32) as u16;
+    let is_free = |port: &u16| TcpListener::bind(("127.0.0.1", *port)).is_ok();
+    PORTS.map(next).find(is_free).context("no port is free")
 }

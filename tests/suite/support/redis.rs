@@ -1,7 +1,7 @@
 //! Real Redis 8.8, the reference, from the program that `REDIS_SERVER` names.
 
 use std::ffi::OsString;
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, SystemTime};
@@ -14,9 +14,7 @@ use tempfile::TempDir;
 use super::backend::Deployment;
 use super::child::Child;
 use super::client::words;
-
-/// Redis cannot pick its own port, and another test may take the one picked for it.
-const PORT_ATTEMPTS: usize = 5;
+use super::free_port;
 
 pub fn program() -> Option<OsString> {
     env::var_os("REDIS_SERVER").filter(|program| !program.is_empty())
@@ -110,19 +108,16 @@ impl Redis {
 }
 
 fn launch(program: &OsString, folder: &Path, options: &[String]) -> Result<(Child, SocketAddr)> {
-    let attempt = || {
-        let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
-        let mut child = Child::spawn(
-            Command::new(program)
-                .args(["--bind", "127.0.0.1", "--port", &address.port().to_string()])
-                .args(["--save", "", "--dir"])
-                .arg(folder)
-                .args(options),
-        )?;
-        child.wait_for_log("Ready to accept connections")?;
-        Ok((child, address))
-    };
-    (1..PORT_ATTEMPTS).fold(attempt(), |result, _| result.or_else(|_| attempt()))
+    let address = SocketAddr::from(([127, 0, 0, 1], free_port()?));
+    let mut child = Child::spawn(
+        Command::new(program)
+            .args(["--bind", "127.0.0.1", "--port", &address.port().to_string()])
+            .args(["--save", "", "--dir"])
+            .arg(folder)
+            .args(options),
+    )?;
+    child.wait_for_log("Ready to accept connections")?;
+    Ok((child, address))
 }
 
 impl Deployment for Redis {

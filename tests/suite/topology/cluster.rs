@@ -11,6 +11,7 @@ use super::{CLUSTER, Shard, Test, TestOnEachStore, agreed_map, connect_all, fiel
 use crate::process::Rutile;
 use crate::support::backend::{Backend, Deployment, Time, wait_for_links};
 use crate::support::client::{Client, words};
+use crate::support::free_port;
 use crate::support::reply::Reply;
 use crate::support::tikv::Cluster;
 
@@ -213,7 +214,8 @@ fn every_master_takes_the_same_command(backend: Backend) -> Result<()> {
 
 fn a_killed_front_end_loses_its_slots() -> Result<()> {
     let (cluster, folder) = (Cluster::any()?, TempDir::new()?);
-    let options = [&cluster.options()[..], &CLUSTER].concat();
+    let port = free_port()?.to_string();
+    let options = [&cluster.options()[..], &CLUSTER, &["--port", &port]].concat();
     let (servers, mut victim) = (front_ends(&cluster, 2)?, Rutile::start(folder.path(), &options)?);
     let all = [addresses(&servers), vec![victim.address]].concat();
     wait_for_links(&all)?;
@@ -222,8 +224,7 @@ fn a_killed_front_end_loses_its_slots() -> Result<()> {
     let map = agreed_map(&addresses(&servers))?;
     ensure!(map.iter().flat_map(|shard| shard.slots.clone()).eq(0..SLOTS.into()), "{map:?}");
 
-    let port = victim.address.port().to_string();
-    let _restarted = Rutile::start(folder.path(), &[&options[..], &["--port", &port]].concat())?;
+    let _restarted = Rutile::start(folder.path(), &options)?;
     ensure!(agreed_map(&all)? == before, "its id or its slots have changed");
     Ok(())
 }
@@ -248,6 +249,8 @@ fn a_stale_client_learns_of_a_join() -> Result<()> {
     let old_map = agreed_map(&addresses(&servers))?;
     let old_addresses = Vec::from_iter(old_map.iter().map(|shard| shard.address));
     let (mut routing, mut plain) = (connect_all(&old_addresses)?, connect_all(&old_addresses)?);
+    // A connection notes the map when the server first attends to it.
+    routing.iter_mut().chain(&mut plain).try_for_each(|client| client.run("PING").map(drop))?;
     servers.extend(front_ends(&cluster, 1)?);
     let newcomer = servers[2].address();
     let map = agreed_map(&addresses(&servers))?;

@@ -79,13 +79,8 @@ const SORTED_SET_COMMANDS: &[Command] = &[
 fn timeout(call: &Call, text: &[u8]) -> Result<Option<Duration>> {
     let seconds = LongDouble::parse(text)
         .ok_or(Error::fixed("ERR timeout is not a float or out of range"))?;
-    match seconds.thousandths_rounded_up() {
-        ..0 => Err(Error::other("timeout is negative")),
-        ms if ms > i128::from(i64::MAX - call.now_ms()) => {
-            Err(Error::other("timeout is out of range"))
-        }
-        ms => Ok((ms > 0).then(|| Duration::from_millis(ms as u64))),
-    }
+    let timeout = crate::args::checked_timeout(seconds.thousandths_rounded_up(), call.now_ms())?;
+    Ok((!timeout.is_zero()).then_some(timeout))
 }
 
 fn keys_and_timeout<'a>(

@@ -73,8 +73,7 @@ fn restore(call: &mut Call, args: &mut Args) -> Result<Reply> {
         ttl => Some(ttl.checked_add(call.now_ms()).ok_or(Error::expire_time("restore"))? as u64),
     };
     call.txn.charge(payload.len() as u64 / 1024)?;
-    let payload = Payload::open(payload)
-        .ok_or(Error::fixed("ERR DUMP payload version or checksum are wrong"))?;
+    let payload = Payload::open(payload).ok_or(Error::BAD_PAYLOAD)?;
     if !transfer::is_sound(call.txn, payload)? {
         return Err(Error::other("Bad data format"));
     }

@@ -89,9 +89,7 @@ pub(super) fn at_most(args: &Args, count: usize) -> Result<()> {
         return Ok(());
     }
     let name = args.command.trim_start_matches("function|");
-    Err(Error::other(format_args!(
-        "unknown subcommand or wrong number of arguments for '{name}'. Try FUNCTION HELP."
-    )))
+    Err(Error::subcommand_syntax("FUNCTION", name.as_bytes()))
 }
 
 fn flush(call: &mut Call, args: &mut Args) -> Result<Reply> {

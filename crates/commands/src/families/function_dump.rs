@@ -41,7 +41,7 @@ fn restore(call: &mut Call, args: &mut Args) -> Result<Reply> {
     };
     call.txn.charge(payload.len() as u64 / 256)?;
     let payload = Payload::open(payload);
-    let payload = payload.ok_or(Error::fixed("ERR DUMP payload version or checksum are wrong"))?;
+    let payload = payload.ok_or(Error::BAD_PAYLOAD)?;
     let mut sources = Vec::new();
     let read = payload.libraries(|source| {
         sources.push(source);

@@ -1,9 +1,10 @@
 //! Places, kept as the members of a sorted set.
 
+use rutile_resp::int_bytes;
+
 use super::geo_search::{Form, search};
 use super::prelude::*;
 use super::sorted_set::zadd;
-use crate::args::int_bytes;
 use crate::geohash::Point;
 use crate::score;
 

@@ -1,12 +1,12 @@
 //! Hashes.
 
 use rutile_data::{Hash, Picks};
+use rutile_resp::int_bytes;
 use rutile_resp::parse_int;
 use smallvec::SmallVec;
 
 use super::prelude::*;
 use super::{sampling, scanning};
-use crate::args::int_bytes;
 use crate::long_double::LongDouble;
 
 pub const FAMILY: Family =

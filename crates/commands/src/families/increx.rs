@@ -1,12 +1,13 @@
 //! INCREX: a counter with bounds and an expiry, as rate limiters need.
 
 use rutile_data::{RedisEncoding, Str};
+use rutile_resp::int_bytes;
 use rutile_resp::parse_int;
 
 use super::prelude::*;
 use super::string::{Expiry, MAX_INTEGER_BYTES, expire_at_birth};
 use super::timing::Timing;
-use crate::args::{int, int_bytes};
+use crate::args::int;
 use crate::long_double::{LongDouble, MAX_TEXT_BYTES};
 
 /// What the two kinds of counter do differently.

@@ -1,13 +1,14 @@
 //! Strings.
 
 use rutile_data::{Entry, RedisEncoding, Str};
+use rutile_resp::int_bytes;
 
 use super::comparison::{Comparison, delex, delex_usage, delifeq, digest};
 use super::increx::increx;
 use super::lcs::lcs;
 use super::prelude::*;
 use super::timing::{MILLISECONDS, SECONDS, Timing};
-use crate::args::{int, int_bytes};
+use crate::args::int;
 use crate::command::KeyUse;
 use crate::long_double::{LongDouble, MAX_TEXT_BYTES};
 
@@ -336,7 +337,7 @@ fn getrange(call: &mut Call, args: &mut Args) -> Result<Reply> {
 
 fn write(call: &mut Call, string: &mut Str, offset: usize, value: &[u8]) -> Result<Reply> {
     if offset.saturating_add(value.len()) > call.max_bulk_bytes() {
-        return Err(Error::other("string exceeds maximum allowed size (proto-max-bulk-len)"));
+        return Err(Error::STRING_TOO_LONG);
     }
     string.write(call.txn, offset, value)?;
     Ok(string.len().into())

@@ -42,7 +42,7 @@ pub struct Match {
 /// Evaluates paths on one document. All of them share one limit.
 pub struct Search<'a, 't> {
     pub(super) txn: &'a mut Txn<'t>,
-    pub(super) document: &'a Document,
+    pub document: &'a Document,
     pub(super) patterns: Patterns,
     steps: u64,
     max_steps: u64,
@@ -60,18 +60,18 @@ impl Allowance {
         Self { max_work: txn.work() + BASE_STEPS / STEPS_PER_WORK, patterns: Patterns::default() }
     }
 
-    /// [`Search::values`], compiling each regular expression only once for all documents.
-    pub fn values(
+    /// Runs `work` on one of the documents. Each regular expression is compiled only once for all of them.
+    pub fn search<T>(
         &mut self,
         txn: &mut Txn,
         document: &Document,
-        query: &Query,
-    ) -> Result<Vec<Match>> {
+        work: impl FnOnce(&mut Search) -> T,
+    ) -> T {
         let patterns = std::mem::take(&mut self.patterns);
         let mut search = Search { patterns, ..Search::new(txn, document) };
-        let matches = search.values(query);
+        let result = work(&mut search);
         self.patterns = search.patterns;
-        matches
+        result
     }
 
     /// Call it after each search, with the bytes of the document and of the arguments for it.

@@ -43,7 +43,7 @@ pub fn execute(
         if is_full {
             return Err(call.context.shared.full_error());
         }
-        if call.context.lacks_replicas() {
+        if call.context.lacks_replicas() && !call.txn.follows_master() {
             return Err(Error::NO_REPLICAS);
         }
     }

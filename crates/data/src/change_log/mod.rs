@@ -212,9 +212,11 @@ impl<'a> ChangeLog<'a> {
     /// Orders all that has been committed, and says where the log then ends. `None` if it is off.
     pub fn catch_up(&self) -> Result<Option<Tip>> {
         loop {
+            // A transaction reads the clock after its snapshot, and a commit may fall between the two.
+            let time_ms = self.store.snapshot()?.now_ms();
             let (is_complete, tip) = self.update(|update| {
                 let is_complete = update.order()?;
-                let tip = Tip { position: update.state.tip(), time_ms: update.now_ms() };
+                let tip = Tip { position: update.state.tip(), time_ms };
                 Ok((is_complete, update.state.is_on().then_some(tip)))
             })?;
             if is_complete {

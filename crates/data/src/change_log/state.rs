@@ -123,6 +123,13 @@ impl LogState {
         live.filter_map(|reader| reader.replica.as_ref())
     }
 
+    /// How many of them are keeping up, as `min-replicas-to-write` counts them.
+    pub fn good_replicas(&self, now_ms: u64, max_lag_seconds: u64) -> u64 {
+        let is_good =
+            |it: &&ReplicaStatus| it.is_online && it.lag_seconds(now_ms) <= max_lag_seconds;
+        self.replicas(now_ms).filter(is_good).count() as u64
+    }
+
     /// Makes all that has been ordered unreadable.
     pub(super) fn begin_history(&mut self) {
         (self.history, self.start) = (HistoryId(rand::random()), self.end);
@@ -169,9 +176,6 @@ impl LogState {
     pub(super) fn read(snapshot: &dyn Snapshot) -> Result<Self> {
         let Some(record) = snapshot.get(STATE)? else { return Ok(Self::default()) };
         let input = &mut codec::Reader(&record);
-        let text = |input: &mut codec::Reader| {
-            input.sized().map(|text| String::from_utf8_lossy(text).into_owned())
-        };
         let mut state = Self {
             history: HistoryId(input.array()?),
             trimmed: input.count()?,
@@ -188,12 +192,12 @@ impl LogState {
             state.ordered.insert(input.small_number()?, input.number()?);
         }
         while !input.is_empty() {
-            let (name, offset) = (text(input)?, input.number()?);
+            let (name, offset) = (input.text()?, input.number()?);
             let (max_bytes, expires_at, kind) = (input.number()?, input.number()?, input.byte()?);
             let replica = input.when(kind > 0, |input| {
                 Ok(ReplicaStatus {
                     is_online: kind > 1,
-                    ip: text(input)?,
+                    ip: input.text()?,
                     port: u16::from_be_bytes(input.array()?),
                     acknowledged: input.number()?.checked_sub(1),
                     heard_at: input.number()?,

@@ -138,6 +138,11 @@ impl<'a> Reader<'a> {
         self.raw(len as usize)
     }
 
+    /// The same as text.
+    pub fn text(&mut self) -> Result<String> {
+        Ok(String::from_utf8_lossy(self.sized()?).into_owned())
+    }
+
     /// The unread part of `whole`, which must be what this reader reads, without copying.
     pub fn rest_of(self, whole: &Bytes) -> Bytes {
         whole.slice(whole.len() - self.0.len()..)

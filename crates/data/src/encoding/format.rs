@@ -85,7 +85,7 @@ impl Format {
         }
         let mut format = Self { version, seed: reader.array()?, features: Vec::new() };
         while !reader.is_empty() {
-            let name = String::from_utf8_lossy(reader.sized()?).into_owned();
+            let name = reader.text()?;
             let kind = Some(reader.byte()?).filter(|number| *number != 0).map(Kind);
             format.features.push(Feature { name, kind });
         }

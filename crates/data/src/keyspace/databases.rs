@@ -6,6 +6,7 @@
 use bytes::Bytes;
 use parking_lot::Mutex;
 use rutile_kv::Record;
+use rutile_resp::int_bytes;
 use rutile_txn::{Error, Result};
 
 use crate::encoding::catalog::{Db, FIRST_STAGED};
@@ -14,7 +15,6 @@ use crate::encoding::layout::{self, META_TAG};
 use crate::encoding::meta::{Kind, Meta, Value};
 use crate::encoding::slot::{SLOTS, Slot};
 use crate::keyspace::blob::Blob;
-use crate::keyspace::effects::word;
 use crate::keyspace::positions::{self, Named};
 use crate::keyspace::txn::Txn;
 use crate::keyspace::walk::MetaRecords;
@@ -131,7 +131,7 @@ pub fn flush(txn: &mut Txn, only: Option<Db>) -> Result<()> {
 
 pub fn swap(txn: &mut Txn, first: Db, second: Db) -> Result<()> {
     if first != second {
-        txn.log(None, &["SWAPDB".into(), word(first), word(second)]);
+        txn.log(None, &["SWAPDB".into(), int_bytes(first), int_bytes(second)]);
         let catalog = txn.edit_catalog()?;
         let keyspaces = [second, first].map(|db| catalog.binding(db).keyspace);
         catalog.bind(first, keyspaces[0]);

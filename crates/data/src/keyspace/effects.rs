@@ -11,6 +11,7 @@
 use bytes::Bytes;
 use foldhash::HashSet;
 use rutile_kv::Key;
+use rutile_resp::encode_command;
 use rutile_txn::{Error, Result};
 
 use crate::encoding::catalog::{Db, FIRST_STAGED};
@@ -31,11 +32,6 @@ pub const PING: &[u8] = b"*1\r\n$4\r\nPING\r\n";
 
 /// A command's name and arguments.
 pub type Words = Vec<Bytes>;
-
-/// A number as a command's argument.
-pub fn word(number: impl itoa::Integer) -> Bytes {
-    Bytes::copy_from_slice(itoa::Buffer::new().format(number).as_bytes())
-}
 
 /// A key that clients can see, in a transaction that is logged.
 pub(crate) struct LoggedKey {
@@ -126,7 +122,7 @@ impl Effects {
             self.commands.splice(self.first_at..self.first_at, MULTI.iter().copied());
         }
         if self.progress.selected.replace(db) != Some(db) {
-            encode(
+            encode_command(
                 &[&b"SELECT"[..], itoa::Buffer::new().format(db).as_bytes()],
                 &mut self.commands,
             );
@@ -135,21 +131,7 @@ impl Effects {
             self.first_at = self.commands.len();
         }
         self.count += 1;
-        encode(words, &mut self.commands);
-    }
-}
-
-fn encode(words: &[impl AsRef<[u8]>], out: &mut Vec<u8>) {
-    let header = |kind: u8, len: usize, out: &mut Vec<u8>| {
-        out.push(kind);
-        out.extend_from_slice(itoa::Buffer::new().format(len).as_bytes());
-        out.extend_from_slice(b"\r\n");
-    };
-    header(b'*', words.len(), out);
-    for word in words.iter().map(AsRef::as_ref) {
-        header(b'$', word.len(), out);
-        out.extend_from_slice(word);
-        out.extend_from_slice(b"\r\n");
+        encode_command(words, &mut self.commands);
     }
 }
 

@@ -8,6 +8,9 @@ use bytes::Bytes;
 use rutile_rdb::{Part, Writer};
 use rutile_txn::Error;
 
+use crate::keyspace::entry::Entry;
+use crate::keyspace::txn::Txn;
+
 /// Rows read from a table at a time. Long names and values are not among them.
 pub const ROWS_PER_PAGE: usize = 1024;
 
@@ -60,5 +63,39 @@ pub fn check_count(written: u64, announced: u64) -> TransferResult<()> {
     match written == announced {
         true => Ok(()),
         false => Err(Error::Corrupt("a collection's length does not match its members").into()),
+    }
+}
+
+/// Has a key's type write it out. A missing key writes nothing.
+pub fn write_value(txn: &mut Txn, entry: Entry, name: &[u8], out: &mut Out) -> TransferResult<()> {
+    let Some(kind) = entry.kind() else { return Ok(()) };
+    (txn.data_type(kind)?.dump)(txn, entry, name, out)
+}
+
+/// A key's value as RESTORE takes it. It fails as soon as that has over `max_bytes`.
+pub fn payload(txn: &mut Txn, entry: Entry, max_bytes: usize) -> TransferResult<Vec<u8>> {
+    let mut payload = Bounded { bytes: Vec::new(), max_bytes };
+    let mut out: Out = Writer::payload(&mut payload);
+    write_value(txn, entry, b"", &mut out)?;
+    out.finish()?;
+    Ok(payload.bytes)
+}
+
+struct Bounded {
+    bytes: Vec<u8>,
+    max_bytes: usize,
+}
+
+impl Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.bytes.len() + bytes.len() > self.max_bytes {
+            let text = format!("the value is over {} bytes when serialized", self.max_bytes);
+            return Err(io::Error::other(text));
+        }
+        self.bytes.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }

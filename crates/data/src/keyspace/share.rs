@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use bytes::Bytes;
+use rutile_kv::Key;
 use rutile_txn::Result;
 
 use crate::encoding::catalog::Db;
@@ -103,13 +104,17 @@ pub(crate) fn stored_names(
 ) -> Result<(Vec<Bytes>, u64)> {
     let all = MetaRecords::of(txn.resolve_binding(db)?.keyspace).until(end);
     let (records, next) = positions::page(txn, &all, cursor, count)?;
+    Ok((names_in(txn, records)?, next))
+}
+
+fn names_in(txn: &mut Txn, records: Vec<(Key, Bytes)>) -> Result<Vec<Bytes>> {
     let mut names = Vec::with_capacity(records.len());
     for record in records {
         if let Some(key) = databases::Live::of(record, 0)? {
             names.push(key.name(txn)?);
         }
     }
-    Ok((names, next))
+    Ok(names)
 }
 
 /// [`stored_names`], for keys that are to be moved to a database that clients see. The change log then
@@ -121,18 +126,18 @@ pub(crate) fn names_to_move(
     end: Slot,
     mut count: usize,
 ) -> Result<(Vec<Bytes>, u64)> {
-    while txn.is_logged() && count > 1 {
-        let all = MetaRecords::of(txn.resolve_binding(db)?.keyspace).until(end);
+    let all = MetaRecords::of(txn.resolve_binding(db)?.keyspace).until(end);
+    loop {
+        let (records, next) = positions::page(txn, &all, cursor, count)?;
         let mut bytes = 0;
-        for (record, stored) in positions::page(txn, &all, cursor, count)?.0 {
-            bytes += Meta::decode(&stored)?.counts(&record, txn.registry.object_bytes).bytes;
+        for (record, stored) in records.iter().filter(|_| txn.is_logged()) {
+            bytes += Meta::decode(stored)?.counts(record, txn.registry.object_bytes).bytes;
         }
-        if bytes <= MAX_MOVED_BYTES {
-            break;
+        if bytes <= MAX_MOVED_BYTES || count <= 1 {
+            return Ok((names_in(txn, records)?, next));
         }
         count /= 2;
     }
-    stored_names(txn, db, cursor, end, count)
 }
 
 /// Counts the keys in some slots by reading them, with those that have expired and are still stored.

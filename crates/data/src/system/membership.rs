@@ -159,7 +159,7 @@ impl FrontEndLease {
         let (node_id, mut reader) =
             (Reader(&key[layout::FRONT_ENDS.len()..]).small_number()?, Reader(value));
         let (joined_at, expires_at, secret) = (reader.number()?, reader.number()?, reader.array()?);
-        let address = String::from_utf8_lossy(reader.sized()?).into_owned();
+        let address = reader.text()?;
         if reader.number().ok() != Some(FORMAT_VERSION) {
             return Ok(None);
         }
@@ -181,7 +181,7 @@ impl Endpoint {
     }
 
     fn decode(reader: &mut Reader) -> Result<Self> {
-        let mut text = || reader.sized().map(|text| String::from_utf8_lossy(text).into_owned());
+        let mut text = || reader.text();
         let (id, ip, hostname, sentinel_name) = (text()?, text()?, text()?, text()?);
         let mut port = || reader.array().map(u16::from_be_bytes);
         let (port, tls_port, bus_port) = (port()?, port()?, port()?);

@@ -219,29 +219,27 @@ impl ReplicationState {
     pub fn last(txn: &mut Txn) -> Result<Option<Self>> {
         let Some(record) = txn.records.get(layout::REPLICATION)? else { return Ok(None) };
         let reader = &mut Reader(&record);
-        let text =
-            |reader: &mut Reader| Result::Ok(String::from_utf8_lossy(reader.sized()?).into_owned());
         let mut state = Self {
             phase: Phase::decode(reader.byte()?)?,
             master: Master {
-                host: text(reader)?,
+                host: reader.text()?,
                 port: u16::from_be_bytes(reader.array()?),
-                user: text(reader)?,
-                password: match text(reader)? {
+                user: reader.text()?,
+                password: match reader.text()? {
                     clear if clear.is_empty() => Password::None,
                     clear => Password::Clear(clear),
                 },
             },
             fencing_token: reader.number()?,
             position: Position {
-                replication_id: text(reader)?,
+                replication_id: reader.text()?,
                 offset: reader.number()?,
                 db: reader.small_number()?,
             },
             heard_at: reader.number()?,
             read_bytes: reader.number()?,
             total_bytes: reader.number()?,
-            error: text(reader)?,
+            error: reader.text()?,
             may_replace: false,
             needs_full_sync: false,
             cluster: None,

@@ -14,12 +14,10 @@ mod salvage;
 mod shard_snapshot;
 mod system_tables;
 
-use std::io::{self, Write};
-
 use bytes::Bytes;
 pub use rutile_rdb::Dialect;
+use rutile_rdb::Part;
 use rutile_rdb::payload::Payload;
-use rutile_rdb::{Part, Writer};
 
 pub use self::export::{FileFormat, Progress, Scope, export};
 pub use self::header::Header;
@@ -29,8 +27,8 @@ pub use self::salvage::LostKey;
 pub use self::shard_snapshot::{ShardBatch, ShardSnapshot, StoredBatch};
 use crate::encoding::catalog::Db;
 use crate::keyspace::entry::Entry;
-use crate::keyspace::serialization::Out;
 pub use crate::keyspace::serialization::TransferError;
+use crate::keyspace::serialization::{Out, payload, write_value};
 use crate::keyspace::txn::Txn;
 
 pub type Result<T> = std::result::Result<T, TransferError>;
@@ -42,11 +40,7 @@ const PIECE_BYTES: usize = 1 << 20;
 
 /// The payload of DUMP, for a key that exists.
 pub fn dump(txn: &mut Txn, entry: Entry) -> Result<Vec<u8>> {
-    let mut payload = Bounded(Vec::new());
-    let mut out: Out = Writer::payload(&mut payload);
-    txn.verbatim(|txn| write_value(txn, entry, b"", &mut out))?;
-    out.finish()?;
-    Ok(payload.0)
+    txn.verbatim(|txn| payload(txn, entry, MAX_PAYLOAD_BYTES))
 }
 
 /// Reads a payload through, and returns whether it holds a value.
@@ -81,25 +75,4 @@ pub fn restore(txn: &mut Txn, db: Db, name: &Bytes, payload: Payload) -> Result<
         Result::Ok(())
     })?;
     Ok(target.map_or(Ok(()), |target| store(&target, parts))?)
-}
-
-fn write_value(txn: &mut Txn, entry: Entry, name: &[u8], out: &mut Out) -> Result<()> {
-    let Some(kind) = entry.kind() else { return Ok(()) };
-    (txn.data_type(kind)?.dump)(txn, entry, name, out)
-}
-
-struct Bounded(Vec<u8>);
-
-impl Write for Bounded {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.0.len() + bytes.len() > MAX_PAYLOAD_BYTES {
-            let text = format!("the value is over {MAX_PAYLOAD_BYTES} bytes when serialized");
-            return Err(io::Error::other(text));
-        }
-        self.0.write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }

@@ -19,7 +19,7 @@ async fn old_locks_of_every_kind_are_resolved_before_the_safe_point_moves() {
     let target = now(&client).await - compose(DAY_MS, 0);
     let current = client.safe_point(eventually()).await.unwrap();
     if current + 10 > target {
-        assert_eq!(client.collect_garbage(current, eventually()).await.unwrap(), current);
+        assert_eq!(collect_garbage(&client, current).await.unwrap(), current);
         return;
     }
     let keys = cluster.keys(&["a1", "b1", "a2", "b2", "a3", "b3", "a4", "b4", "c"]);
@@ -38,7 +38,7 @@ async fn old_locks_of_every_kind_are_resolved_before_the_safe_point_moves() {
     }
     raw.commit(&keys[0], target - 9, target - 8).await;
 
-    assert_eq!(client.collect_garbage(target, eventually()).await.unwrap(), target);
+    assert_eq!(collect_garbage(&client, target).await.unwrap(), target);
     assert_eq!(client.safe_point(eventually()).await.unwrap(), target);
     for key in &keys {
         let spared = (*key == keys[8]).then_some(target + 1);
@@ -62,7 +62,7 @@ async fn a_dead_clients_many_locks_are_resolved_before_its_commit_record_goes() 
     cluster.sim().cut_off("victim");
     set(&collector, &primary, 2).await;
 
-    collector.collect_garbage(now(&collector).await, eventually()).await.unwrap();
+    collect_garbage(&collector, now(&collector).await).await.unwrap();
     let contents = cluster.sim().contents();
     assert_eq!((contents.locks, contents.versions), (0, 2501));
     assert_eq!(numbers(&cluster.client("other").await, &keys).await, [1; 2500]);
@@ -72,7 +72,7 @@ async fn a_dead_clients_many_locks_are_resolved_before_its_commit_record_goes() 
 async fn the_safe_point_waits_for_services_and_never_goes_back_or_beyond_the_present() {
     let cluster = Cluster::simulated(&[]);
     let client = cluster.client("one").await;
-    let collect = async |target| client.collect_garbage(target, eventually()).await;
+    let collect = async |target| collect_garbage(&client, target).await;
     let keys = cluster.keys(&["a"]);
     let first = set(&client, &keys, 1).await;
     let backup = snapshot(&client).await;

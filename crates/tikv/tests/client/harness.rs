@@ -181,3 +181,15 @@ pub async fn commit_with(
 ) -> Result<Timestamp, CommitError> {
     client.commit_with(start_ts, mutations, options, eventually()).await
 }
+
+/// A whole round of collection. Returns the safe point that results.
+pub async fn collect_garbage(
+    client: &Client,
+    target: Timestamp,
+) -> Result<Timestamp, rutile_tikv::Error> {
+    let deadline = eventually();
+    let mut round = client.begin_round(target, deadline).await?;
+    let patience = deadline.saturating_duration_since(Instant::now()) / 2;
+    let walk = rutile_tikv::Walk { until: deadline - patience, patience, own_prefix: Bytes::new() };
+    Ok(round.advance(&walk).await?.expect("old locks are still being resolved"))
+}

@@ -56,7 +56,7 @@ async fn each_kind_of_pd_is_asked_in_its_own_way() {
         let client = cluster.client("two").await;
         let (early, late) = (now(&client).await, now(&client).await);
         let mut slow = client.begin_round(early, eventually()).await.unwrap();
-        assert_eq!(client.collect_garbage(late, eventually()).await.unwrap(), late);
+        assert_eq!(collect_garbage(&client, late).await.unwrap(), late);
         assert_eq!(slow.advance(&walk()).await.unwrap(), Some(late));
 
         let calls = cluster.sim().trace().calls;
@@ -85,7 +85,7 @@ async fn a_slow_region_holds_up_no_other_and_the_safe_point_waits_for_it() {
         assert_eq!(sim.gc_safe_point(), 0);
         gate.open();
     };
-    let (collected, ()) = tokio::join!(client.collect_garbage(target, eventually()), others);
+    let (collected, ()) = tokio::join!(collect_garbage(&client, target), others);
     assert_eq!((collected.unwrap(), sim.contents().locks), (target, 0));
 }
 
@@ -123,7 +123,7 @@ async fn regions_with_raw_bounds_are_read_written_and_collected() {
     set(&client, &keys, 1).await;
     assert_eq!(numbers(&client, &keys).await, [1; 5]);
     ["a", "b", "c", "c-and-a-m", "d"].into_iter().for_each(|key| abandon(&cluster, key));
-    client.collect_garbage(now(&client).await, eventually()).await.unwrap();
+    collect_garbage(&client, now(&client).await).await.unwrap();
     assert_eq!((sim.region_count(), sim.contents().locks), (5, 0));
 }
 

@@ -29,7 +29,7 @@ async fn collection_resolves_each_holder_of_a_shared_lock_and_spares_a_young_one
     share(&cluster);
     let target = now(&client).await;
     plant(&cluster, LockKind::Shared, "b", "a4", sim.timestamp());
-    assert_eq!(client.collect_garbage(target, eventually()).await.unwrap(), target);
+    assert_eq!(collect_garbage(&client, target).await.unwrap(), target);
     assert_eq!(sim.contents().locks, 1);
 }
 
@@ -40,7 +40,7 @@ async fn a_page_that_ends_among_the_holders_of_a_key_misses_none() {
     let start_ts = sim.timestamp();
     (0..1023).for_each(|n| plant(&cluster, LockKind::Put, &format!("a{n:04}9"), "a", start_ts));
     share(&cluster);
-    client.collect_garbage(now(&client).await, eventually()).await.unwrap();
+    collect_garbage(&client, now(&client).await).await.unwrap();
     assert_eq!(sim.contents().locks, 0);
 }
 
@@ -85,13 +85,13 @@ async fn a_shared_lock_on_a_primary_hides_the_outcome_and_does_not_change_it() {
     sim.plant_commit("a", committed);
     plant(&cluster, LockKind::Put, "b", "a", committed);
     plant(&cluster, LockKind::SharedPessimistic, "a", "c", sharer);
-    let result = client.collect_garbage(target, eventually()).await;
+    let result = collect_garbage(&client, target).await;
     assert!(matches!(result, Err(Error::Unavailable(_))), "{result:?}");
     assert_eq!(sim.gc_safe_point(), 0);
 
     sim.advance_clock(Duration::from_secs(60));
     set(&client, &cluster.keys(&["a"]), 1).await;
-    client.collect_garbage(target, eventually()).await.unwrap();
+    collect_garbage(&client, target).await.unwrap();
     let value = snapshot(&client).await.get("b".into(), eventually()).await.unwrap();
     assert_eq!(value.unwrap(), "planted");
 }
@@ -117,7 +117,7 @@ async fn a_lock_that_is_not_understood_is_refused_wherever_it_is_met() {
             reader.batch_get(&keys, eventually()).await.err(),
             reader.scan("a".into().."c".into(), 10, eventually()).await.err(),
             client.lock(keys.clone(), eventually()).await.err(),
-            client.collect_garbage(reader.timestamp(), eventually()).await.err(),
+            collect_garbage(&client, reader.timestamp()).await.err(),
         ];
         for error in errors {
             assert!(matches!(&error, Some(Error::Rejected(why)) if why.contains("not understand")));

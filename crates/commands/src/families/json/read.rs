@@ -141,7 +141,7 @@ pub fn get_many(call: &mut Call, args: &mut Args) -> Result<Reply> {
             return Ok(Reply::Null);
         };
         let document = Document::of(entry)?;
-        let matches = allowance.values(call.txn, &document, query)?;
+        let matches = allowance.search(call.txn, &document, |search| search.values(query))?;
         allowance.check(call.txn, document.bytes() + path.0.len() as u64)?;
         as_text(call, &document, &matches, path, Style::default()).map(Reply::from)
     });

@@ -126,7 +126,7 @@ pub fn append_text(call: &mut Call, args: &mut Args) -> Result<Reply> {
         };
         let len = bytes as usize + suffix.len();
         if len > call.max_bulk_bytes() {
-            return Err(Error::other("string exceeds maximum allowed size (proto-max-bulk-len)"));
+            return Err(Error::STRING_TOO_LONG);
         }
         document.append_text(call.txn, location, suffix)?;
         Ok(Some(len.into()))

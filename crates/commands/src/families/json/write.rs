@@ -8,7 +8,7 @@ use super::{
     locate, open, optional_path, parse, text, utf8,
 };
 use crate::families::prelude::*;
-use crate::json_path::{Allowance, Ending, Match, Path, Search};
+use crate::json_path::{Allowance, Ending, Match, Path, Query, Search};
 
 const NOT_AT_ROOT: Error = Error::fixed("ERR new objects must be created at the root");
 
@@ -35,12 +35,8 @@ fn outermost(matches: Vec<Match>) -> Vec<Vec<Step>> {
     locations
 }
 
-fn targets(
-    call: &mut Call,
-    document: &Document,
-    path: Path,
-    condition: Condition,
-) -> Result<Vec<Target>> {
+fn targets(search: &mut Search, path: Path, condition: Condition) -> Result<Vec<Target>> {
+    let document = search.document;
     if path.is_root() {
         let is_wanted = match document.root() {
             Some(_) => condition != Condition::IfMissing,
@@ -51,18 +47,18 @@ fn targets(
     if document.root().is_none() {
         return if condition == Condition::IfPresent { Ok(Vec::new()) } else { Err(NOT_AT_ROOT) };
     }
+    let query = path.parse()?;
     if condition != Condition::IfMissing {
-        let locations = outermost(locate(call, document, path)?);
+        let locations = outermost(search.located(&query)?);
         if !locations.is_empty() || condition == Condition::IfPresent {
             return Ok(locations.into_iter().map(Target::Existing).collect());
         }
     }
-    Ok(Vec::from_iter(new_member(call, document, path)?))
+    Ok(Vec::from_iter(new_member(search, query)?))
 }
 
 /// The member that a path would add. Only an object can gain one.
-fn new_member(call: &mut Call, document: &Document, path: Path) -> Result<Option<Target>> {
-    let (query, mut search) = (path.parse()?, Search::new(call.txn, document));
+fn new_member(search: &mut Search, query: Query) -> Result<Option<Target>> {
     match query.ending().ok_or(Error::fixed("Err wrong static path"))? {
         Ending::Name(name) => {
             let parent = search.located(&query.into_parent())?.pop();
@@ -132,7 +128,7 @@ pub fn set(call: &mut Call, args: &mut Args) -> Result<Reply> {
     }
     let mut document = open(call, key)?;
     let value = parse(call, value, floats)?;
-    let targets = targets(call, &document, path, condition)?;
+    let targets = targets(&mut Search::new(call.txn, &document), path, condition)?;
     let is_stored = store(call.txn, &mut document, &targets, &value)?;
     document.save(call.txn)?;
     Ok(done(call, is_stored, "json.set", key))
@@ -145,7 +141,8 @@ pub fn set_many(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let (mut changes, mut allowance) = (Vec::new(), Allowance::new(call.txn));
     while let Some(key) = args.optional() {
         let (document, path) = (open(call, key)?, Path(text(args)?));
-        let targets = targets(call, &document, path, Condition::Always)?;
+        let targets = allowance
+            .search(call.txn, &document, |search| targets(search, path, Condition::Always))?;
         let value = text(args)?;
         changes.push((key, targets, parse(call, value, None)?));
         allowance.check(call.txn, document.bytes() + (path.0.len() + value.len()) as u64)?;
@@ -178,9 +175,10 @@ pub fn merge(call: &mut Call, args: &mut Args) -> Result<Reply> {
                 Err(NOT_AT_ROOT)
             };
         }
-        let matches = locate(call, document, path)?;
+        let query = path.parse()?;
+        let matches = Search::new(call.txn, document).located(&query)?;
         if matches.is_empty() {
-            return add_patch(call, document, path, &patch);
+            return add_patch(call, document, query, &patch);
         }
         let mut is_merged = false;
         for Match { mut location, .. } in matches {
@@ -199,8 +197,9 @@ pub fn merge(call: &mut Call, args: &mut Args) -> Result<Reply> {
     Ok(done(call, is_merged, "json.merge", key))
 }
 
-fn add_patch(call: &mut Call, document: &mut Document, path: Path, patch: &Node) -> Result<bool> {
-    let Some(Target::NewMember { object, name }) = new_member(call, document, path)? else {
+fn add_patch(call: &mut Call, document: &mut Document, query: Query, patch: &Node) -> Result<bool> {
+    let member = new_member(&mut Search::new(call.txn, document), query)?;
+    let Some(Target::NewMember { object, name }) = member else {
         return Ok(false);
     };
     if current(call, document, &object)?.packing != Packing::Mixed {

@@ -79,8 +79,7 @@ fn syntax(detail: &str) -> Error {
 /// For options that a subcommand does not take.
 fn misused(args: &Args) -> Error {
     let container = args.command.split('|').next().unwrap_or_default().to_uppercase();
-    let before = "unknown subcommand or wrong number of arguments for '";
-    Error::quoting(before, args.spelling, &format!("'. Try {container} HELP."))
+    Error::subcommand_syntax(&container, args.spelling)
 }
 
 /// The consumer that reads or claims, which is made if it is new. The caller stores it.

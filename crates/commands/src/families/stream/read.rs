@@ -102,11 +102,8 @@ impl<'a> Request<'a> {
 }
 
 fn timeout(call: &Call, text: &[u8]) -> Result<Option<Duration>> {
-    match parse_int(text).ok_or(Error::fixed("ERR timeout is not an integer or out of range"))? {
-        ..0 => Err(Error::other("timeout is negative")),
-        ms if ms > i64::MAX - call.now_ms() => Err(Error::other("timeout is out of range")),
-        ms => Ok((ms > 0).then(|| Duration::from_millis(ms as u64))),
-    }
+    let timeout = crate::args::timeout(text, call.now_ms())?;
+    Ok((!timeout.is_zero()).then_some(timeout))
 }
 
 fn least_idle(text: &[u8]) -> Result<u64> {

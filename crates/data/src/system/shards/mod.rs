@@ -121,7 +121,7 @@ impl Cluster {
 
     pub(super) fn decode(reader: &mut Reader) -> Result<Self> {
         let is_in_doubt = reader.byte()? != 0;
-        let error = text(reader)?;
+        let error = reader.text()?;
         let shards = (0..reader.number()?).map(|_| decode_shard(reader)).collect::<Result<_>>()?;
         Ok(Self { shards, is_in_doubt, error })
     }
@@ -131,16 +131,16 @@ fn decode_shard(reader: &mut Reader) -> Result<Shard> {
     let id = Some(reader.small_number()?).filter(|id| (*id as usize) < MAX_SHARDS);
     Ok(Shard {
         id: id.ok_or(Error::Corrupt("a shard's number is out of range"))?,
-        node_id: text(reader)?,
-        host: text(reader)?,
+        node_id: reader.text()?,
+        host: reader.text()?,
         port: u16::from_be_bytes(reader.array()?),
         epoch: reader.number()?,
         phase: Phase::decode(reader.byte()?)?,
-        position: Position { replication_id: text(reader)?, offset: reader.number()?, db: 0 },
+        position: Position { replication_id: reader.text()?, offset: reader.number()?, db: 0 },
         needs_full_sync: reader.byte()? != 0,
         heard_at: reader.number()?,
         read_bytes: reader.number()?,
-        error: text(reader)?,
+        error: reader.text()?,
         held: decode_slots(reader)?,
         aside: decode_slots(reader)?,
         flushed: decode_slots(reader)?,
@@ -157,8 +157,4 @@ fn decode_slots(reader: &mut Reader) -> Result<SlotSet> {
         is_sound.then_some(first..=last).ok_or(Error::Corrupt("a shard's slots are out of range"))
     };
     (0..reader.number()?).map(|_| range(reader)).collect()
-}
-
-fn text(reader: &mut Reader) -> Result<String> {
-    Ok(String::from_utf8_lossy(reader.sized()?).into_owned())
 }

@@ -2,10 +2,11 @@
 //! field as HSET, HPEXPIREAT, HPERSIST and HDEL, which Redis and Valkey share.
 
 use bytes::Bytes;
+use rutile_resp::int_bytes;
 use rutile_txn::Result;
 
 use super::{FieldExpiry, Fields, Hash};
-use crate::keyspace::effects::{Words, word};
+use crate::keyspace::effects::Words;
 use crate::keyspace::txn::Txn;
 
 /// Each starts with the field's name.
@@ -35,13 +36,13 @@ pub(super) fn describe(key: &Bytes, changes: Vec<FieldChange>) -> Option<Vec<Wor
         return None;
     }
     let commands = changes.chunk_by(FieldChange::shares_command_with).map(|run| {
-        let (key, count) = (key.clone(), || word(run.len()));
+        let (key, count) = (key.clone(), || int_bytes(run.len()));
         let mut words = match run[0] {
             FieldChange::Set(..) => vec!["HSET".into(), key],
             FieldChange::Removal(_) => vec!["HDEL".into(), key],
             FieldChange::Expiry(_, None) => vec!["HPERSIST".into(), key, "FIELDS".into(), count()],
             FieldChange::Expiry(_, Some(at)) => {
-                vec!["HPEXPIREAT".into(), key, word(at), "FIELDS".into(), count()]
+                vec!["HPEXPIREAT".into(), key, int_bytes(at), "FIELDS".into(), count()]
             }
         };
         for change in run {

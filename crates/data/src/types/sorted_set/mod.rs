@@ -17,6 +17,7 @@ mod tests;
 mod transfer;
 
 use bytes::Bytes;
+use rutile_resp::int_bytes;
 use rutile_txn::{Error, Result};
 
 pub use self::algebra::{Aggregate, Operand};
@@ -29,7 +30,6 @@ use crate::encoding::layout;
 use crate::encoding::meta::{Kind, RedisEncoding, Value};
 use crate::keyspace::blob::MAX_INLINE_BYTES;
 use crate::keyspace::check::{self, Fingerprint, UsedRecords};
-use crate::keyspace::effects::word;
 use crate::keyspace::entry::Entry;
 use crate::keyspace::hooks::Change;
 use crate::keyspace::txn::Txn;
@@ -131,7 +131,12 @@ impl SortedSet {
             return self.save_as(txn, Change::CapTrimStep);
         };
         let removals = runs.iter().filter(|ranks| !ranks.is_empty()).map(|ranks| {
-            vec!["ZREMRANGEBYRANK".into(), key.name.clone(), word(ranks.start), word(ranks.end - 1)]
+            vec![
+                "ZREMRANGEBYRANK".into(),
+                key.name.clone(),
+                int_bytes(ranks.start),
+                int_bytes(ranks.end - 1),
+            ]
         });
         let removals = Vec::from_iter(removals);
         txn.describing(key, removals, |txn| self.save_as(txn, Change::CapTrimStep))

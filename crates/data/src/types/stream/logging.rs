@@ -4,10 +4,11 @@
 //! As in Redis, the times at which a consumer was seen and active are not logged.
 
 use bytes::Bytes;
+use rutile_resp::int_bytes;
 use rutile_txn::Result;
 
 use super::{Group, IdempotenceLimits, Pending, Stream, StreamId};
-use crate::keyspace::effects::{Words, word};
+use crate::keyspace::effects::Words;
 use crate::keyspace::txn::Txn;
 
 pub(super) enum Change {
@@ -73,7 +74,7 @@ impl Stream {
             [&["XGROUP".into(), name.into(), key.clone(), group.name().clone()], rest].concat()
         };
         let progress = |group: &Group| {
-            let read = group.entries_read.map_or("-1".into(), word);
+            let read = group.entries_read.map_or("-1".into(), int_bytes);
             [text(group.last_delivered), "ENTRIESREAD".into(), read]
         };
         let mut commands = Vec::with_capacity(list.len());
@@ -81,7 +82,7 @@ impl Stream {
             commands.push(match change {
                 Change::Added(id, fields) => [command("XADD", &[text(id)]), fields].concat(),
                 Change::Deleted(id) => command("XDEL", &[text(id)]),
-                Change::TrimmedTo(len) => command("XTRIM", &["MAXLEN".into(), word(len)]),
+                Change::TrimmedTo(len) => command("XTRIM", &["MAXLEN".into(), int_bytes(len)]),
                 Change::TrimmedOut(id) => {
                     // Unlike the trim, XDEL moves the highest deleted id.
                     has_set_counters = true;
@@ -99,12 +100,13 @@ impl Stream {
                 }
                 Change::Pending(group, pending) => {
                     let (name, id) = (group.name().clone(), text(pending.id));
-                    let count = ["RETRYCOUNT".into(), word(pending.deliveries), "FORCE".into()];
+                    let count =
+                        ["RETRYCOUNT".into(), int_bytes(pending.deliveries), "FORCE".into()];
                     let start = if pending.is_released() {
                         command("XNACK", &[name, "FAIL".into(), "IDS".into(), "1".into(), id])
                     } else if self.contains(txn, pending.id)? {
                         let owner = self.consumer_name(txn, &group, pending.owner)?;
-                        let at = word(pending.delivered_at);
+                        let at = int_bytes(pending.delivered_at);
                         command(
                             "XCLAIM",
                             &[name, owner, "0".into(), id, "JUSTID".into(), "TIME".into(), at],
@@ -117,7 +119,12 @@ impl Stream {
                 }
                 Change::ProducerLimits(IdempotenceLimits { seconds, messages }) => command(
                     "XCFGSET",
-                    &["IDMP-DURATION".into(), word(seconds), "IDMP-MAXSIZE".into(), word(messages)],
+                    &[
+                        "IDMP-DURATION".into(),
+                        int_bytes(seconds),
+                        "IDMP-MAXSIZE".into(),
+                        int_bytes(messages),
+                    ],
                 ),
                 Change::Message { producer, name, id } => {
                     command("XIDMPRECORD", &[producer, name, text(id)])
@@ -126,7 +133,8 @@ impl Stream {
         }
         if has_set_counters {
             let counters = self.counters;
-            let (added, deleted) = (word(counters.entries_added), text(counters.max_deleted_id));
+            let (added, deleted) =
+                (int_bytes(counters.entries_added), text(counters.max_deleted_id));
             let rest = [
                 text(counters.last_id),
                 "ENTRIESADDED".into(),
