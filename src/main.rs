@@ -5,9 +5,10 @@ mod cli;
 use std::ffi::OsString;
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use rutiledb::{Clock, Config, Server, Signal, start_log};
 use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
@@ -32,14 +33,21 @@ fn main() -> ExitCode {
         Some(usage) => usage.to_string().trim_start_matches("error: ").trim_end().into(),
         None => format!("{error:#}"),
     };
-    eprintln!("rutile: {}", secrets::hide(message, &args));
+    // If this fails, there is nowhere left to say so.
+    let _ = writeln!(io::stderr(), "rutile: {}", secrets::hide(message, &args));
     // As with `diff`, 1 from `compare` means that the two differ.
     ExitCode::from(if args.first().is_some_and(|first| first == "compare") { 2 } else { 1 })
 }
 
 fn run(invocation: &Invocation) -> Result<ExitCode> {
     let config = invocation.config()?;
-    let print = |line: &str| println!("{line}");
+    // Work that has begun is finished even if its report cannot be printed.
+    let failure = OnceLock::new();
+    let print = |line: &str| {
+        if let Err(error) = print_document(format!("{line}\n").as_bytes()) {
+            failure.get_or_init(|| error);
+        }
+    };
     match &invocation.command {
         None => serve(config)?,
         Some(Command::Import(import)) => {
@@ -78,7 +86,7 @@ fn run(invocation: &Invocation) -> Result<ExitCode> {
         Some(Command::Completions { shell }) => print_document(&manual::completions(*shell))?,
         Some(Command::Man) => print_document(&manual::man_page()?)?,
     }
-    Ok(ExitCode::SUCCESS)
+    failure.into_inner().map_or(Ok(ExitCode::SUCCESS), Err).context("cannot print the report")
 }
 
 /// Catches signals from now on. SIGHUP is among them only for a server.

@@ -133,6 +133,13 @@ fn write_file(
         .is_ok_and(|own| config.snapshot_path().canonicalize().is_ok_and(|other| own == other))
     {
         snapshot_file::check_replaceable(path, &*store, layout)?;
+    } else {
+        // A slip must not cost a config file, a file of the store, or a Redis's only snapshot.
+        let has_contents = path.metadata().is_ok_and(|it| it.is_file() && it.len() > 0);
+        ensure!(
+            !has_contents || snapshot_file::header(path).is_rutiles,
+            "{path:?} is not replaced, as it is not an RDB file of Rutile's. Move it away, or name another file"
+        );
     }
     let permit = || permit(stop);
     let written = Export::begin(&*store, layout, &permit).and_then(|mut export| {

@@ -3,8 +3,11 @@
 use std::ffi::OsStr;
 use std::fs;
 use std::net::TcpListener;
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixDatagram;
 use std::path::Path;
+use std::process::Stdio;
 
 use anyhow::{Result, ensure};
 use libtest_mimic::Trial;
@@ -12,6 +15,8 @@ use rutiledb::Config;
 use tempfile::TempDir;
 
 use super::{Rutile, program};
+use crate::safety::site::{Site, stop};
+use crate::support::backend::Backend;
 use crate::support::child::Child;
 use crate::support::trial;
 
@@ -28,6 +33,8 @@ pub fn trials() -> Vec<Trial> {
         named("check_config_names_each_problem", check_config_names_each_problem),
         named("check_config_leaves_no_trace", check_config_leaves_no_trace),
         named("operands_stand_among_options", operands_stand_among_options),
+        named("export_replaces_only_its_own_files", export_replaces_only_its_own_files),
+        named("a_report_that_cannot_be_printed", a_report_that_cannot_be_printed),
         named("compare_takes_its_urls_anywhere", compare_takes_its_urls_anywhere),
         named("no_error_repeats_a_password", no_error_repeats_a_password),
     ]
@@ -179,6 +186,37 @@ fn operands_stand_among_options() -> Result<()> {
     expect(folder, "import a.rdb --map-db 0:1 --map-db 0:2", 1, "maps database 0 twice")?;
     // The server's own form has no operands after an option.
     expect(folder, "--port 0 --dir data a.conf", 1, "it takes one value").map(drop)
+}
+
+fn export_replaces_only_its_own_files() -> Result<()> {
+    let site = Site::new(Backend::Embedded)?;
+    let (server, mut client) = site.serve("--dir data")?;
+    client.run("SET key 1")?;
+    stop(server)?;
+    site.write("rutile.conf", "dir data\n")?;
+    site.write("redis.rdb", b"REDIS0009\xff\0\0\0\0\0\0\0\0")?;
+    for name in ["rutile.conf", "redis.rdb", "data/store/manifest", "data/commits"] {
+        let before = site.read(name)?;
+        site.refused(&format!("export {name} --dir data"), &["is not replaced"])?;
+        ensure!(site.read(name)? == before, "{name} has changed");
+    }
+    site.write("own.rdb", "")?;
+    (0..2).try_for_each(|_| site.run("export own.rdb --dir data").map(drop))
+}
+
+fn a_report_that_cannot_be_printed() -> Result<()> {
+    let folder = TempDir::new()?;
+    let check =
+        |out: Stdio| program().current_dir(&folder).arg("check-config").stdout(out).output();
+    let (reader, writer) = std::io::pipe()?;
+    drop(reader);
+    let unread = check(writer.into())?;
+    ensure!(unread.status.success(), "{unread:?}");
+    // Writing to a socket that is not connected fails.
+    let failed = check(OwnedFd::from(UnixDatagram::unbound()?).into())?;
+    let said = String::from_utf8_lossy(&failed.stderr);
+    ensure!(failed.status.code() == Some(1) && said.contains("cannot print"), "{failed:?}");
+    Ok(())
 }
 
 fn compare_takes_its_urls_anywhere() -> Result<()> {

@@ -17,7 +17,7 @@ const ACTIVITY: &[u8] = b"rutile-activity";
 
 #[derive(Default)]
 pub struct Header {
-    is_rutiles: bool,
+    pub is_rutiles: bool,
     /// The database that wrote the file held only a copy of a master's data.
     is_copy: bool,
     database: Option<u64>,
