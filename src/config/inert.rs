@@ -1,6 +1,7 @@
 //! Options of Redis and Pika that Rutile does not have, and what is done about each.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use super::values::{Parsed, size, yes_no};
 
@@ -90,7 +91,11 @@ pub const REFUSED: &[(&str, &str, &str)] = &[
         "a follower takes no writes, which the next full sync would discard",
     ),
     ("import-mode", "no", "keys always expire; `rutile import` and REPLICAOF move data in"),
-    ("loadmodule", "", "JSON and Bloom filters are built in, and no module can be loaded"),
+    (
+        "loadmodule",
+        "",
+        "no module can be loaded. JSON and Bloom filters are built in, so a line that loads `rejson.so` or `redisbloom.so` without arguments is passed over",
+    ),
     ("rename-command", "", "deny the command with a `user` rule instead"),
     ("locale-collate", "", "SORT and scripts compare bytes, as in the locale `C`"),
     (
@@ -156,6 +161,9 @@ pub fn is_passed_over(name: &str) -> bool {
     PASSED_OVER.split_whitespace().any(matches)
 }
 
+/// The files of the modules whose commands Rutile has.
+const BUILT_IN_MODULES: [&str; 3] = ["rejson.so", "librejson.so", "redisbloom.so"];
+
 /// The values that have been given to options without effect.
 #[derive(Clone, Debug, Default)]
 pub struct Inert(BTreeMap<&'static str, String>);
@@ -167,8 +175,13 @@ impl Inert {
         if let Some((name, only, advice)) = REFUSED.iter().find(|(own, ..)| *own == name) {
             let refusal = || format!("only {only:?} is supported: {advice}");
             let is_same = text.eq_ignore_ascii_case(only)
-                || (*name == "locale-collate"
-                    && matches!(text, "C" | "POSIX" | "C.UTF-8" | "C.utf8"));
+                || match *name {
+                    "locale-collate" => matches!(text, "C" | "POSIX" | "C.UTF-8" | "C.utf8"),
+                    "loadmodule" => {
+                        BUILT_IN_MODULES.iter().any(|file| Path::new(text).ends_with(file))
+                    }
+                    _ => false,
+                };
             return Some((name, is_same.then_some(()).ok_or_else(refusal)));
         }
         let (name, default) = all_defaults().find(|(own, _)| *own == name)?;

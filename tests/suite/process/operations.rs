@@ -103,6 +103,7 @@ fn a_bad_file_is_refused() -> Result<()> {
     for (text, cause) in [
         (&b"\nreplica-read-only no"[..], "line 2: bad value for `replica-read-only`"),
         (b"loadmodule /x.so", "line 1: bad value for `loadmodule`"),
+        (b"loadmodule /a/rejson.so\nloadmodule redisbloom.so INITIAL_SIZE 5", "line 2: bad value"),
         (b"replica-read-only no", "a follower takes no writes"),
         (b"#\rprot 1\r", "line 2: unknown option \"prot\""),
         (b"include rutile.conf", "include each other"),
