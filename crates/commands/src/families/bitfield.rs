@@ -185,7 +185,7 @@ fn run(call: &mut Call, key: &Bytes, steps: &[Step]) -> Result<Reply> {
     if end > Some(call.max_bulk_bytes() as u64 * 8) {
         return Err(BAD_OFFSET);
     }
-    let mut string = call.string(key)?;
+    let mut string = call.reading(end.is_none(), |call| call.string(key))?;
     let needed_len = end.map_or(0, |end| end.div_ceil(8) as usize);
     let (grows, mut changed) = (string.len() < needed_len, false);
     let mut replies = Vec::with_capacity(steps.len());

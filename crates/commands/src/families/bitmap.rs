@@ -321,7 +321,9 @@ fn bitop(call: &mut Call, args: &mut Args) -> Result<Reply> {
         let after = " must be called with at least two source keys.";
         return Err(Error::quoting("BITOP ", &name.to_ascii_uppercase(), after));
     }
-    let sources = keys.iter().map(|key| call.string(key)).collect::<Result<Vec<_>>>()?;
+    let sources: Result<Vec<_>> =
+        call.reading(true, |call| keys.iter().map(|key| call.string(key)).collect());
+    let sources = sources?;
     let len = sources.iter().map(Str::len).max().unwrap_or(0);
     let mut target = call.entry(destination)?;
     if len == 0 {

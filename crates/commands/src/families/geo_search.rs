@@ -48,7 +48,8 @@ struct Hit {
 
 pub fn search(call: &mut Call, args: &mut Args, form: Form) -> Result<Reply> {
     let destination = (form == Form::Search { stores: true }).then(|| args.bytes()).transpose()?;
-    let set = call.sorted_set(args.bytes()?)?;
+    let key = args.bytes()?;
+    let set = call.reading(true, |call| call.sorted_set(key))?;
     let mut options = Options { destination, ..Options::default() };
     let area = options.parse(call, args, &set, form)?;
     let hits = options.find(call, &set, &area)?;

@@ -1,8 +1,7 @@
 //! Hashes.
 
 use rutile_data::{Hash, Picks};
-use rutile_resp::int_bytes;
-use rutile_resp::parse_int;
+use rutile_resp::{int_bytes, parse_int};
 use smallvec::SmallVec;
 
 use super::prelude::*;

@@ -135,7 +135,7 @@ fn pfcount(call: &mut Call, args: &mut Args) -> Result<Reply> {
 }
 
 fn pfmerge(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    let union = unite(call, args.clone().rest())?;
+    let union = call.reading(true, |call| unite(call, args.clone().rest()))?;
     let key = args.bytes()?;
     let (mut string, sketch) = open(call, key)?;
     let (mut sketch, max_sparse_bytes) =

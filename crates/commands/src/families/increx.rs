@@ -1,8 +1,7 @@
 //! INCREX: a counter with bounds and an expiry, as rate limiters need.
 
 use rutile_data::{RedisEncoding, Str};
-use rutile_resp::int_bytes;
-use rutile_resp::parse_int;
+use rutile_resp::{int_bytes, parse_int};
 
 use super::prelude::*;
 use super::string::{Expiry, MAX_INTEGER_BYTES, expire_at_birth};

@@ -88,7 +88,8 @@ fn number(args: &mut Args, what: &str) -> Result<i64> {
 
 fn xclaim(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let key = args.bytes()?;
-    let (mut stream, mut group) = open_group(call, key, args.bytes()?, "")?;
+    let (mut stream, mut group) =
+        call.reading(true, |call| open_group(call, key, args.bytes()?, ""))?;
     let (name, least_idle_ms) = (args.bytes()?, number(args, "min-idle-time")?);
     let ids: Vec<_> = args.clone().rest().iter().map_while(|text| id::exact(text).ok()).collect();
     args.several(ids.len() as u64);
@@ -113,7 +114,9 @@ fn xclaim(call: &mut Call, args: &mut Args) -> Result<Reply> {
     }
     stream.prefetch(call.txn, ids.iter().copied())?;
     stream.prefetch_pending(call.txn, &group, ids.iter().copied())?;
-    let delivered_at = if (0..=now).contains(&time) { time } else { now } as u64;
+    // A master's clock may be ahead of this one.
+    let latest = if call.txn.is_verbatim() { i64::MAX } else { now };
+    let delivered_at = if (0..=latest).contains(&time) { time } else { now } as u64;
     let options = ClaimOptions { delivered_at, deliveries, only_ids };
     let mut claimant = Claimant::new(call, key, (stream, group), name, options)?;
     for id in ids {
@@ -146,7 +149,7 @@ fn xautoclaim(call: &mut Call, args: &mut Args) -> Result<Reply> {
             return Err(BAD_COUNT);
         }
     }
-    let found = open_group(call, key, group_name, "")?;
+    let found = call.reading(true, |call| open_group(call, key, group_name, ""))?;
     let options = ClaimOptions { delivered_at: now, deliveries: None, only_ids };
     let mut claimant = Claimant::new(call, key, found, name, options)?;
     let (mut attempts, mut deleted) = (count * ATTEMPTS_PER_CLAIM, Vec::new());

@@ -62,7 +62,7 @@ fn xdelex(call: &mut Call, args: &mut Args) -> Result<Reply> {
 
 fn xackdel(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let (key, name) = (args.bytes()?, args.bytes()?);
-    let (stream, (references, ids)) = (open(call, key)?, parse(args)?);
+    let (stream, (references, ids)) = (call.reading(true, |call| open(call, key))?, parse(args)?);
     let Some(mut stream) = stream else { return Ok(none_found(ids)) };
     let Some(group) = stream.group(call.txn, name)? else { return Ok(none_found(ids)) };
     delete(call, (key, stream), Some(&group), references, ids)

@@ -38,7 +38,9 @@ pub(super) fn page_len(wanted: u64) -> u64 {
 }
 
 fn xack(call: &mut Call, args: &mut Args) -> Result<Reply> {
-    let Some((mut stream, group)) = find_group(call, args.bytes()?, args.bytes()?)? else {
+    let Some((mut stream, group)) =
+        call.reading(true, |call| find_group(call, args.bytes()?, args.bytes()?))?
+    else {
         return Ok(Reply::Integer(0));
     };
     let (ids, mut acknowledged) = (id::all_exact(args.rest())?, 0u64);

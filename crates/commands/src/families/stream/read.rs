@@ -155,7 +155,7 @@ fn xreadgroup(call: &mut Call, args: &mut Args) -> Result<Reply> {
     let (group_name, consumer_name) =
         request.reader.ok_or(Error::fixed("ERR Missing GROUP option for XREADGROUP"))?;
     for (key, text) in request.keys.iter().zip(request.ids) {
-        open_group(call, key, group_name, IN_XREADGROUP)?;
+        call.reading(true, |call| open_group(call, key, group_name, IN_XREADGROUP))?;
         starts.push(match &text[..] {
             b">" => UNDELIVERED,
             [sign @ (b'$' | b'+')] => return Err(meaningless(char::from(*sign))),
