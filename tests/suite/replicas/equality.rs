@@ -237,6 +237,23 @@ pub fn packing(backend: Backend) -> Result<()> {
     expect(&mut replica, "JSON.GET doc $[*][0]", r#""[0,1.6,1.599609375]""#)
 }
 
+/// Such a trim deletes an entry from the middle of a stream, but does not count as XDEL does.
+pub fn trimming_past_an_entry(backend: Backend) -> Result<()> {
+    let (master, site) = (Master::start(backend, "")?, Site::new(Backend::Embedded)?);
+    let (mut client, (_server, mut replica)) = (master.client()?, site.serve("")?);
+    master.attach(&mut replica)?;
+    let lines = [
+        "XADD s 1-1 a 1",
+        "XADD s 2-2 a 2",
+        "XGROUP CREATE s g 0",
+        "XREADGROUP GROUP g c STREAMS s >",
+        "XACK s g 2-2",
+    ];
+    run_all(&mut client, &lines.map(words))?;
+    expect(&mut client, "XTRIM s MAXLEN 0 ACKED", "(integer) 1")?;
+    check_equal(&master, &mut [replica], &[LOCAL, &["iids-duplicates"]].concat())
+}
+
 /// Fails if a write is taken.
 fn is_refused_with(client: &mut Client, code: &str) -> Result<bool> {
     let reply = client.call(words("SET early 1"))?;

@@ -13,6 +13,7 @@ use crate::safety::site::Site;
 use crate::support::backend::Backend;
 use crate::support::child::Child;
 use crate::support::client::Client;
+use crate::support::free_port;
 use crate::support::{redis, trial};
 
 pub fn trials() -> Vec<Trial> {
@@ -35,6 +36,9 @@ pub fn trials() -> Vec<Trial> {
         for (test, run) in protocol::TESTS {
             trials.push(trial(name(test), move || run(&Master::start(backend, "")?)));
         }
+        trials.push(trial(name("a_trim_passes_over_an_entry"), move || {
+            equality::trimming_past_an_entry(backend)
+        }));
         trials.push(trial(name("a_merge_reaches_replicas"), move || protocol::merging(backend)));
         trials
             .push(trial(name("the_backlog_outlasts_a_kill"), move || protocol::resuming(backend)));
@@ -53,7 +57,14 @@ struct Master {
 impl Master {
     fn start(backend: Backend, options: &'static str) -> Result<Master> {
         let site = Site::new(backend)?;
-        Ok(Master { servers: site.start_all(options)?, site, options })
+        // The first is restarted on its port, which nothing may take meanwhile.
+        let mut servers = vec![Self::serve(&site, options, free_port()?)?];
+        servers.extend(site.cluster.as_ref().map(|_| site.start(options)).transpose()?);
+        Ok(Master { servers, site, options })
+    }
+
+    fn serve(site: &Site, options: &str, port: u16) -> Result<Rutile> {
+        Rutile::of(Child::spawn(site.command(options).args(["--port", &port.to_string()]))?)
     }
 
     /// The front end to which replicas connect.
@@ -69,9 +80,7 @@ impl Master {
     /// Kills the first front end, and starts another on its port.
     fn replace_first(&mut self) -> Result<()> {
         self.servers[0].kill()?;
-        let mut command = self.site.command(self.options);
-        command.args(["--port", &self.first().address.port().to_string()]);
-        self.servers[0] = Rutile::of(Child::spawn(&mut command)?)?;
+        self.servers[0] = Self::serve(&self.site, self.options, self.first().address.port())?;
         Ok(())
     }
 

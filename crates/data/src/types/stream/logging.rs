@@ -11,6 +11,9 @@ use super::{Group, IdempotenceLimits, Pending, Stream, StreamId};
 use crate::keyspace::effects::Words;
 use crate::keyspace::txn::Txn;
 
+/// A stream of up to this many entries is logged whole where no commands make exactly its change.
+const MAX_RESENT_ENTRIES: u64 = 256;
+
 pub(super) enum Change {
     Added(StreamId, Vec<Bytes>),
     Deleted(StreamId),
@@ -83,6 +86,13 @@ impl Stream {
                 Change::Added(id, fields) => [command("XADD", &[text(id)]), fields].concat(),
                 Change::Deleted(id) => command("XDEL", &[text(id)]),
                 Change::TrimmedTo(len) => command("XTRIM", &["MAXLEN".into(), int_bytes(len)]),
+                // XSETID cannot take the highest deleted id back to zero.
+                Change::TrimmedOut(_)
+                    if self.counters.max_deleted_id == StreamId::ZERO
+                        && self.len() <= MAX_RESENT_ENTRIES =>
+                {
+                    return Ok(None);
+                }
                 Change::TrimmedOut(id) => {
                     // Unlike the trim, XDEL moves the highest deleted id.
                     has_set_counters = true;
