@@ -204,7 +204,7 @@ pub fn answer(
                 send(vec![1]);
             });
         }
-        [name] if *name == SEND_MASTER_KEY => send(state.replica.keyring.key()),
+        [name] if *name == SEND_MASTER_KEY => send(state.keyring.key()),
         [name, action, plan] if *name == HOT_KEYS => {
             send(state.answer_about_hot_keys(action, plan.clone()))
         }

@@ -15,8 +15,7 @@ use super::url::Url;
 use crate::Config;
 use crate::net::tls;
 use crate::transfer::cluster_nodes::ClusterView;
-use crate::transfer::peer;
-use crate::transfer::peer::Address;
+use crate::transfer::peer::{self, Address};
 
 /// SCAN's COUNT, and how many keys are read side by side.
 pub const KEYS_PER_PAGE: usize = 256;

@@ -23,7 +23,7 @@ use rutile_data::transfer::TransferError;
 use tokio::task::JoinHandle;
 
 use self::fence::Fence;
-use self::keyring::Keyring;
+pub use self::keyring::Keyring;
 use crate::state::Services;
 use crate::state::State;
 
@@ -34,12 +34,6 @@ const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// A snapshot makes the master fork, so the pause doubles with each wasted one, up to this.
 const MAX_RETRY_PAUSE: Duration = Duration::from_secs(60);
 
-/// What the rest of the server sees of the job.
-#[derive(Default)]
-pub struct Replica {
-    pub keyring: Keyring,
-}
-
 impl State {
     /// Whether the database followed a master a moment ago.
     pub fn was_replica(&self) -> bool {
@@ -49,7 +43,7 @@ impl State {
     /// `masteruser`, and `masterauth` in the form in which it may be stored.
     pub fn master_login(&self) -> rutile_commands::Result<(String, Password)> {
         let options = self.config.read().replication.clone();
-        let password = self.replica.keyring.seal(self, &options.password);
+        let password = self.keyring.seal(self, &options.password);
         Ok((options.user, password.map_err(Error::other)?))
     }
 }
@@ -87,7 +81,7 @@ impl From<TransferError> for Halt {
 pub async fn start_as_configured(
     Services { state, executor, .. }: &Services,
 ) -> anyhow::Result<()> {
-    let keyring = &state.replica.keyring;
+    let keyring = &state.keyring;
     keyring.load(state);
     let own = state.clone();
     let updating = executor.write(Vec::new(), move |txn| {
@@ -98,7 +92,7 @@ pub async fn start_as_configured(
             );
         }
         if let Password::Clear(clear) = &replication.master.password {
-            replication.master.password = own.replica.keyring.seal(&own, clear).unwrap_or_default();
+            replication.master.password = own.keyring.seal(&own, clear).unwrap_or_default();
         }
         replication.save(txn).map(|()| true)
     });
@@ -156,7 +150,6 @@ pub async fn run(services: Services) {
         let Ok(replication) = executor.read(ReplicationState::current).await else { continue };
         state.shared.was_replica.store(replication.is_some(), Relaxed);
         state
-            .replica
             .keyring
             .refresh(state, replication.as_ref().map(|replication| &replication.master.password))
             .await;

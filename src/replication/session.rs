@@ -142,10 +142,7 @@ pub fn log_in(
             let lost = || {
                 Halt::Lost("no running server knows the master's password: set `masterauth`".into())
             };
-            (
-                &replication.master.user,
-                services.state.replica.keyring.open(sealed).ok_or_else(lost)?,
-            )
+            (&replication.master.user, services.state.keyring.open(sealed).ok_or_else(lost)?)
         }
     };
     if !password.is_empty() {

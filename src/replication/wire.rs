@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::Halt;
 use super::fence::Fence;
 use crate::observe::statistics::Count;
-use crate::transfer::peer::{self, Peer};
+use crate::transfer::peer::Peer;
 
 const CONNECT_TIME: Duration = Duration::from_secs(5);
 /// How long a read waits before it looks whether the server is stopping.
@@ -58,7 +58,7 @@ impl<'a> Wire<'a> {
 
     pub fn send(&mut self, words: &[&str]) -> io::Result<()> {
         let mut request = Vec::new();
-        peer::send(&mut request, &Vec::from_iter(words.iter().map(|word| word.as_bytes())))?;
+        rutile_resp::encode_command(words, &mut request);
         self.send_bytes(&request)
     }
 

@@ -1,6 +1,6 @@
 //! Writes one snapshot of the store as an RDB file, while clients go on.
 
-use std::fs::{self};
+use std::fs;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 

@@ -165,7 +165,18 @@ fn clients_only_read_until_the_cut_over(backend: Backend) -> Result<()> {
     let (mut link, _) = master.accept()?;
     link.send_snapshot(&file_of(&[("theirs", None)])?, 0)?;
     running.last()?.run("ZCAP SET feed 1")?;
-    link.apply(&["ZADD feed 1 a 2 b"])?;
+    running.first()?.run("CONFIG SET min-replicas-to-write 1")?;
+    link.apply(&["ZADD feed 1 a", "EVAL return(redis.call('ZADD','feed',2,'b')) 0"])?;
+    expect(&mut running.first()?, "ZCARD feed", "(integer) 2")?;
+    running.first()?.run("CONFIG SET min-replicas-to-write 0")?;
+    // The master's clock is far ahead.
+    link.apply(&[
+        "XADD s 1-1 a 1",
+        "XGROUP CREATE s g 0",
+        "XCLAIM s g c 0 1-1 TIME 8000000000000 FORCE",
+    ])?;
+    let stream = running.first()?.run("XINFO STREAM s FULL")?.to_string();
+    ensure!(stream.contains("8000000000000"), "{stream}");
     for mut client in [running.first()?, running.last()?] {
         expect(&mut client, "ZCARD feed", "(integer) 2")?;
         expect(&mut client, "ZSETAUTODEL 0 0", "(error) ERR no set is trimmed while following")?;

@@ -90,7 +90,7 @@ fn merge(backend: Backend) -> Result<()> {
     fs::write(place.file("more.rdb"), file_of(&[("more", None)])?)?;
 
     let clash = "key \"k2999\" is in database 0 already";
-    import(&place, "in.rdb", false, &["`--merge`"])?;
+    import(&place, "in.rdb", false, &["`rutile import --merge`"])?;
     import(&place, "in.rdb --merge --replace", false, &["cannot be used with"])?;
     import(&place, "in.rdb --merge", false, &[clash])?;
     check(&place, &[("DBSIZE", "(integer) 2")])?;

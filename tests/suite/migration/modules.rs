@@ -115,8 +115,9 @@ fn payloads(backend: Backend) -> Result<()> {
 }
 
 fn following(backend: Backend) -> Result<()> {
-    seeds(1)?.try_for_each(|seed| {
-        let commands = Vec::from_iter(random_module_commands(seed)?.take(scaled(3_000, 30_000)));
+    // A longer run would in time empty a packed array, and adding to that crashes Redis.
+    seeds(scaled(1, 10) as u64)?.try_for_each(|seed| {
+        let commands = Vec::from_iter(random_module_commands(seed)?.take(3_000));
         let servers = (&Redis::with_modules(&QUICK_SYNC)?, &Redis::with_modules(&[])?);
         follow_beside(backend, servers, &commands, &[]).with_context(|| format!("SEED={seed}"))
     })

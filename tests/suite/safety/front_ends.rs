@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use super::site::{Site, admits, closed, contains, login, needs_password, option, wait_until};
 use super::users::remove_password;
@@ -76,10 +76,9 @@ fn a_pause_reaches_all(site: &Site) -> Result<()> {
     writers.iter_mut().try_for_each(|writer| writer.read()?.integer().map(drop))
 }
 
-fn one_that_cannot_read_a_change_closes_its_clients(site: &Site) -> Result<()> {
-    let Some(simulator) = site.cluster.as_ref().and_then(|cluster| cluster.simulator().ok()) else {
-        return Err(anyhow!("this test needs the simulator"));
-    };
+fn one_that_cannot_read_a_change_closes_its_clients(_: &Site) -> Result<()> {
+    let site = Site::simulated()?;
+    let simulator = site.cluster.as_ref().context("no cluster")?.simulator()?;
     let servers = site.start_all("--user bob on >pw +@all &*")?;
     let mut subscriber = login(&servers[1], "bob pw")?;
     subscriber.run("SUBSCRIBE news")?;

@@ -26,6 +26,11 @@ impl Site {
         Ok(Site { folder: TempDir::new()?, cluster })
     }
 
+    /// For a test that needs the simulator's controls, even if there is a real cluster.
+    pub fn simulated() -> Result<Site> {
+        Ok(Site { folder: TempDir::new()?, cluster: Some(Cluster::simulated(Default::default())?) })
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }

@@ -43,7 +43,7 @@ pub fn execute(
         if is_full {
             return Err(call.context.shared.full_error());
         }
-        if call.context.lacks_replicas() && !call.txn.follows_master() {
+        if lacks_replicas(call) {
             return Err(Error::NO_REPLICAS);
         }
     }
@@ -96,13 +96,13 @@ impl<'a, 't> Bridge<'a, 't> {
         let mut session = call.session.clone();
         session.in_script = true;
         Self {
+            lacks_replicas: lacks_replicas(call),
             start: (call.txn.work(), call.txn.is_deferring()),
             txn: call.txn,
             context: call.context,
             session,
             read_only: true,
             is_full: false,
-            lacks_replicas: call.context.lacks_replicas(),
             time: None,
             failure: None,
         }
@@ -184,4 +184,9 @@ impl Server for Bridge<'_, '_> {
     fn allowance(&self) -> u64 {
         self.txn.budget_left().unwrap_or(u64::MAX)
     }
+}
+
+/// A follower refuses writes anyway, and what a master has done is not questioned.
+fn lacks_replicas(call: &Call) -> bool {
+    call.context.lacks_replicas() && !call.txn.follows_master() && !call.txn.is_verbatim()
 }

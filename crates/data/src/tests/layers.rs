@@ -66,13 +66,13 @@ fn no_layer_imports_from_one_above_it() {
 #[test]
 fn each_way_up_is_noticed() {
     for (file, line, offends) in [
-        ("keyspace/entry.rs", "use crate::encoding::layout;", false),
-        ("keyspace/entry.rs", "use super::txn::Txn;", false),
-        ("keyspace/entry.rs", "use crate::types::hash;", true),
-        ("keyspace/entry.rs", "let all = &crate::registry::REGISTRY;", true),
-        ("keyspace/entry.rs", "use crate::Hash;", true),
-        ("keyspace/entry.rs", "use crate::{encoding, types};", true),
-        ("keyspace/entry.rs", "use super::super::types;", true),
+        ("keyspace/share.rs", "use crate::encoding::layout;", false),
+        ("keyspace/share.rs", "use super::txn::Txn;", false),
+        ("keyspace/share.rs", "use crate::types::hash;", true),
+        ("keyspace/share.rs", "let all = &crate::registry::REGISTRY;", true),
+        ("keyspace/share.rs", "use crate::Hash;", true),
+        ("keyspace/share.rs", "use crate::{encoding, types};", true),
+        ("keyspace/share.rs", "use super::super::types;", true),
         ("keyspace/mod.rs", "use super::types;", true),
     ] {
         assert_eq!(!offending_lines(Path::new(file), line).is_empty(), offends, "{line}");

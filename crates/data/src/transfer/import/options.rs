@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use crate::encoding::catalog::Db;
+use crate::keyspace;
 use crate::keyspace::txn::Txn;
-use crate::keyspace::{self};
 use crate::transfer::{Result, TransferError};
 
 #[derive(Clone, Copy)]
