@@ -24,10 +24,11 @@ use libtest_mimic::Trial;
 /// generous enough for an unoptimised build on a busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
-/// [`PATIENCE`], or five times that in a long history. There a swap makes a thousand round trips in
+/// [`PATIENCE`], or five times that in a long run. In its histories a swap makes a thousand round trips in
 /// each of its attempts, while parts of the cluster are down.
 pub fn patience() -> Duration {
-    static IS_LONG_RUN: LazyLock<bool> = LazyLock::new(|| env::var_os("TRANSACTIONS").is_some());
+    static IS_LONG_RUN: LazyLock<bool> =
+        LazyLock::new(|| env::var_os("TRANSACTIONS").is_some() || scaled(0, 1) == 1);
     if *IS_LONG_RUN { 5 * PATIENCE } else { PATIENCE }
 }
 
