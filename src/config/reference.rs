@@ -18,7 +18,8 @@ The file has one option on each line, in Redis's syntax. A line that starts with
 is quoted. `include PATH` reads other files, and takes wildcards. Pika's `name : value` lines work too, and its `db-path`
 is `dir`. [dist/rutile.conf](../dist/rutile.conf) is an example.
 
-The files of Redis up to 8.8, of Valkey up to 9.1 and of Pika can be used as they are. Their `appendfsync everysec` is
+The files of Redis up to 8.8, of Valkey up to 9.1 and of Pika can be used as they are, apart from
+[the options that are refused](#options-that-are-refused). Their `appendfsync everysec` is
 passed over where the file, with those that it includes, has `appendonly no`: there it means nothing to Redis either.
 
 As in Redis, a relative `logfile`, `pidfile` or `unixsocket` is in `dir` if that is given. A relative `aclfile`, `include`
