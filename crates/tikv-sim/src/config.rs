@@ -84,7 +84,7 @@ pub struct Faults {
     pub split: f64,
     /// The region of one of the call's keys changes leader.
     pub leader_move: f64,
-    /// The store answers that it is busy.
+    /// The store answers that it is busy, or that the request has timed out.
     pub busy: f64,
     /// The store dies for `outage`, unless another is dead.
     pub store_death: f64,

@@ -88,6 +88,9 @@ pub enum Verdict {
     Duplicate(Gate),
     /// Answer with a region error, unserved. A call to PD is lost instead.
     Refuse(Box<errorpb::Error>),
+    /// Answer, unserved, that the request's time ran out while it waited for a snapshot. TiKV reports
+    /// that as a key error. A call whose reply has none is lost instead.
+    TimeOut,
     /// Answer that too many calls are coming, unserved, as PD does under a rate limit. A call in a
     /// stream is lost instead.
     RateLimit,

@@ -88,7 +88,7 @@ impl Chaos {
         } else if self.draw(self.faults.lost_reply) {
             Verdict::DropReply
         } else if call.store.is_some() && self.draw(self.faults.busy) {
-            Verdict::busy()
+            if self.rng.random() { Verdict::busy() } else { Verdict::TimeOut }
         } else if self.draw(self.faults.duplicate) {
             let gate = Gate::new();
             let verdict = Verdict::Duplicate(gate.clone());

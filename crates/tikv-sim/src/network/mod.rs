@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rutile_tikv_proto::errorpb;
+use rutile_tikv_proto::kvrpcpb::KeyError;
 use tokio::time::{Instant, sleep, sleep_until};
 use tonic::{Response, Status};
 
@@ -44,6 +45,11 @@ pub trait Rpc: Clone + Send + 'static {
 
     /// The reply that carries a region error, if this kind of reply can.
     fn refusal(error: errorpb::Error) -> Option<Self::Reply>;
+
+    /// The reply that carries a key error, if this kind of reply can.
+    fn key_refusal(_error: KeyError) -> Option<Self::Reply> {
+        None
+    }
 }
 
 /// A call that has arrived and been judged.
@@ -143,6 +149,10 @@ impl Transit {
                 reply
             }
             Verdict::Refuse(error) => R::refusal(error.as_ref().clone()),
+            Verdict::TimeOut => {
+                let abort = "Error(Txn(Error(Engine(Error(Timeout(139ms))))))".into();
+                R::key_refusal(KeyError { abort, ..Default::default() })
+            }
             Verdict::Undetermined => {
                 self.serve(rpc).await?;
                 let undetermined_result = Some(errorpb::UndeterminedResult {});

@@ -63,6 +63,10 @@ impl<C: Command> Rpc for Addressed<C> {
     fn refusal(error: errorpb::Error) -> Option<C::Reply> {
         Some(C::region_error(error))
     }
+
+    fn key_refusal(error: KeyError) -> Option<C::Reply> {
+        Some(C::key_error(error))
+    }
 }
 
 /// The one call that concerns a whole store, and no region.

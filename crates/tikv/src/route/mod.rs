@@ -149,10 +149,17 @@ impl Router {
             failure = self.watch(region, route.wait) => return Err(failure),
         };
         let mut reply = reply.inspect_err(|_| self.search(region))?;
-        match R::region_error(&mut reply) {
-            None => Ok(reply),
-            Some(error) => Err(self.learn(region, &error)),
+        if let Some(error) = R::region_error(&mut reply) {
+            return Err(self.learn(region, &error));
         }
+        // A store that cannot confirm in time that it leads says so only in this text. Its limit
+        // is the one that we sent, so the reply means the same as silence.
+        if R::key_error(&reply).is_some_and(|error| error.abort.contains("Error(Timeout(")) {
+            self.search(region);
+            let cause = format!("store {store_id}, region {}: the request timed out", region.id);
+            return Err(Failure::retry(Reach::Sent, cause));
+        }
+        Ok(reply)
     }
 
     /// No region error is taken as proof that the request had no effect: some come after the

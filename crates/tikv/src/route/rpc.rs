@@ -1,5 +1,6 @@
 //! What every request to a store has in common, so that one function can send them all.
 
+use rutile_tikv_proto::kvrpcpb::{KeyError, KvPair};
 use rutile_tikv_proto::tikvpb::batch_commands_request::request::Cmd as BatchedRequest;
 use rutile_tikv_proto::tikvpb::batch_commands_response::response::Cmd as BatchedReply;
 use rutile_tikv_proto::tikvpb::tikv_client::TikvClient;
@@ -19,6 +20,11 @@ pub(crate) trait Rpc: prost::Message + Sized {
 
     fn region_error(reply: &mut Self::Reply) -> Option<errorpb::Error>;
 
+    /// The first of the reply's key errors. A failure of the whole request is reported there too.
+    fn key_error(_reply: &Self::Reply) -> Option<&KeyError> {
+        None
+    }
+
     fn call(
         stub: TikvClient<Channel>,
         request: Request<Self>,
@@ -35,10 +41,36 @@ pub(crate) trait Rpc: prost::Message + Sized {
     }
 }
 
-/// Each row gives the call, its request and reply, and its name in a batch. A read also says how
-/// many rows it may bring.
+/// The kinds of field in which a reply has its key errors.
+trait ErrorField {
+    fn first_error(&self) -> Option<&KeyError>;
+}
+
+impl ErrorField for Option<KeyError> {
+    fn first_error(&self) -> Option<&KeyError> {
+        self.as_ref()
+    }
+}
+
+impl ErrorField for Vec<KeyError> {
+    fn first_error(&self) -> Option<&KeyError> {
+        self.first()
+    }
+}
+
+impl ErrorField for Vec<KvPair> {
+    fn first_error(&self) -> Option<&KeyError> {
+        self.first()?.error.as_deref()
+    }
+}
+
+/// Each row gives the call, its request, its reply with the field for key errors, and its name in a
+/// batch. A read also says how many rows it may bring.
 macro_rules! rpcs {
-    ($($method:ident: $request:ident -> $reply:ident $(, $name:ident $(, $rows:expr)?)?;)*) => {$(
+    ($(
+        $method:ident: $request:ident -> $reply:ident $(. $errors:ident)?
+        $(, $name:ident $(, $rows:expr)?)?;
+    )*) => {$(
         impl Rpc for kvrpcpb::$request {
             type Reply = kvrpcpb::$reply;
 
@@ -49,6 +81,12 @@ macro_rules! rpcs {
             fn region_error(reply: &mut Self::Reply) -> Option<errorpb::Error> {
                 reply.region_error.take()
             }
+
+            $(
+                fn key_error(reply: &Self::Reply) -> Option<&KeyError> {
+                    reply.$errors.first_error()
+                }
+            )?
 
             async fn call(
                 mut stub: TikvClient<Channel>,
@@ -78,21 +116,23 @@ fn has_few_rows<R>(request: &R, rows: fn(&R) -> usize) -> bool {
 }
 
 rpcs! {
-    kv_get: GetRequest -> GetResponse, Get;
-    kv_batch_get: BatchGetRequest -> BatchGetResponse, BatchGet, |it| it.keys.len();
-    kv_scan: ScanRequest -> ScanResponse, Scan, |it| it.limit as usize;
-    kv_prewrite: PrewriteRequest -> PrewriteResponse, Prewrite;
-    kv_commit: CommitRequest -> CommitResponse, Commit;
-    kv_batch_rollback: BatchRollbackRequest -> BatchRollbackResponse, BatchRollback;
-    kv_pessimistic_lock: PessimisticLockRequest -> PessimisticLockResponse, PessimisticLock;
-    kv_pessimistic_rollback: PessimisticRollbackRequest -> PessimisticRollbackResponse,
+    kv_get: GetRequest -> GetResponse.error, Get;
+    kv_batch_get: BatchGetRequest -> BatchGetResponse.error, BatchGet, |it| it.keys.len();
+    kv_scan: ScanRequest -> ScanResponse.error, Scan, |it| it.limit as usize;
+    kv_prewrite: PrewriteRequest -> PrewriteResponse.errors, Prewrite;
+    kv_commit: CommitRequest -> CommitResponse.error, Commit;
+    kv_batch_rollback: BatchRollbackRequest -> BatchRollbackResponse.error, BatchRollback;
+    kv_pessimistic_lock: PessimisticLockRequest -> PessimisticLockResponse.errors,
+        PessimisticLock;
+    kv_pessimistic_rollback: PessimisticRollbackRequest -> PessimisticRollbackResponse.errors,
         PessimisticRollback;
-    kv_txn_heart_beat: TxnHeartBeatRequest -> TxnHeartBeatResponse, TxnHeartBeat;
-    kv_check_txn_status: CheckTxnStatusRequest -> CheckTxnStatusResponse, CheckTxnStatus;
-    kv_check_secondary_locks: CheckSecondaryLocksRequest -> CheckSecondaryLocksResponse,
+    kv_txn_heart_beat: TxnHeartBeatRequest -> TxnHeartBeatResponse.error, TxnHeartBeat;
+    kv_check_txn_status: CheckTxnStatusRequest -> CheckTxnStatusResponse.error,
+        CheckTxnStatus;
+    kv_check_secondary_locks: CheckSecondaryLocksRequest -> CheckSecondaryLocksResponse.error,
         CheckSecondaryLocks;
-    kv_resolve_lock: ResolveLockRequest -> ResolveLockResponse, ResolveLock;
-    kv_scan_lock: ScanLockRequest -> ScanLockResponse;
-    raw_scan: RawScanRequest -> RawScanResponse;
+    kv_resolve_lock: ResolveLockRequest -> ResolveLockResponse.error, ResolveLock;
+    kv_scan_lock: ScanLockRequest -> ScanLockResponse.error;
+    raw_scan: RawScanRequest -> RawScanResponse.kvs;
     unsafe_destroy_range: UnsafeDestroyRangeRequest -> UnsafeDestroyRangeResponse;
 }

@@ -16,7 +16,13 @@ fn time_to_settle() -> Instant {
 
 #[tokio::test]
 async fn one_lost_message_changes_nothing() {
-    let faults = [Verdict::DropRequest, Verdict::DropReply, Verdict::Undetermined, Verdict::busy()];
+    let faults = [
+        Verdict::DropRequest,
+        Verdict::DropReply,
+        Verdict::Undetermined,
+        Verdict::busy(),
+        Verdict::TimeOut,
+    ];
     for protocol in Protocol::ALL {
         for method in [Method::Prewrite, Method::Commit] {
             for fault in &faults {

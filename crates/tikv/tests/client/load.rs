@@ -92,6 +92,34 @@ async fn a_busy_store_is_given_time_and_told_when_to_give_up() {
 }
 
 #[tokio::test]
+async fn a_request_that_times_out_in_the_store_is_sent_again() {
+    let cluster = Cluster::simulated(SPLITS);
+    let timed_out = Arc::new(Mutex::new(Vec::new()));
+    let noted = timed_out.clone();
+    cluster.sim().set_hook(move |call| {
+        let mut timed_out = noted.lock();
+        if call.store.is_none() || timed_out.contains(&call.method) {
+            return Verdict::Pass;
+        }
+        timed_out.push(call.method);
+        Verdict::TimeOut
+    });
+    let (client, keys) = (cluster.client("one").await, Protocol::Async.keys(&cluster));
+    assert_eq!(client.foreign_key(b"own/", eventually()).await.unwrap(), None);
+    let txn = client.lock(keys.clone(), eventually()).await.unwrap();
+    txn.commit(puts(&keys, 1), eventually()).await.unwrap();
+    client.drain(eventually()).await.unwrap();
+    assert_eq!(numbers(&client, &keys).await, vec![1; keys.len()]);
+    let value = snapshot(&client).await.get(keys[0].clone(), eventually()).await.unwrap();
+    assert_eq!(number(&value.unwrap()), 1);
+
+    use Method::{BatchGet, Commit, Get, PessimisticLock, Prewrite, RawScan};
+    for method in [RawScan, PessimisticLock, Prewrite, Commit, BatchGet, Get] {
+        assert!(timed_out.lock().contains(&method), "{method:?}");
+    }
+}
+
+#[tokio::test]
 async fn waiting_for_a_live_lock_does_not_keep_sending_the_store_to_pd() {
     // No lock expires while the clock stands still.
     let config = tikv_sim::Config::default().with_clock(|| 1_700_000_000_000);
