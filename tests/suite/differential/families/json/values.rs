@@ -108,7 +108,8 @@ pub fn document(dice: &mut Dice) -> String {
 }
 
 pub fn large(dice: &mut Dice) -> String {
-    dice.choose(&[long_string, long_array, wide_object, document])(dice)
+    let kinds = [long_string, long_array, wide_object, document];
+    dice.choose(&kinds)(dice)
 }
 
 /// The contents of a large value, from a few hundred bytes to tens of thousands. Each tells its
