@@ -152,12 +152,11 @@ impl Router {
         if let Some(error) = R::region_error(&mut reply) {
             return Err(self.learn(region, &error));
         }
-        // A store that cannot confirm in time that it leads says so only in this text. Its limit
-        // is the one that we sent, so the reply means the same as silence.
-        if R::key_error(&reply).is_some_and(|error| error.abort.contains("Error(Timeout(")) {
+        // The store's limit is the one that we sent, so this means the same as silence.
+        if R::has_timed_out(&reply) {
             self.search(region);
             let cause = format!("store {store_id}, region {}: the request timed out", region.id);
-            return Err(Failure::retry(Reach::Sent, cause));
+            return Err(Failure::retry(Reach::Unanswered, cause));
         }
         Ok(reply)
     }

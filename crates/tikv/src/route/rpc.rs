@@ -25,6 +25,11 @@ pub(crate) trait Rpc: prost::Message + Sized {
         None
     }
 
+    /// Whether the store could not confirm in time that it leads. It says so only in this text.
+    fn has_timed_out(reply: &Self::Reply) -> bool {
+        Self::key_error(reply).is_some_and(|error| error.abort.contains("Error(Timeout("))
+    }
+
     fn call(
         stub: TikvClient<Channel>,
         request: Request<Self>,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rutile_tikv::{Client, Config};
-use tikv_sim::{Controls, Health, Method};
+use tikv_sim::{Controls, Gate, Health, Method, Verdict};
 
 use crate::harness::*;
 
@@ -30,6 +30,29 @@ async fn a_request_leaves_a_frozen_store_without_waiting_for_its_timeout() {
     });
     sim.revive_store(1);
     assert_eq!(numbers(&client, &keys).await, [2; 3]);
+}
+
+#[tokio::test]
+async fn a_follower_that_times_out_is_not_taken_for_the_leader() {
+    let cluster = cluster_of(3, false);
+    let (client, sim) = (cluster.client("one").await, cluster.sim());
+    let keys = cluster.keys(&["a"]);
+    set(&client, &keys, 1).await;
+    let (leader, gate) = (sim.leader_of("a"), Gate::new());
+    let held = gate.clone();
+    sim.set_hook(move |call| match call.store {
+        None => Verdict::Pass,
+        store if store == leader => Verdict::Hold(held.clone()),
+        Some(_) => Verdict::TimeOut,
+    });
+    sim.reset_trace();
+    tokio::join!(set(&client, &keys, 2), async {
+        until(|| client.stats().leader_searches > 3).await;
+        gate.open();
+    });
+    // The search's own reads are at timestamp zero.
+    let strays = sim.trace().filter(|call| call.store != leader && call.start_ts != 0);
+    assert_eq!(strays.methods(), []);
 }
 
 #[tokio::test]

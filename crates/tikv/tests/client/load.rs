@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use rutile_tikv::{CommitError, Error, Mutation};
+use rutile_tikv::{Client, CommitError, Config, Error, Mutation};
 use rutile_tikv_proto::errorpb;
 use tikv_sim::{Gate, Method, Verdict};
 
@@ -89,6 +89,30 @@ async fn a_busy_store_is_given_time_and_told_when_to_give_up() {
     }
     let timeout = cluster.config("one").request_timeout + Duration::from_millis(1);
     assert!(arrivals.iter().all(|(_, limit)| !limit.is_zero() && *limit <= timeout));
+}
+
+#[tokio::test]
+async fn a_request_that_times_out_in_the_store_is_given_more_time() {
+    let cluster = Cluster::simulated(&[]);
+    let request_timeout = Duration::from_secs(1);
+    let config = Config { request_timeout, ..cluster.config("one") };
+    let client = Client::connect(&config, eventually()).await.unwrap();
+    let attempts = Mutex::new(0);
+    // The store answers at once, so the client's own timer never fires.
+    cluster.sim().set_hook(move |call| {
+        if call.method != Method::Prewrite {
+            return Verdict::Pass;
+        }
+        *attempts.lock() += 1;
+        let gives_up = *attempts.lock() > 10;
+        if call.time_limit > 3 * request_timeout || gives_up {
+            Verdict::Pass
+        } else {
+            Verdict::TimeOut
+        }
+    });
+    set(&client, &cluster.keys(&["a"]), 1).await;
+    assert!((3..=10).contains(&cluster.sim().counts().of(Method::Prewrite)));
 }
 
 #[tokio::test]
