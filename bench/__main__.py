@@ -46,8 +46,8 @@ BENCHMARKS: dict[str, Callable[[Setup], None]] = {
 }
 
 ENVIRONMENT = """environment:
-  RUTILE_BIN    the server [target/release/rutile]
-  TIKV_SIM_BIN  the simulator [target/release/tikv-sim]
+  RUTILE_BIN    the server [release/rutile in cargo's target folder]
+  TIKV_SIM_BIN  the simulator [release/tikv-sim there]
   PD            host:port of a cluster to use in place of the simulator; the data stays there
   PEERS         where Kvrocks and Redis are installed, with micromamba [~/.cache/rutile/peers]
   TMPDIR        where the embedded store's folder is made

@@ -15,7 +15,8 @@ from typing import TypeVar
 
 from bench.resp import Client
 
-RELEASE = Path(__file__).resolve().parent.parent / "target" / "release"
+TARGET = os.environ.get("CARGO_TARGET_DIR") or Path(__file__).resolve().parent.parent / "target"
+RELEASE = Path(TARGET) / "release"
 START_SECONDS = 60
 STOP_SECONDS = 60
 # A server has settled once it uses no more than this share of a core for this long.
