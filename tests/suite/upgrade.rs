@@ -17,7 +17,7 @@ use rutiledb::{Clock, Config, Server};
 use tempfile::TempDir;
 
 use crate::migration::contents::{self, Contents, compare, run_all};
-use crate::support::backend::{MANUAL_CLOCK_START_MS, check, start_server, when_unlocked};
+use crate::support::backend::{MANUAL_CLOCK_START_MS, check};
 use crate::support::client::{Client, encode, words};
 use crate::support::reply::Reply;
 use crate::support::tikv::Cluster;
@@ -84,7 +84,7 @@ fn embedded(fixture: &Path) -> Result<()> {
     let (config, stop) = (Config::from_args(in_folder(&folder)?)?, AtomicBool::new(false));
     let exported = TempDir::new()?;
     rutiledb::check(&config, &stop)?;
-    when_unlocked(|| rutiledb::export(&config, &exported.path().join("dump.rdb"), &stop))?;
+    rutiledb::export(&config, &exported.path().join("dump.rdb"), &stop)?;
     // The tools have changed no file.
     let unpacked = TempDir::new()?;
     tar(&["-xzf"], unpacked.path(), &[])?;
@@ -147,7 +147,7 @@ fn serve(options: &[&str]) -> Result<Server> {
     // The commands change this user, which a start undoes unless it remembers the option.
     let common = ["--port", "0", "--user", "given on >first ~* +@read"];
     let config = Config::from_args(with_workers(&[&common, options].concat()))?;
-    start_server(&config, &Clock::manual(MANUAL_CLOCK_START_MS))
+    Server::start(config, Clock::manual(MANUAL_CLOCK_START_MS))
 }
 
 fn fill(fixture: &Path, options: &[&str]) -> Result<Server> {
@@ -184,8 +184,8 @@ fn read(server: &Server) -> Result<Contents> {
 fn tools_leave_it_alone(options: &[&str]) -> Result<()> {
     let (config, folder) = (Config::from_args(options)?, TempDir::new()?);
     let (file, stop) = (folder.path().join("dump.rdb"), AtomicBool::new(false));
-    let check = || when_unlocked(|| rutiledb::check(&config, &stop));
-    for outcome in [check(), when_unlocked(|| rutiledb::export(&config, &file, &stop)), check()] {
+    let check = || rutiledb::check(&config, &stop);
+    for outcome in [check(), rutiledb::export(&config, &file, &stop), check()] {
         let said = outcome.unwrap_or_else(|error| format!("{error:#}"));
         ensure!(said.contains("Start this release's server on it"), "a tool said: {said}");
     }

@@ -18,6 +18,7 @@ mod committer;
 mod compaction;
 mod damage;
 mod error;
+mod file_lock;
 mod files;
 mod format1;
 mod large_commit;
@@ -35,7 +36,6 @@ mod transaction;
 mod view;
 
 use std::collections::BTreeSet;
-use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -53,6 +53,7 @@ use self::cache::Cache;
 use self::commit_state::CommitState;
 use self::compaction::DeadRanges;
 pub use self::error::OpenError;
+use self::file_lock::FileLock;
 use self::files::{Files, RealFiles};
 use self::layers::{Layers, ReadPoint};
 use self::log::Log;
@@ -150,7 +151,7 @@ pub struct Embedded {
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<()>>,
     /// They keep other processes out.
-    _locks: Vec<File>,
+    _locks: Vec<FileLock>,
     /// Where the store is, if it is a converted copy of the one that was asked for.
     copy: Option<TempDir>,
 }
@@ -307,7 +308,7 @@ impl Embedded {
         options: &Options,
         clock: Clock,
         recovered: Recovered,
-        locks: Vec<File>,
+        locks: Vec<FileLock>,
     ) -> std::result::Result<Self, OpenError> {
         let shared = Arc::new(Shared::new(options, clock, recovered));
         let mut store = Self { shared, threads: Vec::new(), _locks: locks, copy: None };

@@ -1,6 +1,6 @@
 //! Opening a folder. All that could refuse the start is read first, and only then is anything written.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::sync::Arc;
@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tempfile::TempDir;
 
+use crate::file_lock::FileLock;
 use crate::files::{Files, adopt_draft, file_numbers, write_draft};
 use crate::log::replay::{self, Replayed};
 use crate::log::{self, Log, mark};
@@ -35,13 +36,13 @@ pub struct Recovered {
 pub fn recover(
     options: &Options,
     files: &Arc<dyn Files>,
-) -> Result<(Recovered, Vec<File>), OpenError> {
+) -> Result<(Recovered, Vec<FileLock>), OpenError> {
     let path = options.dir.join(STORE_FOLDER);
     let (mark_path, version_path) = (options.dir.join(mark::FILE), path.join(VERSION_FILE));
     let writes = options.mode == OpenMode::ReadWrite;
-    let mark_lock = lock_file(&mark_path, writes)?;
+    let mark_lock = FileLock::take(&mark_path, writes)?;
     let mut losses = (options.mode == OpenMode::Salvage).then(Losses::default);
-    let marked = match mark_lock.as_ref().map(mark::read).transpose() {
+    let marked = match mark_lock.as_ref().map(FileLock::file).map(mark::read).transpose() {
         Err(OpenError::DamagedMark) if losses.is_some() => None,
         marked => marked?,
     };
@@ -61,7 +62,7 @@ pub fn recover(
         }
         // Without a mark there is nothing to lock yet, and another process may be doing the same.
         fs::create_dir_all(&folder.path)?;
-        let first_lock = lock_file(&folder.path, false)?;
+        let first_lock = FileLock::take(&folder.path, false)?;
         if read_if_present(&version_path)? != version {
             return Err(OpenError::InUse);
         }
@@ -73,7 +74,7 @@ pub fn recover(
         locks.extend(first_lock);
     }
     // The mark is the usual lock, but an operator may have deleted it.
-    locks.extend(lock_file(&version_path, writes)?);
+    locks.extend(FileLock::take(&version_path, writes)?);
 
     let manifest = read_manifest(&folder, losses.as_mut())?;
     let memtable = Memtable::new(manifest.sequence);
@@ -101,7 +102,7 @@ pub fn recover(
         }
         let mark = files.open(&mark_path)?;
         if marked.is_none() {
-            locks.extend(lock_file(&mark_path, true)?);
+            locks.extend(FileLock::take(&mark_path, true)?);
         }
         tidy(&folder, &manifest, &replayed)?;
         log = Some(Log::start(Arc::clone(files), folder.path.clone(), manifest.salt, found, mark)?);
@@ -118,15 +119,15 @@ pub fn copy_if_format_1(
     options: &Options,
     files: &Arc<dyn Files>,
     losses: Option<&mut Losses>,
-) -> Result<Option<(TempDir, Option<File>)>, OpenError> {
+) -> Result<Option<(TempDir, Option<FileLock>)>, OpenError> {
     let store = options.dir.join(STORE_FOLDER);
     if read_if_present(&store.join(VERSION_FILE))?.as_deref() == Some(VERSION)
         || !format1::is_in(&store)
     {
         return Ok(None);
     }
-    let mark_lock = lock_file(&options.dir.join(mark::FILE), false)?;
-    let marked = mark_lock.as_ref().map_or(Ok(0), mark::read)?;
+    let mark_lock = FileLock::take(&options.dir.join(mark::FILE), false)?;
+    let marked = mark_lock.as_ref().map(FileLock::file).map_or(Ok(0), mark::read)?;
     let copy = TempDir::with_prefix_in(TEMP_PREFIX, &options.dir)?;
     let path = copy.path().join(STORE_FOLDER);
     fs::create_dir(&path)?;
@@ -141,19 +142,6 @@ fn establish(folder: &TableFolder, manifest: &Manifest) -> io::Result<()> {
     manifest.parts().for_each(|part| part.table.set_obsolete(false));
     replace(&*folder.files, &folder.path.join(manifest::FILE), &manifest.encode())?;
     replace(&*folder.files, &folder.path.join(VERSION_FILE), VERSION)
-}
-
-/// Locks a file, if there is one.
-fn lock_file(path: &Path, writes: bool) -> Result<Option<File>, OpenError> {
-    let file = match File::options().read(true).write(writes).open(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        file => file?,
-    };
-    match file.try_lock() {
-        Ok(()) => Ok(Some(file)),
-        Err(TryLockError::WouldBlock) => Err(OpenError::InUse),
-        Err(TryLockError::Error(error)) => Err(error.into()),
-    }
 }
 
 fn read_if_present(path: &Path) -> io::Result<Option<Vec<u8>>> {

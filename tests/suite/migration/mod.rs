@@ -21,7 +21,7 @@ use libtest_mimic::Trial;
 use rutiledb::{Clock, Config, Server};
 use tempfile::TempDir;
 
-use crate::support::backend::{Backend, start_server, when_unlocked};
+use crate::support::backend::Backend;
 use crate::support::client::{Client, words};
 use crate::support::tikv::Cluster;
 use crate::support::{redis, text, trial, wait_for, with_workers};
@@ -88,15 +88,14 @@ impl Place {
 
     /// One server, or on TiKV two front ends, of which the first runs the background jobs.
     fn serve(&self, options: &[&str]) -> Result<Running> {
-        let start = |_| start_server(&self.config(options)?, &self.clock);
+        let start = |_| Server::start(self.config(options)?, self.clock.clone());
         Ok(Running((0..=self.cluster.iter().len()).map(start).collect::<Result<_>>()?))
     }
 
     fn import(&self, file: &Path, replaces: bool) -> Result<String> {
         let request =
             rutiledb::ImportRequest { paths: vec![file.into()], replaces, ..Default::default() };
-        let (config, stop) = (self.config(&[])?, AtomicBool::new(false));
-        when_unlocked(|| rutiledb::import(&config, &request, &stop, &|_| {}))
+        rutiledb::import(&self.config(&[])?, &request, &AtomicBool::new(false), &|_| {})
     }
 }
 

@@ -11,7 +11,7 @@ use super::imports::sample;
 use super::real::{QUICK_SYNC, follow_beside};
 use super::{Place, Test, expect};
 use crate::differential::random_module_commands;
-use crate::support::backend::{Backend, Deployment, when_unlocked};
+use crate::support::backend::{Backend, Deployment};
 use crate::support::client::{Client, words};
 use crate::support::redis::Redis;
 use crate::support::{scaled, seeds};
@@ -41,8 +41,7 @@ fn same(expected: &mut Client, actual: &mut Client) -> Result<()> {
 }
 
 fn export(place: &Place, name: &str) -> Result<()> {
-    let (config, stop) = (place.config(&[])?, AtomicBool::new(false));
-    when_unlocked(|| rutiledb::export(&config, &place.file(name), &stop)).map(drop)
+    rutiledb::export(&place.config(&[])?, &place.file(name), &AtomicBool::new(false)).map(drop)
 }
 
 fn own_file(backend: Backend) -> Result<()> {

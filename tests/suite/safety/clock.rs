@@ -9,7 +9,7 @@ use libtest_mimic::Trial;
 use rutiledb::{Clock, Config, Server};
 use tempfile::TempDir;
 
-use crate::support::backend::{MANUAL_CLOCK_START_MS, check, start_server};
+use crate::support::backend::{MANUAL_CLOCK_START_MS, check};
 use crate::support::client::{Client, words};
 use crate::support::{text, trial, wait_for, with_workers};
 
@@ -73,7 +73,7 @@ struct Database {
 fn serve(folder: &Path, clock: &Clock) -> Result<(Option<Server>, Client)> {
     let args = [Path::new("--port"), Path::new("0"), Path::new("--dir"), folder];
     let args = args.into_iter().chain(with_workers(&[]).into_iter().map(Path::new));
-    let server = start_server(&Config::from_args(args)?, clock)?;
+    let server = Server::start(Config::from_args(args)?, clock.clone())?;
     let client = Client::connect(server.address())?;
     Ok((Some(server), client))
 }

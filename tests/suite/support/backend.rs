@@ -105,22 +105,8 @@ pub fn wait_for_links(addresses: &[SocketAddr]) -> Result<()> {
     Ok(())
 }
 
-/// Repeats `open` while its folder is locked. A program that another test is starting has copies of
-/// this process's open files for a moment, so a lock can outlast the server that took it.
-pub fn when_unlocked<T>(open: impl Fn() -> Result<T>) -> Result<T> {
-    wait_for("the folder's lock", || match open() {
-        Err(error) if format!("{error:#}").contains("in use by another server") => Ok(None),
-        opened => opened.map(Some),
-    })
-}
-
-/// Starts a server in this process, on a folder that an earlier one may have used.
-pub fn start_server(config: &Config, clock: &Clock) -> Result<Server> {
-    when_unlocked(|| Server::start(config.clone(), clock.clone()))
-}
-
 pub fn check(config: Config) -> Result<()> {
-    match when_unlocked(|| rutiledb::check(&config, &AtomicBool::new(false))) {
+    match rutiledb::check(&config, &AtomicBool::new(false)) {
         Err(error) if error.to_string().starts_with("nothing was ever written") => Ok(()),
         checked => checked.map(drop),
     }
@@ -165,7 +151,7 @@ impl Deployment for Embedded {
             vec!["--port".into(), "0".into(), "--dir".into(), self.folder.path().into()];
         let options: Vec<&str> = options.iter().map(String::as_str).collect();
         args.extend(with_workers(&options).into_iter().map(OsString::from));
-        self.server = Some(start_server(&Config::from_args(args)?, &self.clock)?);
+        self.server = Some(Server::start(Config::from_args(args)?, self.clock.clone())?);
         Ok(())
     }
 }
