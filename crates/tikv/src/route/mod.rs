@@ -152,12 +152,6 @@ impl Router {
         if let Some(error) = R::region_error(&mut reply) {
             return Err(self.learn(region, &error));
         }
-        // The store's limit is the one that we sent, so this means the same as silence.
-        if R::has_timed_out(&reply) {
-            self.search(region);
-            let cause = format!("store {store_id}, region {}: the request timed out", region.id);
-            return Err(Failure::retry(Reach::Unanswered, cause));
-        }
         Ok(reply)
     }
 

@@ -119,7 +119,6 @@ impl Router {
         region.address(request.context(), follower);
         let reply = self.exchange(follower.store_id, request, Duration::MAX, deadline).await?;
         match reply.region_error {
-            None if GetRequest::has_timed_out(&reply) => {}
             None => {
                 self.regions.set_leader(region, follower);
             }

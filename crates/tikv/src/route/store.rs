@@ -115,13 +115,19 @@ impl Router {
         context.max_execution_duration_ms = limit.as_millis() as u64 + 1;
         self.counters.store_requests.add(1);
         let replies = store.replies();
+        // The store's limit is the one that we sent, so its timeout means the same as silence.
+        let unless_timed_out = |reply| match R::has_timed_out(&reply) {
+            true => Err(Failure::retry(Reach::Unanswered, format!("{label}: a request timed out"))),
+            false => Ok(reply),
+        };
         let reply = match request.batched() {
             Ok(request) => match timeout_at(until.into(), connection.batches.call(request)).await {
                 Err(_) => Err(transport::silence(label)),
                 Ok(Err(failure)) => Err(failure),
                 Ok(Ok(reply)) => {
                     let lost = || Failure::retry(Reach::Sent, format!("{label}: an empty reply"));
-                    return store.heard(reply.and_then(R::unbatched).ok_or_else(lost));
+                    let reply = reply.and_then(R::unbatched).ok_or_else(lost);
+                    return store.heard(reply).and_then(unless_timed_out);
                 }
             },
             Err(request) => {
@@ -131,7 +137,7 @@ impl Router {
             }
         };
         match &reply {
-            Ok(_) => return store.heard(reply),
+            Ok(_) => return store.heard(reply).and_then(unless_timed_out),
             Err(failure) if failure.is_unanswered() && limit < MIN_SILENCE => {}
             Err(failure) => {
                 if store.suspect(replies) && failure.is_unanswered() {
